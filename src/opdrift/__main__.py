@@ -1,0 +1,5 @@
+import sys
+
+from opdrift.commands import main
+
+sys.exit(main())

@@ -1,0 +1,45 @@
+"""Finds targets through the `opdrift.backends` entry points. Nothing here imports torch."""
+
+import difflib
+import functools
+import warnings
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+
+from opdrift.backends.target import Target
+from opdrift.errors import BadInput, one_line
+from opdrift.recipe import Recipe
+
+
+@functools.cache
+def targets() -> Mapping[str, Target]:
+    found: dict[str, Target] = {}
+    for entry in sorted(entry_points(group="opdrift.backends"), key=lambda entry: entry.name):
+        try:
+            found |= {target.name: target for target in entry.load()}
+        except Exception as error:  # one vendor's broken package must not take the others with it
+            warnings.warn(f"The backend {entry.value} cannot be loaded: {one_line(error)}", stacklevel=1)
+    return found
+
+
+def find(name: str) -> Target:
+    if name not in targets():
+        near = difflib.get_close_matches(name.lower(), targets(), n=1)
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise BadInput(f"Unknown target {name!r}.{hint} The targets are {', '.join(targets())}.")
+    return targets()[name]
+
+
+def recipe_for(name: str, precision: str | None = None, options: Mapping[str, str] | None = None) -> Recipe:
+    """A recipe that this machine can run, with the target's defaults filled in."""
+    target = find(name)
+    precision = precision or target.precisions[0]
+    if precision not in target.precisions:
+        raise BadInput(f"The target {name} has no precision {precision!r}. Choose {' or '.join(target.precisions)}.")
+    defaults = {option.name: option.default for option in target.options}
+    for option in (options or {}).keys() - defaults.keys():
+        raise BadInput(f"The target {name} takes no --{option}. Leave it out.")
+    if obstacle := target.obstacle():
+        raise BadInput(f"The target {name} cannot run here: {obstacle}")
+    given = {key: value for key, value in (defaults | dict(options or {})).items() if value is not None}
+    return Recipe(name, precision, options=given)

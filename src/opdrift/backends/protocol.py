@@ -1,0 +1,92 @@
+"""The half of the backend protocol that runs in the worker."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from opdrift import backends
+from opdrift.graph.operators import Kind
+from opdrift.recipe import Recipe
+from opdrift.recording import provenance
+from opdrift.recording.data import Partition
+from opdrift.recording.recorder import Sighting
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How much rounding a backend's healthy operators show. docs/tolerances.md derives the figures."""
+
+    floats: torch.dtype | None = None
+    """The dtype that floats are computed in, where it is narrower than the graph says."""
+    steps: Mapping[tuple[int, Kind], float] = field(default_factory=dict)
+    """LSB allowed by bit width and kind of operator, where it is not the default."""
+    default_steps: float = 2
+
+
+@dataclass(frozen=True)
+class Dump:
+    """What one run of a partition gave. Taps say how to read `tensors`."""
+
+    outputs: Sequence[torch.Tensor]
+    """In PyTorch's layout, as the lowered graph's next operators take them."""
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Raw, under the backend's names."""
+
+
+Runner = Callable[[Sequence[Any]], Dump]
+
+
+class Backend(ABC):
+    """One vendor's lowering and simulator, under one recipe."""
+
+    runs_pte: ClassVar[bool] = False
+    """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic()
+
+    @abstractmethod
+    def quantizer(self) -> Any | None:
+        """The vendor's quantizer for the recipe's precision; None for floats."""
+
+    @abstractmethod
+    def lower(self, program: ExportedProgram) -> Any:
+        """The `EdgeProgramManager` after partitioning. No node for which `kept_on_cpu` holds is delegated."""
+
+    @abstractmethod
+    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
+        """Hooks that report each partition's interior. Entering raises `HookMoved` if one cannot be set."""
+
+    @abstractmethod
+    def open(self, partition: Partition, watched: bool) -> Runner:
+        """A way to run the partition. Watched, it also gives the tensors that the partition's taps name."""
+
+    def to_executorch(self, manager: Any) -> Any:
+        return manager.to_executorch()
+
+    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+        """Files for the bundle, by the suffix that follows the partition's name."""
+        return {".bin": partition.blob}
+
+    def remarks(self, operators: Sequence[str]) -> Sequence[str]:
+        """What a finding on these ATen operators has to add, such as a limit of the simulator."""
+        return ()
+
+    def kept_on_cpu(self, node: fx.Node) -> bool:
+        return not self.recipe.nodes("cpu").isdisjoint(provenance.origin(node))
+
+
+def backend_for(recipe: Recipe) -> Backend:
+    backend: Backend = pkgutil.resolve_name(backends.find(recipe.target).backend)(recipe)
+    return backend

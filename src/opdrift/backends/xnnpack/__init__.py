@@ -1,0 +1,14 @@
+"""XNNPACK, on the ExecuTorch runtime."""
+
+from opdrift.backends.target import Target
+
+TARGETS = (
+    Target(
+        name="xnnpack",
+        precisions=("fp32", "fp16", "int8"),
+        executed_on="ExecuTorch runtime with XNNPACK",
+        backend="opdrift.backends.xnnpack.backend:XnnpackBackend",
+        extra="xnnpack",
+        halves_model=True,
+    ),
+)

@@ -1,0 +1,52 @@
+"""Lowers with XNNPACK's quantizer and partitioner, and runs each partition as a .pte of its own."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from torch.export import ExportedProgram
+
+from opdrift.backends.partitioning import decompose_too
+from opdrift.backends.protocol import Backend, Dump, Runner
+from opdrift.backends.xnnpack import internals
+from opdrift.recording import pte
+from opdrift.recording.data import Partition
+from opdrift.recording.recorder import Sighting
+
+
+class XnnpackBackend(Backend):
+    runs_pte = True
+
+    def quantizer(self) -> Any | None:
+        if self.recipe.precision != "int8":
+            return None
+        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
+
+        config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+        return xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+
+    def lower(self, program: ExportedProgram) -> Any:
+        partitioner = XnnpackPartitioner()
+        if self.recipe.nodes("cpu"):
+            internals.withhold(decompose_too(partitioner, self.kept_on_cpu), self.kept_on_cpu)
+        return to_edge_transform_and_lower(program, partitioner=[partitioner])
+
+    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
+        return internals.watch(sighting)
+
+    def open(self, partition: Partition, watched: bool) -> Runner:
+        exposed = partition.interior.detail if watched and partition.interior else None
+        specs = exposed.outputs if exposed else {}
+        method = pte.Method(pte.of_partition(partition, exposed.blob if exposed else None, list(specs.values())))
+        count = len(partition.outputs)
+
+        def run(inputs: Sequence[Any]) -> Dump:
+            results = method(inputs)
+            return Dump(results[:count], dict(zip(specs, results[count:], strict=True)))
+
+        return run
+
+    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+        return {".xnn": partition.blob}

@@ -1,0 +1,131 @@
+"""All that opdrift needs from the private parts of ExecuTorch's XNNPACK backend.
+
+A delegate shows only its external values. So after lowering, a copy of the graph is serialized in which
+the values worth seeing are external outputs too. Adding outputs before lowering would change what is fused.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from opdrift.graph.ir import TensorSpec
+from opdrift.graph.layout import Layout
+from opdrift.graph.operators import name_of, stem
+from opdrift.graph.quantization import Grid
+from opdrift.hooks import hooked
+from opdrift.recording import provenance, snapshot
+from opdrift.recording.data import Interior, Tap
+from opdrift.recording.recorder import Sighting
+
+SERIALIZE = "executorch.backends.xnnpack.xnnpack_preprocess:serialize_xnnpack_binary"
+DEFINE_TENSOR = "executorch.backends.xnnpack.operators.node_visitor:NodeVisitor.define_tensor"
+
+_NHWC_TAG = "XNN_NHWC_NODE"
+_EXTERNAL_OUTPUT = 2
+_MOST_EXTERNALS = 4096
+_DTYPES = {
+    "xnn_datatype_fp32": torch.float32,
+    "xnn_datatype_fp16": torch.float16,
+    "xnn_datatype_bf16": torch.bfloat16,
+    "xnn_datatype_qint8": torch.int8,
+}
+
+
+@dataclass(frozen=True)
+class Exposed:
+    """A partition's blob with further outputs, which follow its own."""
+
+    blob: bytes
+    outputs: dict[str, TensorSpec]
+
+
+@dataclass
+class _Build:
+    ids: dict[fx.Node, int] = field(default_factory=dict)
+    channels_last: set[int] = field(default_factory=set)
+
+
+@contextmanager
+def watch(sighting: Sighting) -> Iterator[None]:
+    build = _Build()
+
+    def define(original: Any, visitor: Any, node: fx.Node, graph: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if ids is not build.ids:
+            build.ids, build.channels_last = ids, set()
+        known = len(graph.xvalues)
+        result = original(visitor, node, graph, ids, *args, **kwargs)
+        converted = args[0] if args else kwargs.get("convert_to_nhwc")
+        if len(graph.xvalues) > known and (converted or node.meta.get(_NHWC_TAG)):
+            build.channels_last.add(ids[node])
+        return result
+
+    def serialize(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        blob = original(graph, *args, **kwargs)
+        sighting(blob, lambda: _expose(copy.deepcopy(graph), build, lambda g: original(g, *args, **kwargs)))
+        return blob
+
+    with hooked(DEFINE_TENSOR, define), hooked(SERIALIZE, serialize):
+        yield
+
+
+def _expose(graph: Any, build: _Build, serialize: Callable[[Any], bytes]) -> Interior:
+    nodes = next(iter(build.ids)).graph
+    taps: list[Tap] = []
+    outputs: dict[str, TensorSpec] = {}
+    for value, holder in provenance.holders(nodes).items():
+        node = _as_read(holder)
+        if node not in build.ids or graph.num_externs >= _MOST_EXTERNALS:
+            continue
+        union = graph.xvalues[build.ids[node]].xvalue_union
+        tensor, name = getattr(union, "tensor_value", union), str(build.ids[node])
+        spec, dtype = snapshot.spec_of(node.meta.get("val")), _DTYPES.get(tensor.datatype.name)
+        if spec is None or dtype is None or tensor.constant_buffer_idx or (tensor.flags and name not in outputs):
+            continue
+        order = (0, 2, 3, 1) if tensor.id_out in build.channels_last else tuple(range(len(spec.shape)))
+        if name not in outputs:
+            shape = tuple(spec.shape[axis] for axis in order) if spec.dynamic else tuple(tensor.dims)
+            outputs[name] = TensorSpec(
+                shape, dtype, tuple(range(len(shape))), frozenset(map(order.index, spec.dynamic))
+            )
+            tensor.flags, tensor.external_id = _EXTERNAL_OUTPUT, graph.num_externs
+            graph.num_externs += 1
+            graph.output_ids.append(tensor.id_out)
+        layout = Layout(outputs[name].shape).permute((0, 3, 1, 2)) if tensor.id_out in build.channels_last else None
+        grid = Grid(union.quant_params.scale, union.quant_params.zero_point, -128, 127) if union is not tensor else None
+        taps.append(Tap(value, name, layout, grid))
+    return Interior(tuple(taps), _became(graph, build, nodes), detail=Exposed(serialize(graph), outputs))
+
+
+def _as_read(node: fx.Node) -> fx.Node:
+    """The quantized form of a value, where its readers get one. A change of layout may come between."""
+    copies = [user for user in node.users if user.op == "call_function" and stem(name_of(user.target)) == "_to"]
+    candidates = [node, *(user for user in copies if "memory_format" in user.kwargs and not provenance.labels(user))]
+    return next(filter(None, map(provenance.quantizer_after, candidates)), node)
+
+
+def _became(graph: Any, build: _Build, nodes: fx.Graph) -> dict[str, tuple[str, ...]]:
+    origins = provenance.origins(nodes)
+    makers = {build.ids[node]: origin for node, origin in reversed(origins.items()) if node in build.ids}
+    became: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for operator in (entry.xnode_union for entry in graph.xnodes):
+        for origin in makers.get(getattr(operator, "output_id", -1), ()):
+            became[origin] += (type(operator).__name__.removeprefix("XNN"),)
+    return dict(became)
+
+
+def withhold(partitioner: Any, unwanted: Callable[[fx.Node], bool]) -> None:
+    """Make the partitioner pass over some nodes, also where it would fuse them into a neighbour."""
+
+    def restrict(config: Any) -> None:
+        admits, gather = config.check_constraints, config.get_partition
+        config.check_constraints = lambda node, program: not unwanted(node) and admits(node, program)
+        config.get_partition = lambda node, program: [n for n in gather(node, program) if not unwanted(n)]
+
+    for config in partitioner.target_partitioner_configs.values():
+        restrict(config)

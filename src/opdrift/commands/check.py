@@ -1,0 +1,85 @@
+"""Lower models, run them, and name the operators that went wrong."""
+
+import argparse
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from opdrift import bundle, checking
+from opdrift.commands import options, refuse
+from opdrift.errors import BadInput
+from opdrift.render import terminal
+from opdrift.report import EXIT_STATUS, Report
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models",
+        nargs="+",
+        type=Path,
+        metavar="MODEL",
+        help="a .py file with ModelUnderTest and ModelInputs, or a .pt2",
+    )
+    options.add_recipe(parser)
+    options.add_inputs(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help=f"the bundle's folder; for several models, its parent (default: {options.DEFAULT_OUT}/<model>)",
+    )
+    options.add_tolerances(parser)
+    parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
+    parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    options.add_timeout(parser)
+    parser.add_argument("--json", action="store_true", help="print report.json; for several models, a list of them")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    job = checking.Job(
+        Path(),
+        options.recipe(arguments),
+        inputs=arguments.inputs and checking.require_data(arguments.inputs),
+        calibration=arguments.calibration,
+        tolerances=options.tolerances(arguments),
+        verify=arguments.verify,
+        keep_tensors=arguments.keep_tensors,
+        timeout=arguments.timeout,
+    )
+    several = len(arguments.models) > 1
+    statuses: list[int] = []
+    reports: list[Report] = []
+    for model, out in zip(arguments.models, _folders(arguments.models, arguments.out), strict=True):
+        try:
+            with options.showing_progress(str(model)) as progress:
+                report = checking.check(replace(job, model=model), out, progress)
+        except BadInput as error:
+            statuses.append(refuse(error))
+            continue
+        statuses.append(EXIT_STATUS[report.verdict])
+        if arguments.json:
+            reports.append(report)
+        else:
+            terminal.show(terminal.console(), report, str(out), named=several)
+            print(end="\n" * several, flush=True)
+    if arguments.json and (several or reports):
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(reports if several else reports[0])) + b"\n")
+    elif several:
+        names = {0: "clean", 1: "diverged", 2: "refused", 3: "failed"}
+        print(", ".join(f"{count} {names[status]}" for status, count in sorted(Counter(statuses).items())) + ".")
+    return max(statuses)
+
+
+def _folders(models: list[Path], out: Path | None) -> list[Path]:
+    if len(models) == 1 and out is not None:
+        return [out]
+    parent = out or options.DEFAULT_OUT
+    if (parent / bundle.REPORT).exists() or parent.is_file():
+        raise BadInput(f"{parent}: is a file or one model's bundle, so it cannot hold others. Choose another --out.")
+    for stem, count in Counter(model.stem for model in models).items():
+        if count > 1:
+            raise BadInput(f"{count} models would be written to {parent / stem}. Rename one, or check them apart.")
+    return [parent / model.stem for model in models]

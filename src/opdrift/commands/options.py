@@ -1,0 +1,90 @@
+"""Flags and behaviour that several commands share."""
+
+import argparse
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from opdrift import backends, checking
+from opdrift.backends.target import Option
+from opdrift.recipe import Recipe, Tolerances
+from opdrift.render import terminal
+from opdrift.worker.client import DEFAULT_TIMEOUT
+from opdrift.worker.messages import Progress, quietly
+
+DEFAULT_OUT = Path("opdrift-out")
+
+
+def number(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return value
+
+
+def amount(text: str) -> float:
+    if (value := number(text)) < 0:
+        raise argparse.ArgumentTypeError(f"{text} is negative; give 0 or more")
+    return value
+
+
+def _target_options() -> dict[str, Option]:
+    return {option.name: option for target in backends.targets().values() for option in target.options}
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", required=True, metavar="T", help="the backend; `opdrift targets` lists them")
+    parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8, ...; each target has a default")
+    parser.add_argument("--calibration", type=Path, metavar="PATH", help="data to calibrate on (default: the samples)")
+    for name, option in _target_options().items():
+        parser.add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
+
+
+def recipe(arguments: argparse.Namespace) -> Recipe:
+    given = {name: value for name in _target_options() if (value := getattr(arguments, f"option_{name}")) is not None}
+    chosen = backends.recipe_for(arguments.target, arguments.precision, given)
+    return replace(chosen, calibration=arguments.calibration and str(checking.require_data(arguments.calibration)))
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--inputs", type=Path, metavar="PATH", help="a file or folder of samples (default: the example inputs)"
+    )
+
+
+def add_tolerances(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--min-sqnr",
+        type=number,
+        default=Tolerances.min_sqnr,
+        metavar="DB",
+        help="the least SQNR that an output must keep (default: %(default)g)",
+    )
+    parser.add_argument("--max-lsb", type=amount, metavar="N", help="local error allowed on quantized tensors")
+    parser.add_argument("--rtol", type=amount, metavar="R", help="relative local error allowed on float tensors")
+
+
+def tolerances(arguments: argparse.Namespace) -> Tolerances:
+    return Tolerances(arguments.min_sqnr, arguments.max_lsb, arguments.rtol)
+
+
+def add_timeout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=amount,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="how long one step may take before the worker counts as hung (default: %(default)g)",
+    )
+
+
+@contextmanager
+def showing_progress(subject: str) -> Iterator[Progress]:
+    """A status line on a terminal's standard error."""
+    console = terminal.console(stderr=True)
+    if not console.is_terminal:
+        yield quietly
+        return
+    with console.status(terminal.line(subject)) as status:
+        yield lambda _, doing: status.update(terminal.line(f"{subject}: {doing}"))

@@ -1,0 +1,83 @@
+"""The table of operators, and how many of them were really compared."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from opdrift.diagnosis import blame
+from opdrift.diagnosis.backend_stage import BackendStage
+from opdrift.diagnosis.replay import Outcome
+from opdrift.recording.data import Recording
+from opdrift.report import Coverage, Operator
+
+LARGEST_COMPARED_SEGMENT = 4
+
+
+def operator_table(recording: Recording, stage: BackendStage) -> tuple[tuple[Operator, ...], Coverage]:
+    graph, sites = recording.reference, recording.sites
+    carriers = _carriers(recording)
+    carried: dict[str, set[str]] = defaultdict(set)
+    for name, ids in carriers.items():
+        for carrier in ids if sites[name].computing else ():
+            carried[carrier].add(name)
+
+    outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    smallest: dict[str, int] = {}
+    largest = 0
+    for outcome in stage.replay.outcomes:
+        ids = blame.origins(graph, outcome.segment.nodes)
+        size = len(set().union(*(carried[name] for name in ids)))
+        largest = max(largest, size)
+        for name in ids:
+            outcomes[name].append(outcome)
+        for name in outcome.segment.nodes:
+            smallest[name] = min(size, smallest.get(name, size))
+
+    # An operator that was split up counts only if every piece of it was compared.
+    sizes: dict[str, list[int]] = defaultdict(list)
+    live = {node.name for node in graph.ancestors(o.name for o in graph.outputs if hasattr(o, "name"))}
+    for node in graph.calls:
+        for name in node.origin if node.name in live or node.name in smallest else ():
+            sizes[name].append(smallest.get(node.name, 0))
+
+    contents = [(p, set(blame.origins(p.graph, p.graph.nodes))) for p in recording.partitions]
+    rows = []
+    for site in (site for site in sites.values() if site.computing):
+        own = [outcome for carrier in carriers[site.id] for outcome in outcomes[carrier]]
+        pieces = [size for carrier in carriers[site.id] for size in sizes[carrier]]
+        ends = [outcome.segment.end for outcome in own if outcome.segment.end in stage.cumulative]
+        homes = [partition for partition, ids in contents if not ids.isdisjoint(carriers[site.id])]
+        interiors = [partition.interior for partition in homes if partition.interior]
+        metrics: dict[str, float] = defaultdict(float)
+        for interior in interiors:
+            for key, value in interior.metrics.get(site.id, {}).items():
+                metrics[key] += value
+        rows.append(
+            Operator(
+                method=recording.method,
+                id=site.id,
+                op=site.op,
+                module=site.module,
+                source=site.source,
+                stack=site.stack,
+                partitions=tuple(partition.index for partition in homes),
+                became=tuple(name for interior in interiors for name in interior.became.get(site.id, ())),
+                compared=bool(pieces) and all(0 < size <= LARGEST_COMPARED_SEGMENT for size in pieces),
+                segment_size=max(pieces, default=0),
+                local=max(own, key=lambda outcome: outcome.severity).deviation if own else None,
+                cumulative=stage.cumulative[max(ends, key=graph.position.__getitem__)] if ends else None,
+                metrics=dict(metrics),
+            )
+        )
+    return tuple(rows), Coverage(len(rows), sum(row.compared for row in rows), largest)
+
+
+def _carriers(recording: Recording) -> Mapping[str, set[str]]:
+    """For each exported operator, itself or, if the quantizer folded it away, the operators that read it."""
+    present = {origin for node in recording.reference.calls for origin in node.origin}
+    exported = recording.exported
+    carriers: dict[str, set[str]] = {name: {name} & present for name in recording.sites}
+    for node in reversed(exported.calls):
+        for name in set(node.origin) & carriers.keys() - present:
+            for reader in exported.readers[node.name]:
+                carriers[name].update(*(carriers.get(origin, ()) for origin in reader.origin))
+    return carriers

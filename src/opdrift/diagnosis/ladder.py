@@ -1,0 +1,165 @@
+"""Takes each sample up the ladder of stages, and turns what the stages found into the report."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opdrift.diagnosis import blame, coverage, metrics, narrowing
+from opdrift.diagnosis.backend_stage import BackendStage
+from opdrift.diagnosis.case import Case, Fault
+from opdrift.diagnosis.evidence import Evidence
+from opdrift.diagnosis.export_stage import ExportResult
+from opdrift.diagnosis.prepare_stage import PrepareStage
+from opdrift.diagnosis.quality import Quality
+from opdrift.diagnosis.quantize_stage import QuantizeStage
+from opdrift.diagnosis.trace import Trace, Tracer
+from opdrift.diagnosis.watching import Watching
+from opdrift.graph.interpreter import Interpreter, Values
+from opdrift.graph.ir import Graph
+from opdrift.inputs.samples import Sample
+from opdrift.recording.data import Site
+from opdrift.report import STAGES, Finding, Report, Stage
+
+# Each costs two more lowerings, so only the worst faults are narrowed.
+_MOST_NARROWED = 5
+# Up to this many watched elements, a second, plain run is cheap.
+_SMALL_TRACE = 200_000
+
+
+class Ladder:
+    def __init__(self, case: Case, evidence: Evidence | None = None) -> None:
+        self.case, self._evidence = case, evidence
+        recording = case.recording
+        self.quality, self.watching = Quality(), Watching()
+        self.samples = 0
+        self._tracer = Tracer(recording, case.backend)
+        self._plain = Tracer(recording, case.backend, watched=False)
+        self._prepare = PrepareStage(case) if recording.prepared else None
+        self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
+        self.backend = BackendStage(case)
+        self._runtime = None
+        if case.backend.runs_pte and recording.pte is not None:
+            from opdrift.diagnosis.runtime_stage import RuntimeStage
+
+            self._runtime = RuntimeStage(case, self._tracer, self.watching)
+        for index, sample in enumerate(case.samples):
+            self._add(index, sample)
+            self.samples += 1
+
+    def faults(self) -> list[Fault]:
+        stages = (self._prepare, self.quantize, self.backend, self._runtime)
+        return blame.distinct(fault for stage in stages if stage for fault in stage.faults())
+
+    def verify(self, index: int) -> None:
+        """Compare a plain run of one sample with the watched run."""
+        sample = next(itertools.islice(self.case.samples, index, None))
+        self._verify(sample, self._tracer.trace(sample))
+
+    def _add(self, index: int, sample: Sample) -> None:
+        recording, progress = self.case.recording, self.case.progress
+        progress("export", f"running sample {index + 1} in PyTorch")
+        values, pytorch = _run(recording.exported, sample)
+        outputs: dict[Stage, list[Any]] = {}
+        if self._prepare and recording.prepared:
+            progress("prepare", f"running sample {index + 1} on the prepared graph")
+            values, outputs["prepare"] = _run(recording.prepared, sample)
+            self._prepare.add(index, sample, pytorch, values)
+        if self.quantize:
+            progress("quantize", f"running sample {index + 1} on the quantized graph")
+            floats, (values, outputs["quantize"]) = values, _run(recording.reference, sample)
+            self.quantize.add(index, sample, floats, outputs["quantize"])
+        progress("backend", f"running sample {index + 1} on the backend")
+        trace = self._tracer.trace(sample)
+        outputs["backend"] = final = trace.outputs
+        progress("backend", f"comparing sample {index + 1}")
+        self.backend.add(index, sample, values, trace)
+        if self._runtime:
+            progress("runtime", f"running sample {index + 1} on the runtime")
+            outputs["runtime"] = final = self._runtime.add(index, sample, trace)
+        elif self.case.verify or (index == 0 and sum(r.raw.numel() for r in trace.readings.values()) <= _SMALL_TRACE):
+            self._verify(sample, trace)
+        self.quality.add(index, pytorch, outputs)
+        if self._evidence:
+            self._keep(self._evidence, index, sample, {"pytorch": pytorch, "target": final}, values, trace)
+
+    def _verify(self, sample: Sample, trace: Trace) -> None:
+        self.case.progress("backend", "running once more without watching")
+        self.watching.saw(metrics.worst_sqnr(trace.outputs, self._plain.outputs(self._plain.run(sample))))
+
+    def _keep(
+        self,
+        evidence: Evidence,
+        index: int,
+        sample: Sample,
+        outputs: Mapping[str, list[Any]],
+        values: Values,
+        trace: Trace,
+    ) -> None:
+        tensors = {f"input.{number}": value for number, value in enumerate(sample)}
+        tensors |= {f"output.{n}.{side}": value for side, listed in outputs.items() for n, value in enumerate(listed)}
+        for name, value in trace.observed.items() if evidence.keep_all else ():
+            tensors |= {f"value.{name}.reference": values[name], f"value.{name}.target": value}
+        evidence.tensors(f"sample-{index}", tensors)
+
+
+def _run(graph: Graph, sample: Sample) -> tuple[Values, list[Any]]:
+    """A half-precision graph runs in float32: what half precision costs is the backend's doing."""
+    specs = (node.spec for node in graph.calls)
+    narrow = any(spec and spec.dtype in (torch.float16, torch.bfloat16) for spec in specs)
+    interpreter = Interpreter(graph, torch.float32 if narrow and not graph.aliased else None)
+    values = interpreter.run(sample)
+    return values, interpreter.outputs(values)
+
+
+def climb(report: Report, case: Case, export: ExportResult, evidence: Evidence) -> Report:
+    """Fill the blank report in."""
+    ladder, recording = Ladder(case, evidence), case.recording
+    faults = ladder.faults()
+    local = [fault for fault in faults if fault.stage in ("prepare", "backend")][:_MOST_NARROWED]
+    faults = blame.distinct(narrowing.narrowed(case, f) if any(f is g for g in local) else f for f in faults)
+    faults = [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated(case.tolerances.min_sqnr)]
+    if ladder.watching.state == "not-checked" and (seen := [f for f in faults if f.stage == "backend"]):
+        ladder.verify(seen[0].sample or 0)
+
+    operators, covered = coverage.operator_table(recording, ladder.backend)
+    unchecked = {"export": export.sqnr_db is None, "runtime": "runtime" not in ladder.quality.stages}
+    unchecked["prepare"] = ladder.quantize is not None and recording.prepared is None
+    notes = (*report.notes, *export.notes, *recording.notes, *ladder.watching.notes)
+    if not recording.partitions:
+        notes += ("The backend took no operator of this model: all of it runs on the CPU.",)
+    findings = _findings([*export.faults, *faults], recording.method, recording.sites, evidence)
+    return replace(
+        report,
+        verdict="diverged" if findings else "clean",
+        findings=findings,
+        coverage=covered,
+        not_checked=tuple(stage for stage in STAGES if unchecked.get(stage)),
+        samples=ladder.samples,
+        watching=ladder.watching.state,
+        notes=notes,
+        outputs=ladder.quality.outputs(),
+        stages=ladder.quality.by_stage(export.sqnr_db),
+        noisiest=ladder.quantize.noisiest() if ladder.quantize else (),
+        operators=operators,
+    )
+
+
+def stopped_at_export(report: Report, export: ExportResult, evidence: Evidence) -> Report:
+    findings = _findings(list(export.faults), "forward", export.sites, evidence)
+    return replace(report, verdict="diverged", findings=findings, not_checked=STAGES[1:])
+
+
+def _with_remarks(case: Case, fault: Fault) -> Fault:
+    blamed = [case.recording.sites[name].op for name in fault.ids]
+    remarks = case.backend.remarks(blamed) if fault.stage == "backend" else ()
+    return replace(fault, evidence=(*fault.evidence, *remarks))
+
+
+def _findings(faults: list[Fault], method: str, sites: Mapping[str, Site], evidence: Evidence) -> tuple[Finding, ...]:
+    return tuple(
+        fault.finding(method, sites, evidence.mismatch(number, fault.mismatch) if fault.mismatch else None)
+        for number, fault in enumerate(faults, 1)
+    )

@@ -1,0 +1,109 @@
+"""Lowers a faulty segment again, alone and then apart, to confirm the fault and find its operator."""
+
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from opdrift.diagnosis import blame, passes
+from opdrift.diagnosis.backend_stage import BackendStage
+from opdrift.diagnosis.case import Case, Fault
+from opdrift.diagnosis.prepare_stage import PrepareStage
+from opdrift.diagnosis.trace import Tracer
+from opdrift.graph import extract
+from opdrift.graph.interpreter import Interpreter, Values
+from opdrift.graph.ir import Graph
+from opdrift.inputs.samples import Sample
+from opdrift.report import Stage
+from opdrift.worker.isolation import Died, isolated
+
+_MOST_APART = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a small graph did when it was lowered."""
+
+    faults: list[Fault]
+    delegated: frozenset[str]
+    faulty_pass: str | None
+
+
+def narrowed(case: Case, fault: Fault) -> Fault:
+    if case.lower_again is None or fault.mismatch is None or fault.mismatch.segment is None or not fault.ids:
+        return fault
+    case.progress(fault.stage, "lowering the suspect operators on their own")
+    recording = case.recording
+    graph = recording.exported if fault.stage == "prepare" else recording.reference
+    values = exported_values(case, fault)
+    whole = piece(recording.exported, {*fault.ids, *blame.origins(graph, fault.mismatch.segment.nodes)})
+    together = attempt(case, fault.stage, whole, inputs_of(whole, values))
+    if together is None:
+        return _noted(fault, "It could not be lowered on its own to confirm this.")
+    if not together.faults:
+        return _noted(fault, "Lowered on its own it is right, so the fault depends on its neighbours or its scales.")
+    fault = replace(fault, faulty_pass=together.faulty_pass)
+    if not 1 < len(fault.ids) <= _MOST_APART:
+        return _noted(fault, "It is wrong too when lowered on its own.")
+
+    pieces = [piece(recording.exported, [name]) for name in fault.ids]
+    inputs = tuple(value for part in pieces for value in inputs_of(part, values))
+    apart = attempt(case, fault.stage, extract.side_by_side(pieces), inputs)
+    if apart is None:
+        return _noted(fault, "These operators are wrong too on their own, but could not be lowered apart.")
+    if wrong := tuple(name for name in fault.ids if any(name in found.ids for found in apart.faults)):
+        return _noted(replace(fault, ids=wrong), "Of its segment's operators, lowered apart, only this is wrong.")
+    if fault.stage == "backend" and not together.delegated.intersection(fault.ids) <= apart.delegated:
+        return _noted(fault, "These operators are wrong too on their own; apart, the backend does not take them all.")
+    return _noted(replace(fault, cause="fusion"), "These operators are right when lowered apart, and wrong together.")
+
+
+def exported_values(case: Case, fault: Fault) -> Values:
+    """Every value of the exported graph on the fault's sample."""
+    sample = next(itertools.islice(case.samples, fault.sample or 0, None))
+    return Interpreter(case.recording.exported).run(sample)
+
+
+def piece(exported: Graph, ids: Collection[str]) -> Graph:
+    return extract.cut(exported, [node.name for node in exported.calls if not set(node.origin).isdisjoint(ids)])
+
+
+def inputs_of(graph: Graph, values: Values) -> Sample:
+    # Each input is a tensor of its own, or torch.export would take two of them for one.
+    return tuple(
+        node.spec.laid_out(values[node.name]).clone() if node.spec else values[node.name] for node in graph.inputs
+    )
+
+
+def attempt(case: Case, stage: Stage, graph: Graph, sample: Sample) -> Trial | None:
+    """None if the graph cannot be lowered or run."""
+    try:
+        return isolated(lambda: _trial(case, stage, graph, sample))
+    except Died:
+        return None
+
+
+def _trial(case: Case, stage: Stage, graph: Graph, sample: Sample) -> Trial:
+    assert case.lower_again is not None
+    with passes.logging_rewrites() as rewrites:
+        recording, backend = case.lower_again(graph, sample, case.backend.recipe)
+    small = Case(recording, backend, [sample], case.tolerances)
+    before = Interpreter(recording.exported if stage == "prepare" else recording.reference)
+    values = before.run(sample)
+    checker: PrepareStage | BackendStage
+    if stage == "prepare" and recording.prepared is not None:
+        after = Interpreter(recording.prepared)
+        checker, prepared = PrepareStage(small), after.run(sample)
+        checker.add(0, sample, before.outputs(values), prepared)
+        outputs = after.outputs(prepared)
+    else:
+        checker, trace = BackendStage(small), Tracer(recording, backend).trace(sample)
+        checker.add(0, sample, values, trace)
+        outputs = trace.outputs
+    faults, expected = checker.faults(), before.outputs(values)
+    named = passes.faulty_pass(rewrites, values, expected, outputs) if faults else None
+    delegated = frozenset(name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes))
+    return Trial(faults, delegated, named)
+
+
+def _noted(fault: Fault, evidence: str) -> Fault:
+    return replace(fault, evidence=(*fault.evidence, evidence))

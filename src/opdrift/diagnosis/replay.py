@@ -1,0 +1,129 @@
+"""Local replay: each segment of a reference graph runs on the tensors that the other side really had."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opdrift.diagnosis.case import Mismatch, Segment
+from opdrift.diagnosis.tolerance import Judge, Judgement
+from opdrift.graph.ir import DELEGATE, INPUT, Graph
+from opdrift.inputs.samples import Sample
+from opdrift.report import Deviation
+
+_MOST_MISREAD_IN_A_ROW = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A segment's worst sample."""
+
+    segment: Segment
+    deviation: Deviation
+    sample: int
+    mismatch: Mismatch | None
+    """None when rounding explains the deviation."""
+
+    @property
+    def severity(self) -> tuple[bool, float, float]:
+        error = self.deviation.error
+        return self.mismatch is not None, math.inf if error is None else error, -self.deviation.sqnr_db
+
+
+class Replay:
+    def __init__(self, judge: Judge) -> None:
+        self.graph: Graph = judge.graph
+        self._judge = judge
+        self._outcomes: dict[Segment, Outcome] = {}
+        self.misread: set[str] = set()
+        """Values whose tensors turned out to hold something else. They are left out from then on."""
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        valid = (o for o in self._outcomes.values() if self.misread.isdisjoint((o.segment.end, *o.segment.inputs)))
+        return sorted(valid, key=lambda outcome: self.graph.position[outcome.segment.end])
+
+    def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
+        run = _Run(self._judge, sample, observed)
+        seen = {name for name in observed if name not in self.misread}
+        for name in sorted(seen, key=self.graph.position.__getitem__):
+            if name in seen and run.fails(name, seen) and (misread := run.misread(name, seen)):
+                self.misread |= misread
+                seen -= misread
+        for name in seen:
+            segment, judgement = run.judged(name, seen)
+            if judgement is None:
+                continue
+            mismatch = None
+            if judgement.failed:
+                mismatch = Mismatch(judgement.expected, observed[name], run.inputs(segment), judgement.grid, segment)
+            outcome = Outcome(segment, judgement.deviation, index, mismatch)
+            self._outcomes[segment] = max(self._outcomes.get(segment, outcome), outcome, key=lambda o: o.severity)
+
+
+class _Run:
+    """One sample's judgements, for any choice of the tensors to believe."""
+
+    def __init__(self, judge: Judge, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
+        self._judge, self._graph, self._observed = judge, judge.graph, observed
+        self._given = {node.name: value for node, value in zip(judge.graph.inputs, sample, strict=True)}
+        self._judgements: dict[tuple[Segment, frozenset[str]], Judgement | None] = {}
+        self._believed: dict[Segment, frozenset[str]] = {}
+
+    def judged(self, end: str, seen: Collection[str]) -> tuple[Segment, Judgement | None]:
+        nodes = self._graph.ancestors([end], stop=seen.__contains__)
+        inside = dict.fromkeys(node.name for node in nodes if node.target != INPUT)
+        inputs = dict.fromkeys(name for node in nodes for name in node.reads if name not in inside)
+        segment = Segment(end, tuple(inside), tuple(inputs) if inside else (end,))
+        self._believed[segment] = believed = frozenset(n for n in segment.inputs if n in seen and n != end)
+        if (segment, believed) not in self._judgements:
+            opaque = any(node.target == DELEGATE for node in nodes)
+            judgement = None if opaque else self._judge.judge(segment, self.inputs(segment), self._observed[end])
+            self._judgements[segment, believed] = judgement
+        return segment, self._judgements[segment, believed]
+
+    def inputs(self, segment: Segment) -> dict[str, Any]:
+        return {n: (self._observed if n in self._believed[segment] else self._given)[n] for n in segment.inputs}
+
+    def fails(self, end: str, seen: Collection[str]) -> bool:
+        judgement = self.judged(end, seen)[1]
+        return judgement is not None and judgement.failed
+
+    def misread(self, name: str, seen: set[str]) -> set[str]:
+        """The tensors from this one on that are not the values they were taken for.
+
+        After a real fault, the next operators are right on the wrong tensor and wrong without it. If they
+        are right without it, and wrong on it or fused with its producer, the backend computed no error:
+        a pass changed what the tensor means.
+        """
+        doubted = {name}
+        if readers := self._readers(doubted, seen):
+            fused = any(reader.origin and reader.name not in seen for reader in self._graph.readers[name])
+            if not (fused or any(self.fails(reader, seen) for reader in readers)):
+                return set()
+        for _ in range(_MOST_MISREAD_IN_A_ROW):
+            readers = self._readers(doubted, seen)
+            if not readers or any(self.judged(reader, seen - doubted)[1] is None for reader in readers):
+                break
+            wrong = {reader for reader in readers if self.fails(reader, seen - doubted)}
+            if not wrong:
+                return doubted
+            if not all(self.fails(reader, seen) for reader in wrong):
+                break
+            if not all(any(self.fails(r, seen) for r in self._readers({reader}, seen)) for reader in wrong):
+                break
+            doubted |= wrong
+        return set()
+
+    def _readers(self, names: set[str], seen: Collection[str]) -> set[str]:
+        """The ends of the segments that read these values."""
+        found: set[str] = set()
+        pending, visited = list(names), set(names)
+        while pending:
+            for reader in self._graph.readers[pending.pop()]:
+                if reader.name not in visited:
+                    visited.add(reader.name)
+                    (found.add if reader.name in seen else pending.append)(reader.name)
+        return found

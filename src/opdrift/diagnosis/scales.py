@@ -1,0 +1,172 @@
+"""Finds the scale groups that ruin an output, by experiment, and the operator behind each."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from opdrift.diagnosis import blame, metrics
+from opdrift.diagnosis.case import Case, Fault, Mismatch
+from opdrift.diagnosis.parts import Part
+from opdrift.diagnosis.simulation import Effect, Simulation, quantized
+from opdrift.graph.interpreter import Interpreter
+from opdrift.graph.ir import OBSERVER, Graph, Node
+from opdrift.graph.quantization import Grid
+from opdrift.inputs.samples import Sample
+
+_MOST_GROUPS = 8
+_FEW = 8
+# A group that is harmless alone is still to blame if the output gains this much without it.
+_CLEAR_GAIN_DB = 6.0
+# A tensor is squeezed when it uses less than this share of the range that it has to share.
+_SQUEEZED = 0.25
+
+
+@dataclass(frozen=True)
+class Harm:
+    """The part of an output that quantization harms most."""
+
+    index: int
+    sample: Sample
+    output: int
+    part: Part
+    expected: torch.Tensor
+    actual: torch.Tensor
+
+    def sqnr(self, actual: torch.Tensor) -> float:
+        return metrics.sqnr(self.expected[self.part.mask], actual[self.part.mask])
+
+
+class ScaleSearch:
+    def __init__(self, case: Case, harm: Harm) -> None:
+        self._case, self._harm, self._limit = case, harm, case.tolerances.min_sqnr
+        self._graph: Graph = case.recording.prepared or case.recording.exported
+        self._groups = case.recording.scale_groups
+        self._values = Interpreter(self._graph).run(harm.sample)
+        self._members: dict[int, list[Node]] = defaultdict(list)
+        for node in self._graph.ancestors([self._graph.outputs[harm.output].name]):
+            if node.target == OBSERVER and self._groups[node.args[1]] and self._values[node.name].numel():
+                self._members[node.args[1]].append(node)
+
+    def faults(self) -> list[Fault]:
+        harm, culprits = self._harm, self._culprits()
+        deviation = metrics.distance(harm.expected[harm.part.mask], harm.actual[harm.part.mask])
+        loss = f"{self._subject()} keeps {deviation.sqnr_db:.1f} dB after quantization"
+        if not culprits:
+            summary = f"{loss}, and no one scale is to blame. Start with the noisiest tensors, or use more bits."
+            return [Fault("quantize", (), summary, deviation, harm.index, Mismatch(harm.expected, harm.actual))]
+        recovered = self._quality(self._members.keys() - set(culprits))
+        evidence = f"{loss}, and {recovered:.1f} dB with {_count(len(culprits))} left in float."
+        faults: dict[str, Fault] = {}
+        blamed: dict[int, Node] = {}
+        for group in sorted(culprits, key=lambda group: self._graph.position[self._members[group][0].name]):
+            cause = self._cause(group)
+            blamed[group], victim, summary = self._explain(group, cause, blamed)
+            ids = blame.to_blame(self._case.recording, blame.nearest_origin(self._graph, blamed[group].name))
+            alone = f"Quantizing nothing but this scale's tensors leaves {self._quality([group]):.1f} dB."
+            mismatch = self._mismatch(group, victim)
+            fault = Fault("quantize", ids[:1], summary, deviation, harm.index, mismatch, cause, (evidence, alone))
+            faults.setdefault("".join(ids[:1]), fault)
+        return list(faults.values())
+
+    def _quality(self, active: Collection[int], effect: Effect = "both") -> float:
+        self._case.progress("quantize", "trying scale groups")
+        simulation = Simulation(self._graph, self._groups, set(active), effect)
+        return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
+
+    def _culprits(self) -> list[int]:
+        remaining, culprits = list(self._members), list[int]()
+        quality = self._quality(remaining)
+        while quality < self._limit and len(culprits) < _MOST_GROUPS and remaining:
+            group = self._most_harmful(remaining)
+            remaining.remove(group)
+            without = self._quality(remaining)
+            if self._quality([group]) >= self._limit and without < max(quality + _CLEAR_GAIN_DB, self._limit):
+                break
+            culprits.append(group)
+            quality = without
+        return culprits
+
+    def _most_harmful(self, groups: list[int]) -> int:
+        """Noise adds up, so the worst group lies in the half that is worse on its own."""
+        while len(groups) > _FEW:
+            groups = min(groups[: len(groups) // 2], groups[len(groups) // 2 :], key=self._quality)
+        return min(groups, key=lambda group: self._quality([group]))
+
+    def _cause(self, group: int) -> str | None:
+        """Rounding and clipping are tried apart. One is the cause if it alone does the harm."""
+        harmful = self._quality([group]) + _CLEAR_GAIN_DB / 2
+        rounding, clipping = self._quality([group], "rounding"), self._quality([group], "clipping")
+        if (rounding <= harmful) == (clipping <= harmful):
+            return None
+        return "range" if rounding <= harmful else "clipping"
+
+    def _explain(self, index: int, cause: str | None, blamed: dict[int, Node]) -> tuple[Node, Node, str]:
+        """The node to blame, the member that suffers, and why."""
+        group, members = self._groups[index], self._members[index]
+        assert group is not None
+        varying = [node for node in members if node.name in self._graph.varying]
+        if not varying:
+            return members[0], members[0], "Its constant operand does not fit the scale that it is given."
+        grid = self._grid(index)
+        span = f"{grid.range[0]:.4g} to {grid.range[1]:.4g}"
+        victim = min(varying, key=lambda n: metrics.sqnr(self._values[n.name], quantized(self._values[n.name], group)))
+        spread = "{:.4g} to {:.4g}".format(*self._extent(victim))
+        if group.pinned_by is not None:
+            summary = f"Its annotation fixes the range at {span}, for values from {spread}."
+            return self._graph.nodes[group.pinned_by], victim, summary
+        if cause == "clipping":
+            return victim, victim, f"Calibration gave a range of {span} to values from {spread}."
+        width = grid.range[1] - grid.range[0]
+        for node in self._graph.calls:
+            read = [member for member in members if member.name in node.reads]
+            squeezed = [member for member in read if member in varying and self._width(member) < _SQUEEZED * width]
+            if squeezed and any(self._width(member) >= _SQUEEZED * width for member in read):
+                spread = "{:.4g} to {:.4g}".format(*self._extent(squeezed[0]))
+                return node, squeezed[0], f"Puts values from {spread} on one scale with a range of {span}."
+        first = next((node for node in varying if self._width(node) >= _SQUEEZED * width), varying[0])
+        summary = f"Its range of {span} makes steps of {grid.scale:.3g}, too coarse for the values that matter."
+        return self._widener(first, blamed), first, summary
+
+    def _widener(self, member: Node, blamed: dict[int, Node]) -> Node:
+        """Go back while an operator only hands on the range of a group that is to blame already."""
+        width = self._width(member) / 2
+
+        def narrow(name: str) -> bool:
+            value = self._values[name]
+            wide = isinstance(value, torch.Tensor) and value.numel() and self._width(self._graph.nodes[name]) >= width
+            return not (wide and name in self._graph.varying)
+
+        upstream = self._graph.ancestors([member.name], stop=narrow)
+        return next((blamed[n.args[1]] for n in upstream if n.target == OBSERVER and n.args[1] in blamed), member)
+
+    def _extent(self, node: Node) -> tuple[float, float]:
+        values = self._values[node.name].double().nan_to_num(0, 0, 0)
+        return float(values.min()), float(values.max())
+
+    def _width(self, node: Node) -> float:
+        low, high = self._extent(node)
+        return max(high, 0) - min(low, 0)
+
+    def _grid(self, index: int) -> Grid:
+        group = self._groups[index]
+        assert group is not None
+        return Grid(float(group.scale.max()), int(group.zero_point.flatten()[0]), group.low, group.high)
+
+    def _mismatch(self, index: int, victim: Node) -> Mismatch:
+        group, values = self._groups[index], self._values[victim.name]
+        assert group is not None
+        return Mismatch(values, quantized(values, group), grid=self._grid(index) if group.axis is None else None)
+
+    def _subject(self) -> str:
+        output, operand = f"output {self._harm.output}", self._harm.part.operand
+        origin = blame.nearest_origin(self._graph, operand) if operand else ()
+        site = self._case.recording.sites.get(origin[-1]) if origin else None
+        if site is None:
+            return f"A part of {output}" if operand else output.capitalize()
+        return f"The part of {output} from {f'line {site.source.line}' if site.source else site.module or site.id}"
+
+
+def _count(groups: int) -> str:
+    return "this scale's tensors" if groups == 1 else f"the tensors of {groups} scales"

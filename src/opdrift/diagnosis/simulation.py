@@ -1,0 +1,36 @@
+"""Runs the prepared graph with only some of its scale groups quantized."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
+
+import torch
+
+from opdrift.graph.interpreter import Interpreter
+from opdrift.graph.ir import OBSERVER, Graph, Node
+from opdrift.recording.data import ScaleGroup
+
+Effect = Literal["both", "rounding", "clipping"]
+
+
+def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both") -> torch.Tensor:
+    shape = [-1 if group.axis is not None and axis == group.axis % tensor.dim() else 1 for axis in range(tensor.dim())]
+    scale, zero_point = group.scale.reshape(shape), group.zero_point.reshape(shape)
+    steps = tensor / scale
+    if effect != "clipping":
+        steps = steps.round()
+    if effect != "rounding":
+        steps = steps.clamp(group.low - zero_point, group.high - zero_point)
+    return (steps * scale).to(tensor.dtype)
+
+
+class Simulation(Interpreter):
+    def __init__(
+        self, graph: Graph, groups: Sequence[ScaleGroup | None], active: Collection[int], effect: Effect = "both"
+    ) -> None:
+        super().__init__(graph)
+        self._groups, self._active, self._effect = groups, active, effect
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target == OBSERVER and args[1] in self._active and (group := self._groups[args[1]]):
+            return quantized(args[0], group, self._effect) if args[0].is_floating_point() else args[0]
+        return super().call(node, args, kwargs)

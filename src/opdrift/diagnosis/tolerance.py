@@ -1,0 +1,176 @@
+"""Decides whether rounding explains a segment's error. docs/tolerances.md gives the reasoning."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opdrift.backends.protocol import Arithmetic
+from opdrift.diagnosis import metrics
+from opdrift.diagnosis.case import Segment
+from opdrift.graph import operators
+from opdrift.graph.interpreter import Interpreter
+from opdrift.graph.ir import CONSTANT, Graph, Node
+from opdrift.graph.quantization import Grid, grid_after, grid_of, is_conversion, is_quantize
+from opdrift.recipe import Tolerances
+from opdrift.report import Deviation
+
+# Units of roundoff allowed: float32 kernels approximate functions to about 14 bits, narrower ones to a few units.
+_SLACK_FLOAT32 = 1024
+_SLACK_NARROW = 8
+_RANDOM_TRIALS = 4
+_EXACT = frozenset({"round", "floor", "ceil", "trunc"})
+
+Pattern = Callable[[torch.Tensor], torch.Tensor]
+"""Gives each element a direction between -1 and 1."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    deviation: Deviation
+    failed: bool
+    expected: torch.Tensor
+    grid: Grid | None
+
+
+class Judge:
+    def __init__(self, graph: Graph, arithmetic: Arithmetic, tolerances: Tolerances) -> None:
+        self.graph = graph
+        self._arithmetic = arithmetic
+        self._tolerances = tolerances
+
+    def expected(self, segment: Segment, inputs: Mapping[str, Any], interpreter: Interpreter | None = None) -> Any:
+        """What the reference operators make of the inputs."""
+        nodes = [self.graph.nodes[name] for name in segment.nodes]
+        interpreter = interpreter or Interpreter(self.graph, self.wide(segment))
+        value = interpreter.run_nodes(nodes, dict(inputs))[segment.end]
+        grid = grid_after(self.graph, segment.end)
+        return grid.snap(value) if grid else value
+
+    def wide(self, segment: Segment) -> torch.dtype:
+        quantized = any(is_conversion(self.graph.nodes[name].target) for name in segment.nodes)
+        return torch.float32 if quantized and grid_after(self.graph, segment.end) else torch.float64
+
+    def judge(self, segment: Segment, inputs: Mapping[str, Any], actual: torch.Tensor) -> Judgement | None:
+        """None for a segment whose result is random or undefined."""
+        nodes = [node for name in segment.nodes if (node := self.graph.nodes[name]).target != CONSTANT]
+        if nodes and "empty" in nodes[-1].target:
+            return None
+        expected, grid = self.expected(segment, inputs), grid_after(self.graph, segment.end)
+        if expected.shape != actual.shape or expected.is_complex():
+            return None
+        unit, size = metrics.unit_of(expected, grid)
+        roundoff, floor = self._roundoff(segment, nodes)
+        if grid:
+            allowed = size * (self._steps(nodes, grid) + 0.5)
+        elif unit == "relative":
+            allowed = size * roundoff + floor
+        else:
+            allowed = size * 0
+        actual = torch.where(_undefined(expected, inputs), expected.to(actual.dtype), actual)
+        error = metrics.difference(expected, actual)
+        overridden = (self._tolerances.max_lsb if grid else self._tolerances.rtol) is not None
+        if (error > allowed).any() and not overridden:
+            if metrics.difference(expected, self.expected(segment, inputs)).any():
+                return None
+            allowed = allowed + self._envelope(segment, nodes, inputs, expected, roundoff)
+        beyond = error > allowed
+        failed = bool(beyond.any())
+        error, allowed = (error / size).flatten(), (allowed / size).flatten()
+        if grid:
+            error, allowed = error.round(), (allowed - 0.5).round()
+        if error.numel():
+            worst = (error.masked_fill(~beyond.flatten(), 0) if failed else error).argmax()
+            figures = float(error[worst]), float(allowed[worst])
+        else:
+            figures = 0.0, 0.0
+        deviation = Deviation(
+            unit, metrics.finite(figures[0]), metrics.sqnr(expected, actual), metrics.finite(figures[1])
+        )
+        return Judgement(deviation, failed, expected, grid)
+
+    def _steps(self, nodes: list[Node], grid: Grid) -> float:
+        if self._tolerances.max_lsb is not None:
+            return self._tolerances.max_lsb
+        kinds = {operators.kind(node.target) for node in nodes if not is_conversion(node.target)} or {"move"}
+        return max(self._arithmetic.steps.get((grid.bits, kind), self._arithmetic.default_steps) for kind in kinds)
+
+    def _roundoff(self, segment: Segment, nodes: list[Node]) -> tuple[float, float]:
+        """The relative error that the segment's narrowest float explains, and the size below which it flushes."""
+        specs = [self.graph.nodes[name].spec for name in (*segment.inputs, *segment.nodes)]
+        dtypes = [spec.dtype for spec in specs if spec and spec.dtype.is_floating_point]
+        narrowest = max(map(torch.finfo, [*dtypes, self._arithmetic.floats or torch.float32]), key=lambda i: i.eps)
+        if self._tolerances.rtol is not None:
+            return self._tolerances.rtol, narrowest.tiny
+        terms = max((operators.terms(node, self.graph) for node in nodes), default=1)
+        slack = _SLACK_FLOAT32 if narrowest.bits >= 32 else _SLACK_NARROW
+        return narrowest.eps / 2 * (slack + 2 * math.sqrt(terms)), narrowest.tiny
+
+    def _envelope(
+        self, segment: Segment, nodes: list[Node], inputs: Mapping[str, Any], expected: torch.Tensor, roundoff: float
+    ) -> torch.Tensor:
+        """How far each element moves when every value that the backend may round differently is nudged."""
+        spread = torch.zeros(expected.shape, dtype=torch.float64)
+        # A lone rounding operator computes nothing that could be inexact.
+        exact = all(operators.stem(node.target) in _EXACT for node in nodes) and self._arithmetic.floats is None
+        for pattern in [] if exact else _patterns():
+            nudged = _Nudged(self.graph, segment, pattern, roundoff)
+            try:
+                result = self.expected(segment, {n: nudged.nudge(value) for n, value in inputs.items()}, nudged)
+            except (RuntimeError, IndexError):
+                continue  # a nudged value was an index or a size
+            if result.shape == expected.shape:
+                spread = torch.maximum(spread, metrics.difference(expected, result))
+        if not expected.is_floating_point():
+            return spread
+        # A few trials understate some elements, so each also gets the typical movement.
+        typical = spread.nan_to_num(0, 0, 0).median()
+        return spread + typical
+
+
+class _Nudged(Interpreter):
+    """Moves every float by the roundoff, and every integer that was quantized inside the segment by one."""
+
+    def __init__(self, graph: Graph, segment: Segment, pattern: Pattern, roundoff: float) -> None:
+        super().__init__(graph, torch.float64)
+        self._segment = segment
+        self._pattern = pattern
+        self._roundoff = roundoff
+
+    def nudge(self, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+            return value
+        value = value.double()
+        # The tiny term breaks ties between zeros.
+        return value + self._pattern(value) * (value.abs().nan_to_num(0, 0, 0) * self._roundoff + 1e-300)
+
+    def keep(self, node: Node, value: Any) -> Any:
+        if node.name == self._segment.end or operators.is_move(node.target):
+            return value
+        if is_quantize(node.target) and (grid := grid_of(node)) and self._rounds_anew(node):
+            return (value + self._pattern(value).round()).clamp(grid.low, grid.high).to(value.dtype)
+        return self.nudge(value)
+
+    def _rounds_anew(self, node: Node) -> bool:
+        """False for the quantizer of an observed tensor, and for the one before the segment's own result."""
+        source = self.graph.nodes[node.reads[0]]
+        if source.name in self._segment.inputs:
+            return False
+        return not operators.is_move(source.target) and self.graph.nodes[self._segment.end].reads != (node.name,)
+
+
+def _patterns() -> Iterator[Pattern]:
+    generator = torch.Generator().manual_seed(0)
+    for sign in (1.0, -1.0):
+        yield lambda tensor, sign=sign: torch.full(tensor.shape, sign)  # type: ignore[misc]
+        yield lambda tensor, sign=sign: torch.linspace(sign, -sign, tensor.numel()).reshape(tensor.shape)  # type: ignore[misc]
+    for _ in range(_RANDOM_TRIALS):
+        yield lambda tensor: torch.randint(2, tensor.shape, generator=generator) * 2.0 - 1
+
+
+def _undefined(expected: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
+    """Backends differ on NaN, and what follows from an infinite input is not this segment's doing."""
+    tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor)]
+    return expected.isnan() if all(tensor.isfinite().all() for tensor in tensors) else ~expected.isfinite()

@@ -1,0 +1,121 @@
+"""Runs the lowered graph on the host, with each delegate on its backend, and reads the reference's values from it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opdrift.backends.protocol import Backend, Dump, Runner
+from opdrift.graph.interpreter import Interpreter, Values
+from opdrift.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref
+from opdrift.graph.quantization import Grid, before_conversions, grid_after, grid_of, is_dequantize, is_quantize
+from opdrift.inputs.samples import Sample
+from opdrift.recording.data import Recording
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A value as the target stores it, in PyTorch's layout."""
+
+    raw: torch.Tensor
+    grid: Grid | None = None
+
+    @property
+    def value(self) -> torch.Tensor:
+        return self.grid.dequantize(self.raw) if self.grid else self.raw
+
+
+@dataclass(frozen=True)
+class Trace:
+    outputs: list[Any]
+    readings: Mapping[str, Reading]
+    """By the name of the reference graph's node."""
+    lowered: Values
+
+    @property
+    def observed(self) -> dict[str, torch.Tensor]:
+        return {name: reading.value for name, reading in self.readings.items()}
+
+
+class Tracer(Interpreter):
+    def __init__(self, recording: Recording, backend: Backend, watched: bool = True) -> None:
+        super().__init__(recording.lowered)
+        self._recording, self._backend, self._watched = recording, backend, watched
+        self._runners: dict[int, Runner] = {}
+        self._dumps: dict[int, Dump] = {}
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target != DELEGATE:
+            return super().call(node, args, kwargs)
+        partition = self._recording.partitions[args[0]]
+        if partition.index not in self._runners:
+            self._runners[partition.index] = self._backend.open(partition, self._watched)
+        inputs = [
+            spec.laid_out(value) if spec else value for value, spec in zip(args[1:], partition.inputs, strict=True)
+        ]
+        self._dumps[partition.index] = dump = self._runners[partition.index](inputs)
+        return list(dump.outputs)
+
+    def branch(self, graph: Graph) -> Interpreter:
+        body = Tracer(self._recording, self._backend, self._watched)
+        body.graph, body._runners = graph, self._runners
+        return body
+
+    def trace(self, sample: Sample) -> Trace:
+        self._dumps = {}
+        values = self.run(sample)
+        reference = self._recording.reference
+        readings: dict[str, Reading] = {}
+        for name, candidate in (*self._inside(), *self._outside(values)):
+            if name in reference.nodes and (reading := _fitted(reference, name, candidate)):
+                # The quantized form is the one that the next operator reads.
+                if name not in readings or reading.grid or not readings[name].grid:
+                    readings[name] = reading
+        outputs = self.outputs(values)
+        for output, value in zip(reference.outputs, outputs, strict=True):
+            if isinstance(output, Ref) and isinstance(value, torch.Tensor):
+                readings[output.name] = Reading(value)
+        return Trace(outputs, readings, values)
+
+    def _inside(self) -> Iterator[tuple[str, Reading]]:
+        for index, dump in self._dumps.items():
+            interior = self._recording.partitions[index].interior
+            for tap in interior.taps if interior else ():
+                if (raw := dump.tensors.get(tap.tensor)) is not None:
+                    yield tap.value, Reading(tap.layout.apply(raw) if tap.layout else raw, tap.grid)
+
+    def _outside(self, values: Values) -> Iterator[tuple[str, Reading]]:
+        """The results of CPU operators, and what crosses the boundaries of partitions."""
+        for node in self.graph.nodes.values():
+            if not isinstance(values[node.name], torch.Tensor) or is_dequantize(node.target):
+                continue
+            graph, inner = self.graph, node
+            if node.target == GETITEM and (call := self.graph.nodes[node.reads[0]]).target == DELEGATE:
+                graph = self._recording.partitions[self.graph.constants[call.reads[0]]].graph
+                inner = graph.nodes[graph.outputs[node.args[1]].name]
+            source = before_conversions(graph, inner.name)
+            if is_quantize(inner.target) and inner.reads[0] != source.name:
+                continue  # a second quantization, on a grid that only some readers see
+            grid = grid_of(inner) if is_quantize(inner.target) else None
+            if grid or not is_quantize(inner.target):
+                yield from ((name, Reading(values[node.name], grid)) for name in source.holds)
+
+
+def _fitted(reference: Graph, name: str, reading: Reading) -> Reading | None:
+    """The reading as the reference's value, or None if its shape or dtype shows that it is something else."""
+    spec, raw = reference.nodes[name].spec, reading.raw
+    if spec is None:
+        return None
+    if not spec.admits(tuple(raw.shape)):
+        if spec.dynamic or [size for size in raw.shape if size != 1] != [size for size in spec.shape if size != 1]:
+            return None
+        raw = raw.reshape(spec.shape)
+    if not spec.dtype.is_floating_point:
+        return None if raw.is_floating_point() or reading.grid else Reading(raw.to(spec.dtype))
+    grid = grid_after(reference, name)
+    if raw.is_floating_point():
+        return Reading(grid.snap(raw.float()) if grid else raw.to(spec.dtype))
+    if grid is None or (reading.grid is None and raw.dtype.itemsize * 8 != grid.bits):
+        return None
+    return Reading(raw, reading.grid or grid)

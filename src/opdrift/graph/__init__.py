@@ -1,0 +1,1 @@
+"""Graphs as plain data, and ways to run them."""

@@ -1,0 +1,99 @@
+"""Runs plain graphs. A new way to run one is a subclass that overrides `call` or `keep`."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from opdrift.graph import operators
+from opdrift.graph.ir import CONSTANT, OBSERVER, Graph, Node, mapped, resolved
+from opdrift.graph.quantization import is_conversion
+
+Values = dict[str, Any]
+
+
+class Interpreter:
+    def __init__(self, graph: Graph, wide: torch.dtype | None = None) -> None:
+        """With `wide`, floats are computed in that dtype instead of the graph's own."""
+        self.graph = graph
+        self.wide = wide
+
+    def run(self, inputs: Sequence[Any]) -> Values:
+        """Every node's value, from fresh state. The inputs are left as they are."""
+        values = {node.name: value for node, value in zip(self.graph.inputs, inputs, strict=True)}
+        values |= self.graph.constants
+        if not self.graph.aliased:
+            return self.run_nodes(self.graph.calls, values)
+        # Later operators overwrite these tensors, so each is copied as it is made.
+        kept = dict(values)
+        values |= {name: _copy(values[name]) for name in self.graph.varying if name in values}
+        with torch.no_grad():
+            for node in self.graph.calls:
+                values[node.name] = self._evaluate(node, values)
+                kept[node.name] = _copy(values[node.name])
+        return kept | {output.name: values[output.name] for output in self.graph.outputs if hasattr(output, "name")}
+
+    def outputs(self, values: Values) -> list[Any]:
+        return list(resolved(self.graph.outputs, values))
+
+    def run_nodes(self, nodes: Iterable[Node], values: Values) -> Values:
+        """Add the nodes' results to the values."""
+        with torch.no_grad():
+            for node in nodes:
+                constant = node.target == CONSTANT
+                values[node.name] = self.graph.constants[node.name] if constant else self._evaluate(node, values)
+        return values
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target == OBSERVER:
+            return args[0]
+        function = operators.function(node.target)
+        if operators.mutates(node.target) and not self.graph.aliased:
+            args = (_copy(args[0]), *args[1:])
+        if self.wide is None or node.target == "aten.view.dtype":
+            return function(*args, **kwargs)
+        if not is_conversion(node.target):
+            try:
+                return function(*_cast(args, self.wide), **_cast(kwargs, self.wide))
+            except (RuntimeError, AssertionError):
+                pass  # the operator has no kernel for the wide dtype
+        narrow = next((s.dtype for n in node.reads if (s := self.graph.nodes[n].spec) and _is_float(s.dtype)), None)
+        return function(*(args if narrow is None else (_cast(args[0], narrow), *args[1:])), **kwargs)
+
+    def keep(self, node: Node, value: Any) -> Any:
+        """What later nodes see of a result."""
+        return value
+
+    def branch(self, graph: Graph) -> "Interpreter":
+        """The interpreter for the body of a control-flow operator."""
+        return Interpreter(graph, self.wide)
+
+    def _evaluate(self, node: Node, values: Values) -> Any:
+        if "assert" in node.target:
+            return None
+        args, kwargs = resolved((node.args, dict(node.kwargs)), values)
+        args = tuple(partial(self._run_branch, arg) if isinstance(arg, Graph) else arg for arg in args)
+        return self.keep(node, self.call(node, args, kwargs))
+
+    def _run_branch(self, graph: Graph, *inputs: Any) -> Any:
+        interpreter = self.branch(graph)
+        outputs = interpreter.outputs(interpreter.run(inputs))
+        return outputs[0] if graph.bare_output else tuple(outputs)
+
+
+def _is_float(dtype: Any) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point
+
+
+def _cast(argument: Any, dtype: torch.dtype) -> Any:
+    def leaf(item: Any) -> Any:
+        if isinstance(item, torch.Tensor) and item.is_floating_point():
+            return item.to(dtype)
+        return dtype if _is_float(item) else item
+
+    return mapped(argument, leaf)
+
+
+def _copy(value: Any) -> Any:
+    return mapped(value, lambda item: item.clone() if isinstance(item, torch.Tensor) else item)

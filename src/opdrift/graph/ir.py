@@ -1,0 +1,148 @@
+"""A graph as plain data. Unlike an FX graph it pickles, and no later pass can change it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+INPUT = "input"
+CONSTANT = "constant"
+GETITEM = "_operator:getitem"
+DELEGATE = "delegate"
+"""Arguments: the partition's index, then its inputs."""
+OBSERVER = "observer"
+"""Where a prepared graph will be quantized. Arguments: the tensor, then the index of its scale group."""
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is another node's value."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    """The upper bound, for an axis that is dynamic."""
+    dtype: torch.dtype
+    dim_order: tuple[int, ...]
+    dynamic: frozenset[int] = frozenset()
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            size == bound or (axis in self.dynamic and size <= bound)
+            for axis, (size, bound) in enumerate(zip(shape, self.shape, strict=True))
+        )
+
+    def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same values in this spec's memory order."""
+        back = [self.dim_order.index(axis) for axis in range(len(self.dim_order))]
+        return tensor.permute(self.dim_order).contiguous().permute(back)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    target: str
+    """An operator (`aten.add.Tensor`), a Python function (`module:name`) or one of this module's constants."""
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    spec: TensorSpec | None = None
+    """None for a value that is not one tensor."""
+    origin: tuple[str, ...] = ()
+    """The ids of the exported operators that this node was made of."""
+    holds: tuple[str, ...] = ()
+    """The values of an earlier graph that this node stands for."""
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(ref.name for ref in refs((self.args, self.kwargs))))
+
+    @property
+    def is_call(self) -> bool:
+        return self.target not in (INPUT, CONSTANT)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    nodes: Mapping[str, Node]
+    """In an order in which they can run."""
+    constants: Mapping[str, Any]
+    outputs: tuple[Any, ...]
+    state: tuple[str, ...] = ()
+    """The constants that a call changes: mutable buffers, here at their initial values."""
+    aliased: bool = False
+    """Whether some in-place operator's effect is read through another node than its own."""
+    bare_output: bool = False
+    """Whether the graph returns its one output as it is, not in a tuple: a loop's condition does."""
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes.values() if node.target == INPUT)
+
+    @cached_property
+    def calls(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes.values() if node.is_call)
+
+    @cached_property
+    def readers(self) -> Mapping[str, list[Node]]:
+        found: dict[str, list[Node]] = {name: [] for name in self.nodes}
+        for node in self.calls:
+            for name in node.reads:
+                found[name].append(node)
+        return found
+
+    @cached_property
+    def position(self) -> Mapping[str, int]:
+        return {name: index for index, name in enumerate(self.nodes)}
+
+    @cached_property
+    def varying(self) -> frozenset[str]:
+        """The values that depend on an input or on state."""
+        found = {*self.state, *(node.name for node in self.inputs)}
+        for node in self.calls:
+            if not found.isdisjoint(node.reads):
+                found.add(node.name)
+        return frozenset(found)
+
+    @cached_property
+    def holders(self) -> Mapping[str, Node]:
+        """For each value of the earlier graph, the node that has it: the last piece made of its operator."""
+        return {value: node for node in self.nodes.values() for value in node.holds}
+
+    def ancestors(self, names: Iterable[str], stop: Callable[[str], bool] = lambda _: False) -> list[Node]:
+        """The named nodes and all that they need, in running order, short of the values where `stop` holds."""
+        seen = set(names)
+        pending = list(seen)
+        while pending:
+            for name in self.nodes[pending.pop()].reads:
+                if name not in seen and not stop(name):
+                    seen.add(name)
+                    pending.append(name)
+        return [self.nodes[name] for name in sorted(seen, key=self.position.__getitem__)]
+
+
+def refs(argument: Any) -> Iterator[Ref]:
+    if isinstance(argument, Ref):
+        yield argument
+    elif isinstance(argument, tuple | list | dict):
+        for item in argument.values() if isinstance(argument, dict) else argument:
+            yield from refs(item)
+
+
+def mapped(argument: Any, leaf: Callable[[Any], Any]) -> Any:
+    """The argument with `leaf` applied to all that is not a container."""
+    if isinstance(argument, tuple):
+        return tuple(mapped(item, leaf) for item in argument)
+    if isinstance(argument, list):
+        return [mapped(item, leaf) for item in argument]
+    if isinstance(argument, dict):
+        return {key: mapped(item, leaf) for key, item in argument.items()}
+    return leaf(argument)
+
+
+def resolved(argument: Any, values: Mapping[str, Any]) -> Any:
+    return mapped(argument, lambda item: values[item.name] if isinstance(item, Ref) else item)

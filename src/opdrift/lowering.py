@@ -1,0 +1,98 @@
+"""opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from opdrift.backends.protocol import Backend
+from opdrift.errors import one_line
+from opdrift.graph.ir import mapped
+from opdrift.inputs.samples import Sample
+from opdrift.recording.data import Recording
+from opdrift.recording.recorder import Recorder
+from opdrift.worker.messages import Progress, quietly
+
+
+def lower(
+    program: ExportedProgram, backend: Backend, calibration: Iterable[Sample], progress: Progress = quietly
+) -> Recording:
+    """Quantize, partition and emit the program. It is used up: passes change it in place."""
+    with Recorder([backend.watch]) as recorder:
+        recorder.adopt(program)
+        if (quantizer := backend.quantizer()) is not None:
+            program = _quantized(program, quantizer, calibration, progress)
+            recorder.adopt(program)
+        progress("backend", "lowering")
+        manager = backend.lower(program)
+        progress("runtime" if backend.runs_pte else "backend", "writing the .pte")
+        try:
+            backend.to_executorch(manager)
+        except Exception as error:
+            if backend.runs_pte:
+                raise
+            recorder.note(f"No .pte could be written: {one_line(error)}")
+    (recording,) = recorder.recordings
+    return recording
+
+
+def _quantized(
+    program: ExportedProgram, quantizer: Any, calibration: Iterable[Sample], progress: Progress
+) -> ExportedProgram:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    progress("prepare", "preparing for quantization")
+    module = program.module(check_guards=False)
+    buffers = dict(module.named_buffers())
+    prepared = prepare_pt2e(module, quantizer)
+    reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
+    with torch.no_grad():
+        for index, sample in enumerate(calibration):
+            progress("quantize", f"calibrating on sample {index + 1}")
+            args, kwargs = arguments(program, sample)
+            prepared(*args, **kwargs)
+            reset()
+    progress("quantize", "converting")
+    args, kwargs = program.example_inputs
+    return torch.export.export(convert_pt2e(prepared), args, kwargs, dynamic_shapes=_dynamic_shapes(program))
+
+
+def arguments(program: ExportedProgram, sample: Sample) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A copy of the sample, nested as the model takes it."""
+    copies = mapped(list(sample), lambda value: value.clone() if isinstance(value, torch.Tensor) else value)
+    args, kwargs = pytree.tree_unflatten(copies, program.call_spec.in_spec)
+    return args, kwargs
+
+
+def state_keeper(buffers: dict[str, torch.Tensor]) -> Callable[[], None]:
+    """A function that gives the buffers their present values back."""
+    initial = {name: buffer.clone() for name, buffer in buffers.items()}
+
+    def reset() -> None:
+        with torch.no_grad():
+            for name, buffer in buffers.items():
+                if not torch.equal(buffer, initial[name]):
+                    buffer.copy_(initial[name])
+
+    return reset
+
+
+def _dynamic_shapes(program: ExportedProgram) -> Any:
+    """The program's own dynamic axes and bounds, for exporting it again."""
+    if not program.range_constraints:
+        return None
+    names = set(program.graph_signature.user_inputs)
+    traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    examples = [value for value in pytree.tree_leaves(program.example_inputs) if isinstance(value, torch.Tensor)]
+    shapes = torch.export.ShapesCollection()
+    for example, fake in zip(examples, (value for value in traced if isinstance(value, torch.Tensor)), strict=True):
+        axes = {}
+        for axis, size in enumerate(fake.shape):
+            if isinstance(size, torch.SymInt):
+                bounds = size.node.shape_env.bound_sympy(size.node.expr)
+                upper = int(bounds.upper) if bounds.upper.is_Integer else None
+                axes[axis] = torch.export.Dim.AUTO(min=int(bounds.lower), max=upper)
+        shapes[example] = axes
+    return shapes

@@ -1,0 +1,43 @@
+"""Reads the scales of a calibrated graph, before conversion folds them away."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from opdrift.graph.ir import Graph
+from opdrift.recording import snapshot
+from opdrift.recording.data import ScaleGroup
+
+
+def prepared_graph(module: fx.GraphModule) -> tuple[Graph, tuple[ScaleGroup | None, ...]]:
+    """The graph with an observer node wherever it will be quantized, and each observer's scale."""
+    indices = snapshot.Numbering()
+    graph = snapshot.of_module(module, indices)
+    annotators = {}
+    for node in module.graph.nodes:
+        if node.op == "call_module" and (annotator := _pinning_node(node)):
+            annotators[module.get_submodule(str(node.target))] = annotator.name
+    return graph, tuple(_group(observer, annotators.get(observer)) for observer in indices)
+
+
+def _group(observer: Any, pinned_by: str | None) -> ScaleGroup | None:
+    static = hasattr(observer, "quant_min") and not getattr(observer, "is_dynamic", False)
+    if not static or type(observer).__name__.startswith(("Placeholder", "Derived")) or observer.dtype == torch.int32:
+        return None
+    scale, zero_point = observer.calculate_qparams()
+    axis = getattr(observer, "ch_axis", None) if scale.numel() > 1 else None
+    if scale.numel() > 1 and (axis is None or scale.dim() > 1):
+        return None  # one scale a block
+    return ScaleGroup(scale.detach(), zero_point.detach(), observer.quant_min, observer.quant_max, axis, pinned_by)
+
+
+def _pinning_node(observer: fx.Node) -> fx.Node | None:
+    producer = observer.all_input_nodes[0]
+    for node in (producer, *observer.users):
+        annotation = node.meta.get("quantization_annotation")
+        if annotation is not None:
+            specs = [annotation.output_qspec] if node is producer else annotation.input_qspec_map.values()
+            if any(type(spec).__name__ == "FixedQParamsQuantizationSpec" for spec in specs):
+                return node
+    return None

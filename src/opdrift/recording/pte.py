@@ -1,0 +1,104 @@
+"""Builds and runs .pte files that show more than the user's does, through ExecuTorch's own schema classes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from executorch.exir import schema
+from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.tensor import get_scalar_type, scalar_type_enum
+
+from opdrift.graph.ir import TensorSpec
+from opdrift.recording.data import Emitted, Partition
+
+_ALIGNMENT = 64
+# Some backends' kernels read a little past the end of a tensor.
+_SLACK_BYTES = 128
+
+
+class Method:
+    """One method of a .pte on the ExecuTorch runtime."""
+
+    def __init__(self, pte: bytes, name: str = "forward") -> None:
+        from executorch.runtime import Runtime
+
+        self._program = Runtime.get().load_program(pte)
+        self._method = self._program.load_method(name)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        # The runtime writes into mutated inputs, and takes only dense tensors.
+        copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
+        return list(self._method.execute(copies))
+
+
+class _Arena:
+    """A new memory area of a plan, in which no two tensors overlap."""
+
+    def __init__(self, plan: Any) -> None:
+        self._plan = plan
+        self._id = len(plan.non_const_buffer_sizes)
+        plan.non_const_buffer_sizes.append(_ALIGNMENT)
+
+    def add(self, tensor: Any) -> int:
+        """Add a value like the given schema tensor, and return its index."""
+        offset = self._plan.non_const_buffer_sizes[self._id]
+        size = math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize + _SLACK_BYTES
+        self._plan.non_const_buffer_sizes[self._id] += -(-size // _ALIGNMENT) * _ALIGNMENT
+        place = schema.AllocationDetails(self._id, offset & 0xFFFFFFFF, offset >> 32)
+        fresh = replace(tensor, data_buffer_idx=0, allocation_info=place, extra_tensor_info=None)
+        self._plan.values.append(schema.EValue(fresh))
+        return len(self._plan.values) - 1
+
+
+def _tensor(spec: TensorSpec | None) -> Any:
+    if spec is None:
+        raise ValueError("a delegate with an argument that is no tensor cannot run alone")
+    dynamism = schema.TensorShapeDynamism.DYNAMIC_BOUND if spec.dynamic else schema.TensorShapeDynamism.STATIC
+    dtype = scalar_type_enum(spec.dtype)
+    return schema.Tensor(dtype, 0, list(spec.shape), list(spec.dim_order), False, 0, 0, None, dynamism)
+
+
+def of_partition(partition: Partition, blob: bytes | None = None, more_outputs: Sequence[TensorSpec] = ()) -> bytes:
+    """A program that calls one delegate and nothing else, with another blob and further outputs if given."""
+    data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
+    specs = [CompileSpec(key, value) for key, value in partition.compile_specs]
+    delegate = schema.BackendDelegate(partition.backend_id, data, specs)
+    plan = schema.ExecutionPlan("forward", schema.ContainerMetadata("", ""), [], [], [], [], [], [delegate], [0])
+    arena = _Arena(plan)
+    plan.inputs = [arena.add(_tensor(spec)) for spec in partition.inputs]
+    plan.outputs = [arena.add(_tensor(spec)) for spec in (*partition.outputs, *more_outputs)]
+    call = schema.Instruction(schema.DelegateCall(0, plan.inputs + plan.outputs))
+    plan.chains = [schema.Chain(plan.inputs, plan.outputs, [call], None)]
+    inline = [schema.BackendDelegateInlineData(partition.blob if blob is None else blob)]
+    program = schema.Program(0, [plan], [schema.Buffer(b"")], inline, [], schema.SubsegmentOffsets(0, []))
+    return _serialized(PTEFile(program, None, partition.named_data))
+
+
+def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
+    """The same program and memory plan, with a copy of each value, taken when it is ready, after the outputs."""
+    file = deserialize_pte_binary(pte)
+    plan = next(plan for plan in file.program.execution_plan if plan.name == method)
+    plan.operators.append(schema.Operator("aten::alias_copy", "out"))
+    arena, chain = _Arena(plan), plan.chains[0]
+    before: list[list[Any]] = [[] for _ in range(len(chain.instructions) + 1)]
+    for value in values.values():
+        copy = arena.add(plan.values[value.value_index].val)
+        plan.outputs.append(copy)
+        call = schema.KernelCall(len(plan.operators) - 1, [value.value_index, copy, copy])
+        before[value.instructions].append(schema.Instruction(call))
+    instructions, moved_to = [], []
+    for index, copies in enumerate(before):
+        moved_to.append(len(instructions))
+        instructions += copies + chain.instructions[index : index + 1]
+    for instruction in instructions:
+        if isinstance(jump := instruction.instr_args, schema.JumpFalseCall):
+            jump.destination_instruction = moved_to[jump.destination_instruction]
+    chain.instructions = instructions
+    return _serialized(file)
+
+
+def _serialized(file: Any) -> bytes:
+    return bytes(serialize_pte_binary(file, extract_delegate_segments=True))

@@ -1,0 +1,133 @@
+"""Turns FX graphs and exported programs into plain graphs."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from opdrift.graph import operators
+from opdrift.graph.ir import CONSTANT, DELEGATE, INPUT, OBSERVER, Graph, Node, Ref, TensorSpec, mapped, refs
+from opdrift.recording import provenance
+
+_DELEGATE_CALL = "higher_order.executorch_call_delegate"
+
+
+class Numbering(dict[Any, int]):
+    """Gives each observer or lowered module of a graph its index, on first sight."""
+
+    def __missing__(self, module: Any) -> int:
+        return self.setdefault(module, len(self))
+
+
+def spec_of(value: Any) -> TensorSpec | None:
+    if not isinstance(value, torch.Tensor):
+        return None
+    dynamic = frozenset(axis for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt))
+    strides = [_hint(stride) for stride in value.stride()]
+    order = tuple(range(value.dim()))
+    sized = [stride for size, stride in zip(value.shape, strides, strict=True) if _hint(size) > 1]
+    if 0 not in sized and sized != sorted(sized, reverse=True):
+        order = tuple(value.dim_order())
+    return TensorSpec(tuple(map(_bound, value.shape)), value.dtype, order, dynamic)
+
+
+def _hint(size: Any) -> int:
+    return int(size.node.hint or 2) if isinstance(size, torch.SymInt) else int(size)
+
+
+def _bound(size: Any) -> int:
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    # ExecuTorch plans an unbounded axis at the size of the example.
+    return int(upper) if upper.is_Integer else _hint(size)
+
+
+def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> Graph:
+    signature = program.graph_signature
+    stored = {**program.constants, **program.state_dict}
+    lifted = {s.arg.name: s.target for s in signature.input_specs if s.kind != InputKind.USER_INPUT and s.target}
+    graph = of_module(program.graph_module, numbering, {name: stored.get(target) for name, target in lifted.items()})
+    mutated = {s.target for s in signature.output_specs if s.kind == OutputKind.BUFFER_MUTATION}
+    kinds = [s.kind for s in signature.output_specs]
+    outputs = tuple(out for out, kind in zip(graph.outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
+    state = [*graph.state, *(name for name, target in lifted.items() if target in mutated)]
+    return _with_state(replace(graph, outputs=outputs), state)
+
+
+def of_module(
+    module: fx.GraphModule, numbering: Numbering | None = None, lifted: Mapping[str, Any] | None = None
+) -> Graph:
+    nodes: dict[str, Node] = {}
+    constants: dict[str, Any] = {}
+    origins = provenance.origins(module.graph)
+    for node in module.graph.nodes:
+        args, kwargs = mapped((node.args, dict(node.kwargs)), lambda a: Ref(a.name) if isinstance(a, fx.Node) else a)
+        if node.op == "output":
+            bare = not isinstance(args[0], tuple | list)
+            graph = Graph(nodes, constants, (args[0],) if bare else tuple(args[0]), bare_output=bare)
+        elif node.op == "placeholder" and node.name not in (lifted or {}):
+            nodes[node.name] = Node(node.name, INPUT, spec=spec_of(node.meta.get("val")), holds=_holds(node))
+        elif node.op in ("placeholder", "get_attr"):
+            value = (lifted or {})[node.name] if node.op == "placeholder" else _attribute(module, node)
+            constants[node.name] = _plain(value, numbering)
+            nodes[node.name] = Node(node.name, CONSTANT, spec=spec_of(value))
+        elif node.op == "call_module":
+            # Beside observers, a module's graph calls only the check of its inputs.
+            if node.users and numbering is not None:
+                index = numbering[_attribute(module, node)]
+                nodes[node.name] = Node(node.name, OBSERVER, (args[0], index), spec=nodes[args[0].name].spec)
+        else:
+            target = operators.name_of(node.target)
+            origin = () if provenance.converts(node) or target == _DELEGATE_CALL else origins[node]
+            target = DELEGATE if target == _DELEGATE_CALL else target
+            nodes[node.name] = Node(
+                node.name, target, args, kwargs, spec_of(node.meta.get("val")), origin, _holds(node)
+            )
+    return _with_mutations(graph)
+
+
+def _attribute(module: fx.GraphModule, node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(module)
+
+
+def _holds(node: fx.Node) -> tuple[str, ...]:
+    return tuple(map(provenance.value_name, provenance.labels(node)))
+
+
+def _plain(value: Any, numbering: Numbering | None) -> Any:
+    if isinstance(value, fx.GraphModule):
+        return of_module(value, numbering)
+    if isinstance(value, torch.nn.Module):
+        return None if numbering is None else numbering[value]
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _with_mutations(graph: Graph) -> Graph:
+    """Mark a graph whose in-place operators cannot be read as their functional twins."""
+    state, aliased = [], False
+    returned = {ref.name for ref in refs(graph.outputs)}
+    for node in graph.calls:
+        if not (operators.mutates(node.target) and node.reads):
+            continue
+        written = graph.nodes[node.reads[0]]
+        while True:
+            late = any(graph.position[other.name] > graph.position[node.name] for other in graph.readers[written.name])
+            aliased |= late or written.name in returned or not written.is_call
+            if not (written.is_call and (written.target == OBSERVER or operators.is_view(written.target))):
+                break
+            node, written = written, graph.nodes[written.reads[0]]
+        if written.target == CONSTANT:
+            state.append(written.name)
+    return _with_state(replace(graph, aliased=aliased), state)
+
+
+def _with_state(graph: Graph, state: list[str]) -> Graph:
+    # Running the user's module changes its buffers, so the initial values are copied.
+    initial = {name: graph.constants[name].clone() for name in state if name not in graph.state}
+    return replace(graph, constants={**graph.constants, **initial}, state=tuple(dict.fromkeys(state)))

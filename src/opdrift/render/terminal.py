@@ -1,0 +1,67 @@
+"""The report in a terminal."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from opdrift.render import words
+from opdrift.report import Report
+
+_COLOURS = {"clean": "green", "diverged": "red", "error": "yellow"}
+_MOST_SHOWN = 10
+
+
+def console(stderr: bool = False) -> Console:
+    """A console that prints text as it is, and leaves wrapping to the terminal."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """Text of parts, each plain or with a style."""
+    styled = [(part, "") if isinstance(part, str) else part for part in parts]
+    return Text.assemble(*((words.printable(text), style) for text, style in styled))
+
+
+def show(out: Console, report: Report, bundle: str, named: bool = False, whole: bool = False) -> None:
+    name = f"{report.model}: " if named else ""
+    out.print(line((report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"), "  ", name, words.headline(report)))
+    findings = report.findings if whole else report.findings[:_MOST_SHOWN]
+    for number, finding in enumerate(findings, 1):
+        out.print()
+        out.print(line((f"{number}. {finding.stage}  {words.title(finding)}", "bold")))
+        for source in finding.source:
+            out.print(line("   ", (words.place(source), "cyan"), "   ", source.text))
+        for sentence in words.details(finding):
+            out.print(line("   ", sentence))
+    if len(findings) < len(report.findings):
+        out.print(line(f"`opdrift show` lists the other {len(report.findings) - len(findings)}."))
+    if report.noisiest:
+        out.print()
+        out.print(line("Noisiest tensors, each quantized alone:"))
+        for tensor in report.noisiest:
+            where = "  ".join(filter(None, (tensor.op, tensor.module, words.place(tensor.source))))
+            out.print(line(f"   {words.decibels(tensor.sqnr_db):>9}  {where}"))
+    out.print()
+    for note in report.notes:
+        out.print(line(("Note: ", "yellow"), note))
+    for sentence in (*words.scope(report), f"Bundle: {bundle}"):
+        out.print(line(sentence))
+
+
+def show_operators(out: Console, report: Report) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ("id", "operator", "module", "line", "runs on", "local", "allowed", "cumulative", ""):
+        table.add_column(
+            heading, no_wrap=True, justify="right" if heading in ("local", "allowed", "cumulative") else "left"
+        )
+    blamed = {node.id: n for n, finding in reversed(list(enumerate(report.findings, 1))) for node in finding.nodes}
+    for row in report.operators:
+        remark = "" if row.compared else f"only in a segment of {row.segment_size}" if row.local else "not compared"
+        cells = (row.id, row.op, row.module, words.place(row.source), words.runs_on(row), words.error(row.local))
+        cells += (words.tolerance(row.local), words.error(row.cumulative))  # type: ignore[assignment]
+        last = f"finding {blamed[row.id]}" if row.id in blamed else remark
+        table.add_row(*map(line, (*cells, last)), style="red" if row.id in blamed else None)
+    out.print()
+    # Cutting cells to the terminal's width would hide the very names that are looked for.
+    width = out.measure(table, options=out.options.update_width(10_000)).maximum
+    Console(width=width, file=out.file).print(table)

@@ -1,0 +1,105 @@
+"""The wording that every kind of report shares."""
+
+import re
+from pathlib import PurePath
+
+from opdrift.report import MAX_SQNR, Deviation, Finding, Operator, Report, Source
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Names and source lines come from anywhere, and must not steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def decibels(sqnr: float) -> str:
+    return "exact" if sqnr >= MAX_SQNR else "no signal" if sqnr <= -MAX_SQNR else f"{sqnr:.1f} dB"
+
+
+def place(source: Source | None) -> str:
+    return f"{PurePath(source.file).name}:{source.line}" if source else ""
+
+
+def error(deviation: Deviation | None) -> str:
+    if deviation is None:
+        return ""
+    if deviation.error is None:
+        return "not finite"
+    return {"LSB": "{:g} LSB", "relative": "{:.1e}", "absolute": "{:g}"}[deviation.unit].format(deviation.error)
+
+
+def tolerance(deviation: Deviation | None) -> str:
+    if deviation is None or deviation.tolerance is None:
+        return ""
+    return error(Deviation(deviation.unit, deviation.tolerance, 0))
+
+
+def runs_on(operator: Operator) -> str:
+    return ", ".join(f"partition {index}" for index in operator.partitions) or "CPU"
+
+
+def headline(report: Report) -> str:
+    """What follows the verdict."""
+    if not report.outputs:
+        stage = report.findings[0].stage if report.findings else "export"
+        return f"stopped at the {stage} stage for {report.recipe.target}, {report.recipe.precision}"
+    worst = min(report.outputs, key=lambda output: output.sqnr_db)
+    if worst.sqnr_db >= MAX_SQNR:
+        text = "every output equals the exported graph's in PyTorch"
+    elif worst.sqnr_db <= -MAX_SQNR:
+        text = f"output {worst.index}: no signal left, or NaN or infinity that PyTorch does not give"
+    else:
+        text = f"output {worst.index}: SQNR {decibels(worst.sqnr_db)} against PyTorch"
+    if worst.quantized_sqnr_db is not None and abs(worst.quantized_sqnr_db) < MAX_SQNR:
+        text += f"; quantization alone leaves {decibels(worst.quantized_sqnr_db)}"
+    if any(finding.stage == "export" for finding in report.findings):
+        text = f"the exported graph is unlike the model; from there on, {text}"
+    return text
+
+
+def title(finding: Finding) -> str:
+    others = f" and {counted(len(finding.nodes) - 1, 'more operator')}" if len(finding.nodes) > 1 else ""
+    module = f"  in {finding.module}" if finding.module else ""
+    return f"{finding.op}{others}{module}" if finding.op else "no operator" if finding.source else "not located"
+
+
+def details(finding: Finding) -> list[str]:
+    """The sentences under a finding's source lines."""
+    lines = [finding.summary]
+    if finding.cause:
+        lines.append(f"Cause: {finding.cause}.")
+    lines += finding.evidence
+    if finding.faulty_pass:
+        lines.append(f"The graph is right before {finding.faulty_pass} and wrong after it.")
+    return lines
+
+
+def scope(report: Report) -> list[str]:
+    """What was and was not checked."""
+    coverage, lines = report.coverage, []
+    if report.samples:
+        lines.append(
+            f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} on the {report.executed_on}, "
+            f"{report.recipe.precision}, {counted(report.samples, 'sample')}."
+        )
+    if coverage.compared < coverage.operators:
+        lines.append(
+            f"The other {coverage.operators - coverage.compared} could be seen only in larger segments, or not at all: "
+            "`opdrift show --operators` lists them."
+        )
+    lines.append(
+        f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
+    )
+    if report.samples and report.watching == "not-checked":
+        lines.append("Whether watching changes the result was not checked; --verify does that.")
+    if report.verdict == "clean":
+        lines.append(
+            "If the device is still wrong, check the inputs it fails on with --inputs. If those are clean too, "
+            "compare its raw inputs and outputs with the bundle's tensors: the fault lies after this simulation."
+        )
+    return lines

@@ -1,0 +1,153 @@
+"""What a check found: the types behind report.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from opdrift.recipe import Recipe, Tolerances
+
+FORMAT = 1
+
+Stage = Literal["export", "prepare", "quantize", "backend", "runtime"]
+Verdict = Literal["clean", "diverged", "error"]
+Unit = Literal["LSB", "relative", "absolute"]
+
+STAGES: tuple[Stage, ...] = ("export", "prepare", "quantize", "backend", "runtime")
+EXIT_STATUS: dict[Verdict, int] = {"clean": 0, "diverged": 1, "error": 3}
+
+# JSON has no infinity: identical tensors get this SQNR, and those with a stray NaN or infinity its negative.
+MAX_SQNR = 300.0
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class NodeId:
+    method: str
+    id: str
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """How far a tensor is from its reference, at its worst element and as a whole."""
+
+    unit: Unit
+    error: float | None
+    """None where a finite value became NaN or infinite."""
+    sqnr_db: float
+    tolerance: float | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: Stage
+    op: str | None
+    """None, with no nodes and no source, when the finding is unlocated."""
+    nodes: tuple[NodeId, ...]
+    module: str
+    source: tuple[Source, ...]
+    cause: str | None
+    summary: str
+    evidence: tuple[str, ...] = ()
+    """What further experiments showed, a sentence each."""
+    deviation: Deviation | None = None
+    sample: int | None = None
+    tensors: str | None = None
+    """The group in `Report.tensors` that holds `expected`, `actual` and the inputs behind them."""
+    quantization_range: tuple[float, float] | None = None
+    faulty_pass: str | None = None
+
+
+@dataclass(frozen=True)
+class Coverage:
+    operators: int = 0
+    compared: int = 0
+    largest_segment: int = 0
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A computing operator of the exported graph, with its worst errors over all samples."""
+
+    method: str
+    id: str
+    op: str
+    module: str
+    source: Source | None
+    stack: tuple[Source, ...] = ()
+    partitions: tuple[int, ...] = ()
+    """Empty for an operator that runs on the CPU."""
+    became: tuple[str, ...] = ()
+    """The backend's operators that were made of it."""
+    compared: bool = False
+    segment_size: int = 0
+    local: Deviation | None = None
+    cumulative: Deviation | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The vendor compiler's estimates, such as `cycles`."""
+
+
+@dataclass(frozen=True)
+class StageQuality:
+    """The worst output's SQNR after a stage. The `export` stage is measured against the eager module."""
+
+    stage: Stage
+    sqnr_db: float
+    """Against PyTorch."""
+    own_sqnr_db: float
+    """Against the stage before."""
+
+
+@dataclass(frozen=True)
+class OutputQuality:
+    index: int
+    sqnr_db: float
+    """The target against PyTorch, on the worst sample."""
+    quantized_sqnr_db: float | None = None
+    """What quantization alone leaves."""
+
+
+@dataclass(frozen=True)
+class NoisyTensor:
+    id: str
+    op: str
+    module: str
+    source: Source | None
+    sqnr_db: float
+    """What rounding this tensor alone to its scale leaves of it."""
+
+
+@dataclass
+class Report:
+    """The result of checking one model. Apart from `tensors`, report.json holds the same fields."""
+
+    format: int
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+    coverage: Coverage
+    executed_on: str
+    not_checked: tuple[str, ...]
+    model: str
+    recipe: Recipe
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    samples: int = 0
+    watching: Literal["unchanged", "changed", "not-checked"] = "not-checked"
+    """Whether exposing the intermediate tensors left the outputs as a plain run gives them."""
+    notes: tuple[str, ...] = ()
+    outputs: tuple[OutputQuality, ...] = ()
+    stages: tuple[StageQuality, ...] = ()
+    noisiest: tuple[NoisyTensor, ...] = ()
+    operators: tuple[Operator, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    files: tuple[str, ...] = ()
+    """Every file of the bundle. A folder that holds any other is never replaced."""
+
+    def __post_init__(self) -> None:
+        self.tensors: Mapping[str, Mapping[str, Any]] = {}
+        """The bundle's NumPy arrays by group and name, read on access."""

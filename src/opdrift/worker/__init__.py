@@ -1,0 +1,1 @@
+"""The process in which torch, vendor code and diagnosis run."""

@@ -1,0 +1,108 @@
+"""A check, inside the worker: load, export, lower, diagnose, and fill the bundle."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch.export import ExportedProgram
+
+from opdrift import backends, lowering
+from opdrift.backends.protocol import Backend, backend_for
+from opdrift.checking import Job, blank_report
+from opdrift.diagnosis import ladder
+from opdrift.diagnosis.case import Case
+from opdrift.diagnosis.evidence import Evidence
+from opdrift.diagnosis.export_stage import ExportResult, check_export
+from opdrift.errors import BadInput, one_line
+from opdrift.graph import extract
+from opdrift.graph.ir import Graph
+from opdrift.inputs import model
+from opdrift.inputs.samples import Sample, Samples
+from opdrift.recipe import Recipe
+from opdrift.recording.data import Recording
+from opdrift.report import Report
+from opdrift.worker.messages import Progress
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A job's model, exported, with its data."""
+
+    program: ExportedProgram
+    eager: model.Eager | None
+    samples: Samples
+    calibration: Samples
+    backend: Backend
+
+
+def run(job: Job, progress: Progress) -> Report:
+    with loaded(job, progress) as subject:
+        evidence = Evidence(job.folder, job.keep_tensors)
+        report = blank_report(job)
+        progress("export", "comparing the exported graph with the model")
+        if job.export_result is not None:
+            export: ExportResult = pickle.loads(job.export_result.read_bytes())
+        else:
+            export = check_export(subject.eager, subject.program, subject.samples)
+        try:
+            evidence.artifact("exported_program.pt2", model.archived(subject.program))
+        except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
+            report = replace(report, notes=(*report.notes, f"The exported program was not saved: {one_line(error)}"))
+        if export.in_training:
+            return ladder.stopped_at_export(report, export, evidence)
+        recording = lowering.lower(subject.program, subject.backend, subject.calibration, progress)
+        save_artifacts(recording, subject.backend, evidence)
+        if recording.reference is not recording.exported and job.calibration is None:
+            note = "The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."
+            report = replace(report, notes=(*report.notes, note))
+        case = Case(recording, subject.backend, subject.samples, job.tolerances, job.verify, lower_again, progress)
+        return ladder.climb(report, case, export, evidence)
+
+
+@contextmanager
+def loaded(job: Job, progress: Progress) -> Iterator[Subject]:
+    """Load and export the job's model, and refuse bad data before anything is lowered."""
+    progress("export", "loading the model")
+    halve = job.recipe.precision == "fp16" and backends.find(job.recipe.target).halves_model
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
+    if job.model.suffix.lower() == ".pt2":
+        program = model.from_archive(job.model)
+        if halve and any(value.dtype == torch.float32 for value in program.state_dict.values()):
+            raise BadInput(
+                f"{job.model}: holds float32 weights, and on {job.recipe.target} fp16 means `model.half()`. "
+                "Export that, or give the model as a .py file."
+            )
+        yield _with_data(job, program, None)
+        return
+    with model.from_script(job.model) as eager:
+        progress("export", "exporting")
+        eager = eager.halved() if halve else eager
+        yield _with_data(job, eager.export(), eager)
+
+
+def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None) -> Subject:
+    backend = backend_for(job.recipe)
+    samples = Samples(program, job.inputs)
+    calibration = samples if job.calibration is None else Samples(program, job.calibration)
+    if calibration is not samples:
+        samples.count()
+    calibration.count(calibrating=not job.recipe.precision.startswith("fp"))
+    return Subject(program, eager, samples, calibration, backend)
+
+
+def save_artifacts(recording: Recording, backend: Backend, evidence: Evidence) -> None:
+    if recording.pte is not None:
+        evidence.artifact("model.pte", recording.pte)
+    for partition in recording.partitions:
+        for suffix, content in backend.artifacts(partition).items():
+            evidence.artifact(f"partition-{partition.index}{suffix}", content)
+
+
+def lower_again(graph: Graph, sample: Sample, recipe: Recipe) -> tuple[Recording, Backend]:
+    """Lower a graph from the start, calibrated on the one sample."""
+    backend = backend_for(recipe)
+    return lowering.lower(torch.export.export(extract.to_module(graph), sample), backend, [sample]), backend
