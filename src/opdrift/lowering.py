@@ -13,6 +13,7 @@ from opdrift.graph.ir import mapped
 from opdrift.inputs.samples import Sample
 from opdrift.recording.data import Recording
 from opdrift.recording.recorder import Recorder
+from opdrift.recording.snapshot import bounds
 from opdrift.worker.messages import Progress, quietly
 
 
@@ -20,7 +21,7 @@ def lower(
     program: ExportedProgram, backend: Backend, calibration: Iterable[Sample], progress: Progress = quietly
 ) -> Recording:
     """Quantize, partition and emit the program. It is used up: passes change it in place."""
-    with Recorder([backend.watch]) as recorder:
+    with torch.no_grad(), Recorder([backend.watch]) as recorder:
         recorder.adopt(program)
         if (quantizer := backend.quantizer()) is not None:
             program = _quantized(program, quantizer, calibration, progress)
@@ -48,12 +49,11 @@ def _quantized(
     buffers = dict(module.named_buffers())
     prepared = prepare_pt2e(module, quantizer)
     reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
-    with torch.no_grad():
-        for index, sample in enumerate(calibration):
-            progress("quantize", f"calibrating on sample {index + 1}")
-            args, kwargs = arguments(program, sample)
-            prepared(*args, **kwargs)
-            reset()
+    for index, sample in enumerate(calibration):
+        progress("quantize", f"calibrating on sample {index + 1}")
+        args, kwargs = arguments(program, sample)
+        prepared(*args, **kwargs)
+        reset()
     progress("quantize", "converting")
     args, kwargs = program.example_inputs
     return torch.export.export(convert_pt2e(prepared), args, kwargs, dynamic_shapes=_dynamic_shapes(program))
@@ -88,11 +88,7 @@ def _dynamic_shapes(program: ExportedProgram) -> Any:
     examples = [value for value in pytree.tree_leaves(program.example_inputs) if isinstance(value, torch.Tensor)]
     shapes = torch.export.ShapesCollection()
     for example, fake in zip(examples, (value for value in traced if isinstance(value, torch.Tensor)), strict=True):
-        axes = {}
-        for axis, size in enumerate(fake.shape):
-            if isinstance(size, torch.SymInt):
-                bounds = size.node.shape_env.bound_sympy(size.node.expr)
-                upper = int(bounds.upper) if bounds.upper.is_Integer else None
-                axes[axis] = torch.export.Dim.AUTO(min=int(bounds.lower), max=upper)
-        shapes[example] = axes
+        sizes: list[Any] = list(fake.shape)
+        axes = {axis: bounds(size) for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
+        shapes[example] = {axis: torch.export.Dim.AUTO(min=low, max=high) for axis, (low, high) in axes.items()}
     return shapes

@@ -1,8 +1,12 @@
-"""The command line: one module for each subcommand. None imports torch."""
+"""The command line: it imports no torch.
+
+A subcommand is a module here with `describe(parser)` and `run(arguments) -> status`. Its docstring is its help.
+"""
 
 import argparse
 import importlib
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,12 +14,6 @@ from importlib import metadata
 
 from opdrift.errors import BadInput
 
-# Each module has `describe(parser)` and `run(arguments) -> status`; its docstring is its help.
-COMMANDS = (
-    "check",
-    "show",
-    "targets",
-)
 BAD_INPUT = 2
 
 
@@ -27,8 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"opdrift {metadata.version('opdrift')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in COMMANDS:
+    for name in (found.name for found in pkgutil.iter_modules(__path__)):
         module = importlib.import_module(f"{__name__}.{name}")
+        if not hasattr(module, "describe"):
+            continue
         # An abbreviation that works today would break when a flag is added.
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.describe(command)

@@ -16,8 +16,8 @@ def operator_table(recording: Recording, stage: BackendStage) -> tuple[tuple[Ope
     graph, sites = recording.reference, recording.sites
     carriers = _carriers(recording)
     carried: dict[str, set[str]] = defaultdict(set)
-    for name, ids in carriers.items():
-        for carrier in ids if sites[name].computing else ():
+    for name, stand_ins in carriers.items():
+        for carrier in stand_ins if sites[name].computing else ():
             carried[carrier].add(name)
 
     outcomes: dict[str, list[Outcome]] = defaultdict(list)

@@ -46,11 +46,11 @@ def check_export(eager: Eager | None, program: ExportedProgram, samples: Iterabl
     if training := [node.name for node in graph.calls if operators.in_training_mode(node)]:
         summary = "Exported in training mode, so it is random or uses batch statistics. Call `.eval()` on the model."
         more = (f"{len(training) - 1} later operator(s) are in training mode too.",) if training[1:] else ()
-        fault = Fault("export", (training[0],), summary, cause="training-mode", evidence=more)
-        return ExportResult(found, faults=(fault,), in_training=True)
+        first = Fault("export", (training[0],), summary, cause="training-mode", evidence=more)
+        return ExportResult(found, faults=(first,), in_training=True)
     if eager is None:
         return ExportResult(found)
-    notes = ()
+    notes: tuple[str, ...] = ()
     if any(module.training for module in eager.module.modules()):
         notes = ("The model is in training mode. No operator of its graph has that flag, but call `.eval()`.",)
     worst, fault = MAX_SQNR, None

@@ -31,7 +31,9 @@ def parts(graph: Graph, values: Values, output: str) -> Iterator[Part]:
         operands = [ref.name for ref in refs(join.args[0])]
         marks = {name: torch.full_like(values[name], n + 1, dtype=torch.float32) for n, name in enumerate(operands)}
         marked = _follow(graph, values, path[position:], marks).get(output)
-        for number, name in enumerate(operands if isinstance(marked, torch.Tensor) else ()):
+        if not isinstance(marked, torch.Tensor):
+            continue
+        for number, name in enumerate(operands):
             if name in graph.varying and (mask := marked == number + 1).any():
                 yield Part(name, mask)
 

@@ -59,7 +59,7 @@ def faulty_pass(rewrites: list[Rewrite], values: Values, expected: list[Any], ac
     return first.name if first and gives(first.before, expected) else None
 
 
-def _family(kind: type) -> Iterator[type]:
+def _family(kind: Any) -> Iterator[type]:
     yield kind
     for child in kind.__subclasses__():
         yield from _family(child)

@@ -13,7 +13,7 @@ from opdrift.graph.interpreter import Values
 from opdrift.graph.ir import Ref
 from opdrift.inputs.samples import Sample
 
-# Quantizers rewrite on purpose, say by giving a mask a finite value. That is no fault while the outputs stay this close.
+# Quantizers rewrite on purpose, say by giving a mask a finite value. That is no fault if outputs stay this close.
 _HARMLESS_DB = 60.0
 
 

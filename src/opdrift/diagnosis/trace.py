@@ -68,10 +68,10 @@ class Tracer(Interpreter):
         reference = self._recording.reference
         readings: dict[str, Reading] = {}
         for name, candidate in (*self._inside(), *self._outside(values)):
-            if name in reference.nodes and (reading := _fitted(reference, name, candidate)):
-                # The quantized form is the one that the next operator reads.
-                if name not in readings or reading.grid or not readings[name].grid:
-                    readings[name] = reading
+            reading = _fitted(reference, name, candidate) if name in reference.nodes else None
+            # The quantized form is the one that the next operator reads.
+            if reading and (name not in readings or reading.grid or not readings[name].grid):
+                readings[name] = reading
         outputs = self.outputs(values)
         for output, value in zip(reference.outputs, outputs, strict=True):
             if isinstance(output, Ref) and isinstance(value, torch.Tensor):

@@ -46,8 +46,8 @@ def name_of(target: Any) -> str:
 @functools.cache
 def function(target: str) -> Callable[..., Any]:
     module, _, name = target.rpartition(":")
-    root = importlib.import_module(module) if module else torch.ops
-    found: Callable[..., Any] = functools.reduce(getattr, name.split("."), root)  # type: ignore[arg-type]
+    root: Any = importlib.import_module(module) if module else torch.ops
+    found: Callable[..., Any] = functools.reduce(getattr, name.split("."), root)
     return found
 
 

@@ -52,7 +52,8 @@ class Eager:
                 setattr(self.module.get_submodule(owner), attribute, buffer)
 
     def export(self) -> ExportedProgram:
-        with ExitStack() as hooks:
+        # With gradients on, ExecuTorch cannot emit a buffer that is updated from a parameter.
+        with torch.no_grad(), ExitStack() as hooks:
             with suppress(HookMoved):  # the recorder reports it
                 hooks.enter_context(sites.whole_stacks())
             return torch.export.export(self.module, self.args)

@@ -89,7 +89,8 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
         plan.outputs.append(copy)
         call = schema.KernelCall(len(plan.operators) - 1, [value.value_index, copy, copy])
         before[value.instructions].append(schema.Instruction(call))
-    instructions, moved_to = [], []
+    instructions: list[Any] = []
+    moved_to = []
     for index, copies in enumerate(before):
         moved_to.append(len(instructions))
         instructions += copies + chain.instructions[index : index + 1]

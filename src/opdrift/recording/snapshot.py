@@ -41,11 +41,14 @@ def _hint(size: Any) -> int:
 
 
 def _bound(size: Any) -> int:
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
     # ExecuTorch plans an unbounded axis at the size of the example.
-    return int(upper) if upper.is_Integer else _hint(size)
+    return (bounds(size)[1] or _hint(size)) if isinstance(size, torch.SymInt) else int(size)
+
+
+def bounds(size: Any) -> tuple[int, int | None]:
+    """The least and the greatest value of a symbolic size."""
+    known = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(known.lower) if known.lower.is_Integer else 0, int(known.upper) if known.upper.is_Integer else None
 
 
 def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> Graph:

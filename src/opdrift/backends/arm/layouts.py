@@ -142,7 +142,7 @@ def _views(graph: fx.Graph) -> dict[fx.Node, _View]:
         source = views.get(node.all_input_nodes[0]) if node.all_input_nodes else None
         if source and action in ("permute", "transpose"):
             order = node.args[1] if len(node.args) > 1 else node.kwargs["perms"]
-            views[node] = _View(source.root, source.layout.permute(tuple(order)))  # type: ignore[arg-type]
+            views[node] = _View(source.root, source.layout.permute(tuple(order)))
         elif source and action in ("view", "reshape", "identity"):
             views[node] = _View(source.root, source.layout.reshape(spec.shape))
         else:

@@ -1,0 +1,3 @@
+"""NXP's Neutron backend."""
+
+TARGETS = ()

@@ -1,0 +1,3 @@
+"""Qualcomm's QNN HTP backend."""
+
+TARGETS = ()

@@ -1,0 +1,62 @@
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+from opdrift.commands import main
+
+HEADER = """\
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+{init}
+
+    def forward(self, {arguments}):
+{forward}
+
+ModelUnderTest = Model().eval()
+ModelInputs = ({inputs},)
+"""
+
+
+@dataclass
+class Run:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in the test's folder. All tests of a process share one warm worker."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Run(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    """Writes a model file from the body of its `forward`. It has the layers `stem` (4 to 8 channels) and `mix`."""
+
+    def write(forward, *, init="", inputs="torch.randn(1, 4, 9, 11) * 4", arguments="x", name="model"):
+        layers = "self.stem = nn.Conv2d(4, 8, 3, padding=1)\nself.mix = nn.Conv2d(8, 8, 1)\n" + textwrap.dedent(init)
+        bodies = {"init": layers, "forward": textwrap.dedent(forward)}
+        indented = {key: textwrap.indent(body.strip("\n"), " " * 8) for key, body in bodies.items()}
+        path = tmp_path / f"{name}.py"
+        path.write_text(HEADER.format(inputs=inputs, arguments=arguments, **indented))
+        return path
+
+    return write
