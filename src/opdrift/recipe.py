@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Placement = Literal["cpu"]
+Change = Literal["cpu", "float", "16bit", "minmax", "histogram"]
+"""Keep it off the backend; leave it unquantized; give its activations 16 bits; or calibrate its result so."""
 
 
 @dataclass(frozen=True)
@@ -11,7 +12,7 @@ class Override:
     """Treat one operator of the exported graph, named by its id, unlike the others."""
 
     node: str
-    placement: Placement
+    change: Change
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,11 @@ class Recipe:
     overrides: tuple[Override, ...] = ()
     options: dict[str, str] = field(default_factory=dict)
     """Values of the options that the target declares."""
+    initialize_state: bool = False
+    """Whether the .pte holds the initial values of mutable buffers. By default ExecuTorch leaves them out."""
 
-    def nodes(self, placement: Placement) -> frozenset[str]:
-        return frozenset(override.node for override in self.overrides if override.placement == placement)
+    def nodes(self, change: Change) -> frozenset[str]:
+        return frozenset(override.node for override in self.overrides if override.change == change)
 
 
 @dataclass(frozen=True)

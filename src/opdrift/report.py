@@ -62,6 +62,10 @@ class Finding:
     """The group in `Report.tensors` that holds `expected`, `actual` and the inputs behind them."""
     quantization_range: tuple[float, float] | None = None
     faulty_pass: str | None = None
+    group: tuple[str, ...] = ()
+    """For `quantize`: the ids of all operators that read or write a tensor on the blamed scales."""
+    reproducer: str | None = None
+    """The bundle's script for this finding, once `reduce` has run."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,35 @@ class NoisyTensor:
     """What rounding this tensor alone to its scale leaves of it."""
 
 
+@dataclass(frozen=True)
+class Price:
+    """What a lowering gives and costs."""
+
+    sqnr_db: float | None
+    """Of the worst output against PyTorch; None where lowering or running failed."""
+    findings: int
+    cpu_operators: int | None
+    partitions: int | None
+    size_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Fix:
+    """The outcome of `opdrift fix`."""
+
+    verified: bool
+    """Whether a check under the recipe was clean. If not, the recipe is the best that was found, or None."""
+    recipe: Recipe | None
+    changes: tuple[str, ...]
+    """The recipe in words."""
+    before: Price
+    after: Price | None
+    attempts: int
+    out_of_time: bool = False
+    snippet: str = ""
+    """Lines that do the same in the user's own export script."""
+
+
 @dataclass
 class Report:
     """The result of checking one model. Apart from `tensors`, report.json holds the same fields."""
@@ -144,6 +177,10 @@ class Report:
     stages: tuple[StageQuality, ...] = ()
     noisiest: tuple[NoisyTensor, ...] = ()
     operators: tuple[Operator, ...] = ()
+    partitions: int = 0
+    size_bytes: int | None = None
+    """Of the .pte."""
+    fix: Fix | None = None
     versions: dict[str, str] = field(default_factory=dict)
     files: tuple[str, ...] = ()
     """Every file of the bundle. A folder that holds any other is never replaced."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -40,6 +42,24 @@ class Dump:
     """Raw, under the backend's names."""
 
 
+@dataclass(frozen=True)
+class Script:
+    """This backend's lowering as source text that needs only torch and ExecuTorch, for reproducers and fixes.
+
+    A reproducer has 40 lines in all, so these should come to about 15.
+    """
+
+    imports: str
+    quantizer: str
+    """Statements that bind `quantizer`. Used only where the precision has one."""
+    run: str
+    """Statements that lower `program`, run it on the tuple `inputs`, and bind the list `outputs`."""
+    keep_off: str
+    """Statements, with their imports, after which `partitioner` takes no node for which `off_backend(node)` holds."""
+    setup: str = ""
+    """What must run before torch is imported. `os` and `sys` are there."""
+
+
 Runner = Callable[[Sequence[Any]], Dump]
 
 
@@ -48,6 +68,8 @@ class Backend(ABC):
 
     runs_pte: ClassVar[bool] = False
     """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
+    mixes_floats: ClassVar[bool] = False
+    """Whether operators that are left in float can stay on the backend beside quantized ones."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -73,7 +95,19 @@ class Backend(ABC):
         """A way to run the partition. Watched, it also gives the tensors that the partition's taps name."""
 
     def to_executorch(self, manager: Any) -> Any:
-        return manager.to_executorch()
+        return manager.to_executorch(ExecutorchBackendConfig(passes=self.state_passes()))
+
+    def state_passes(self) -> list[Any]:
+        # Every buffer's name contains the empty pattern.
+        return [InitializedMutableBufferPass([""])] if self.recipe.initialize_state else []
+
+    def script(self) -> Script | None:
+        """None for a backend that cannot be driven without opdrift: it gets no reproducers."""
+        return None
+
+    def wide_observer(self) -> Any | None:
+        """A new observer for a 16-bit activation inside an 8-bit graph, if the backend can lower one."""
+        return None
 
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
         """Files for the bundle, by the suffix that follows the partition's name."""
@@ -84,7 +118,12 @@ class Backend(ABC):
         return ()
 
     def kept_on_cpu(self, node: fx.Node) -> bool:
-        return not self.recipe.nodes("cpu").isdisjoint(provenance.origin(node))
+        return not self.off_backend.isdisjoint(provenance.origin(node))
+
+    @property
+    def off_backend(self) -> frozenset[str]:
+        """The ids of the operators that the recipe keeps on the CPU."""
+        return self.recipe.nodes("cpu") | (frozenset() if self.mixes_floats else self.recipe.nodes("float"))
 
 
 def backend_for(recipe: Recipe) -> Backend:

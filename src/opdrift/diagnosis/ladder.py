@@ -144,6 +144,8 @@ def climb(report: Report, case: Case, export: ExportResult, evidence: Evidence) 
         stages=ladder.quality.by_stage(export.sqnr_db),
         noisiest=ladder.quantize.noisiest() if ladder.quantize else (),
         operators=operators,
+        partitions=len(recording.partitions),
+        size_bytes=None if recording.pte is None else len(recording.pte),
     )
 
 

@@ -35,7 +35,15 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
             out.print(line("   ", sentence))
     if len(findings) < len(report.findings):
         out.print(line(f"`opdrift show` lists the other {len(report.findings) - len(findings)}."))
-    if report.noisiest:
+    if report.fix:
+        out.print()
+        for sentence in words.fix_lines(report):
+            out.print(line(sentence))
+        if report.fix.recipe:
+            out.print(line(f"Use it with --recipe {bundle}/recipe.json, or in your export script:"))
+            for code in report.fix.snippet.splitlines():
+                out.print(line("   ", (code, "cyan")))
+    elif report.noisiest:
         out.print()
         out.print(line("Noisiest tensors, each quantized alone:"))
         for tensor in report.noisiest:

@@ -76,7 +76,31 @@ def details(finding: Finding) -> list[str]:
     lines += finding.evidence
     if finding.faulty_pass:
         lines.append(f"The graph is right before {finding.faulty_pass} and wrong after it.")
+    if finding.reproducer:
+        lines.append(f"Reproducer: {finding.reproducer}")
     return lines
+
+
+def fix_lines(report: Report) -> list[str]:
+    """What the search for a fix found. `Fix.snippet` is shown apart, as code."""
+    fix = report.fix
+    if fix is None:
+        return []
+    search = f"{counted(fix.attempts, 'attempt')}{', until time ran out' if fix.out_of_time else ''}"
+    if fix.after is None:
+        return [f"No fix: nothing helped in {search}." if fix.attempts else "No fix: no recipe can change this."]
+    lines = [f"{'Fix, verified' if fix.verified else 'Partial fix'}: {'; '.join(fix.changes)}."]
+    if not fix.verified:
+        lines.append(f"{counted(fix.after.findings, 'finding')} left after {search}.")
+    sides = (fix.before, fix.after)
+    figures = {
+        "Output": ["fails" if side.sqnr_db is None else decibels(side.sqnr_db) for side in sides],
+        "operators on the CPU": [side.cpu_operators for side in sides],
+        "partitions": [side.partitions for side in sides],
+        "bytes": [side.size_bytes for side in sides],
+    }
+    shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
+    return [*lines, ", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + "."]
 
 
 def scope(report: Report) -> list[str]:

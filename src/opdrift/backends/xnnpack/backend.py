@@ -9,15 +9,35 @@ from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
 from opdrift.backends.partitioning import decompose_too
-from opdrift.backends.protocol import Backend, Dump, Runner
+from opdrift.backends.protocol import Backend, Dump, Runner, Script
 from opdrift.backends.xnnpack import internals
 from opdrift.recording import pte
 from opdrift.recording.data import Partition
 from opdrift.recording.recorder import Sighting
 
+SCRIPT = Script(
+    imports="""\
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from executorch.runtime import Runtime""",
+    quantizer="""\
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
+quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config(is_per_channel=True))""",
+    run="""\
+pte = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
+loaded = Runtime.get().load_program(pte)
+outputs = loaded.load_method("forward").execute(inputs)""",
+    keep_off="""\
+for config in partitioner.target_partitioner_configs.values():
+    admits, gather = config.check_constraints, config.get_partition
+    config.check_constraints = lambda node, ep, admits=admits: not off_backend(node) and admits(node, ep)
+    config.get_partition = lambda node, ep, gather=gather: [n for n in gather(node, ep) if not off_backend(n)]""",
+)
+
 
 class XnnpackBackend(Backend):
     runs_pte = True
+    mixes_floats = True
 
     def quantizer(self) -> Any | None:
         if self.recipe.precision != "int8":
@@ -29,7 +49,7 @@ class XnnpackBackend(Backend):
 
     def lower(self, program: ExportedProgram) -> Any:
         partitioner = XnnpackPartitioner()
-        if self.recipe.nodes("cpu"):
+        if self.off_backend:
             internals.withhold(decompose_too(partitioner, self.kept_on_cpu), self.kept_on_cpu)
         return to_edge_transform_and_lower(program, partitioner=[partitioner])
 
@@ -47,6 +67,9 @@ class XnnpackBackend(Backend):
             return Dump(results[:count], dict(zip(specs, results[count:], strict=True)))
 
         return run
+
+    def script(self) -> Script:
+        return SCRIPT
 
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
         return {".xnn": partition.blob}
