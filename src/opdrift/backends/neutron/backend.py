@@ -1,0 +1,102 @@
+"""Lowers with NXP's quantizer, passes, partitioner and converter, and runs each partition's IR on LiteRT."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from torch import fx
+from torch.export import ExportedProgram
+
+from opdrift.backends.neutron import internals, ir
+from opdrift.backends.neutron.script import SCRIPT
+from opdrift.backends.partitioning import decompose_too
+from opdrift.backends.protocol import Backend, Runner, Script
+from opdrift.graph.operators import stem
+from opdrift.recipe import Recipe
+from opdrift.recording.data import Partition
+from opdrift.recording.recorder import Sighting
+
+PURE, COMPILED = "_pure.et.tflite", "_neutron.et.tflite"
+
+_FUSING = {"conv1d", "conv2d", "convolution", "linear", "addmm", "mm"}
+_FUSED = ("tanh", "sigmoid")
+
+
+class IrBackend(Backend):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        internals.make_importable()
+
+    def chip(self) -> Any:
+        from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
+
+        return NeutronTargetSpec(internals.CHIP)
+
+    def quantizer(self) -> Any:
+        from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
+
+        return NeutronQuantizer(self.chip())
+
+    def before_calibration(self, prepared: fx.GraphModule) -> None:
+        internals.observe_integers(prepared)
+
+    def lower(self, program: ExportedProgram) -> Any:
+        with internals.without_compiler():
+            return self.partitioned(program)
+
+    def partitioned(self, program: ExportedProgram) -> Any:
+        from executorch.backends.nxp import nxp_backend
+        from executorch.backends.nxp.edge_passes import remove_additional_quantize_dequantize_nodes_pass as tidying
+        from executorch.backends.nxp.edge_passes.neutron_edge_pass_manager import NeutronEdgePassManager
+        from executorch.backends.nxp.neutron_partitioner import NeutronPartitioner
+
+        partitioner = NeutronPartitioner(
+            nxp_backend.generate_neutron_compile_spec(internals.CHIP),
+            self.chip(),
+            post_quantization_state_dict=dict(program.state_dict),
+            preserve_ops=nxp_backend.default_preserve_ops,
+        )
+        config = EdgeCompileConfig(
+            _check_ir_validity=False, _core_aten_ops_exception_list=nxp_backend.core_aten_ops_exception_list
+        )
+        with internals.withholding(self.kept_on_cpu) if self.off_backend else nullcontext():
+            manager = to_edge_transform_and_lower(
+                program,
+                transform_passes=NeutronEdgePassManager(),
+                partitioner=[decompose_too(partitioner, self.kept_on_cpu)],
+                compile_config=config,
+            )
+        return manager.transform(NeutronEdgePassManager([tidying.RemoveAdditionalQDQClustersPass()]))
+
+    def to_executorch(self, manager: Any) -> Any:
+        # No runtime could load a .pte that holds IR in place of microcode, so none is written. This call
+        # changes nothing, and lets the recorder see the graph as NXP's last pass left it.
+        return manager.to_backend({})
+
+    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
+        return internals.watch(sighting)
+
+    def open(self, partition: Partition, watched: bool) -> Runner:
+        taps = partition.interior.taps if watched and partition.interior else ()
+        return ir.runner(_ir(partition), [tap.tensor for tap in taps])
+
+    def script(self) -> Script:
+        return SCRIPT
+
+    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+        found = _ir(partition)
+        return {PURE: found.flatbuffer} | ({COMPILED: found.compiled} if found.compiled else {})
+
+    def remarks(self, operators: Sequence[str]) -> Sequence[str]:
+        stems = set(map(stem, operators))
+        return [
+            f"The IR gives the tensor before {activation} the scale of {activation}'s output, so LiteRT clips it. "
+            "NXP's compiler is meant to fuse the two operators, so the NPU may not share this error."
+            for activation in _FUSED
+            if activation in stems and stems & _FUSING
+        ]
+
+
+def _ir(partition: Partition) -> ir.Ir:
+    return partition.interior.detail if partition.interior else internals.payload_ir(partition.blob)
