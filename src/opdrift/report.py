@@ -94,7 +94,11 @@ class Operator:
     local: Deviation | None = None
     cumulative: Deviation | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    """The vendor compiler's estimates, such as `cycles`."""
+    """The vendor compiler's estimates, such as `cycles`. They add up, except those that begin with `peak_`."""
+    on_cpu: bool = False
+    """Whether it, or a piece of it, runs on the CPU."""
+    cpu_reason: str | None = None
+    """Why, in the partitioner's words, where it gave any."""
 
 
 @dataclass(frozen=True)

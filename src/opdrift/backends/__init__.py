@@ -39,6 +39,9 @@ def recipe_for(name: str, precision: str | None = None, options: Mapping[str, st
     defaults = {option.name: option.default for option in target.options}
     for option in (options or {}).keys() - defaults.keys():
         raise BadInput(f"The target {name} takes no --{option}. Leave it out.")
+    for known in target.options:
+        if known.choices and (value := (options or {}).get(known.name)) not in (None, *known.choices):
+            raise BadInput(f"--{known.name} cannot be {value!r}. Choose {' or '.join(known.choices)}.")
     if obstacle := target.obstacle():
         raise BadInput(f"The target {name} cannot run here: {obstacle}")
     given = {key: value for key, value in (defaults | dict(options or {})).items() if value is not None}

@@ -17,7 +17,7 @@ from opdrift import backends
 from opdrift.graph.operators import Kind
 from opdrift.recipe import Recipe
 from opdrift.recording import provenance
-from opdrift.recording.data import Partition
+from opdrift.recording.data import Partition, Site
 from opdrift.recording.recorder import Sighting
 
 
@@ -70,6 +70,8 @@ class Backend(ABC):
     """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
+    deliverables: ClassVar[tuple[str, ...]] = ()
+    """The suffixes of the artifacts and records that `compile` writes beside the .pte, even unasked."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -112,6 +114,10 @@ class Backend(ABC):
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
         """Files for the bundle, by the suffix that follows the partition's name."""
         return {".bin": partition.blob}
+
+    def records(self, partition: Partition, sites: Mapping[str, Site]) -> Mapping[str, bytes]:
+        """Files that lead from the backend's operators to source lines, by suffix. One may replace an artifact."""
+        return {}
 
     def remarks(self, operators: Sequence[str]) -> Sequence[str]:
         """What a finding on these ATen operators has to add, such as a limit of the simulator."""

@@ -17,6 +17,8 @@ class Option:
     name: str
     help: str
     default: str | None = None
+    choices: tuple[str, ...] = ()
+    """Empty where any text will do."""
 
 
 @dataclass(frozen=True)

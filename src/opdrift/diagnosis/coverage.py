@@ -6,13 +6,18 @@ from collections.abc import Mapping
 from opdrift.diagnosis import blame
 from opdrift.diagnosis.backend_stage import BackendStage
 from opdrift.diagnosis.replay import Outcome
+from opdrift.graph.ir import DELEGATE, GETITEM, Node
+from opdrift.graph.quantization import is_conversion
 from opdrift.recording.data import Recording
 from opdrift.report import Coverage, Operator
 
 LARGEST_COMPARED_SEGMENT = 4
 
 
-def operator_table(recording: Recording, stage: BackendStage) -> tuple[tuple[Operator, ...], Coverage]:
+def operator_table(recording: Recording, stage: BackendStage | None) -> tuple[tuple[Operator, ...], Coverage]:
+    """Without a stage, nothing was run: the rows say only where each operator went."""
+    cumulative = stage.cumulative if stage else {}
+    on_cpu = {name for node in recording.lowered.calls if _computes_on_cpu(node) for name in node.origin}
     graph, sites = recording.reference, recording.sites
     carriers = _carriers(recording)
     carried: dict[str, set[str]] = defaultdict(set)
@@ -23,7 +28,7 @@ def operator_table(recording: Recording, stage: BackendStage) -> tuple[tuple[Ope
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     smallest: dict[str, int] = {}
     largest = 0
-    for outcome in stage.replay.outcomes:
+    for outcome in stage.replay.outcomes if stage else ():
         ids = blame.origins(graph, outcome.segment.nodes)
         size = len(set().union(*(carried[name] for name in ids)))
         largest = max(largest, size)
@@ -44,13 +49,13 @@ def operator_table(recording: Recording, stage: BackendStage) -> tuple[tuple[Ope
     for site in (site for site in sites.values() if site.computing):
         own = [outcome for carrier in carriers[site.id] for outcome in outcomes[carrier]]
         pieces = [size for carrier in carriers[site.id] for size in sizes[carrier]]
-        ends = [outcome.segment.end for outcome in own if outcome.segment.end in stage.cumulative]
+        ends = [outcome.segment.end for outcome in own if outcome.segment.end in cumulative]
         homes = [partition for partition, ids in contents if not ids.isdisjoint(carriers[site.id])]
         interiors = [partition.interior for partition in homes if partition.interior]
         metrics: dict[str, float] = defaultdict(float)
         for interior in interiors:
             for key, value in interior.metrics.get(site.id, {}).items():
-                metrics[key] += value
+                metrics[key] = max(metrics[key], value) if key.startswith("peak_") else metrics[key] + value
         rows.append(
             Operator(
                 method=recording.method,
@@ -64,11 +69,17 @@ def operator_table(recording: Recording, stage: BackendStage) -> tuple[tuple[Ope
                 compared=bool(pieces) and all(0 < size <= LARGEST_COMPARED_SEGMENT for size in pieces),
                 segment_size=max(pieces, default=0),
                 local=max(own, key=lambda outcome: outcome.severity).deviation if own else None,
-                cumulative=stage.cumulative[max(ends, key=graph.position.__getitem__)] if ends else None,
+                cumulative=cumulative[max(ends, key=graph.position.__getitem__)] if ends else None,
                 metrics=dict(metrics),
+                on_cpu=site.id in on_cpu,
+                cpu_reason=recording.refusals.get(site.id) if site.id in on_cpu else None,
             )
         )
     return tuple(rows), Coverage(len(rows), sum(row.compared for row in rows), largest)
+
+
+def _computes_on_cpu(node: Node) -> bool:
+    return node.target not in (DELEGATE, GETITEM) and not is_conversion(node.target)
 
 
 def _carriers(recording: Recording) -> Mapping[str, set[str]]:

@@ -74,7 +74,7 @@ def eager(name: str, module: object, inputs: object) -> Eager:
 
 
 @contextmanager
-def from_script(path: Path) -> Iterator[Eager]:
+def from_script(path: Path, example: object = None) -> Iterator[Eager]:
     """Run a model file. Afterwards its neighbours are forgotten, since the next model's may share their names."""
     folder, known, search_path = path.resolve().parent, set(sys.modules), list(sys.path)
     script = types.ModuleType("opdrift_model")
@@ -86,6 +86,8 @@ def from_script(path: Path) -> Iterator[Eager]:
             exec(compile(path.read_bytes(), script.__file__, "exec"), vars(script))
         except (Exception, SystemExit) as error:
             raise BadInput(f"{path}: cannot be run: {_located(error)} Check that `python {path}` works.") from None
+        if example is not None:
+            vars(script)["ModelInputs"] = example
         for name in ("ModelUnderTest", "ModelInputs"):
             if not hasattr(script, name):
                 raise BadInput(

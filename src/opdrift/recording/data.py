@@ -65,6 +65,8 @@ class Interior:
     """The compiler's estimates, by the same ids."""
     detail: Any = None
     """Plain data that only the backend reads."""
+    notes: tuple[str, ...] = ()
+    """What the report has to say about this partition."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,4 +110,6 @@ class Recording:
     partitions: tuple[Partition, ...]
     pte: bytes | None = None
     emitted: Mapping[str, Emitted] = field(default_factory=dict)
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """Why the partitioner turned an exported operator or a piece of it down, by id, where it said why."""
     notes: tuple[str, ...] = ()

@@ -28,6 +28,7 @@ CONVERT = "torchao.quantization.pt2e.quantize_pt2e:_convert_to_reference_decompo
 TO_BACKEND = "executorch.exir:EdgeProgramManager.to_backend"
 TO_EXECUTORCH = "executorch.exir:EdgeProgramManager.to_executorch"
 EMIT_NODE = "executorch.exir.emit._emitter:_TopLevelEmitter.run_node"
+REJECT = "executorch.exir.backend.utils:WhyNoPartitionReporter.report_reject"
 
 _LOWERED_NAME = "opdrift_lowered"
 
@@ -59,6 +60,7 @@ class Recorder:
         self._programs: dict[str, _Program] = {}
         self._interiors: list[tuple[bytes, Interior]] = []
         self._emitting: dict[str, _Program] = {}
+        self._refusals: dict[str, str] = {}
         self._notes: list[str] = []
         self._hooks = ExitStack()
 
@@ -72,6 +74,7 @@ class Recorder:
             (hooked(TO_BACKEND, self._on_to_backend), "operators split across partitions are not compared"),
             (hooked(TO_EXECUTORCH, self._on_to_executorch), "the .pte was not recorded"),
             (hooked(EMIT_NODE, self._on_emit_node), "a `runtime` fault cannot be located"),
+            (hooked(REJECT, self._on_reject), "the partitioner's reasons are not known"),
             *((watcher(self._on_sighting), boundaries) for watcher in self._watchers),
         ]
         for hook, loss in hooks:
@@ -124,9 +127,15 @@ class Recorder:
 
     def _on_to_backend(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
         parents = self._settle(manager)
+        self._refusals = {}
         lowered = original(manager, *args, **kwargs)
         self._record(lowered, parents)
         return lowered
+
+    def _on_reject(self, original: Any, reporter: Any, node: fx.Node, reason: str) -> Any:
+        for name in provenance.origin(node):
+            self._refusals.setdefault(name, " ".join(str(reason).split()))
+        return original(reporter, node, reason)
 
     def _on_to_executorch(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
         self._emitting = parents = self._settle(manager)
@@ -152,7 +161,8 @@ class Recorder:
 
     def _on_sighting(self, blob: bytes, describe: Callable[[], Interior]) -> None:
         try:
-            self._interiors.append((blob, describe()))
+            self._interiors.append((blob, interior := describe()))
+            self._notes += interior.notes
         except Exception as error:  # the user's lowering must go on
             logging.getLogger(__name__).exception("Could not read a partition's interior")
             self._notes.append(f"A partition could not be read ({one_line(error)}), so only its boundary was compared.")
@@ -179,6 +189,7 @@ class Recorder:
             parent.recording = Recording(
                 method, model.sites, model.exported, prepared, model.scale_groups, parent.graph, lowered, partitions
             )
+            parent.recording = replace(parent.recording, refusals=self._refusals)
 
     def _partition(self, index: int, module: Any) -> Partition:
         graph = snapshot.of_program(module.original_module)

@@ -62,8 +62,11 @@ def run(job: Job, progress: Progress) -> Report:
 
 
 @contextmanager
-def loaded(job: Job, progress: Progress) -> Iterator[Subject]:
-    """Load and export the job's model, and refuse bad data before anything is lowered."""
+def loaded(job: Job, progress: Progress, example: object = None) -> Iterator[Subject]:
+    """Load and export the job's model, and refuse bad data before anything is lowered.
+
+    An example takes the place of a script's `ModelInputs`.
+    """
     progress("export", "loading the model")
     halve = job.recipe.precision == "fp16" and backends.find(job.recipe.target).halves_model
     torch.manual_seed(0)
@@ -78,7 +81,7 @@ def loaded(job: Job, progress: Progress) -> Iterator[Subject]:
             )
         yield _with_data(job, program, None)
         return
-    with model.from_script(job.model) as eager:
+    with model.from_script(job.model, example) as eager:
         progress("export", "exporting")
         eager = eager.halved() if halve else eager
         yield _with_data(job, eager.export(), eager)
@@ -98,7 +101,7 @@ def save_artifacts(recording: Recording, backend: Backend, evidence: Evidence) -
     if recording.pte is not None:
         evidence.artifact("model.pte", recording.pte)
     for partition in recording.partitions:
-        for suffix, content in backend.artifacts(partition).items():
+        for suffix, content in {**backend.artifacts(partition), **backend.records(partition, recording.sites)}.items():
             evidence.artifact(f"partition-{partition.index}{suffix}", content)
 
 
