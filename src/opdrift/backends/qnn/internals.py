@@ -1,0 +1,184 @@
+"""All that opdrift needs from the private parts of ExecuTorch's Qualcomm backend.
+
+A partition shows its tensors only if it was compiled for that, and the HTP then fuses less. So each partition
+is compiled twice: as it was asked for, and as a twin that dumps.
+"""
+
+import copy
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch import fx
+
+from opdrift.backends.partitioning import decompose_too
+from opdrift.graph.ir import GETITEM
+from opdrift.graph.layout import Layout
+from opdrift.graph.operators import name_of
+from opdrift.graph.quantization import Grid
+from opdrift.hooks import hooked
+from opdrift.recording import provenance
+from opdrift.recording.data import Interior, Tap
+from opdrift.recording.recorder import Sighting
+
+PREPROCESS_ALL = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend.preprocess_multimethod"
+BUILD = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend._build_op_wrappers"
+BUILT = "executorch.backends.qualcomm.qnn_preprocess:_check_io_binding"
+PARTITIONER = "executorch.backends.qualcomm.utils.utils:QnnPartitioner"
+SUPPORTS = "executorch.backends.qualcomm.partition.qnn_partitioner:QnnOperatorSupport.is_node_supported"
+
+_SPEC_KEY = "qnn_compile_spec"
+_AXIS_ORDER = "axis_order"
+_RANGES = {
+    "QNN_DATATYPE_UFIXED_POINT_8": (0, 255),
+    "QNN_DATATYPE_SFIXED_POINT_8": (-128, 127),
+    "QNN_DATATYPE_UFIXED_POINT_16": (0, 65535),
+    "QNN_DATATYPE_SFIXED_POINT_16": (-32768, 32767),
+}
+
+
+@dataclass(frozen=True)
+class Dumping:
+    """A partition, compiled to dump its tensors."""
+
+    blob: bytes
+    compile_specs: tuple[tuple[str, bytes], ...]
+    sizes: Mapping[str, int]
+    """The bytes of each tensor that a run dumps."""
+
+
+@dataclass
+class _Build:
+    """The QNN graph of one partition."""
+
+    graph: fx.Graph | None = None
+    tensors: Mapping[str, Mapping[int, Any]] = field(default_factory=dict)
+    """By node and index of its result."""
+    operators: Sequence[Any] = ()
+
+
+@contextmanager
+def watch(sighting: Sighting) -> Iterator[None]:
+    builds: list[_Build] = []
+
+    def build(original: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
+        builds.append(_Build())
+        builds[-1].operators = original(program, *args, **kwargs)
+        return builds[-1].operators
+
+    def built(original: Any, program: Any, tensors: Any) -> Any:
+        builds[-1].graph, builds[-1].tensors = program.graph, tensors
+        return original(program, tensors)
+
+    def twin(compile_all: Any, method: str, program: Any, specs: Sequence[Any]) -> Interior:
+        dumping = _dumping(specs)
+        result = compile_all({method: [program]}, {method: [dumping]})[method][0]
+        return _interior(builds.pop(), result.processed_bytes, dumping)
+
+    def preprocess_all(original: Any, edge_programs: Any, compile_specs: Any) -> Any:
+        specs = next(iter(compile_specs.values()))[0]
+        dumps = _options(specs).dump_intermediate_outputs
+        # The backend's passes change the programs in place.
+        spares = edge_programs if dumps else {name: [*map(copy.deepcopy, each)] for name, each in edge_programs.items()}
+        builds.clear()
+        results = original(edge_programs, compile_specs)
+        # Partitions are built in turn, each for all methods, which share its blob.
+        own = list(builds)
+        for place, method in enumerate(results if len(results) == 1 else ()):
+            for result, spare, seen in zip(results[method], spares[method], own[place :: len(results)], strict=True):
+                blob = result.processed_bytes
+                describe = functools.partial(_interior, seen, blob, specs)
+                sighting(blob, describe if dumps else functools.partial(twin, original, method, spare, specs))
+        builds.clear()
+        return results
+
+    with hooked(BUILT, built), hooked(BUILD, build), hooked(PREPROCESS_ALL, preprocess_all):
+        yield
+
+
+def _options(specs: Sequence[Any]) -> Any:
+    return flatbuffer_to_option(next(spec.value for spec in specs if spec.key == _SPEC_KEY))
+
+
+def _dumping(specs: Sequence[Any]) -> list[Any]:
+    options = option_to_flatbuffer(replace(_options(specs), dump_intermediate_outputs=True))
+    return [CompileSpec(spec.key, options) if spec.key == _SPEC_KEY else spec for spec in specs]
+
+
+def _interior(build: _Build, blob: bytes, specs: Sequence[Any]) -> Interior:
+    from executorch.backends.qualcomm.python.PyQnnManagerAdaptor import PyQnnTensorWrapper
+
+    assert build.graph is not None
+    names = {
+        node: PyQnnTensorWrapper(tensor).GetName()
+        for node in build.graph.nodes
+        if (tensor := build.tensors.get(node.name, {}).get(0)) is not None
+    }
+    origins = provenance.origins(build.graph)
+    makers = {name: origins.get(node, ()) for node, name in reversed(names.items())}
+    dumped: dict[str, _Tensor] = {}
+    became: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    pending: tuple[str, ...] = ()
+    for operator in build.operators:
+        config = operator.GetOpWrapper().GetOpConfig()
+        results = [result.v2 for result in config["outputTensors"]]
+        dumped |= {r.name: _described(r) for r in results if r.type.name == "QNN_TENSOR_TYPE_APP_READ"}
+        # A builder may make several operators of one node. The last of them gives the node's tensor.
+        pending += (config["typeName"],)
+        if (origin := next((makers[r.name] for r in results if r.name in makers), None)) is not None:
+            for name in origin:
+                became[name] += pending
+            pending = ()
+
+    taps = []
+    for value, holder in provenance.holders(build.graph).items():
+        node = provenance.quantizer_after(holder) or holder
+        if (tensor := dumped.get(names.get(node, ""))) is not None:
+            taps.append(Tap(value, names[node], _layout(node, tensor.shape), tensor.grid))
+    sizes = {name: tensor.size for name, tensor in dumped.items()}
+    twin = Dumping(bytes(blob), tuple((spec.key, bytes(spec.value)) for spec in specs), sizes)
+    return Interior(tuple(taps), dict(became), detail=twin)
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    shape: tuple[int, ...]
+    size: int
+    grid: Grid | None
+
+
+def _described(tensor: Any) -> _Tensor:
+    shape, kind, grid = tuple(map(int, tensor.dimensions)), tensor.dataType.name, None
+    parameters = tensor.quantizeParams
+    if kind in _RANGES and parameters.quantizationEncoding.name == "QNN_QUANTIZATION_ENCODING_SCALE_OFFSET":
+        grid = Grid(parameters.scaleOffsetEncoding.scale, -parameters.scaleOffsetEncoding.offset, *_RANGES[kind])
+    return _Tensor(shape, math.prod(shape) * int(kind.rpartition("_")[2]) // 8, grid)
+
+
+def _layout(node: fx.Node, shape: tuple[int, ...]) -> Layout | None:
+    """A tensor has the order of axes that the operator which makes it works in."""
+    maker = node.all_input_nodes[0] if name_of(node.target) == GETITEM else node
+    order = maker.meta.get(_AXIS_ORDER)
+    if order is None or len(shape) < 2:
+        return None
+    return Layout(shape).permute(tuple(order.index(axis) for axis in range(len(order))))
+
+
+@contextmanager
+def withholding(unwanted: Callable[[fx.Node], bool]) -> Iterator[None]:
+    """Make Qualcomm's lowering pass over some nodes. Its own list of nodes to skip takes names that passes change."""
+
+    def supports(original: Any, support: Any, modules: Any, node: fx.Node) -> bool:
+        return not unwanted(node) and original(support, modules, node)
+
+    def partitioner(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return decompose_too(original(*args, **kwargs), unwanted)
+
+    with hooked(SUPPORTS, supports), hooked(PARTITIONER, partitioner):
+        yield

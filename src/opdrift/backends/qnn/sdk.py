@@ -1,0 +1,83 @@
+"""Finds QNN's libraries: in the user's SDK, or else in Qualcomm's wheel. Nothing here loads them or torch."""
+
+import atexit
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import tempfile
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from opdrift.backends.target import install_command
+
+HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
+_EMULATOR = "libQnnHtp.so"
+_WHEEL_GLIBC = (2, 35)
+
+
+def own() -> Path | None:
+    """The SDK that the user has set up, if any."""
+    root = os.environ.get("QNN_SDK_ROOT")
+    return Path(root).absolute() if root else None
+
+
+def lacks() -> str | None:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        return "Qualcomm's HTP emulator runs on x86-64 Linux only. Use such a machine or container."
+    if root := own():
+        if (root / HOST_LIBRARIES / _EMULATOR).is_file():
+            return None
+        return (
+            f"QNN_SDK_ROOT is {root}, which has no {HOST_LIBRARIES / _EMULATOR}. "
+            "Point it at the SDK's top folder, or unset it to use the emulator of the extra `qnn`."
+        )
+    wheel = _wheel()
+    if wheel is None or not (wheel / _EMULATOR).is_file():
+        return f"the HTP emulator is missing. Set QNN_SDK_ROOT, or install it with: {install_command('qnn')}"
+    library, version = platform.libc_ver()
+    if library == "glibc" and tuple(map(int, version.split(".")[:2])) < _WHEEL_GLIBC:
+        return f"the HTP emulator needs glibc 2.35, and this system has {version}. Use a newer system or container."
+    return None
+
+
+def environment() -> dict[str, str]:
+    """With QNN_SDK_ROOT set, ExecuTorch never starts its download. The loader reads its path only at start-up."""
+    wheel = _wheel()
+    root = own() or (wheel and _as_sdk(wheel))
+    if root is None:
+        return {"QNN_SDK_ROOT": ""}
+    search = (str(root / HOST_LIBRARIES), os.environ.get("LD_LIBRARY_PATH"))
+    return {"QNN_SDK_ROOT": str(root), "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search))}
+
+
+def _wheel() -> Path | None:
+    spec = find_spec("onnxruntime_qnn")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _as_sdk(wheel: Path) -> Path:
+    """A folder that is shaped like the SDK, through a link to the wheel's libraries."""
+    with suppress(OSError, RuntimeError):
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        return _linked(cache / "opdrift" / f"qnn-{hashlib.sha256(bytes(wheel)).hexdigest()[:12]}", wheel)
+    return _linked(_temporary(), wheel)
+
+
+def _linked(root: Path, wheel: Path) -> Path:
+    link = root / HOST_LIBRARIES
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(wheel)
+    if not link.samefile(wheel):
+        raise FileExistsError(link)
+    return root
+
+
+@functools.cache
+def _temporary() -> Path:
+    folder = tempfile.mkdtemp(prefix="opdrift-qnn-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
