@@ -1,47 +1,135 @@
 """Lowers with Arm's quantizer and partitioner, and runs each partition on the TOSA reference model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.operator_support import create_op_support
 
-from opdrift.backends.arm import internals, reference_model
+from opdrift.backends.arm import DEBUG_MODE, SPECIFICATION, debug_mode, internals, reference_model
+from opdrift.backends.arm.compiled import compiled
 from opdrift.backends.partitioning import decompose_too
-from opdrift.backends.protocol import Backend, Runner
-from opdrift.recording.data import Partition
+from opdrift.backends.protocol import Backend, Runner, Script
+from opdrift.errors import BadInput, one_line
+from opdrift.recipe import Recipe
+from opdrift.recording import provenance
+from opdrift.recording.data import Partition, Site
 from opdrift.recording.recorder import Sighting
+
+EDGE_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
+
+_CONFIGS = {"int8": "get_symmetric_quantization_config", "16a8w": "get_symmetric_a16w8_quantization_config"}
+_IMPORTS = """\
+from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
+from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower"""
+_QUANTIZER = """\
+from executorch.backends.arm import quantizer as arm
+quantizer = arm.TOSAQuantizer(TosaCompileSpec({spec!r})).set_global(arm.{config}(is_per_channel=True))"""
+_RUN = """\
+partitioner, config = TOSAPartitioner(TosaCompileSpec({spec!r})), EdgeCompileConfig(_check_ir_validity=False)
+lowered = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config).exported_program()
+with TosaReferenceModelDispatch():
+    outputs = torch.utils._pytree.tree_leaves(lowered.module(check_guards=False)(*inputs))"""
+_KEEP_OFF = """\
+from torch.fx.passes.operator_support import create_op_support
+allowed = create_op_support(lambda _, node: not off_backend(node))
+partitioner.additional_checks = [*(partitioner.additional_checks or ()), allowed]"""
+
+
+@dataclass(frozen=True)
+class _MadeOf:
+    """Finds nodes for Arm's quantizer by their ids, which outlast its renaming passes."""
+
+    ids: frozenset[str]
+
+    def find_nodes(self, model: fx.GraphModule) -> Iterator[fx.Node]:
+        return (node for node in model.graph.nodes if not self.ids.isdisjoint(provenance.origin(node)))
 
 
 class TosaBackend(Backend):
+    """Also the base of the targets that compile the TOSA further."""
+
+    deliverables: ClassVar[tuple[str, ...]] = (".tosa", ".debug.json")
+    on_cortex_m: ClassVar[bool] = True
+    """Whether Arm's compiler takes the CPU beside this target for a Cortex-M."""
+    entry: ClassVar[str] = internals.TOSA
+    partitioner_class: ClassVar[Any] = TOSAPartitioner
+    quantizer_class: ClassVar[str] = "TOSAQuantizer"
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.as_upstream = False
+        """Whether to take the defaults of Arm's compiler, and its leniency."""
+
+    @property
+    def specification(self) -> str:
+        wide = self.recipe.precision == "16a8w" or self.recipe.nodes("16bit")
+        usual = "TOSA-1.0+FP" if self.recipe.precision == "fp32" else "TOSA-1.0+INT" + ("+int16" if wide else "")
+        return self.recipe.options.get(SPECIFICATION.name, usual)
+
     def compile_spec(self) -> Any:
-        return TosaCompileSpec("TOSA-1.0+FP" if self.recipe.precision == "fp32" else "TOSA-1.0+INT")
+        try:
+            spec = TosaCompileSpec(self.specification)
+        except (ValueError, RuntimeError) as error:
+            raise BadInput(
+                f"{self.specification} is no TOSA specification ({one_line(error)}). Give one like TOSA-1.0+INT."
+            ) from None
+        tosa, precision = spec.tosa_spec, self.recipe.precision
+        fits = {"fp32": tosa.support_float(), "int8": tosa.support_integer(), "16a8w": tosa.support_extension("int16")}
+        if not fits[precision] and not self.as_upstream:
+            raise BadInput(f"{self.specification} has no {precision}. Choose another specification or precision.")
+        return spec
 
     def quantizer(self) -> Any | None:
         if self.recipe.precision == "fp32":
             return None
-        from executorch.backends.arm.quantizer import TOSAQuantizer, get_symmetric_quantization_config
+        from executorch.backends.arm import quantizer as arm
 
-        quantizer = TOSAQuantizer(self.compile_spec())
-        quantizer.set_global(get_symmetric_quantization_config(is_per_channel=True))
+        quantizer = getattr(arm, self.quantizer_class)(self.compile_spec())
+        quantizer.set_global(getattr(arm, _CONFIGS[self.recipe.precision])(is_per_channel=True))
+        if floats := self.recipe.nodes("float"):
+            quantizer.set_node_finder(None, _MadeOf(floats))
         return quantizer
+
+    def wide_observer(self) -> Any | None:
+        from executorch.backends.arm.quantizer import get_symmetric_a16w8_quantization_config
+
+        spec = get_symmetric_a16w8_quantization_config().input_activation
+        limits = {"quant_min": spec.quant_min, "quant_max": spec.quant_max}
+        return spec.observer_or_fake_quant_ctr(dtype=spec.dtype, qscheme=spec.qscheme, **limits)
 
     def lower(self, program: ExportedProgram) -> Any:
         allowed = create_op_support(lambda _, node: not self.kept_on_cpu(node))
-        partitioner = decompose_too(TOSAPartitioner(self.compile_spec(), [allowed]), self.kept_on_cpu)
-        config = EdgeCompileConfig(_check_ir_validity=False)
-        return to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
+        partitioner = decompose_too(self.partitioner_class(self.compile_spec(), [allowed]), self.kept_on_cpu)
+        return to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=EDGE_CONFIG)
 
     def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
-        return internals.watch(sighting)
+        return internals.watch(sighting, self.entry)
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         taps = partition.interior.taps if watched and partition.interior else ()
-        return reference_model.runner(partition.blob, partition, [tap.tensor for tap in taps])
+        return reference_model.runner(self.tosa(partition), partition, [tap.tensor for tap in taps])
+
+    def tosa(self, partition: Partition) -> bytes:
+        return partition.blob if self.entry == internals.TOSA else compiled(partition).tosa
+
+    def script(self) -> Script:
+        """On every Arm target it lowers to that target's TOSA, and runs the reference model."""
+        spec, config = str(self.compile_spec().tosa_spec), _CONFIGS.get(self.recipe.precision, _CONFIGS["int8"])
+        return Script(_IMPORTS, _QUANTIZER.format(spec=spec, config=config), _RUN.format(spec=spec), _KEEP_OFF)
 
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
-        return {".tosa": partition.blob}
+        return {".tosa": self.tosa(partition)}
+
+    def records(self, partition: Partition, sites: Mapping[str, Site]) -> Mapping[str, bytes]:
+        if partition.interior is None:
+            return {}
+        return debug_mode.files(compiled(partition), sites, self.recipe.options.get(DEBUG_MODE.name) == "tosa")

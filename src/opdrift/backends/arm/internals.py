@@ -1,71 +1,165 @@
 """All that opdrift needs from the private parts of ExecuTorch's Arm backend."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import fx
-from tosa.Op import Op
 
+from opdrift.backends.arm import interior
+from opdrift.backends.arm.compiled import Compiled
 from opdrift.backends.arm.layouts import Waypoint
-from opdrift.backends.arm.reference_model import main_block
-from opdrift.hooks import hooked
-from opdrift.recording import provenance
+from opdrift.hooks import hooked, locate
 from opdrift.recording.data import Interior
 from opdrift.recording.recorder import Sighting
 
-PREPROCESS = "executorch.backends.arm.tosa.backend:TOSABackend._preprocess"
+TOSA = "executorch.backends.arm.tosa.backend:TOSABackend.preprocess"
+ETHOS_U = "executorch.backends.arm.ethosu.backend:EthosUBackend.preprocess"
+VGF = "executorch.backends.arm.vgf.backend:VgfBackend.preprocess"
+TO_TOSA = "executorch.backends.arm.tosa.backend:TOSABackend._preprocess"
 PIPELINE = "executorch.backends.arm._passes:ArmPassManager.transform_to_backend_pipeline"
 FIRST_MOVE = "executorch.backends.arm._passes:PropagateViewCopyPermuteDownPass.call"
+TO_VELA = "executorch.backends.arm.ethosu.backend:vela_compile"
+VELA = "ethosu.vela.vela:main"
 
-_OPERATOR_NAMES = {number: name for name, number in vars(Op).items() if name.isupper()}
+FIRST_TAG = "executorch.backends.arm.tosa.backend:arm_get_first_delegation_tag"
+NAME_SUFFIX = "executorch.backends.arm.tosa.mapping:TOSA_TENSOR_NAME_META"
+ATEN_INFO = "executorch.backends.arm.debug.schema:ATenDebugSchema.from_node"
+TORCH_INFO = "executorch.backends.arm.debug.schema:TorchDebugSchema.from_node"
+CONVERT_TO_VGF = "executorch.backends.arm.vgf.backend:vgf_compile"
+CORTEX_M_PASS = "executorch.backends.cortex_m.passes.replace_quant_nodes_pass:ReplaceQuantNodesPass"
+EXAMPLE_MODEL = "executorch.backends.arm.scripts.aot_arm_compiler:get_model_and_inputs_from_name"
+
+_VELA_FILES = {
+    ".vela.npz": "*_vela.npz",
+    ".vela-debug.xml": "*_debug.xml",
+    ".vela-layers.csv": "*_per-layer.csv",
+    ".vela-summary.csv": "*_summary_*.csv",
+}
 
 
 @dataclass
 class _Build:
-    """The partition's top graph. The bodies of control flow pass through the same hooks after it."""
+    """One partition on its way through the backend."""
 
     waypoint: Waypoint | None = None
-    final: fx.Graph | None = None
+    modules: list[tuple[fx.GraphModule, fx.GraphModule]] = field(default_factory=list)
+    """Before and after the passes: the top graph, then the bodies of control flow."""
+    tosa: bytes = b""
+    tag: str = ""
+    specification: str = ""
+    vela_files: dict[str, bytes] = field(default_factory=dict)
 
 
 @contextmanager
-def watch(sighting: Sighting) -> Iterator[None]:
-    build = _Build()
+def watch(sighting: Sighting, entry: str) -> Iterator[None]:
+    """Report the partitions that pass through one of `TOSA`, `ETHOS_U` and `VGF`."""
+    builds: list[_Build] = []  # empty while another of the three is at work
 
     def first_move(original: Any, move: Any, module: fx.GraphModule) -> Any:
-        if build.waypoint is None and build.final is None:
-            build.waypoint = Waypoint(module.graph)
+        for build in builds:
+            if build.waypoint is None and not build.modules:
+                build.waypoint = Waypoint(module.graph)
         return original(move, module)
 
-    def pipeline(original: Any, *args: Any, **kwargs: Any) -> Any:
-        module = original(*args, **kwargs)
-        build.final = build.final or module.graph
+    def pipeline(original: Any, manager: Any, exported_program: Any, graph_module: fx.GraphModule) -> Any:
+        module = original(manager, exported_program, graph_module)
+        for build in builds:
+            build.modules.append((graph_module, module))
         return module
 
-    def preprocess(original: Any, *args: Any, **kwargs: Any) -> Any:
-        build.waypoint = build.final = None
-        result = original(*args, **kwargs)
-        sighting(result.processed_bytes, lambda: _interior(build, result.processed_bytes))
+    def to_tosa(original: Any, program: Any, spec: Any) -> Any:
+        result = original(program, spec)
+        for build in builds:
+            build.tosa, build.specification = result.processed_bytes, str(spec.tosa_spec)
+            build.tag = _private(FIRST_TAG)(program.graph_module)
         return result
 
-    with hooked(FIRST_MOVE, first_move), hooked(PIPELINE, pipeline), hooked(PREPROCESS, preprocess):
+    def to_vela(original: Any, flatbuffer: bytes, flags: list[str], *args: Any, **kwargs: Any) -> Any:
+        with _vela_traced(whole := _rejoined(flags)) as files:
+            result = original(flatbuffer, whole, *args, **kwargs)
+        for build in builds:
+            build.vela_files = files
+        return result
+
+    def preprocess(original: Any, *args: Any, **kwargs: Any) -> Any:
+        builds.append(build := _Build())
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            builds.clear()
+        bare = Compiled(build.tosa, build.tag, build.specification, vela_files=build.vela_files)
+        sighting(result.processed_bytes, lambda: _interior(build, bare))
+        # Should that fail, the TOSA is still needed to run the partition. The first sighting of a blob counts.
+        sighting(result.processed_bytes, lambda: Interior(detail=bare))
+        return result
+
+    wrappers = {FIRST_MOVE: first_move, PIPELINE: pipeline, TO_TOSA: to_tosa, entry: preprocess}
+    with ExitStack() as hooks:
+        for path, wrapper in (wrappers | ({TO_VELA: to_vela} if entry == ETHOS_U else {})).items():
+            hooks.enter_context(hooked(path, wrapper))  # type: ignore[arg-type]
         yield
 
 
-def _interior(build: _Build, flatbuffer: bytes) -> Interior:
-    assert build.final is not None
-    block = main_block(flatbuffer)
-    origins = {node.name: origin for node, origin in provenance.origins(build.final).items()}
-    became: dict[str, tuple[str, ...]] = defaultdict(tuple)
-    computed = set()
-    for operator in map(block.Operators, range(block.OperatorsLength())):
-        name = _OPERATOR_NAMES[operator.Op()]
-        if not name.startswith("CONST") and operator.OutputsLength():
-            computed.add(tensor := operator.Outputs(0).decode())
-            for origin in origins.get(tensor, ()):
-                became[origin] += (name,)
-    taps = (build.waypoint or Waypoint(build.final)).taps(build.final)
-    return Interior(tuple(tap for tap in taps if tap.tensor in computed), dict(became))
+def _interior(build: _Build, bare: Compiled) -> Interior:
+    suffix, aten_info, torch_info = _private(NAME_SUFFIX), _private(ATEN_INFO), _private(TORCH_INFO)
+    final = build.modules[0][1].graph
+    return interior.describe(
+        bare,
+        build.modules,
+        (build.waypoint or Waypoint(final)).taps(final),
+        tensor_name=lambda node: node.name + node.meta.get(suffix, ""),
+        debug_info=lambda node: (vars(aten_info(node)), vars(torch_info(node))),
+    )
+
+
+def _rejoined(flags: list[str]) -> list[str]:
+    """Vela's flags, with the path that a compile spec has split at its spaces in one piece again."""
+    whole: list[str] = []
+    for flag in flags:
+        if whole and whole[-1].startswith("--config=") and not whole[-1].endswith(".ini"):
+            whole[-1] += f" {flag}"
+        else:
+            whole.append(flag)
+    return whole
+
+
+@contextmanager
+def _vela_traced(flags: list[str]) -> Iterator[dict[str, bytes]]:
+    """Make Vela write its debug database, and collect its files before their folder is removed.
+
+    ExecuTorch appends its paths to `flags`, and then calls Vela with that list split at spaces.
+    """
+    files: dict[str, bytes] = {}
+
+    def main(original: Any, _: list[str]) -> Any:
+        status = original([*flags, "--enable-debug-db", "--verbose-performance"])
+        folder = Path(next(flag for flag in reversed(flags) if flag.startswith("--output-dir=")).partition("=")[2])
+        for suffix, pattern in _VELA_FILES.items():
+            for path in folder.glob(pattern):
+                files[suffix] = path.read_bytes()
+        return status
+
+    with hooked(VELA, main):
+        yield files
+
+
+def to_vgf(flatbuffer: bytes) -> bytes:
+    return bytes(_private(CONVERT_TO_VGF)(flatbuffer, []))
+
+
+def with_cortex_m_conversions(manager: Any) -> Any:
+    """The program with Cortex-M kernels for what it quantizes and dequantizes on the CPU."""
+    return manager.transform([_private(CORTEX_M_PASS)()])
+
+
+def example_model(name: str) -> tuple[Any, Any]:
+    """One of the models that Arm's compiler knows by name, and its inputs."""
+    module, inputs = _private(EXAMPLE_MODEL)(name, None)
+    return module, inputs
+
+
+def _private(path: str) -> Any:
+    return getattr(*locate(path))

@@ -1,50 +1,20 @@
 """Runs a TOSA flatbuffer on Arm's reference model, with any of its tensors as further outputs."""
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
-import flatbuffers
 import torch
-import tosa_reference_model
-from tosa.TosaGraph import TosaGraph
 
+from opdrift.backends.arm.flatbuffer import output_names, with_outputs
 from opdrift.backends.protocol import Dump, Runner
 from opdrift.graph.ir import TensorSpec
 from opdrift.recording.data import Partition
 
-# The vtable slot of TosaBasicBlock.outputs, its fifth field.
-_OUTPUTS_SLOT = 4 + 2 * 4
-
-
-def main_block(flatbuffer: bytes) -> Any:
-    return TosaGraph.GetRootAs(flatbuffer, 0).Regions(0).Blocks(0)
-
-
-def output_names(flatbuffer: bytes) -> list[str]:
-    block = main_block(flatbuffer)
-    return [block.Outputs(index).decode() for index in range(block.OutputsLength())]
-
-
-def with_outputs(flatbuffer: bytes, names: Sequence[str]) -> bytes:
-    """The same graph with another list of outputs, which is appended so that nothing else moves."""
-    builder = flatbuffers.Builder()
-    strings = [builder.CreateString(name) for name in names]
-    builder.StartVector(4, len(strings), 4)
-    for string in reversed(strings):
-        builder.PrependUOffsetTRelative(string)
-    builder.Finish(builder.EndVector())
-    appendix = builder.Output()
-
-    table = main_block(flatbuffer)._tab
-    field = table.Pos + table.Offset(_OUTPUTS_SLOT)
-    patched = bytearray(flatbuffer) + bytes(-len(flatbuffer) % 8)
-    struct.pack_into("<I", patched, field, len(patched) + struct.unpack_from("<I", appendix)[0] - field)
-    return bytes(patched + appendix)
-
 
 def runner(flatbuffer: bytes, partition: Partition, tensors: Sequence[str]) -> Runner:
+    import tosa_reference_model
+
     own = output_names(flatbuffer)
     names = own + [name for name in dict.fromkeys(tensors) if name not in own]
     watched = with_outputs(flatbuffer, names) if len(names) > len(own) else flatbuffer

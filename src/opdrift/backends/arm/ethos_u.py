@@ -1,0 +1,104 @@
+"""Ethos-U: Vela compiles each partition, and the reference model runs the TOSA that Vela was given."""
+
+import configparser
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ethosu.vela import architecture_features
+from ethosu.vela.errors import VelaError
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from torch.export import ExportedProgram
+
+from opdrift.backends.arm import internals, vela
+from opdrift.backends.arm.backend import TosaBackend
+from opdrift.backends.arm.compiled import compiled
+from opdrift.errors import BadInput, one_line
+from opdrift.recipe import Recipe
+from opdrift.recording.data import Partition
+
+_ARMS_CONFIG = "Arm/vela.ini"
+# Arm's compiler holds the default U55 system to the SRAM of its test platform, Corstone-300.
+_CORSTONE_300 = ("Ethos_U55_High_End_Embedded", "Shared_Sram", _ARMS_CONFIG)
+_CORSTONE_300_SCRATCH = 2 << 20
+_OUT_OF_MEMORY = ("scratch arena requires", "Failed to allocate", "memory limit")
+
+
+class EthosUBackend(TosaBackend):
+    deliverables = ()
+    entry = internals.ETHOS_U
+    partitioner_class = EthosUPartitioner
+    quantizer_class = "EthosUQuantizer"
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._config = recipe.options.get("config", _ARMS_CONFIG)
+        defaults = EthosUCompileSpec(
+            recipe.target, recipe.options.get("system_config"), recipe.options.get("memory_mode")
+        )
+        flags = dict(flag.split("=", 1) for flag in defaults.compiler_flags)
+        self._system, self._memory = flags["--system-config"], flags["--memory-mode"]
+        self._file = _config_file(self._config)
+        self._refuse_unless_valid()
+
+    def compile_spec(self) -> Any:
+        capped = self.as_upstream and (self._system, self._memory, self._config) == _CORSTONE_300
+        return EthosUCompileSpec(
+            self.recipe.target,
+            self._system,
+            self._memory,
+            config_ini=self._config if self._config == _ARMS_CONFIG else str(self._file),
+            max_scratch_size=_CORSTONE_300_SCRATCH if capped else None,
+        )
+
+    def lower(self, program: ExportedProgram) -> Any:
+        try:
+            return super().lower(program)
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+                raise
+            reason = str(error).partition(" Reduce ")[0].strip().rstrip(".")
+            raise BadInput(
+                f"The model does not fit {self.recipe.target} with {self._system} and {self._memory}: {reason}. "
+                "Choose another --system_config, --memory_mode or --config, or make the model smaller."
+            ) from None
+
+    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+        files = {suffix: data for suffix, data in compiled(partition).vela_files.items() if suffix != vela.DATABASE}
+        return {**super().artifacts(partition), **files}
+
+    def _refuse_unless_valid(self) -> None:
+        sections = configparser.ConfigParser()
+        try:
+            sections.read_string(self._file.read_text(encoding="utf-8"), str(self._file))
+            for flag, kind, name in (
+                ("--system_config", "System_Config.", self._system),
+                ("--memory_mode", "Memory_Mode.", self._memory),
+            ):
+                if not sections.has_section(kind + name):
+                    names = [section.removeprefix(kind) for section in sections if section.startswith(kind)]
+                    way_out = f"Give {flag} one of {', '.join(names)}." if names else "Add it, or change --config."
+                    raise BadInput(f"{self._config}: has no section [{kind}{name}]. {way_out}")
+            architecture_features.ArchitectureFeatures(
+                vela_config_files=[str(self._file)],
+                accelerator_config=self.recipe.target,
+                system_config=self._system,
+                memory_mode=self._memory,
+                max_blockdep=architecture_features.ArchitectureFeatures.MAX_BLOCKDEP,
+                verbose_config=False,
+                arena_cache_size=None,
+            )
+        except (VelaError, configparser.Error, OSError, ValueError, KeyError) as error:
+            reason = getattr(error, "data", one_line(error)).removeprefix("Error: ").rstrip(".")
+            raise BadInput(
+                f"{self._config}: Vela cannot use {self._system} and {self._memory} for {self.recipe.target}: "
+                f"{reason}. Correct the file, or choose another --system_config or --memory_mode."
+            ) from None
+
+
+def _config_file(name: str) -> Path:
+    """Vela's own files go by `<vendor>/<file>.ini`. Anything else is a path."""
+    for path in (Path(architecture_features.CONFIG_FILES_PATH, name), Path(name)):
+        if path.suffix == ".ini" and path.is_file() and not (name.startswith(".") and path != Path(name)):
+            return path.absolute()
+    raise BadInput(f"{name}: no such Vela configuration. Give --config an .ini file, or leave it out.")

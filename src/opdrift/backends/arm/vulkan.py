@@ -1,0 +1,54 @@
+"""Finds the software Vulkan driver and Arm's tools that run a VGF on it. Nothing here imports torch."""
+
+import os
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+VARIABLE = "OPDRIFT_VULKAN"
+PACKAGES = ("mesa-lavapipe>=26.2", "libvulkan-loader")
+
+
+def prefix() -> Path:
+    """The conda environment that holds lavapipe and the loader, or is to hold them."""
+    if chosen := os.environ.get(VARIABLE):
+        return Path(chosen).absolute()
+    own = Path(sys.prefix)
+    return own if (own / "conda-meta").is_dir() and _driver(own) else own / "vulkan"
+
+
+def lacks() -> str | None:
+    if _driver(prefix()) and (prefix() / "lib" / "libvulkan.so.1").exists():
+        return None
+    command = shlex.join(["micromamba", "create", "-p", str(prefix()), "-c", "conda-forge", *PACKAGES])
+    return f"the Vulkan driver lavapipe is missing. Install it with: {command} (or set {VARIABLE} to such a folder)"
+
+
+def environment() -> dict[str, str]:
+    """For a process that runs a VGF. The worker must not have these: the driver brings its own C++ library."""
+    layers = _package("emulation_layer") / "deploy"
+    libraries = [layers / "lib64", layers / "lib", prefix() / "lib", *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    return {
+        **os.environ,
+        "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
+        "VK_ICD_FILENAMES": str(_driver(prefix())),
+        "VK_DRIVER_FILES": str(_driver(prefix())),
+        "VK_LAYER_PATH": str(layers / "share" / "vulkan" / "explicit_layer.d"),
+        "VK_INSTANCE_LAYERS": "VK_LAYER_ML_Graph_Emulation:VK_LAYER_ML_Tensor_Emulation",
+    }
+
+
+def program(package: str, name: str) -> Path:
+    """The binary itself, since the package's launcher costs a Python start and hides a signal."""
+    return _package(package) / "binaries" / "bin" / name
+
+
+def _package(name: str) -> Path:
+    spec = find_spec(name)
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def _driver(folder: Path) -> Path | None:
+    return min((folder / "share" / "vulkan" / "icd.d").glob("lvp_icd*.json"), default=None)
