@@ -1,11 +1,12 @@
 """Reading a bundle, from a folder or a zip. Nothing here runs its code or follows a path out of it."""
 
 import os
-import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 import msgspec
 
@@ -13,30 +14,39 @@ from opdrift.errors import BadInput
 from opdrift.report import FORMAT, Report
 
 REPORT = "report.json"
+MAX_REPORT_BYTES = 256 << 20
 MAX_FILE_BYTES = 4 << 30
+MAX_BUNDLE_BYTES = 16 << 30
+
+_CHUNK_BYTES = 1 << 20
 
 
 class Bundle:
     """The files of one bundle."""
 
     def __init__(self, path: Path) -> None:
-        if not path.exists():
+        if not (path.is_dir() or path.is_file()):
             raise BadInput(f"{path}: no such bundle. Give the folder that `opdrift check --out` wrote, or its zip.")
         self.path = path.parent if path.name == REPORT and path.is_file() else path
 
     def read(self, name: str) -> bytes:
-        inside = PurePosixPath(name)
-        if inside.is_absolute() or ".." in inside.parts or "\\" in name:
-            raise BadInput(f"{self.path}: the path {name!r} points outside the bundle, so it was not read.")
-        try:
-            return self._from_folder(name) if self.path.is_dir() else self._from_zip(name)
-        except (FileNotFoundError, KeyError):
-            problem = "it is not a bundle" if name == REPORT else "the bundle is incomplete"
-            raise BadInput(f"{self.path}: has no {name}, so {problem}. `opdrift check` writes one.") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise BadInput(f"{self.path}: not a whole zip of a bundle ({error}). Ask for a new copy.") from None
-        except OSError as error:
-            raise BadInput(f"{self.path}: cannot read {name}: {error.strerror}.") from None
+        with self.opened() as chunks:
+            return b"".join(chunks(name))
+
+    @contextmanager
+    def opened(self) -> Iterator[Callable[[str], Iterator[bytes]]]:
+        """A function that reads a file piece by piece."""
+        with ExitStack() as stack:
+            with self._refusing(REPORT):
+                opener = self._in_folder if self.path.is_dir() else self._in(stack.enter_context(ZipFile(self.path)))
+
+            def chunks(name: str) -> Iterator[bytes]:
+                self._check_path(name)
+                with self._refusing(name), opener(name) as stream:
+                    while chunk := stream.read(_CHUNK_BYTES):
+                        yield chunk
+
+            yield chunks
 
     def report(self) -> Report:
         text = self.read(REPORT).removeprefix(b"\xef\xbb\xbf")
@@ -49,30 +59,67 @@ class Bundle:
             report = msgspec.json.decode(text, type=Report)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadInput(f"{self.path}: {REPORT} is damaged or not opdrift's ({error}). Check again.") from None
+        for name in report.files:
+            self._check_path(name)
         report.tensors = _Tensors(self, report.files)
         return report
 
-    def _from_folder(self, name: str) -> bytes:
+    def check_total(self, size: int) -> None:
+        if size > MAX_BUNDLE_BYTES:
+            raise BadInput(
+                f"{self.path}: unpacks to {size:,} bytes or more; the limit is {MAX_BUNDLE_BYTES >> 30} GiB a zip. "
+                "Check again with fewer samples, or pack with --redact."
+            )
+
+    @contextmanager
+    def _refusing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, KeyError):
+            problem = "it is not a bundle" if name == REPORT else "the bundle is incomplete"
+            raise BadInput(f"{self.path}: has no {name}, so {problem}. `opdrift check` writes one.") from None
+        except (BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+            raise BadInput(f"{self.path}: not a whole zip of a bundle ({error}). Ask for a new copy.") from None
+        except OSError as error:
+            raise BadInput(f"{self.path}: cannot read {name}: {error.strerror or error}.") from None
+
+    def _in_folder(self, name: str) -> IO[bytes]:
         file = (self.path / name).resolve()
         if not file.is_relative_to(self.path.resolve()):
             raise BadInput(f"{self.path}: {name} is a link that points outside the bundle, so it was not read.")
         if not file.is_file():
             raise FileNotFoundError(name)
         self._check_size(name, file.stat().st_size)
-        return file.read_bytes()
+        return file.open("rb")
 
-    def _from_zip(self, name: str) -> bytes:
-        with zipfile.ZipFile(self.path) as archive:
-            # A zip of the folder itself has the folder's name before every member.
-            reports = [n for n in archive.namelist() if PurePosixPath(n).name == REPORT and n.count("/") <= 1]
-            prefix = min(reports, key=len, default=REPORT).removesuffix(REPORT)
+    def _in(self, archive: ZipFile) -> Callable[[str], IO[bytes]]:
+        for name in archive.namelist():
+            self._check_path(name)
+        # zipfile never gives more of a member than its header declares.
+        self.check_total(sum(member.file_size for member in archive.infolist()))
+        # A zip of the folder itself has the folder's name before every member.
+        reports = [n for n in archive.namelist() if PurePosixPath(n).name == REPORT and n.count("/") <= 1]
+        prefix = min(reports, key=len, default=REPORT).removesuffix(REPORT)
+
+        def open_member(name: str) -> IO[bytes]:
             member = archive.getinfo(prefix + name)
             self._check_size(name, member.file_size)
-            return archive.read(member)
+            # Of the other methods, zipfile unpacks any amount before it cuts the result to the declared size.
+            if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
+                raise BadInput(f"{self.path}: {name} is not compressed with deflate. Zip it with `opdrift pack`.")
+            return archive.open(member)
+
+        return open_member
+
+    def _check_path(self, name: str) -> None:
+        windows = PureWindowsPath(name)
+        if windows.anchor or ".." in windows.parts or "\0" in name:
+            raise BadInput(f"{self.path}: the path {name!r} points outside the bundle. Ask for a new copy.")
 
     def _check_size(self, name: str, size: int) -> None:
-        if size > MAX_FILE_BYTES:
-            raise BadInput(f"{self.path}: {name} holds {size:,} bytes; the limit is {MAX_FILE_BYTES >> 30} GiB a file.")
+        limit = MAX_REPORT_BYTES if name == REPORT else MAX_FILE_BYTES
+        if size > limit:
+            raise BadInput(f"{self.path}: {name} holds {size:,} bytes; the limit is {limit >> 20:,} MiB.")
 
 
 class _Header(msgspec.Struct):

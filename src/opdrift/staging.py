@@ -4,7 +4,7 @@ import shutil
 import signal
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -17,6 +17,7 @@ from opdrift.errors import BadInput
 from opdrift.report import Report
 
 SUMMARY = "summary.yaml"
+_MAX_SUMMARY_BYTES = 1 << 20
 _LITTER = {".DS_Store", "Thumbs.db", "__pycache__"}
 
 
@@ -91,9 +92,21 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(held[0])
 
 
-def seal(folder: Path, report: Report) -> Report:
-    """Write the report into a staged folder, with the list of all that the folder holds."""
+def summary_of(source: bundle.Bundle) -> dict[str, object]:
+    """The plain values in a bundle's summary. Sealing a gathered bundle again keeps them."""
+    try:
+        text = source.read(SUMMARY)
+        found = yaml.safe_load(text) if len(text) <= _MAX_SUMMARY_BYTES else None
+    except (BadInput, yaml.YAMLError, ValueError, RecursionError):
+        found = None
+    pairs = found.items() if isinstance(found, dict) else ()
+    return {str(key): value for key, value in pairs if isinstance(value, str | int | None)}
+
+
+def seal(folder: Path, report: Report, more: Mapping[str, object] | None = None) -> Report:
+    """Write the report into a staged folder, with the list of all that the folder holds. `more` is for the summary."""
     summary = {
+        **(summary_of(bundle.Bundle(folder)) if more is None else more),
         "model": report.model,
         "target": report.recipe.target,
         "precision": report.recipe.precision,
