@@ -1,0 +1,188 @@
+"""The object behind the `opdrift` fixture: one test's checks, and the bundles that they leave."""
+
+import io
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from rich.console import Console
+
+from opdrift import api, backends, checking, comparators, packing
+from opdrift.comparators import Comparator
+from opdrift.errors import BadInput
+from opdrift.gathering import layout, publishing
+from opdrift.pytest_plugin import index
+from opdrift.recipe import Recipe, Tolerances
+from opdrift.render import terminal
+from opdrift.render.words import counted
+from opdrift.report import Report
+from opdrift.worker.client import DEFAULT_TIMEOUT
+
+_PROPERTY = "opdrift_bundle"
+_MOST_OBJECTIONS = 20
+
+
+@dataclass(frozen=True)
+class _Check:
+    """One call of `assert_matches`, with its evidence in a temporary folder."""
+
+    name: str
+    folder: Path
+    report: Report
+    occasion: publishing.Occasion
+    wanted: str
+
+
+class Opdrift:
+    # In a test, the fixture's name hides the package's.
+    Accuracy = comparators.Accuracy
+    AllClose = comparators.AllClose
+    Derived = comparators.Derived
+    ErrorStats = comparators.ErrorStats
+    TopK = comparators.TopK
+
+    def __init__(self, item: pytest.Item, name: str, target: str | None, when: Callable[[], str]) -> None:
+        self._item, self._name, self._target, self._when = item, name, target, when
+        self._calls = 0
+        self._passed: list[_Check] = []
+        self._entries: list[index.Entry] = []
+
+    def assert_matches(
+        self,
+        model: torch.nn.Module,
+        inputs: tuple[Any, ...] | torch.Tensor,
+        *,
+        target: str | None = None,
+        precision: str | None = None,
+        compare: Comparator | Sequence[Comparator] = Derived(),  # noqa: B008
+        samples: api.Data | None = None,
+        calibration: api.Data | None = None,
+        options: Mapping[str, str] | None = None,
+        min_sqnr: float = Tolerances.min_sqnr,
+        max_lsb: float | None = None,
+        rtol: float | None = None,
+        verify: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Report:
+        """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
+
+        The other arguments are those of `opdrift.check`.
+        """
+        __tracebackhide__ = True
+        chosen = list(compare) if isinstance(compare, list | tuple) else [compare]
+        judges = [judge for judge in chosen if isinstance(judge, Comparator)]
+        if not chosen or judges != chosen:
+            raise BadInput(f"compare={compare!r}: give a comparator such as opdrift.AllClose(atol=0.1), or a list.")
+        recipe, tolerances = self._recipe(target, precision, options or {}), Tolerances(min_sqnr, max_lsb, rtol)
+        occasion = publishing.Occasion(
+            self._item.name, self._item.path.parent, torch.initial_seed(), ", ".join(map(str, judges)), passed=True
+        )
+        self._calls += 1
+        name = self._name if self._calls == 1 else f"{self._name}.{self._calls}"
+        folder = Path(tempfile.mkdtemp(prefix="opdrift-"))
+        try:
+            job = checking.Job(Path(), recipe, None, None, tolerances, verify, timeout=timeout, gather=True)
+            with api.handed_over(replace(job, folder=folder), model, inputs, samples, calibration) as job:
+                report = checking.examine(job)
+            objections = list(_objections(report, folder, judges))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        check = _Check(name, folder, report, occasion, self._when())
+        if objections:
+            raise AssertionError(_message(report, objections, self._finish(check, failed=True)))
+        # Whether its bundle is wanted, and what outcome it records, depends on the rest of the test.
+        self._passed.append(check)
+        if report.findings:
+            self._warn(f"{occasion.comparator} holds, but the diagnosis has findings.\n{_message(report, [], None)}")
+        return report
+
+    def settle(self, phase: pytest.TestReport) -> None:
+        """For the plugin: deal with the checks that passed, and put the bundles on the phase's report."""
+        if phase.when != "setup" or not phase.passed:
+            while self._passed:
+                self._finish(self._passed.pop(0), phase.failed)
+        entries, self._entries = self._entries, []
+        setattr(phase, index.ATTRIBUTE, entries)
+        for entry in entries:
+            path = (_PROPERTY, str(index.out_folder(self._item.config) / entry["bundle"]))
+            self._item.user_properties.append(path)
+            phase.user_properties.append(path)
+
+    def _recipe(self, target: str | None, precision: str | None, options: Mapping[str, str]) -> Recipe:
+        if self._target is None:
+            if target is None:
+                raise BadInput("assert_matches has no target. Give target=..., or run pytest with --opdrift-target.")
+            return backends.recipe_for(target, precision, options)
+        target, _, asked = self._target.partition(":")
+        known = backends.find(target)
+        if not asked and precision not in (None, *known.precisions):
+            if not any(precision in other.precisions for other in backends.targets().values()):
+                backends.recipe_for(target, precision)  # a slip of the pen must not pass for a skip
+            pytest.skip(f"{target} has no precision {precision}")
+        own = {option.name: options[option.name] for option in known.options if option.name in options}
+        return backends.recipe_for(target, asked or precision, own)
+
+    def _finish(self, check: _Check, failed: bool) -> Path | None:
+        """Gather the check if that is wanted, and return its bundle. No trouble here changes the test's result."""
+        out, report = index.out_folder(self._item.config) / check.name, check.report
+        entry = index.Entry(
+            test=self._item.nodeid,
+            outcome="failed" if failed else "passed",
+            target=report.recipe.target,
+            precision=report.recipe.precision,
+            verdict=report.verdict,
+            bundle=check.name,
+            zip=None,
+        )
+        try:
+            if check.wanted == "always" or (check.wanted == "failed" and failed):
+                publishing.publish(check.folder, report, replace(check.occasion, passed=not failed), out)
+                self._entries.append(entry)
+                packing.pack(out, packing.beside(out))
+                entry["zip"] = packing.beside(out).name
+        except (BadInput, OSError) as error:
+            lost = "bundle was not zipped" if entry in self._entries else "evidence was not gathered"
+            self._warn(f"The {lost}. {str(error).replace('another --out', 'another --opdrift-out')}")
+        finally:
+            shutil.rmtree(check.folder, ignore_errors=True)
+        return out if entry in self._entries else None
+
+    def _warn(self, text: str) -> None:
+        # Past the filters: under `-W error`, a plain warning would fail the test.
+        path, line, _ = self._item.location
+        message = warnings.WarningMessage(UserWarning(f"opdrift: {text}"), UserWarning, path, (line or 0) + 1)
+        arguments = {"warning_message": message, "when": "runtest", "nodeid": self._item.nodeid, "location": None}
+        self._item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+
+def _objections(report: Report, folder: Path, judges: Sequence[Comparator]) -> Iterator[str]:
+    if report.verdict == "error" or not report.samples:
+        yield "The model did not run on the target."
+        return
+    misshapen = [
+        f"Sample {r.sample}, output {r.output}: has the shape {list(r.npu.shape)}, not {list(r.cpu.shape)}."
+        for r in layout.results(folder)
+        if r.cpu.shape != r.npu.shape
+    ]
+    yield from misshapen
+    for judge in () if misshapen else judges:
+        yield from (f"{judge}: {objection}." for objection in judge.objections(report, layout.results(folder)))
+
+
+def _message(report: Report, objections: Sequence[str], bundle: Path | None) -> str:
+    """The diagnosis as `opdrift check` prints it, and what the comparators object to."""
+    console = Console(file=(text := io.StringIO()), markup=False, highlight=False, soft_wrap=True, color_system=None)
+    terminal.show(console, report, str(bundle or "not gathered"))
+    shown = list(objections[:_MOST_OBJECTIONS])
+    if len(objections) > len(shown):
+        shown.append(f"And {counted(len(objections) - len(shown), 'more objection')}.")
+    diagnosis = text.getvalue().rstrip()
+    # pytest's summary shows the first line, which must not be a clean verdict.
+    return "\n\n".join(filter(None, (diagnosis, "\n".join(shown))[:: 1 if report.findings else -1]))
