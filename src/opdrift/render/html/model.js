@@ -1,0 +1,87 @@
+// The report's data, and the few helpers that every view uses. Text only ever enters the page as text nodes.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+
+// As `Level` in standing.py.
+const LEVELS = ["exact", "small", "within", "unseen", "beyond", "blamed"];
+const [UNSEEN, BEYOND, BLAMED] = [3, 4, 5];
+const SIGNS = ["", "", "", "? ", "△ ", "✗ "];
+
+const lines = data.lines.map(([file, number, text]) => ({
+  file: data.files[file],
+  place: `${data.files[file].split(/[/\\]/).pop()}:${number}`,
+  number,
+  text,
+  operators: [],
+  callees: [],
+  findings: [],
+}));
+
+const operators = data.operators.map((row, index) => {
+  const [id, op, module, line, callers, runsOn, onCpu, cpuReason, became, ...measured] = row;
+  const [level, label, findings, segment, local, cumulative, metrics] = measured;
+  const deviation = (figures) => {
+    if (!figures) return null;
+    const [unit, error, tolerance, sqnr, text, allowed] = figures;
+    return { unit, error: error ?? Infinity, tolerance, sqnr, text, allowed };
+  };
+  const operator = { index, id, op, module, runsOn, onCpu, cpuReason, became, level, label, findings, segment, metrics };
+  Object.assign(operator, { line: lines[line], local: deviation(local), cumulative: deviation(cumulative) });
+  operator.line?.operators.push(operator);
+  for (const caller of callers) lines[caller].callees.push(operator);
+  return operator;
+});
+const operatorsById = new Map(operators.map((operator) => [operator.id, operator]));
+
+const findings = data.findings.map((finding, index) => ({
+  ...finding,
+  number: index + 1,
+  operators: finding.operators.map((number) => operators[number]),
+  lines: finding.lines.map((number) => lines[number]),
+}));
+for (const finding of findings) for (const line of finding.lines) line.findings.push(finding);
+
+const byId = (id) => document.getElementById(id);
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const status = (operator) => SIGNS[operator.level] + operator.label;
+
+function element(tag, attributes, ...children) {
+  const made = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children.filter((child) => child));
+  return made;
+}
+
+// The local error as a multiple of its tolerance, which can be compared across units.
+function excess({ local }) {
+  if (!local) return null;
+  return local.error === 0 ? 0 : local.error / (local.tolerance ?? 0);
+}
+
+function worstOf(some) {
+  return some.reduce((worst, next) => ((next.level - worst.level || excess(next) - excess(worst)) > 0 ? next : worst));
+}
+
+// Makes a list one stop for the Tab key, with arrow keys inside it.
+function arrowKeys(container, selector) {
+  container.addEventListener("keydown", (event) => {
+    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: 15, PageUp: -15, End: Infinity, Home: -Infinity }[event.key];
+    const items = step ? [...container.querySelectorAll(selector)] : [];
+    if (!items.includes(event.target)) return;
+    event.preventDefault();
+    items[Math.max(0, Math.min(items.length - 1, items.indexOf(event.target) + step))].focus();
+  });
+  container.addEventListener("focusin", ({ target }) => target.matches(selector) && tabStop(container, target));
+}
+
+function tabStop(container, item) {
+  if (!item) return;
+  container.querySelector('[tabindex="0"]')?.setAttribute("tabindex", -1);
+  item.setAttribute("tabindex", 0);
+}
+
+// Scrolls a list to an item, and leaves the page where it is.
+function reveal(scroller, item) {
+  const [outer, inner] = [scroller.getBoundingClientRect(), item.getBoundingClientRect()];
+  if (inner.top < outer.top + 30 || inner.bottom > outer.bottom) scroller.scrollTop += inner.top - outer.top - outer.height / 2;
+}
