@@ -1,0 +1,45 @@
+"""Compare two bundles of one model. Exits with 1 if the second is worse."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import msgspec
+
+from opdrift import bundle
+from opdrift.difference import changes
+from opdrift.errors import BadInput
+from opdrift.render import difference, terminal
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", type=Path, metavar="A", help="the earlier bundle's folder or zip")
+    parser.add_argument("after", type=Path, metavar="B", help="the later one")
+    parser.add_argument(
+        "--max-drop",
+        type=float,
+        metavar="DB",
+        help=f"the SQNR that an output or a finding may lose (default: {changes.DEFAULT_MAX_DROP:g}, "
+        "and no limit across targets or precisions)",
+    )
+    parser.add_argument("--operators", action="store_true", help="list every operator whose error changed")
+    parser.add_argument("--json", action="store_true", help="print the difference as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.max_drop is not None and not arguments.max_drop >= 0:
+        raise BadInput(f"--max-drop {arguments.max_drop:g}: is no loss of SQNR. Give 0 or more dB.")
+    before, after = bundle.load(arguments.before), bundle.load(arguments.after)
+    try:
+        found = changes.between(before, after, arguments.max_drop)
+    except changes.Unrelated as reason:
+        raise BadInput(
+            f"{arguments.before} and {arguments.after}: these look like unrelated models, since {reason}. "
+            "Give two checks of one model."
+        ) from None
+    if arguments.json:
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(found)) + b"\n")
+    else:
+        sides = [(str(arguments.before), before), (str(arguments.after), after)]
+        difference.show(terminal.console(), found, sides, whole=arguments.operators)
+    return 1 if found.regressions else 0
