@@ -15,8 +15,8 @@ from tosa.Op import Op
 from tosa.TosaGraph import TosaGraph
 
 _OPERATOR_NAMES = {number: name for name, number in vars(Op).items() if name.isupper()}
-# The vtable slots of TosaBasicBlock.outputs and TosaOperator.location, each its table's fifth field.
-_OUTPUTS_SLOT = _LOCATION_SLOT = 4 + 2 * 4
+# The vtable slots of TosaBasicBlock.outputs and TosaOperator.location.
+_OUTPUTS_SLOT, _LOCATION_SLOT = 12, 14
 
 
 class Damaged(Exception):
