@@ -73,7 +73,7 @@ def handed_over(
 
     name = type(module).__name__
     eager = model.eager(name, module, inputs)
-    if job.recipe.precision == "fp16" and backends.find(job.recipe.target).halves_model:
+    if backends.halves_model(job.recipe):
         eager = eager.halved()
     with tempfile.TemporaryDirectory(prefix="opdrift-") as temporary:
         folder = Path(temporary)
@@ -88,7 +88,9 @@ def handed_over(
         if calibration is not None:
             label = None if _is_path(calibration) else "calibration"
             Samples(program, calibration_path, label).count(calibrating=True)
-            job = replace(job, recipe=replace(job.recipe, calibration=label or str(calibration_path)))
+            job = replace(
+                job, recipe=replace(job.recipe, calibration=label or str(Path(str(calibration_path)).resolve()))
+            )
         yield replace(
             job,
             model=folder / "model.pt2",

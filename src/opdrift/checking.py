@@ -1,20 +1,26 @@
 """One model's check, as the command and the API start it. Nothing here imports torch."""
 
 import platform
+import shutil
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from opdrift import backends, staging
 from opdrift.errors import BadInput
 from opdrift.recipe import Recipe, Tolerances
-from opdrift.report import FORMAT, STAGES, Coverage, Finding, Report
+from opdrift.report import FORMAT, STAGES, Coverage, Finding, Fix, Report
 from opdrift.worker import client
 from opdrift.worker.messages import Progress, quietly
 
 TESTED_EXECUTORCH = "1.6.0"
 LOG = "artifacts/worker.log"
+PROGRAM = "artifacts/exported_program.pt2"
+RECIPE = "recipe.json"
+DEFAULT_BUDGET = 300.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,15 @@ class Job:
     """The pickled `export` stage, where the caller's process had the eager module."""
     folder: Path = Path()
     """The staged bundle."""
+    repeat: int = 1
+    reduce: bool = False
+    fix: bool = False
+    budget: float = DEFAULT_BUDGET
+    """Seconds for each search."""
+    narrow: bool = True
+    """Whether to lower faulty segments again."""
+    watched: bool = True
+    """False compares only at the boundaries of partitions."""
 
 
 def check(job: Job, out: Path, progress: Progress = quietly) -> Report:
@@ -47,16 +62,61 @@ def examine(job: Job, progress: Progress = quietly) -> Report:
     try:
         report: Report = in_worker("opdrift.worker.check:run", job, progress)
     except client.WorkerFailed as failure:
-        cause = "timeout" if failure.timed_out else "crash"
-        finding = Finding(failure.step.stage, None, (), "", (), cause, str(failure), (f"The log is {LOG}.",))
-        report = replace(blank_report(job), verdict="error", findings=(finding,))
-    return report
+        report = _after_failure(job, failure, progress)
+    report = reduced(job, report, progress) if job.reduce and report.findings else report
+    return fixed(job, report, progress) if job.fix and report.findings else report
 
 
-def in_worker(function: str, job: Job, progress: Progress = quietly) -> Any:
+def _after_failure(job: Job, failure: client.WorkerFailed, progress: Progress) -> Report:
+    cause = "timeout" if failure.timed_out else "crash"
+    done = len(list(job.folder.glob("tensors/sample-*")))
+    finding = Finding(failure.step.stage, None, (), "", (), cause, str(failure), (f"The log is {LOG}.",), sample=done)
+    report = replace(blank_report(job), verdict="error", findings=(finding,))
+    if failure.timed_out or finding.stage == "export" or not job.watched:
+        return report
+    try:
+        located = in_worker("opdrift.worker.remedies:locate", job, progress, report)
+    except client.WorkerFailed as again:
+        return _noted(report, f"The operator could not be looked for. {again}")
+    if located is not None:
+        return replace(report, findings=(located,))
+    note = f"A plain run works, but watching it does not, so only partition boundaries were compared. {failure}"
+    return _noted(examine(replace(job, watched=False, reduce=False, fix=False), progress), note)
+
+
+def reduced(job: Job, report: Report, progress: Progress = quietly) -> Report:
+    """The report with reproducers, which are written into the job's folder."""
+    shutil.rmtree(job.folder / "repro", ignore_errors=True)
+    report = replace(report, findings=tuple(replace(finding, reproducer=None) for finding in report.findings))
+    try:
+        with_scripts: Report = in_worker("opdrift.worker.remedies:reduce", job, progress, report)
+    except client.WorkerFailed as failure:
+        return _noted(report, f"No reproducer. {failure}")
+    return with_scripts
+
+
+def fixed(job: Job, report: Report, progress: Progress = quietly) -> Report:
+    """The report with the best fix that was found. Its recipe is written into the job's folder."""
+    try:
+        fix: Fix = in_worker("opdrift.worker.remedies:mend", job, progress, report)
+    except client.WorkerFailed as failure:
+        return _noted(report, f"No fix could be looked for. {failure}")
+    (job.folder / RECIPE).unlink(missing_ok=True)
+    if fix.recipe is not None:
+        (job.folder / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(fix.recipe)) + b"\n")
+    return replace(report, fix=fix)
+
+
+def _noted(report: Report, note: str) -> Report:
+    return replace(report, notes=(*report.notes, note))
+
+
+def in_worker(function: str, job: Job, progress: Progress = quietly, report: Report | None = None) -> Any:
+    """Call the function on the job or, if there is a report, on the pair of both."""
     environment = backends.find(job.recipe.target).environment()
+    task = job if report is None else (job, replace(report))  # the copy holds no open bundle
     return client.call(
-        function, job, log=job.folder / LOG, environment=environment, timeout=job.timeout, progress=progress
+        function, task, log=job.folder / LOG, environment=environment, timeout=job.timeout, progress=progress
     )
 
 

@@ -7,10 +7,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from opdrift.backends.protocol import Backend
+from opdrift import overrides
+from opdrift.backends.protocol import Backend, backend_for
 from opdrift.errors import one_line
-from opdrift.graph.ir import mapped
+from opdrift.graph import extract
+from opdrift.graph.ir import Graph, mapped
 from opdrift.inputs.samples import Sample
+from opdrift.recipe import Recipe
 from opdrift.recording.data import Recording
 from opdrift.recording.recorder import Recorder
 from opdrift.recording.snapshot import bounds
@@ -24,7 +27,7 @@ def lower(
     with torch.no_grad(), Recorder([backend.watch]) as recorder:
         recorder.adopt(program)
         if (quantizer := backend.quantizer()) is not None:
-            program = _quantized(program, quantizer, calibration, progress)
+            program = _quantized(program, backend, quantizer, calibration, progress)
             recorder.adopt(program)
         progress("backend", "lowering")
         manager = backend.lower(program)
@@ -39,8 +42,20 @@ def lower(
     return recording
 
 
+def lower_again(graph: Graph, sample: Sample, recipe: Recipe) -> tuple[Recording, Backend]:
+    """Lower a graph from the start, calibrated on the one sample."""
+    backend = backend_for(recipe)
+    with torch.no_grad():
+        program = torch.export.export(extract.to_module(graph), mapped(sample, _copied))
+    return lower(program, backend, [sample]), backend
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
 def _quantized(
-    program: ExportedProgram, quantizer: Any, calibration: Iterable[Sample], progress: Progress
+    program: ExportedProgram, backend: Backend, quantizer: Any, calibration: Iterable[Sample], progress: Progress
 ) -> ExportedProgram:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -48,6 +63,7 @@ def _quantized(
     module = program.module(check_guards=False)
     buffers = dict(module.named_buffers())
     prepared = prepare_pt2e(module, quantizer)
+    overrides.apply(prepared, backend)
     reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
     for index, sample in enumerate(calibration):
         progress("quantize", f"calibrating on sample {index + 1}")
@@ -61,7 +77,7 @@ def _quantized(
 
 def arguments(program: ExportedProgram, sample: Sample) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A copy of the sample, nested as the model takes it."""
-    copies = mapped(list(sample), lambda value: value.clone() if isinstance(value, torch.Tensor) else value)
+    copies = mapped(list(sample), _copied)
     args, kwargs = pytree.tree_unflatten(copies, program.call_spec.in_spec)
     return args, kwargs
 

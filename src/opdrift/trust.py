@@ -1,4 +1,4 @@
-"""Tells files that this user's opdrift wrote from ones made elsewhere. Loading a program unpickles, and so runs code."""
+"""Tells files that this user's opdrift wrote from ones made elsewhere: loading a program can run code."""
 
 import hashlib
 import hmac

@@ -30,6 +30,10 @@ def find(name: str) -> Target:
     return targets()[name]
 
 
+def halves_model(recipe: Recipe) -> bool:
+    return recipe.precision == "fp16" and find(recipe.target).halves_model
+
+
 def recipe_for(name: str, precision: str | None = None, options: Mapping[str, str] | None = None) -> Recipe:
     """A recipe that this machine can run, with the target's defaults filled in."""
     target = find(name)

@@ -56,6 +56,8 @@ class Script:
     """Statements that lower `program`, run it on the tuple `inputs`, and bind the list `outputs`."""
     keep_off: str
     """Statements, with their imports, after which `partitioner` takes no node for which `off_backend(node)` holds."""
+    keep_float: str = ""
+    """Statements after which `quantizer` does not rewrite the nodes named in `floats`, if it rewrites any."""
     setup: str = ""
     """What must run before torch is imported. `os` and `sys` are there."""
 

@@ -34,20 +34,29 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_tolerances(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    parser.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
+    parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
+    parser.add_argument("--fix", action="store_true", help="search for a recipe that removes the findings")
+    options.add_budget(parser)
     options.add_timeout(parser)
     parser.add_argument("--json", action="store_true", help="print report.json; for several models, a list of them")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    recipe = options.recipe(arguments)
     job = checking.Job(
         Path(),
-        options.recipe(arguments),
+        recipe,
         inputs=arguments.inputs and checking.require_data(arguments.inputs),
-        calibration=arguments.calibration,
+        calibration=Path(recipe.calibration) if recipe.calibration else None,
         tolerances=options.tolerances(arguments),
         verify=arguments.verify,
         keep_tensors=arguments.keep_tensors,
         timeout=arguments.timeout,
+        repeat=arguments.repeat,
+        reduce=arguments.reduce,
+        fix=arguments.fix,
+        budget=arguments.budget,
     )
     several = len(arguments.models) > 1
     statuses: list[int] = []

@@ -1,14 +1,18 @@
 """Flags and behaviour that several commands share."""
 
 import argparse
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from opdrift import backends, checking
 from opdrift.backends.target import Option
+from opdrift.errors import BadInput
 from opdrift.recipe import Recipe, Tolerances
 from opdrift.render import terminal
 from opdrift.worker.client import DEFAULT_TIMEOUT
@@ -34,7 +38,8 @@ def _target_options() -> dict[str, Option]:
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", required=True, metavar="T", help="the backend; `opdrift targets` lists them")
+    parser.add_argument("--target", metavar="T", help="the backend; `opdrift targets` lists them")
+    add_recipe_file(parser)
     parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8, ...; each target has a default")
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="data to calibrate on (default: the samples)")
     for name, option in _target_options().items():
@@ -43,8 +48,49 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
 
 def recipe(arguments: argparse.Namespace) -> Recipe:
     given = {name: value for name in _target_options() if (value := getattr(arguments, f"option_{name}")) is not None}
-    chosen = backends.recipe_for(arguments.target, arguments.precision, given)
-    return replace(chosen, calibration=arguments.calibration and str(checking.require_data(arguments.calibration)))
+    if arguments.recipe is None and arguments.target is None:
+        raise BadInput("No target is given. Add --target (`opdrift targets` lists them) or --recipe.")
+    base = _read_recipe(arguments.recipe) if arguments.recipe else Recipe(arguments.target, "")
+    target = arguments.target or base.target
+    inherited = base.options if target == base.target else {}
+    chosen = backends.recipe_for(target, arguments.precision or base.precision or None, inherited | given)
+    data = arguments.calibration or (base.calibration and arguments.recipe.parent / base.calibration)
+    calibration = str(checking.require_data(data).resolve()) if data else None
+    return replace(base, target=target, precision=chosen.precision, options=chosen.options, calibration=calibration)
+
+
+def add_recipe_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--recipe", type=Path, metavar="FILE", help="a recipe.json from `opdrift fix`; flags win over it"
+    )
+
+
+def _read_recipe(path: Path) -> Recipe:
+    try:
+        # json.loads also takes the encodings and byte-order marks that editors save.
+        fields = json.loads(path.read_bytes())
+        recipe = msgspec.convert(fields, Recipe)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise BadInput(f"{path}: cannot be read as a recipe ({error}). `opdrift fix` writes one.") from None
+    for unknown in sorted(fields.keys() - vars(recipe).keys()):
+        raise BadInput(f"{path}: a recipe has no field {unknown!r}. Its fields are {', '.join(vars(recipe))}.")
+    return recipe
+
+
+def count(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is too few; give 1 or more")
+    return value
+
+
+def add_budget(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--budget",
+        type=amount,
+        default=checking.DEFAULT_BUDGET,
+        metavar="SECONDS",
+        help="how long a search may take before it returns its best (default: %(default)g)",
+    )
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:

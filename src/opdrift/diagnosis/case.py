@@ -28,6 +28,7 @@ class Case:
     lower_again: LowerAgain | None = None
     """None where no further experiment can be run."""
     progress: Progress = quietly
+    repeat: int = 1
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ class Fault:
     faulty_pass: str | None = None
     source: tuple[Source, ...] = ()
     """Lines to blame that have no operator in the graph."""
+    group: tuple[str, ...] = ()
+    output: Mismatch | None = None
+    """The harmed part of the output, where `mismatch` is a tensor before it."""
 
     def finding(self, method: str, sites: Mapping[str, Site], tensors: str | None) -> Finding:
         blamed = [sites[name] for name in self.ids if name in sites]
@@ -86,4 +90,5 @@ class Fault:
             tensors=tensors,
             quantization_range=grid.range if grid else None,
             faulty_pass=self.faulty_pass,
+            group=self.group,
         )

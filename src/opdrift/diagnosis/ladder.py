@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opdrift.diagnosis import blame, coverage, metrics, narrowing
+from opdrift.diagnosis import blame, causes, coverage, metrics, narrowing
 from opdrift.diagnosis.backend_stage import BackendStage
 from opdrift.diagnosis.case import Case, Fault
 from opdrift.diagnosis.evidence import Evidence
@@ -15,6 +15,7 @@ from opdrift.diagnosis.export_stage import ExportResult
 from opdrift.diagnosis.prepare_stage import PrepareStage
 from opdrift.diagnosis.quality import Quality
 from opdrift.diagnosis.quantize_stage import QuantizeStage
+from opdrift.diagnosis.repetition import unstable
 from opdrift.diagnosis.trace import Trace, Tracer
 from opdrift.diagnosis.watching import Watching
 from opdrift.graph.interpreter import Interpreter, Values
@@ -25,6 +26,7 @@ from opdrift.report import STAGES, Finding, Report, Stage
 
 # Each costs two more lowerings, so only the worst faults are narrowed.
 _MOST_NARROWED = 5
+_MOST_EXPLAINED = 20
 # Up to this many watched elements, a second, plain run is cheap.
 _SMALL_TRACE = 200_000
 
@@ -35,6 +37,7 @@ class Ladder:
         recording = case.recording
         self.quality, self.watching = Quality(), Watching()
         self.samples = 0
+        self._unstable: list[Fault] = []
         self._tracer = Tracer(recording, case.backend)
         self._plain = Tracer(recording, case.backend, watched=False)
         self._prepare = PrepareStage(case) if recording.prepared else None
@@ -51,7 +54,15 @@ class Ladder:
 
     def faults(self) -> list[Fault]:
         stages = (self._prepare, self.quantize, self.backend, self._runtime)
-        return blame.distinct(fault for stage in stages if stage for fault in stage.faults())
+        found = [fault for stage in stages if stage for fault in stage.faults()]
+        # What is off in a result that changes from run to run says nothing more.
+        changing = {name for fault in self._unstable for name in fault.ids}
+        return blame.distinct([*self._unstable, *(fault for fault in found if changing.isdisjoint(fault.ids))])
+
+    def explained(self, fault: Fault) -> Fault:
+        stage = {"prepare": self._prepare, "backend": self.backend}.get(fault.stage)
+        self.case.progress(fault.stage, "testing hypotheses")
+        return causes.explained(fault, stage.replay.judge) if stage else fault
 
     def verify(self, index: int) -> None:
         """Compare a plain run of one sample with the watched run."""
@@ -81,9 +92,23 @@ class Ladder:
             outputs["runtime"] = final = self._runtime.add(index, sample, trace)
         elif self.case.verify or (index == 0 and sum(r.raw.numel() for r in trace.readings.values()) <= _SMALL_TRACE):
             self._verify(sample, trace)
+        self._repeat(index, sample, trace)
         self.quality.add(index, pytorch, outputs)
         if self._evidence:
             self._keep(self._evidence, index, sample, {"pytorch": pytorch, "target": final}, values, trace)
+
+    def _repeat(self, index: int, sample: Sample, trace: Trace) -> None:
+        recording = self.case.recording
+        on_runtime = self._runtime.observe(sample) if self._runtime and self.case.repeat > 1 else {}
+        for run in range(1, self.case.repeat):
+            self.case.progress("backend", f"running sample {index + 1} again ({run + 1} of {self.case.repeat})")
+            again = self._tracer.trace(sample).observed
+            found = unstable(recording, "backend", recording.reference, index, trace.observed, again)
+            if self._runtime and not found:
+                found = unstable(
+                    recording, "runtime", recording.lowered, index, on_runtime, self._runtime.observe(sample)
+                )
+            self._unstable = blame.distinct([*self._unstable, *found])
 
     def _verify(self, sample: Sample, trace: Trace) -> None:
         self.case.progress("backend", "running once more without watching")
@@ -120,6 +145,7 @@ def climb(report: Report, case: Case, export: ExportResult, evidence: Evidence) 
     faults = ladder.faults()
     local = [fault for fault in faults if fault.stage in ("prepare", "backend")][:_MOST_NARROWED]
     faults = blame.distinct(narrowing.narrowed(case, f) if any(f is g for g in local) else f for f in faults)
+    faults = [ladder.explained(fault) for fault in faults[:_MOST_EXPLAINED]] + faults[_MOST_EXPLAINED:]
     faults = [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated(case.tolerances.min_sqnr)]
     if ladder.watching.state == "not-checked" and (seen := [f for f in faults if f.stage == "backend"]):
         ladder.verify(seen[0].sample or 0)

@@ -20,7 +20,7 @@ _HARMLESS_DB = 60.0
 class PrepareStage:
     def __init__(self, case: Case) -> None:
         self._recording = case.recording
-        self._replay = Replay(Judge(case.recording.exported, Arithmetic(), case.tolerances))
+        self.replay = Replay(Judge(case.recording.exported, Arithmetic(), case.tolerances))
 
     def add(self, index: int, sample: Sample, before: list[Any], prepared: Values) -> None:
         exported, graph = self._recording.exported, self._recording.prepared
@@ -35,7 +35,7 @@ class PrepareStage:
             for name, value in held.items()
             if isinstance(value, torch.Tensor) and (spec := exported.nodes[name].spec) and spec.admits(value.shape)
         }
-        self._replay.add(index, sample, observed)
+        self.replay.add(index, sample, observed)
 
     def faults(self) -> list[Fault]:
-        return blame.faults_of(self._replay, "prepare", self._recording)
+        return blame.faults_of(self.replay, "prepare", self._recording)

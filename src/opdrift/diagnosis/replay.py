@@ -35,7 +35,7 @@ class Outcome:
 class Replay:
     def __init__(self, judge: Judge) -> None:
         self.graph: Graph = judge.graph
-        self._judge = judge
+        self.judge = judge
         self._outcomes: dict[Segment, Outcome] = {}
         self.misread: set[str] = set()
         """Values whose tensors turned out to hold something else. They are left out from then on."""
@@ -46,7 +46,7 @@ class Replay:
         return sorted(valid, key=lambda outcome: self.graph.position[outcome.segment.end])
 
     def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
-        run = _Run(self._judge, sample, observed)
+        run = _Run(self.judge, sample, observed)
         seen = {name for name in observed if name not in self.misread}
         for name in sorted(seen, key=self.graph.position.__getitem__):
             if name in seen and run.fails(name, seen) and (misread := run.misread(name, seen)):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from opdrift.backends.protocol import Arithmetic
-from opdrift.diagnosis import blame, metrics
-from opdrift.diagnosis.case import Case, Fault
+from opdrift.diagnosis import aliasing, blame, causes, metrics
+from opdrift.diagnosis.case import Case, Fault, Mismatch
 from opdrift.diagnosis.replay import Replay
 from opdrift.diagnosis.tolerance import Judge
 from opdrift.diagnosis.trace import Trace, Tracer
@@ -16,6 +16,9 @@ from opdrift.graph.ir import DELEGATE, GETITEM, INPUT
 from opdrift.inputs.samples import Sample
 from opdrift.recording import pte
 from opdrift.report import MAX_SQNR
+
+_ROUNDING_DB = 80.0
+_CLEAR_GAIN_DB = 20.0
 
 
 class RuntimeStage:
@@ -31,6 +34,7 @@ class RuntimeStage:
             if name in graph.varying and graph.nodes[name].spec is not None
         }
         self._methods: dict[bool, pte.Method] = {}
+        self._faults: list[Fault] = []
 
     def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
         """Run the .pte, and return its outputs."""
@@ -39,18 +43,53 @@ class RuntimeStage:
         outputs = results[len(results) - count :]  # mutated inputs come first
         if metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR:
             self._watching.saw(MAX_SQNR)
+        elif fault := self._aliasing(index, sample, trace, outputs):
+            self._faults.append(fault)
         elif self._exposed:
-            observed = dict(zip(self._exposed, self._run(sample, exposed=True)[len(results) :], strict=True))
+            observed = self.observe(sample)
             self._replay.add(index, sample, observed)
             self._compare_delegates(trace, observed)
+        if index == 0 and self._exposed and self._graph.updates:
+            self._faults += self._not_carried(sample)
         return outputs
 
-    def faults(self) -> list[Fault]:
-        return [self._described(fault) for fault in blame.faults_of(self._replay, "runtime", self._recording)]
+    def observe(self, sample: Sample, fresh: bool = True) -> dict[str, torch.Tensor]:
+        """The lowered graph's values, as the runtime has them."""
+        return dict(zip(reversed(self._exposed), reversed(self._run(sample, True, fresh)), strict=False))
 
-    def _run(self, sample: Sample, exposed: bool) -> list[Any]:
+    def faults(self) -> list[Fault]:
+        replayed = blame.faults_of(self._replay, "runtime", self._recording)
+        return blame.distinct([*self._faults, *map(self._described, replayed)])
+
+    def _aliasing(self, index: int, sample: Sample, trace: Trace, outputs: list[Any]) -> Fault | None:
+        planned = metrics.worst_sqnr(trace.outputs, outputs)
+        if planned >= _ROUNDING_DB:
+            return None
+        unshared = pte.Method(pte.without_reuse(self._pte, self._recording.method), self._recording.method)
+        apart = metrics.worst_sqnr(trace.outputs, unshared([_dense(value) for value in sample])[-len(outputs) :])
+        if apart < max(planned, 0) + _CLEAR_GAIN_DB:
+            return None
+        expected, actual = min(zip(trace.outputs, outputs, strict=True), key=lambda pair: metrics.sqnr(*pair))
+        return aliasing.overlap_fault(self._recording, index, Mismatch(expected, actual), apart)
+
+    def _not_carried(self, sample: Sample) -> list[Fault]:
+        """Call twice: the second call must start from what the first left."""
+        first, second = self.observe(sample), self.observe(sample, fresh=False)
+        faults = []
+        for name, update in self._graph.updates.items():
+            if name in second and update in first and metrics.sqnr(first[update], second[name]) < _ROUNDING_DB:
+                ids = blame.to_blame(self._recording, self._reader_origin(name))[:1]
+                summary = f"Reads the buffer {name.removeprefix('b_')}, which does not carry over to the next call."
+                mismatch, deviation = (
+                    Mismatch(first[update], second[name]),
+                    metrics.distance(first[update], second[name]),
+                )
+                faults.append(Fault("runtime", ids, summary, deviation, 0, mismatch, "state"))
+        return faults
+
+    def _run(self, sample: Sample, exposed: bool, fresh: bool = True) -> list[Any]:
         # State lives in the loaded method, so a fresh one needs a new load.
-        if exposed not in self._methods or self._graph.state:
+        if exposed not in self._methods or (fresh and self._graph.state):
             program = pte.exposing(self._pte, self._recording.method, self._exposed) if exposed else self._pte
             self._methods[exposed] = pte.Method(program, self._recording.method)
         return self._methods[exposed]([_dense(value) for value in sample])
@@ -67,7 +106,8 @@ class RuntimeStage:
         assert fault.mismatch is not None and fault.mismatch.segment is not None
         node = self._graph.nodes[fault.mismatch.segment.end]
         if node.is_call:
-            return replace(fault, evidence=("The runtime's own CPU kernel computes this, outside any delegate.",))
+            where = "The runtime's own CPU kernel computes this, outside any delegate."
+            return causes.explained(replace(fault, evidence=(where,)), self._replay.judge)
         ids = blame.to_blame(self._recording, self._reader_origin(node.name))[:1]
         if node.target == INPUT:
             summary = f"The runtime reads the input {node.name} in another memory order than the sample has."

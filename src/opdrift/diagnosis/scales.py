@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from opdrift.diagnosis import blame, metrics
 from opdrift.diagnosis.case import Case, Fault, Mismatch
 from opdrift.diagnosis.parts import Part
-from opdrift.diagnosis.simulation import Effect, Simulation, quantized
+from opdrift.diagnosis.simulation import Effect, Simulation, quantized, refitted
 from opdrift.graph.interpreter import Interpreter
 from opdrift.graph.ir import OBSERVER, Graph, Node
 from opdrift.graph.quantization import Grid
@@ -21,6 +21,7 @@ _FEW = 8
 _CLEAR_GAIN_DB = 6.0
 # A tensor is squeezed when it uses less than this share of the range that it has to share.
 _SQUEEZED = 0.25
+PINNED = "Its annotation fixes the range"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class ScaleSearch:
 
     def faults(self) -> list[Fault]:
         harm, culprits = self._harm, self._culprits()
-        deviation = metrics.distance(harm.expected[harm.part.mask], harm.actual[harm.part.mask])
+        part = Mismatch(harm.expected[harm.part.mask], harm.actual[harm.part.mask])
+        deviation = metrics.distance(part.expected, part.actual)
         loss = f"{self._subject()} keeps {deviation.sqnr_db:.1f} dB after quantization"
         if not culprits:
             summary = f"{loss}, and no one scale is to blame. Start with the noisiest tensors, or use more bits."
@@ -67,8 +69,31 @@ class ScaleSearch:
             alone = f"Quantizing nothing but this scale's tensors leaves {self._quality([group]):.1f} dB."
             mismatch = self._mismatch(group, victim)
             fault = Fault("quantize", ids[:1], summary, deviation, harm.index, mismatch, cause, (evidence, alone))
-            faults.setdefault("".join(ids[:1]), fault)
-        return list(faults.values())
+            known = faults.get("".join(ids[:1]), replace(fault, output=part))
+            faults["".join(ids[:1])] = replace(known, group=tuple(dict.fromkeys(known.group + self._touching(group))))
+        return self._miscalibrated(list(faults.values())) or list(faults.values())
+
+    def _miscalibrated(self, faults: list[Fault]) -> list[Fault]:
+        """One fault in place of all, if ranges taken from the sample itself restore the output."""
+        if self._case.backend.recipe.calibration is None:
+            return []
+        groups = list(self._groups)
+        for index, members in self._members.items():
+            group, varying = groups[index], not self._graph.varying.isdisjoint(member.name for member in members)
+            if group and varying and group.pinned_by is None:
+                groups[index] = refitted(group, [self._values[member.name] for member in members])
+        simulation = Simulation(self._graph, groups, self._members)
+        quality = self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
+        if quality < max(self._limit, self._harm.sqnr(self._harm.actual) + _CLEAR_GAIN_DB):
+            return []
+        proof = f"With all ranges taken from this sample it keeps {quality:.1f} dB: the calibration data is unlike it."
+        return [replace(faults[0], cause="calibration", evidence=(faults[0].evidence[0], proof))]
+
+    def _touching(self, group: int) -> tuple[str, ...]:
+        """The operators that write or read a tensor of the group."""
+        members = [node for node in self._graph.calls if node.target == OBSERVER and node.args[1] == group]
+        names = (name for m in members for name in (*m.reads, *(reader.name for reader in self._graph.readers[m.name])))
+        return tuple(blame.origins(self._graph, names))
 
     def _quality(self, active: Collection[int], effect: Effect = "both") -> float:
         self._case.progress("quantize", "trying scale groups")
@@ -114,19 +139,25 @@ class ScaleSearch:
         victim = min(varying, key=lambda n: metrics.sqnr(self._values[n.name], quantized(self._values[n.name], group)))
         spread = "{:.4g} to {:.4g}".format(*self._extent(victim))
         if group.pinned_by is not None:
-            summary = f"Its annotation fixes the range at {span}, for values from {spread}."
+            summary = f"{PINNED} at {span}, for values from {spread}."
             return self._graph.nodes[group.pinned_by], victim, summary
         if cause == "clipping":
             return victim, victim, f"Calibration gave a range of {span} to values from {spread}."
         width = grid.range[1] - grid.range[0]
+        wide = [member for member in members if self._width(member) >= _SQUEEZED * width]
+        # A maximum, say, is narrow and shares its input's scale, but nothing was joined there.
+        from_wide = [m for m in varying if not set(self._graph.ancestors([m.name])).isdisjoint(wide)]
         for node in self._graph.calls:
             read = [member for member in members if member.name in node.reads]
-            squeezed = [member for member in read if member in varying and self._width(member) < _SQUEEZED * width]
-            if squeezed and any(self._width(member) >= _SQUEEZED * width for member in read):
+            squeezed = [member for member in read if member in varying and member not in wide + from_wide]
+            if squeezed and any(member in wide for member in read):
                 spread = "{:.4g} to {:.4g}".format(*self._extent(squeezed[0]))
                 return node, squeezed[0], f"Puts values from {spread} on one scale with a range of {span}."
         first = next((node for node in varying if self._width(node) >= _SQUEEZED * width), varying[0])
         summary = f"Its range of {span} makes steps of {grid.scale:.3g}, too coarse for the values that matter."
+        sizes = self._values[first.name].abs()
+        if 0 < (far := float((sizes > width / 100).double().mean())) < 0.9:
+            summary += f" Only {100 * far:.3g}% of its values lie beyond {width / 100:.3g}: outliers, or a mask."
         return self._widener(first, blamed), first, summary
 
     def _widener(self, member: Node, blamed: dict[int, Node]) -> Node:

@@ -1,6 +1,7 @@
 """Runs the prepared graph with only some of its scale groups quantized."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -19,8 +20,17 @@ def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both") 
     if effect != "clipping":
         steps = steps.round()
     if effect != "rounding":
-        steps = steps.clamp(group.low - zero_point, group.high - zero_point)
+        # What lies less than a step outside the range is lost to the coarse steps, not to the range's end.
+        margin = effect == "clipping"
+        steps = steps.clamp(group.low - zero_point - int(margin), group.high - zero_point + int(margin))
     return (steps * scale).to(tensor.dtype)
+
+
+def refitted(group: ScaleGroup, tensors: Sequence[torch.Tensor]) -> ScaleGroup:
+    """The group with the range that these tensors span."""
+    low, high = min(0.0, *(float(t.min()) for t in tensors)), max(0.0, *(float(t.max()) for t in tensors))
+    scale = (high - low) / (group.high - group.low) or 1.0
+    return replace(group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None)
 
 
 class Simulation(Interpreter):

@@ -55,27 +55,21 @@ class Judge:
 
     def judge(self, segment: Segment, inputs: Mapping[str, Any], actual: torch.Tensor) -> Judgement | None:
         """None for a segment whose result is random or undefined."""
-        nodes = [node for name in segment.nodes if (node := self.graph.nodes[name]).target != CONSTANT]
+        nodes = self._calls(segment)
         if nodes and "empty" in nodes[-1].target:
             return None
         expected, grid = self.expected(segment, inputs), grid_after(self.graph, segment.end)
         if expected.shape != actual.shape or expected.is_complex():
             return None
         unit, size = metrics.unit_of(expected, grid)
-        roundoff, floor = self._roundoff(segment, nodes)
-        if grid:
-            allowed = size * (self._steps(nodes, grid) + 0.5)
-        elif unit == "relative":
-            allowed = size * roundoff + floor
-        else:
-            allowed = size * 0
+        allowed = self.allowance(segment, expected)
         actual = torch.where(_undefined(expected, inputs), expected.to(actual.dtype), actual)
         error = metrics.difference(expected, actual)
         overridden = (self._tolerances.max_lsb if grid else self._tolerances.rtol) is not None
         if (error > allowed).any() and not overridden:
             if metrics.difference(expected, self.expected(segment, inputs)).any():
                 return None
-            allowed = allowed + self._envelope(segment, nodes, inputs, expected, roundoff)
+            allowed = allowed + self._envelope(segment, nodes, inputs, expected, self._roundoff(segment))
         beyond = error > allowed
         failed = bool(beyond.any())
         error, allowed = (error / size).flatten(), (allowed / size).flatten()
@@ -91,22 +85,37 @@ class Judge:
         )
         return Judgement(deviation, failed, expected, grid)
 
-    def _steps(self, nodes: list[Node], grid: Grid) -> float:
-        if self._tolerances.max_lsb is not None:
-            return self._tolerances.max_lsb
-        kinds = {operators.kind(node.target) for node in nodes if not is_conversion(node.target)} or {"move"}
-        return max(self._arithmetic.steps.get((grid.bits, kind), self._arithmetic.default_steps) for kind in kinds)
+    def allowance(self, segment: Segment, expected: torch.Tensor) -> torch.Tensor:
+        """The error at each element that rounding the result explains."""
+        grid = grid_after(self.graph, segment.end)
+        unit, size = metrics.unit_of(expected, grid)
+        if grid:
+            return size * (self._steps(segment, grid) + 0.5)
+        # Below `tiny`, backends flush to zero.
+        return size * self._roundoff(segment) + self.narrowest(segment).tiny if unit == "relative" else size * 0
 
-    def _roundoff(self, segment: Segment, nodes: list[Node]) -> tuple[float, float]:
-        """The relative error that the segment's narrowest float explains, and the size below which it flushes."""
+    def narrowest(self, segment: Segment) -> torch.finfo:
         specs = [self.graph.nodes[name].spec for name in (*segment.inputs, *segment.nodes)]
         dtypes = [spec.dtype for spec in specs if spec and spec.dtype.is_floating_point]
-        narrowest = max(map(torch.finfo, [*dtypes, self._arithmetic.floats or torch.float32]), key=lambda i: i.eps)
+        return max(map(torch.finfo, [*dtypes, self._arithmetic.floats or torch.float32]), key=lambda info: info.eps)
+
+    def _calls(self, segment: Segment) -> list[Node]:
+        return [node for name in segment.nodes if (node := self.graph.nodes[name]).target != CONSTANT]
+
+    def _steps(self, segment: Segment, grid: Grid) -> float:
+        if self._tolerances.max_lsb is not None:
+            return self._tolerances.max_lsb
+        kinds = {operators.kind(n.target) for n in self._calls(segment) if not is_conversion(n.target)} or {"move"}
+        return max(self._arithmetic.steps.get((grid.bits, kind), self._arithmetic.default_steps) for kind in kinds)
+
+    def _roundoff(self, segment: Segment) -> float:
+        """The relative error that the segment's narrowest float explains."""
         if self._tolerances.rtol is not None:
-            return self._tolerances.rtol, narrowest.tiny
-        terms = max((operators.terms(node, self.graph) for node in nodes), default=1)
+            return self._tolerances.rtol
+        narrowest = self.narrowest(segment)
+        terms = max((operators.terms(node, self.graph) for node in self._calls(segment)), default=1)
         slack = _SLACK_FLOAT32 if narrowest.bits >= 32 else _SLACK_NARROW
-        return narrowest.eps / 2 * (slack + 2 * math.sqrt(terms)), narrowest.tiny
+        return narrowest.eps / 2 * (slack + 2 * math.sqrt(terms))
 
     def _envelope(
         self, segment: Segment, nodes: list[Node], inputs: Mapping[str, Any], expected: torch.Tensor, roundoff: float

@@ -55,11 +55,14 @@ class Interpreter:
             return function(*args, **kwargs)
         if not is_conversion(node.target):
             try:
-                return function(*_cast(args, self.wide), **_cast(kwargs, self.wide))
+                return function(*self.widened(args), **self.widened(kwargs))
             except (RuntimeError, AssertionError):
                 pass  # the operator has no kernel for the wide dtype
         narrow = next((s.dtype for n in node.reads if (s := self.graph.nodes[n].spec) and _is_float(s.dtype)), None)
         return function(*(args if narrow is None else (_cast(args[0], narrow), *args[1:])), **kwargs)
+
+    def widened(self, argument: Any) -> Any:
+        return argument if self.wide is None else _cast(argument, self.wide)
 
     def keep(self, node: Node, value: Any) -> Any:
         """What later nodes see of a result."""

@@ -76,6 +76,8 @@ class Graph:
     """The constants that a call changes: mutable buffers, here at their initial values."""
     aliased: bool = False
     """Whether some in-place operator's effect is read through another node than its own."""
+    updates: Mapping[str, str] = field(default_factory=dict)
+    """For each buffer in `state`, where known, the value that the next call starts from."""
     bare_output: bool = False
     """Whether the graph returns its one output as it is, not in a tuple: a loop's condition does."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,18 @@ from opdrift.recording.data import Emitted, Partition
 _ALIGNMENT = 64
 # Some backends' kernels read a little past the end of a tensor.
 _SLACK_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Span:
+    """The bytes that a tensor is planned in."""
+
+    area: int
+    start: int
+    end: int
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.area == other.area and self.start < other.end and other.start < self.end
 
 
 class Method:
@@ -42,13 +54,14 @@ class _Arena:
         self._id = len(plan.non_const_buffer_sizes)
         plan.non_const_buffer_sizes.append(_ALIGNMENT)
 
+    def place(self, tensor: Any) -> Any:
+        offset = self._plan.non_const_buffer_sizes[self._id]
+        self._plan.non_const_buffer_sizes[self._id] += -(-(_bytes(tensor) + _SLACK_BYTES) // _ALIGNMENT) * _ALIGNMENT
+        return schema.AllocationDetails(self._id, offset & 0xFFFFFFFF, offset >> 32)
+
     def add(self, tensor: Any) -> int:
         """Add a value like the given schema tensor, and return its index."""
-        offset = self._plan.non_const_buffer_sizes[self._id]
-        size = math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize + _SLACK_BYTES
-        self._plan.non_const_buffer_sizes[self._id] += -(-size // _ALIGNMENT) * _ALIGNMENT
-        place = schema.AllocationDetails(self._id, offset & 0xFFFFFFFF, offset >> 32)
-        fresh = replace(tensor, data_buffer_idx=0, allocation_info=place, extra_tensor_info=None)
+        fresh = replace(tensor, data_buffer_idx=0, allocation_info=self.place(tensor), extra_tensor_info=None)
         self._plan.values.append(schema.EValue(fresh))
         return len(self._plan.values) - 1
 
@@ -80,7 +93,7 @@ def of_partition(partition: Partition, blob: bytes | None = None, more_outputs: 
 def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
     """The same program and memory plan, with a copy of each value, taken when it is ready, after the outputs."""
     file = deserialize_pte_binary(pte)
-    plan = next(plan for plan in file.program.execution_plan if plan.name == method)
+    plan = _plan(file, method)
     plan.operators.append(schema.Operator("aten::alias_copy", "out"))
     arena, chain = _Arena(plan), plan.chains[0]
     before: list[list[Any]] = [[] for _ in range(len(chain.instructions) + 1)]
@@ -99,6 +112,35 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
             jump.destination_instruction = moved_to[jump.destination_instruction]
     chain.instructions = instructions
     return _serialized(file)
+
+
+def without_reuse(pte: bytes, method: str) -> bytes:
+    """The same program, in which every planned tensor has memory of its own."""
+    file = deserialize_pte_binary(pte)
+    plan = _plan(file, method)
+    arena = _Arena(plan)
+    for value in plan.values:
+        if getattr(value.val, "allocation_info", None) is not None:
+            value.val.allocation_info = arena.place(value.val)
+    return _serialized(file)
+
+
+def memory_spans(pte: bytes, method: str, values: Mapping[str, Emitted]) -> dict[str, Span]:
+    plan = _plan(deserialize_pte_binary(pte), method)
+    tensors = {name: plan.values[value.value_index].val for name, value in values.items()}
+    return {
+        name: Span(place.memory_id, place.memory_offset, place.memory_offset + _bytes(tensor))
+        for name, tensor in tensors.items()
+        if (place := tensor.allocation_info) is not None
+    }
+
+
+def _plan(file: Any, method: str) -> Any:
+    return next(plan for plan in file.program.execution_plan if plan.name == method)
+
+
+def _bytes(tensor: Any) -> int:
+    return int(math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize)
 
 
 def _serialized(file: Any) -> bytes:

@@ -92,10 +92,13 @@ class Recorder:
         notes = tuple(dict.fromkeys(self._notes))
         return [replace(p.recording, notes=notes) for p in self._programs.values() if p.recording is not None]
 
-    def adopt(self, program: ExportedProgram) -> None:
+    def adopt(self, program: ExportedProgram) -> tuple[Graph, dict[str, Site]]:
         """Take note of an ATen program. Only one that was not exported under this recorder needs it."""
-        if any(known.source is program for known in self._programs.values()):
-            return
+        known = next((known for known in self._programs.values() if known.source is program), None)
+        known = known or self._register(program)
+        return known.graph, known.model.sites
+
+    def _register(self, program: ExportedProgram) -> _Program:
         parent = self._parent(program.graph)
         found: dict[str, Site] = {}
         if parent is None:
@@ -107,6 +110,7 @@ class Recorder:
         number = uuid.uuid4().hex[:8]
         graph = labelling.label(program, number)
         self._programs[number] = _Program(program, graph, parent.model if parent else _Model(found, graph))
+        return self._programs[number]
 
     def note(self, text: str) -> None:
         self._notes.append(text)

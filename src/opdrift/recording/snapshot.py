@@ -56,11 +56,11 @@ def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> 
     stored = {**program.constants, **program.state_dict}
     lifted = {s.arg.name: s.target for s in signature.input_specs if s.kind != InputKind.USER_INPUT and s.target}
     graph = of_module(program.graph_module, numbering, {name: stored.get(target) for name, target in lifted.items()})
-    mutated = {s.target for s in signature.output_specs if s.kind == OutputKind.BUFFER_MUTATION}
+    mutated = {s.target: s.arg.name for s in signature.output_specs if s.kind == OutputKind.BUFFER_MUTATION}
     kinds = [s.kind for s in signature.output_specs]
     outputs = tuple(out for out, kind in zip(graph.outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
-    state = [*graph.state, *(name for name, target in lifted.items() if target in mutated)]
-    return _with_state(replace(graph, outputs=outputs), state)
+    updates = {name: mutated[target] for name, target in lifted.items() if target in mutated}
+    return _with_state(replace(graph, outputs=outputs, updates=updates), [*graph.state, *updates])
 
 
 def of_module(

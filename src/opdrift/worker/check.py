@@ -4,23 +4,21 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
 
-from opdrift import backends, lowering
+from opdrift import backends, lowering, trust
 from opdrift.backends.protocol import Backend, backend_for
-from opdrift.checking import Job, blank_report
+from opdrift.checking import PROGRAM, Job, blank_report
 from opdrift.diagnosis import ladder
 from opdrift.diagnosis.case import Case
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.diagnosis.export_stage import ExportResult, check_export
 from opdrift.errors import BadInput, one_line
-from opdrift.graph import extract
-from opdrift.graph.ir import Graph
 from opdrift.inputs import model
-from opdrift.inputs.samples import Sample, Samples
-from opdrift.recipe import Recipe
+from opdrift.inputs.samples import Samples
 from opdrift.recording.data import Recording
 from opdrift.report import Report
 from opdrift.worker.messages import Progress
@@ -47,7 +45,8 @@ def run(job: Job, progress: Progress) -> Report:
         else:
             export = check_export(subject.eager, subject.program, subject.samples)
         try:
-            evidence.artifact("exported_program.pt2", model.archived(subject.program))
+            evidence.artifact(Path(PROGRAM).name, model.archived(subject.program))
+            trust.mark(job.folder, [PROGRAM])
         except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
             report = replace(report, notes=(*report.notes, f"The exported program was not saved: {one_line(error)}"))
         if export.in_training:
@@ -57,7 +56,12 @@ def run(job: Job, progress: Progress) -> Report:
         if recording.reference is not recording.exported and job.calibration is None:
             note = "The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."
             report = replace(report, notes=(*report.notes, note))
-        case = Case(recording, subject.backend, subject.samples, job.tolerances, job.verify, lower_again, progress)
+        if not job.watched:
+            recording = replace(recording, partitions=tuple(replace(p, interior=None) for p in recording.partitions))
+        again = lowering.lower_again if job.narrow else None
+        case = Case(
+            recording, subject.backend, subject.samples, job.tolerances, job.verify, again, progress, job.repeat
+        )
         return ladder.climb(report, case, export, evidence)
 
 
@@ -68,7 +72,7 @@ def loaded(job: Job, progress: Progress, example: object = None) -> Iterator[Sub
     An example takes the place of a script's `ModelInputs`.
     """
     progress("export", "loading the model")
-    halve = job.recipe.precision == "fp16" and backends.find(job.recipe.target).halves_model
+    halve = backends.halves_model(job.recipe)
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
@@ -89,6 +93,8 @@ def loaded(job: Job, progress: Progress, example: object = None) -> Iterator[Sub
 
 def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None) -> Subject:
     backend = backend_for(job.recipe)
+    for unknown in sorted({override.node for override in job.recipe.overrides} - {n.name for n in program.graph.nodes}):
+        raise BadInput(f"{job.model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
     samples = Samples(program, job.inputs)
     calibration = samples if job.calibration is None else Samples(program, job.calibration)
     if calibration is not samples:
@@ -103,9 +109,3 @@ def save_artifacts(recording: Recording, backend: Backend, evidence: Evidence) -
     for partition in recording.partitions:
         for suffix, content in {**backend.artifacts(partition), **backend.records(partition, recording.sites)}.items():
             evidence.artifact(f"partition-{partition.index}{suffix}", content)
-
-
-def lower_again(graph: Graph, sample: Sample, recipe: Recipe) -> tuple[Recording, Backend]:
-    """Lower a graph from the start, calibrated on the one sample."""
-    backend = backend_for(recipe)
-    return lowering.lower(torch.export.export(extract.to_module(graph), sample), backend, [sample]), backend

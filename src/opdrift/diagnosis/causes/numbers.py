@@ -1,0 +1,93 @@
+"""Hypotheses about number formats: overflow, and wrong quantization parameters."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from opdrift.diagnosis.causes.suspect import Hypothesis, Suspect
+from opdrift.graph.interpreter import Interpreter
+from opdrift.graph.ir import Node, mapped
+from opdrift.graph.quantization import Grid, before_conversions, grid_after, is_conversion
+
+_HALF_MAX = torch.finfo(torch.float16).max
+
+
+class _Narrow(Interpreter):
+    """Keeps every result within float16 and int32, as backends without wider types do."""
+
+    def __init__(self, suspect: Suspect, saturate: bool) -> None:
+        super().__init__(suspect.graph, torch.float64)
+        self._saturate = saturate
+        self._half = suspect.judge.narrowest(suspect.segment).bits == 16
+
+    def keep(self, node: Node, value: Any) -> Any:
+        return mapped(value, self._fitted)
+
+    def _fitted(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.dtype == torch.int64:
+            return value.clamp(-(2**31), 2**31 - 1) if self._saturate else value.int().long()
+        if not (value.is_floating_point() and self._half):
+            return value
+        clamped = value.clamp(-_HALF_MAX, _HALF_MAX)
+        return clamped if self._saturate else torch.where(value == clamped, value, value * torch.inf)
+
+
+def overflow(suspect: Suspect) -> Iterator[Hypothesis]:
+    integers = not suspect.mismatch.expected.is_floating_point()
+    dtype, past = ("int32", "wrap around") if integers else ("float16", "become infinite")
+    for saturate in (False, True):
+        claim = f"in {dtype}, where values past its range {'saturate' if saturate else past}"
+        yield Hypothesis("overflow", claim, partial(suspect.run, _Narrow(suspect, saturate)))
+    if grid := suspect.mismatch.grid:
+        yield Hypothesis("overflow", f"with {grid.bits}-bit results that wrap around", partial(_wrapped, suspect, grid))
+
+
+def _unrounded(suspect: Suspect) -> torch.Tensor:
+    nodes = [suspect.graph.nodes[name] for name in suspect.segment.nodes]
+    values = Interpreter(suspect.graph, torch.float64).run_nodes(nodes, dict(suspect.mismatch.inputs))
+    result: torch.Tensor = values[suspect.segment.end].double()
+    return result
+
+
+def _wrapped(suspect: Suspect, grid: Grid) -> torch.Tensor:
+    steps = (_unrounded(suspect) / grid.scale).round() + grid.zero_point
+    return grid.dequantize((steps - grid.low) % 2**grid.bits + grid.low)
+
+
+def wrong_parameters(suspect: Suspect) -> Iterator[Hypothesis]:
+    grid, actual = suspect.mismatch.grid, suspect.mismatch.actual.double()
+    if grid is None:
+        return
+    for name, value in suspect.mismatch.inputs.items():
+        if (own := grid_after(suspect.graph, name)) and own.zero_point:
+            shifted = {**suspect.mismatch.inputs, name: value + own.zero_point * own.scale}
+            claim = f"as if the zero point of its input were 0, not {own.zero_point}"
+            yield Hypothesis("wrong-zero-point", claim, partial(suspect.run, _Unclamped(suspect), shifted))
+    # One parameter is fitted, on the elements that neither side clipped. It must then predict all of them.
+    exact = _unrounded(suspect)
+    free = (actual > grid.range[0] + grid.scale / 2) & (actual < grid.range[1] - grid.scale / 2) & (exact != 0)
+    if exact[free].unique().numel() < 8:
+        return
+    if shift := round(float((actual - exact)[free].median()) / grid.scale):
+        yield Hypothesis(
+            "wrong-zero-point", f"with a zero point that is off by {shift}", lambda: exact + shift * grid.scale
+        )
+    gain = float((actual * exact)[free].sum() / exact[free].square().sum())
+    yield Hypothesis("wrong-scale", f"with a scale that is off by a factor of {gain:.4g}", lambda: exact * gain)
+
+
+class _Unclamped(Interpreter):
+    """Lets an input past its grid, so that it can be shifted."""
+
+    def __init__(self, suspect: Suspect) -> None:
+        super().__init__(suspect.graph, torch.float32)
+        self._inputs = suspect.segment.inputs
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_conversion(node.target) and before_conversions(self.graph, node.name).name in self._inputs:
+            return args[0]
+        return super().call(node, args, kwargs)
