@@ -1,8 +1,25 @@
-"""A numerical debugger for ExecuTorch. Only the names exported here are public."""
+"""A numerical debugger for ExecuTorch. Only the names exported here, and `opdrift.comparators`, are public."""
 
-from opdrift.api import check
-from opdrift.bundle import load
-from opdrift.errors import BadInput
-from opdrift.report import Finding, Report
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opdrift.api import check
+    from opdrift.bundle import load
+    from opdrift.errors import BadInput
+    from opdrift.report import Finding, Report
 
 __all__ = ["BadInput", "Finding", "Report", "check", "load"]
+
+# Every pytest run imports this package for its plugin, so each name is loaded on first use.
+_HOMES = {"BadInput": "errors", "Finding": "report", "Report": "report", "check": "api", "load": "bundle"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from opdrift import backends, staging
+from opdrift import backends, listing, staging
 from opdrift.errors import BadInput
 from opdrift.recipe import Recipe, Tolerances
 from opdrift.report import FORMAT, STAGES, Coverage, Finding, Fix, Report
@@ -37,6 +37,8 @@ class Job:
     """What the report calls the model, if not its path."""
     export_result: Path | None = None
     """The pickled `export` stage, where the caller's process had the eager module."""
+    gather: bool = False
+    """Whether the worker also leaves the tensors of `gathering.layout`."""
     folder: Path = Path()
     """The staged bundle."""
     repeat: int = 1
@@ -63,6 +65,7 @@ def examine(job: Job, progress: Progress = quietly) -> Report:
         report: Report = in_worker("opdrift.worker.check:run", job, progress)
     except client.WorkerFailed as failure:
         report = _after_failure(job, failure, progress)
+    report = replace(report, listing=listing.around(report))
     report = reduced(job, report, progress) if job.reduce and report.findings else report
     return fixed(job, report, progress) if job.fix and report.findings else report
 

@@ -63,6 +63,7 @@ def _quantized(
     module = program.module(check_guards=False)
     buffers = dict(module.named_buffers())
     prepared = prepare_pt2e(module, quantizer)
+    backend.before_calibration(prepared)
     overrides.apply(prepared, backend)
     reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
     for index, sample in enumerate(calibration):

@@ -185,6 +185,8 @@ class Report:
     size_bytes: int | None = None
     """Of the .pte."""
     fix: Fix | None = None
+    listing: tuple[Source, ...] = ()
+    """The functions that hold the operators' source lines, line by line, as they read at the check."""
     versions: dict[str, str] = field(default_factory=dict)
     files: tuple[str, ...] = ()
     """Every file of the bundle. A folder that holds any other is never replaced."""

@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ from opdrift import backends
 from opdrift.graph.operators import Kind
 from opdrift.recipe import Recipe
 from opdrift.recording import provenance
-from opdrift.recording.data import Partition, Site
+from opdrift.recording.data import Partition, Recording, Site
 from opdrift.recording.recorder import Sighting
 
 
@@ -62,6 +62,19 @@ class Script:
     """What must run before torch is imported. `os` and `sys` are there."""
 
 
+@dataclass(frozen=True)
+class Device:
+    """A vendor's runner for the whole .pte, of which only outputs can be seen."""
+
+    run: Callable[[Recording, Iterable[tuple[Any, ...]]], Iterator[list[Any]]]
+    """Gives each sample's outputs, from fresh state."""
+    name: str
+    simulation: str
+    """What findings call the thing that `Backend.open` runs."""
+    between: str
+    """The steps from that to the device."""
+
+
 Runner = Callable[[Sequence[Any]], Dump]
 
 
@@ -70,6 +83,8 @@ class Backend(ABC):
 
     runs_pte: ClassVar[bool] = False
     """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
+    stays_loaded: ClassVar[bool] = True
+    """Whether a .pte may stay loaded between runs. A simulator's threads do not survive the fork of an experiment."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
     deliverables: ClassVar[tuple[str, ...]] = ()
@@ -100,6 +115,16 @@ class Backend(ABC):
 
     def to_executorch(self, manager: Any) -> Any:
         return manager.to_executorch(ExecutorchBackendConfig(passes=self.state_passes()))
+
+    def before_calibration(self, prepared: fx.GraphModule) -> None:  # noqa: B027
+        """What the vendor's own flow does to the prepared graph, in place."""
+
+    def salvaged(self) -> Mapping[str, bytes]:
+        """Files for the bundle, by name, of what a lowering had made when it failed."""
+        return {}
+
+    def device(self) -> Device | None:
+        return None
 
     def state_passes(self) -> list[Any]:
         # Every buffer's name contains the empty pattern.

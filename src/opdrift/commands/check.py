@@ -11,6 +11,7 @@ import msgspec
 from opdrift import bundle, checking
 from opdrift.commands import options, refuse
 from opdrift.errors import BadInput
+from opdrift.gathering import publishing
 from opdrift.render import terminal
 from opdrift.report import EXIT_STATUS, Report
 
@@ -34,6 +35,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_tolerances(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    parser.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
     parser.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
     parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
     parser.add_argument("--fix", action="store_true", help="search for a recipe that removes the findings")
@@ -58,13 +60,14 @@ def run(arguments: argparse.Namespace) -> int:
         fix=arguments.fix,
         budget=arguments.budget,
     )
+    check = publishing.check if arguments.gather else checking.check
     several = len(arguments.models) > 1
     statuses: list[int] = []
     reports: list[Report] = []
     for model, out in zip(arguments.models, _folders(arguments.models, arguments.out), strict=True):
         try:
             with options.showing_progress(str(model)) as progress:
-                report = checking.check(replace(job, model=model), out, progress)
+                report = check(replace(job, model=model), out, progress)
         except BadInput as error:
             statuses.append(refuse(error))
             continue

@@ -8,12 +8,14 @@ import safetensors.torch
 import torch
 
 from opdrift.diagnosis.case import Mismatch
+from opdrift.gathering.gatherer import Gatherer
 
 
 class Evidence:
-    def __init__(self, folder: Path, keep_all: bool = False) -> None:
+    def __init__(self, folder: Path, keep_all: bool = False, gatherer: Gatherer | None = None) -> None:
         self.folder = folder
         self.keep_all = keep_all
+        self.gatherer = gatherer
 
     def artifact(self, name: str, content: bytes) -> None:
         self._write(self.folder / "artifacts" / name, content)

@@ -10,6 +10,7 @@ import torch
 from opdrift.diagnosis import blame, causes, coverage, metrics, narrowing
 from opdrift.diagnosis.backend_stage import BackendStage
 from opdrift.diagnosis.case import Case, Fault
+from opdrift.diagnosis.device_stage import DeviceStage
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.diagnosis.export_stage import ExportResult
 from opdrift.diagnosis.prepare_stage import PrepareStage
@@ -48,12 +49,14 @@ class Ladder:
             from opdrift.diagnosis.runtime_stage import RuntimeStage
 
             self._runtime = RuntimeStage(case, self._tracer, self.watching)
+        device = case.backend.device()
+        self.device = DeviceStage(case, device) if device and recording.pte is not None else None
         for index, sample in enumerate(case.samples):
             self._add(index, sample)
             self.samples += 1
 
     def faults(self) -> list[Fault]:
-        stages = (self._prepare, self.quantize, self.backend, self._runtime)
+        stages = (self._prepare, self.quantize, self.backend, self._runtime, self.device)
         found = [fault for stage in stages if stage for fault in stage.faults()]
         # What is off in a result that changes from run to run says nothing more.
         changing = {name for fault in self._unstable for name in fault.ids}
@@ -92,6 +95,12 @@ class Ladder:
             outputs["runtime"] = final = self._runtime.add(index, sample, trace)
         elif self.case.verify or (index == 0 and sum(r.raw.numel() for r in trace.readings.values()) <= _SMALL_TRACE):
             self._verify(sample, trace)
+        given = outputs.get("quantize", pytorch)
+        if self.device:
+            progress("runtime", f"running sample {index + 1} on the vendor's runner")
+            outputs["runtime"] = final = self.device.add(index, given, trace.outputs)
+        if self._evidence and self._evidence.gatherer:
+            self._evidence.gatherer.add(index, recording.reference, values, given, final)
         self._repeat(index, sample, trace)
         self.quality.add(index, pytorch, outputs)
         if self._evidence:
@@ -154,6 +163,7 @@ def climb(report: Report, case: Case, export: ExportResult, evidence: Evidence) 
     unchecked = {"export": export.sqnr_db is None, "runtime": "runtime" not in ladder.quality.stages}
     unchecked["prepare"] = ladder.quantize is not None and recording.prepared is None
     notes = (*report.notes, *export.notes, *recording.notes, *ladder.watching.notes)
+    notes += ladder.device.notes if ladder.device else ()
     if not recording.partitions:
         notes += ("The backend took no operator of this model: all of it runs on the CPU.",)
     findings = _findings([*export.faults, *faults], recording.method, recording.sites, evidence)

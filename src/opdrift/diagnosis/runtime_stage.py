@@ -33,13 +33,16 @@ class RuntimeStage:
             for name, place in case.recording.emitted.items()
             if name in graph.varying and graph.nodes[name].spec is not None
         }
+        self._programs = {False: self._pte}
         self._methods: dict[bool, pte.Method] = {}
         self._faults: list[Fault] = []
+        # State lives in the loaded method, so a fresh one needs a new load.
+        self._reuses = case.backend.stays_loaded and not graph.state
 
     def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
         """Run the .pte, and return its outputs."""
         count = len(self._graph.outputs)
-        results = self._run(sample, exposed=False)
+        results = self._method(exposed=False)(_dense(sample))
         outputs = results[len(results) - count :]  # mutated inputs come first
         if metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR:
             self._watching.saw(MAX_SQNR)
@@ -53,9 +56,10 @@ class RuntimeStage:
             self._faults += self._not_carried(sample)
         return outputs
 
-    def observe(self, sample: Sample, fresh: bool = True) -> dict[str, torch.Tensor]:
+    def observe(self, sample: Sample, method: pte.Method | None = None) -> dict[str, torch.Tensor]:
         """The lowered graph's values, as the runtime has them."""
-        return dict(zip(reversed(self._exposed), reversed(self._run(sample, True, fresh)), strict=False))
+        results = (method or self._method(exposed=True))(_dense(sample))
+        return dict(zip(reversed(self._exposed), reversed(results), strict=False))
 
     def faults(self) -> list[Fault]:
         replayed = blame.faults_of(self._replay, "runtime", self._recording)
@@ -66,7 +70,7 @@ class RuntimeStage:
         if planned >= _ROUNDING_DB:
             return None
         unshared = pte.Method(pte.without_reuse(self._pte, self._recording.method), self._recording.method)
-        apart = metrics.worst_sqnr(trace.outputs, unshared([_dense(value) for value in sample])[-len(outputs) :])
+        apart = metrics.worst_sqnr(trace.outputs, unshared(_dense(sample))[-len(outputs) :])
         if apart < max(planned, 0) + _CLEAR_GAIN_DB:
             return None
         expected, actual = min(zip(trace.outputs, outputs, strict=True), key=lambda pair: metrics.sqnr(*pair))
@@ -74,7 +78,8 @@ class RuntimeStage:
 
     def _not_carried(self, sample: Sample) -> list[Fault]:
         """Call twice: the second call must start from what the first left."""
-        first, second = self.observe(sample), self.observe(sample, fresh=False)
+        method = self._method(exposed=True)
+        first, second = self.observe(sample, method), self.observe(sample, method)
         faults = []
         for name, update in self._graph.updates.items():
             if name in second and update in first and metrics.sqnr(first[update], second[name]) < _ROUNDING_DB:
@@ -87,12 +92,14 @@ class RuntimeStage:
                 faults.append(Fault("runtime", ids, summary, deviation, 0, mismatch, "state"))
         return faults
 
-    def _run(self, sample: Sample, exposed: bool, fresh: bool = True) -> list[Any]:
-        # State lives in the loaded method, so a fresh one needs a new load.
-        if exposed not in self._methods or (fresh and self._graph.state):
-            program = pte.exposing(self._pte, self._recording.method, self._exposed) if exposed else self._pte
-            self._methods[exposed] = pte.Method(program, self._recording.method)
-        return self._methods[exposed]([_dense(value) for value in sample])
+    def _method(self, exposed: bool) -> pte.Method:
+        """The method with fresh state."""
+        if exposed not in self._programs:
+            self._programs[exposed] = pte.exposing(self._pte, self._recording.method, self._exposed)
+        method = self._methods.get(exposed) or pte.Method(self._programs[exposed], self._recording.method)
+        if self._reuses:
+            self._methods[exposed] = method
+        return method
 
     def _compare_delegates(self, trace: Trace, observed: dict[str, torch.Tensor]) -> None:
         """Each plain delegate of the .pte against the watched one, on the same inputs."""
@@ -129,8 +136,9 @@ class RuntimeStage:
         return node.origin
 
 
-def _dense(value: Any) -> Any:
+def _dense(sample: Sample) -> list[Any]:
     """The runtime takes two layouts. An application would have to copy any other, too."""
-    if not isinstance(value, torch.Tensor) or value.is_contiguous(memory_format=torch.channels_last):
-        return value
-    return value.contiguous()
+    return [
+        v.contiguous() if isinstance(v, torch.Tensor) and not v.is_contiguous(memory_format=torch.channels_last) else v
+        for v in sample
+    ]

@@ -16,7 +16,8 @@ def cut(graph: Graph, names: Collection[str]) -> Graph:
     """The named operators with their constants. Whatever else they read becomes an input."""
     chosen = set(names)
     chosen |= {reader.name for name in names for reader in graph.readers[name] if reader.target == GETITEM}
-    nodes = graph.ancestors(chosen, stop=lambda name: name in graph.varying and name not in chosen)
+    state = {name: update for name, update in graph.updates.items() if update in chosen}
+    nodes = graph.ancestors({*chosen, *state}, stop=lambda name: name in graph.varying and name not in chosen)
     inside = {node.name for node in nodes}
     outside = dict.fromkeys(name for node in nodes for name in node.reads if name not in inside)
     inputs = [Node(name, INPUT, spec=graph.nodes[name].spec) for name in outside]
@@ -28,7 +29,7 @@ def cut(graph: Graph, names: Collection[str]) -> Graph:
     results = [node for node in nodes if node.name in chosen and node.spec is not None]
     outputs = tuple(Ref(node.name) for node in [node for node in results if leaves(node)] or results[-1:])
     constants = {name: value for name, value in graph.constants.items() if name in inside}
-    return Graph({node.name: node for node in (*inputs, *nodes)}, constants, outputs)
+    return Graph({node.name: node for node in (*inputs, *nodes)}, constants, outputs, tuple(state), updates=state)
 
 
 def side_by_side(graphs: Sequence[Graph]) -> Graph:
@@ -67,6 +68,8 @@ def to_module(graph: Graph) -> fx.GraphModule:
                 args = (built.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
             made[node.name] = built.call_function(operators.function(node.target), args, kwargs)
             provenance.set_origin(made[node.name], node.origin)
+    for name, update in graph.updates.items():
+        built.call_function(torch.ops.aten.copy_.default, (made[name], made[update]))
     outputs = resolved(graph.outputs, made)
     built.output(outputs[0] if graph.bare_output else outputs)
     return fx.GraphModule(root, built).eval()

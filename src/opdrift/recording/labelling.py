@@ -38,7 +38,8 @@ def _named_by_value(graph: Graph, labelled: Graph) -> Graph:
         args, kwargs = resolved((node.args, dict(node.kwargs)), names)
         nodes[names[node.name].name] = replace(node, name=names[node.name].name, args=args, kwargs=kwargs)
     constants = {names[name].name: value for name, value in graph.constants.items()}
-    return Graph(nodes, constants, resolved(graph.outputs, names), tuple(names[name].name for name in graph.state))
+    updates = {names[name].name: names[update].name for name, update in graph.updates.items()}
+    return Graph(nodes, constants, resolved(graph.outputs, names), tuple(updates), updates=updates)
 
 
 def settle(program: ExportedProgram, reference: Graph, number: str) -> None:

@@ -23,7 +23,10 @@ def prepared_graph(module: fx.GraphModule) -> tuple[Graph, tuple[ScaleGroup | No
 
 def _group(observer: Any, pinned_by: str | None) -> ScaleGroup | None:
     static = hasattr(observer, "quant_min") and not getattr(observer, "is_dynamic", False)
-    if not static or type(observer).__name__.startswith(("Placeholder", "Derived")) or observer.dtype == torch.int32:
+    if not static or type(observer).__name__.startswith(("Placeholder", "Derived")):
+        return None
+    # A bias has 32 bits. Some quantizers keep 16-bit activations in that dtype too.
+    if observer.dtype == torch.int32 and observer.quant_max - observer.quant_min >= 1 << 16:
         return None
     scale, zero_point = observer.calculate_qparams()
     axis = getattr(observer, "ch_axis", None) if scale.numel() > 1 else None

@@ -58,6 +58,7 @@ def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> 
         f"    def forward({', '.join(['self', *(names[n.name] for n in graph.inputs)])}):",
     ]
     lines += [f"        {names[n.name]} = {_call(n, names)}" for n in graph.calls if "assert" not in n.target]
+    lines += [f"        {names[name]}.copy_({names[update]})" for name, update in graph.updates.items()]
     lines += [f"        return {_literal(list(graph.outputs), names)}", "model = Model().eval()"]
     for name, value in graph.constants.items():
         if not isinstance(value, torch.Tensor):

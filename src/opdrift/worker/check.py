@@ -17,6 +17,7 @@ from opdrift.diagnosis.case import Case
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.diagnosis.export_stage import ExportResult, check_export
 from opdrift.errors import BadInput, one_line
+from opdrift.gathering.gatherer import Gatherer
 from opdrift.inputs import model
 from opdrift.inputs.samples import Samples
 from opdrift.recording.data import Recording
@@ -37,7 +38,8 @@ class Subject:
 
 def run(job: Job, progress: Progress) -> Report:
     with loaded(job, progress) as subject:
-        evidence = Evidence(job.folder, job.keep_tensors)
+        gatherer = Gatherer(job.folder, subject.samples, subject.calibration) if job.gather else None
+        evidence = Evidence(job.folder, job.keep_tensors, gatherer)
         report = blank_report(job)
         progress("export", "comparing the exported graph with the model")
         if job.export_result is not None:
@@ -51,7 +53,12 @@ def run(job: Job, progress: Progress) -> Report:
             report = replace(report, notes=(*report.notes, f"The exported program was not saved: {one_line(error)}"))
         if export.in_training:
             return ladder.stopped_at_export(report, export, evidence)
-        recording = lowering.lower(subject.program, subject.backend, subject.calibration, progress)
+        try:
+            recording = lowering.lower(subject.program, subject.backend, subject.calibration, progress)
+        except Exception:
+            for name, content in subject.backend.salvaged().items():
+                evidence.artifact(name, content)
+            raise
         save_artifacts(recording, subject.backend, evidence)
         if recording.reference is not recording.exported and job.calibration is None:
             note = "The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."

@@ -101,7 +101,9 @@ def mend(task: tuple[Job, Report], progress: Progress) -> Fix:
         number = next(attempts)
         calibration = job.calibration if recipe.calibration else None
         with tempfile.TemporaryDirectory() as folder:
-            trial = replace(job, recipe=recipe, calibration=calibration, folder=Path(folder), narrow=False)
+            trial = replace(
+                job, recipe=recipe, calibration=calibration, folder=Path(folder), narrow=False, gather=False
+            )
             try:
                 return isolated(
                     lambda: check.run(trial, lambda stage, doing: progress(stage, f"fix {number}: {doing}")),
