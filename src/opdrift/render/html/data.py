@@ -49,6 +49,8 @@ def collect(report: Report, standings: list[Standing], bundle: Bundle) -> dict[s
     ]
     metrics = sorted({name for operator in report.operators for name in operator.metrics})
     rows = [_row(standing, number < len(report.operators), lines, metrics) for number, standing in enumerate(standings)]
+    for source in report.listing:
+        lines.sources[lines.number(source)] = source
     files = {file: number for number, file in enumerate(dict.fromkeys(source.file for source in lines.sources))}
     return {
         "findings": findings,
