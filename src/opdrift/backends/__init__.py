@@ -34,8 +34,10 @@ def halves_model(recipe: Recipe) -> bool:
     return recipe.precision == "fp16" and find(recipe.target).halves_model
 
 
-def recipe_for(name: str, precision: str | None = None, options: Mapping[str, str] | None = None) -> Recipe:
-    """A recipe that this machine can run, with the target's defaults filled in."""
+def recipe_for(
+    name: str, precision: str | None = None, options: Mapping[str, str] | None = None, running: bool = True
+) -> Recipe:
+    """A recipe that this machine can run, or else compile, with the target's defaults filled in."""
     target = find(name)
     precision = precision or target.precisions[0]
     if precision not in target.precisions:
@@ -46,7 +48,7 @@ def recipe_for(name: str, precision: str | None = None, options: Mapping[str, st
     for known in target.options:
         if known.choices and (value := (options or {}).get(known.name)) not in (None, *known.choices):
             raise BadInput(f"--{known.name} cannot be {value!r}. Choose {' or '.join(known.choices)}.")
-    if obstacle := target.obstacle():
+    if obstacle := target.obstacle(running):
         raise BadInput(f"The target {name} cannot run here: {obstacle}")
     given = {key: value for key, value in (defaults | dict(options or {})).items() if value is not None}
     return Recipe(name, precision, options=given)

@@ -44,13 +44,15 @@ class Target:
     """Variables that the worker needs from its start."""
     lacks: Callable[[], str | None] = lambda: None
     """What else is missing on this machine, with the way to get it."""
+    lacks_to_run: Callable[[], str | None] = lambda: None
+    """The same, for what compiling does not need."""
 
-    def obstacle(self) -> str | None:
-        """Why the target cannot run on this machine, and what to do; None if it can."""
+    def obstacle(self, running: bool = True) -> str | None:
+        """Why the target cannot run, or else compile, on this machine, and what to do; None if it can."""
         for module in ("torch", "executorch", *self.modules):
             if find_spec(module) is None:
                 return f"the module {module} is missing. Install it with: {install_command(self.extra)}"
-        return self.lacks()
+        return self.lacks() or (self.lacks_to_run() if running else None)
 
 
 def install_command(extra: str) -> str:

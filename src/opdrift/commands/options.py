@@ -46,14 +46,14 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
 
 
-def recipe(arguments: argparse.Namespace) -> Recipe:
+def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
     given = {name: value for name in _target_options() if (value := getattr(arguments, f"option_{name}")) is not None}
     if arguments.recipe is None and arguments.target is None:
         raise BadInput("No target is given. Add --target (`opdrift targets` lists them) or --recipe.")
     base = _read_recipe(arguments.recipe) if arguments.recipe else Recipe(arguments.target, "")
     target = arguments.target or base.target
     inherited = base.options if target == base.target else {}
-    chosen = backends.recipe_for(target, arguments.precision or base.precision or None, inherited | given)
+    chosen = backends.recipe_for(target, arguments.precision or base.precision or None, inherited | given, running)
     data = arguments.calibration or (base.calibration and arguments.recipe.parent / base.calibration)
     calibration = str(checking.require_data(data).resolve()) if data else None
     return replace(base, target=target, precision=chosen.precision, options=chosen.options, calibration=calibration)

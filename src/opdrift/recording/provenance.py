@@ -6,7 +6,7 @@ holder. When a pass puts one node in another's place, `following` hands the tags
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any
 
 from torch import fx
@@ -82,8 +82,26 @@ def origins(graph: fx.Graph) -> dict[fx.Node, tuple[str, ...]]:
     return found
 
 
-def following() -> AbstractContextManager[None]:
-    return hooked("torch.fx:Node.replace_all_uses_with", _replace)
+@contextmanager
+def following() -> Iterator[None]:
+    with hooked("torch.fx:Node.replace_all_uses_with", _replace), hooked("torch.fx:Node.replace_input_with", _rewire):
+        yield
+
+
+def _rewire(original: Any, reader: fx.Node, old_input: fx.Node, new_input: fx.Node) -> Any:
+    """Some passes copy a fresh decomposition in, and move the old node's readers over one by one."""
+    result = original(reader, old_input, new_input)
+    if isinstance(old_input, fx.Node) and not old_input.users and origin(old_input) and _is_fresh(new_input):
+        set_labels(new_input, labels(old_input))
+        pending = [new_input]
+        while pending:
+            set_origin(piece := pending.pop(), origin(old_input))
+            pending += [n for n in piece.all_input_nodes if _is_fresh(n) and n not in old_input.all_input_nodes]
+    return result
+
+
+def _is_fresh(node: object) -> bool:
+    return isinstance(node, fx.Node) and node.op == "call_function" and not converts(node) and not origin(node)
 
 
 def _replace(original: Any, old: fx.Node, replace_with: fx.Node, *args: Any, **kwargs: Any) -> Any:

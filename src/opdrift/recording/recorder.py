@@ -1,6 +1,7 @@
 """Watches a lowering through hooks, whoever wrote it."""
 
 import logging
+import operator
 import sys
 import uuid
 from collections.abc import Callable, Iterable
@@ -137,7 +138,8 @@ class Recorder:
         return lowered
 
     def _on_reject(self, original: Any, reporter: Any, node: fx.Node, reason: str) -> Any:
-        for name in provenance.origin(node):
+        # What unpacks a rejected operator's results is rejected first, for a reason that only follows from it.
+        for name in provenance.origin(node) if node.target is not operator.getitem else ():
             self._refusals.setdefault(name, " ".join(str(reason).split()))
         return original(reporter, node, reason)
 

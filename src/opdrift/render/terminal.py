@@ -4,11 +4,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opdrift.render import words
+from opdrift.render import placement, words
 from opdrift.report import Report
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow"}
 _MOST_SHOWN = 10
+_MOST_PLACED = 5
 
 
 def console(stderr: bool = False) -> Console:
@@ -49,6 +50,8 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
         for tensor in report.noisiest:
             where = "  ".join(filter(None, (tensor.op, tensor.module, words.place(tensor.source))))
             out.print(line(f"   {words.decibels(tensor.sqnr_db):>9}  {where}"))
+    for text in placement.lines(report.operators, None if whole else _MOST_PLACED):
+        out.print(line(text))
     out.print()
     for note in report.notes:
         out.print(line(("Note: ", "yellow"), note))
