@@ -1,6 +1,7 @@
 """Ethos-U: Vela compiles each partition, and the reference model runs the TOSA that Vela was given."""
 
 import configparser
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _ARMS_CONFIG = "Arm/vela.ini"
 # Arm's compiler holds the default U55 system to the SRAM of its test platform, Corstone-300.
 _CORSTONE_300 = ("Ethos_U55_High_End_Embedded", "Shared_Sram", _ARMS_CONFIG)
 _CORSTONE_300_SCRATCH = 2 << 20
-_OUT_OF_MEMORY = ("scratch arena requires", "Failed to allocate", "memory limit")
+_OUT_OF_MEMORY = ("scratch arena requires", "Failed to allocate tensors", "exceeds the hardware limit")
 
 
 class EthosUBackend(TosaBackend):
@@ -68,6 +69,12 @@ class EthosUBackend(TosaBackend):
         return {**super().artifacts(partition), **files}
 
     def _refuse_unless_valid(self) -> None:
+        # Vela itself takes another family's system, and estimates for hardware that does not exist.
+        if (family := re.match(r"Ethos_(U\d\d)_", self._system)) and family[1].lower() not in self.recipe.target:
+            raise BadInput(
+                f"{self._system} is a system for Ethos-{family[1]}, and does not fit {self.recipe.target}. "
+                "Choose another --system_config, or leave it out."
+            )
         sections = configparser.ConfigParser()
         try:
             sections.read_string(self._file.read_text(encoding="utf-8"), str(self._file))

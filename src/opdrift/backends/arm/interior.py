@@ -84,9 +84,17 @@ def _with_estimates(interior: Interior, database: bytes) -> Interior:
         sums["macs"] += operation.macs
         sums["weight_bytes"] += operation.weight_bytes
         sums["peak_sram_bytes"] = max(sums["peak_sram_bytes"], operation.sram_bytes)
-    note = (
-        f"Untraced, {len(untraced)} of a partition's {len(operations)} Ethos-U operations, with "
-        f"{sum(operation.cycles for operation in untraced):,} cycles: {', '.join(map(str, untraced))}."
-    )
-    plain = {name: dict(sums) for name, sums in metrics.items()}
-    return replace(interior, metrics=plain, notes=(note,) if untraced else ())
+    notes = []
+    if untraced:
+        notes.append(
+            f"Untraced, {len(untraced)} of a partition's {len(operations)} Ethos-U operations, with "
+            f"{sum(operation.cycles for operation in untraced):,} cycles: {', '.join(map(str, untraced))}."
+        )
+    # Vela only aims at this size where the arena is in SRAM, and passes it in silence.
+    needed, offered = vela.sram(interior.detail.vela_files[vela.SUMMARY])
+    if needed > offered:
+        notes.append(
+            f"A partition does not fit: it needs {needed:,.0f} bytes of SRAM, and the memory mode's arena_cache_size "
+            f"is {offered:,.0f}. Choose another --memory_mode, or make the model smaller."
+        )
+    return replace(interior, metrics={name: dict(sums) for name, sums in metrics.items()}, notes=tuple(notes))

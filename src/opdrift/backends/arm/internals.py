@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from opdrift.backends.arm import interior
+from opdrift.backends.arm import interior, vela
 from opdrift.backends.arm.compiled import Compiled
 from opdrift.backends.arm.layouts import Waypoint
 from opdrift.hooks import hooked, locate
@@ -34,9 +34,9 @@ EXAMPLE_MODEL = "executorch.backends.arm.scripts.aot_arm_compiler:get_model_and_
 
 _VELA_FILES = {
     ".vela.npz": "*_vela.npz",
-    ".vela-debug.xml": "*_debug.xml",
+    vela.DATABASE: "*_debug.xml",
     ".vela-layers.csv": "*_per-layer.csv",
-    ".vela-summary.csv": "*_summary_*.csv",
+    vela.SUMMARY: "*_summary_*.csv",
 }
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 DATABASE = ".vela-debug.xml"
+SUMMARY = ".vela-summary.csv"
 
 # Vela does not escape the path in the root element, so the file is not always XML.
 _TABLE = re.compile(r'<table name="(\w+)">\s*<!\[CDATA\[(.*?)\]\]>', re.DOTALL)
@@ -41,6 +42,12 @@ def operations(database: bytes) -> list[Operation]:
         return _operations(defaultdict(list, tables))
     except (KeyError, TypeError, csv.Error) as error:
         raise ValueError(f"a table is malformed at {error}") from None
+
+
+def sram(summary: bytes) -> tuple[float, float]:
+    """The bytes of SRAM that the partition needs, and those that the memory mode offers."""
+    row = next(csv.DictReader(summary.decode(errors="replace").splitlines()))
+    return float(row["sram_memory_used"]) * 1024, float(row["arena_cache_size"]) * 1024
 
 
 def _operations(tables: dict[str, list[Row]]) -> list[Operation]:
