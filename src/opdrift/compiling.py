@@ -65,7 +65,7 @@ class Compilation:
 
 
 def compile_model(job: Job, progress: Progress = quietly) -> tuple[Compilation, list[Path]]:
-    """Compile in a worker, and say which files were written. `WorkerFailed` leaves only the job's log."""
+    """Compile in a worker, and say which files were written. `WorkerFailed` leaves the log and the ATen graph."""
     _refuse_unless_writable(job)
     with tempfile.TemporaryDirectory(prefix="opdrift-compile-") as scratch:
         folder = Path(scratch)
@@ -82,7 +82,8 @@ def compile_model(job: Job, progress: Progress = quietly) -> tuple[Compilation, 
                     progress=progress,
                 )
         except client.WorkerFailed:
-            _publish({job.log: log})
+            saved = (folder / INTERMEDIATES).glob("*.pt2")
+            _publish({job.log: log} | {job.log.with_name(path.name): path for path in saved})
             raise
         sources = {job.output: folder / PROGRAM}
         places = {job.output.parent.resolve(): (job.output.parent, folder / BESIDE)}

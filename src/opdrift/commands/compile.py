@@ -21,8 +21,6 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "model", nargs="?", type=Path, metavar="MODEL", help="a .py file with ModelUnderTest and ModelInputs, or a .pt2"
     )
     options.add_recipe(parser)
-    for action in parser._actions:
-        action.required = False  # Arm's compiler has a default target
     options.add_inputs(parser)
     parser.add_argument(
         "-o",
@@ -73,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _job(arguments: argparse.Namespace) -> Job:
     checking.require_model(arguments.model)
-    recipe, name = options.recipe(arguments), arguments.model.stem
+    recipe, name = options.recipe(arguments, running=False), arguments.model.stem
     if arguments.model_input and arguments.model.suffix.lower() != ".py":
         raise BadInput(f"{arguments.model}: is exported already, so --model_input cannot change it. Leave that out.")
     subject = checking.Job(

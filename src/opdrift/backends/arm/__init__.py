@@ -61,6 +61,6 @@ TARGETS = (
             "ai-ml-sdk-scenario-runner",
         ),
         options=(DEBUG_MODE,),
-        lacks=vulkan.lacks,
+        lacks_to_run=vulkan.lacks,
     ),
 )

@@ -1,6 +1,6 @@
 """Lowers with Arm's quantizer and partitioner, and runs each partition on the TOSA reference model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,8 +15,9 @@ from torch.fx.passes.operator_support import create_op_support
 from opdrift.backends.arm import DEBUG_MODE, SPECIFICATION, debug_mode, internals, reference_model
 from opdrift.backends.arm.compiled import compiled
 from opdrift.backends.partitioning import decompose_too
-from opdrift.backends.protocol import Backend, Runner, Script
+from opdrift.backends.protocol import Arithmetic, Backend, Runner, Script
 from opdrift.errors import BadInput, one_line
+from opdrift.graph.operators import Kind, kind
 from opdrift.recipe import Recipe
 from opdrift.recording import provenance
 from opdrift.recording.data import Partition, Site
@@ -24,6 +25,8 @@ from opdrift.recording.recorder import Sighting
 
 EDGE_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
 
+# docs/arm.md derives these. At 16 bits a function is a table of 513 entries, and a scale may have only 15 bits.
+_STEPS_16: dict[Kind, float] = {"function": 256, "softmax": 256, "norm": 256, "linear": 8, "reduce": 8, "resize": 8}
 _CONFIGS = {"int8": "get_symmetric_quantization_config", "16a8w": "get_symmetric_a16w8_quantization_config"}
 _IMPORTS = """\
 from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
@@ -68,6 +71,18 @@ class TosaBackend(Backend):
         super().__init__(recipe)
         self.as_upstream = False
         """Whether to take the defaults of Arm's compiler, and its leniency."""
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(steps={(16, family): steps for family, steps in _STEPS_16.items()})
+
+    def remarks(self, operators: Sequence[str]) -> Sequence[str]:
+        if self.recipe.precision != "16a8w" or "function" not in map(kind, operators):
+            return ()
+        return (
+            "At 16 bits, TOSA computes a function by interpolating between 513 points of its input's range, "
+            "so one that is steep or has steps is off between them. A narrower range helps.",
+        )
 
     @property
     def specification(self) -> str:
@@ -124,7 +139,8 @@ class TosaBackend(Backend):
     def script(self) -> Script:
         """On every Arm target it lowers to that target's TOSA, and runs the reference model."""
         spec, config = str(self.compile_spec().tosa_spec), _CONFIGS.get(self.recipe.precision, _CONFIGS["int8"])
-        return Script(_IMPORTS, _QUANTIZER.format(spec=spec, config=config), _RUN.format(spec=spec), _KEEP_OFF)
+        quantizer, run = _QUANTIZER.format(spec=spec, config=config), _RUN.format(spec=spec)
+        return Script(_IMPORTS, quantizer, run, _KEEP_OFF, keep_float="quantizer.set_node_name(floats, None)")
 
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
         return {".tosa": self.tosa(partition)}

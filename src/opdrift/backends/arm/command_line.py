@@ -48,7 +48,7 @@ def refuse_misuse(arguments: argparse.Namespace) -> None:
     if arguments.model is None and arguments.model_name is None:
         raise BadInput("No model was given. Give MODEL, or --model_name as for Arm's compiler.")
     if arguments.model_name is not None:
-        mixed = [f"--{name.removeprefix('option_')}" for name in _OPDRIFT_ONLY if getattr(arguments, name, None)]
+        mixed = [f"--{name.removeprefix('option_')}" for name in _OPDRIFT_ONLY if getattr(arguments, name)]
         for other in ["a positional MODEL"] * (arguments.model is not None) + mixed:
             raise BadInput(
                 f"--model_name selects the defaults of Arm's compiler, and {other} belongs to opdrift's. "
@@ -62,9 +62,7 @@ def translate(arguments: argparse.Namespace) -> None:
     """Put what Arm's flags say beside a positional MODEL into opdrift's own."""
     arguments.calibration = arguments.calibration or arguments.calibration_data
     if arguments.target is None:
-        if getattr(arguments, "recipe", None):
-            return
-        raise BadInput("No target was given. Add --target; `opdrift targets` lists them.")
+        return
     if _is_specification(arguments.target):
         arguments.option_tosa_spec, arguments.target = arguments.target, "tosa"
         arguments.precision = arguments.precision or _precision_of(arguments.option_tosa_spec)
@@ -90,7 +88,7 @@ def job(arguments: argparse.Namespace) -> Job:
     settings = {name: value for name in names if (value := getattr(arguments, f"option_{name}")) is not None}
     settings |= {"tosa_spec": given} if _is_specification(given) else {}
     recipe = replace(
-        backends.recipe_for(target.name, None, settings),
+        backends.recipe_for(target.name, None, settings, running=False),
         precision="fp32" if not arguments.quantize else "16a8w" if "int16" in given else "int8",
         calibration=arguments.calibration_data and str(checking.require_data(arguments.calibration_data)),
     )

@@ -39,16 +39,14 @@ def _record(number: int, emission: Emission, sites: Mapping[str, Site]) -> Recor
     known = [Exported(s.id, s.op, s.module, s.stack) for name in emission.origin if (s := sites.get(name))]
     exported = replace(known[0], fused=tuple(known[1:])) if known else None
     stack = records.users_stack(torch_info)
-    if exported and operator.region and stack:
-        # In a body of control flow, the id is that of the whole operator, and only the node knows its line.
-        exported = replace(exported, stack=(*exported.stack, *(s for s in stack if s not in exported.stack)))
     # Readers of Arm's fields are to find the inherited source too.
     if exported and exported.stack and stack[-1:] != exported.stack[-1:]:
         frames = [(f'File "{s.file}", line {s.line}, in {s.function}', f"    {s.text}") for s in exported.stack]
         torch_info["stack_trace"] = [line for frame in frames for line in frame]
-    if exported and exported.module and not operator.region and records.module_path(torch_info) != exported.module:
+    if exported and exported.module and records.module_path(torch_info) != exported.module:
         torch_info["nn_module_stack"] = {exported.module: (exported.module, "")}
-    return Record(number, dict(emission.aten_info), tosa_info, torch_info, exported, exported and exported.source)
+    source = exported.source if exported else None
+    return Record(number, dict(emission.aten_info), tosa_info, torch_info, exported, source)
 
 
 def _npu_row(operation: vela.Operation, record: Record | None) -> dict[str, Any]:

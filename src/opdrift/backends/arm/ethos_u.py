@@ -3,6 +3,7 @@
 import configparser
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from opdrift.backends.arm.backend import TosaBackend
 from opdrift.backends.arm.compiled import compiled
 from opdrift.errors import BadInput, one_line
 from opdrift.recipe import Recipe
-from opdrift.recording.data import Partition
+from opdrift.recording.data import Interior, Partition
+from opdrift.recording.recorder import Sighting
 
 _ARMS_CONFIG = "Arm/vela.ini"
 # Arm's compiler holds the default U55 system to the SRAM of its test platform, Corstone-300.
@@ -41,6 +43,7 @@ class EthosUBackend(TosaBackend):
         self._system, self._memory = flags["--system-config"], flags["--memory-mode"]
         self._file = _config_file(self._config)
         self._refuse_unless_valid()
+        self._given_to_vela: dict[bytes, bytes] = {}
 
     def compile_spec(self) -> Any:
         capped = self.as_upstream and (self._system, self._memory, self._config) == _CORSTONE_300
@@ -64,7 +67,21 @@ class EthosUBackend(TosaBackend):
                 "Choose another --system_config, --memory_mode or --config, or make the model smaller."
             ) from None
 
+    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
+        def remembered(blob: bytes, interior: Interior) -> Interior:
+            self._given_to_vela[blob] = interior.detail.tosa
+            return interior
+
+        return super().watch(lambda blob, describe: sighting(blob, lambda: remembered(blob, describe())))
+
+    def tosa(self, partition: Partition) -> bytes:
+        # A check that compares only boundaries drops the interior, and a command stream cannot be run.
+        known = None if partition.interior else self._given_to_vela.get(partition.blob)
+        return known or super().tosa(partition)
+
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+        if partition.interior is None:
+            return {".bin": partition.blob}
         files = {suffix: data for suffix, data in compiled(partition).vela_files.items() if suffix != vela.DATABASE}
         return {**super().artifacts(partition), **files}
 

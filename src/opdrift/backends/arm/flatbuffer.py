@@ -116,9 +116,9 @@ def _tables(flatbuffer: bytes) -> Iterator[tuple[str, int, Any]]:
     if not graph.RegionsLength():
         raise Damaged("it holds no graph")
     for number in range(graph.RegionsLength()):
-        # The first region's name is the first thing written, and so lies at the very end of the file.
         name = _whole_text((region := graph.Regions(number))._tab)
         for block in map(region.Blocks, range(region.BlocksLength())):
+            _whole_text(block._tab)  # the first block's name is written first, and so ends the file
             for index in range(block.OperatorsLength()):
                 yield name if number else "", index, block.Operators(index)
 

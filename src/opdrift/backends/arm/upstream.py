@@ -120,7 +120,7 @@ class _Steps:
 def _calibration(program: ExportedProgram, path: Path) -> Iterator[Sample]:
     """One file, or the .pt and .pth files anywhere under a folder."""
     found = sorted(str(file) for file in path.rglob("*") if file.suffix.lower() in (".pt", ".pth") and file.is_file())
-    for file in map(Path, found[:_MOST_CALIBRATION_FILES] or [path]):
+    for file in map(Path, found[:_MOST_CALIBRATION_FILES] or [str(path)]):
         content = tensor_files.read(file) if file.is_file() else None
         if isinstance(content, dict) and "pixel_values" in content:
             yield (content["pixel_values"],)

@@ -13,6 +13,7 @@ from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
 
 from opdrift.backends.arm import flatbuffer, internals, vulkan
 from opdrift.backends.arm.backend import TosaBackend
+from opdrift.backends.arm.compiled import compiled
 from opdrift.backends.arm.reference_model import from_memory_order, in_memory_order
 from opdrift.backends.protocol import Dump, Runner
 from opdrift.recording.data import Partition
@@ -31,18 +32,19 @@ class VgfBackend(TosaBackend):
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         taps = partition.interior.taps if watched and partition.interior else ()
-        return _Emulation(partition, self.tosa(partition), [tap.tensor for tap in taps]).run
+        return _Emulation(partition, [tap.tensor for tap in taps]).run
 
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
-        return {**super().artifacts(partition), ".vgf": partition.blob}
+        return {**(super().artifacts(partition) if partition.interior else {}), ".vgf": partition.blob}
 
 
 class _Emulation:
     """Watched tensors become further outputs. Too many at once crash the layers, so a group that fails is halved."""
 
-    def __init__(self, partition: Partition, tosa: bytes, tensors: Sequence[str]) -> None:
-        self._partition, self._tosa = partition, tosa
-        self._own = flatbuffer.output_names(tosa)
+    def __init__(self, partition: Partition, tensors: Sequence[str]) -> None:
+        self._partition = partition
+        self._tosa = compiled(partition).tosa if tensors else b""
+        self._own = flatbuffer.output_names(self._tosa) if tensors else list(map(str, range(len(partition.outputs))))
         self._groups = [tuple(name for name in dict.fromkeys(tensors) if name not in self._own)]
         self._graphs: dict[tuple[str, ...], bytes] = {(): partition.blob}
 
@@ -97,7 +99,7 @@ def execute(graph: bytes, inputs: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _call(package: str, program: str, flags: Sequence[str], folder: Path) -> None:
-    command = [vulkan.program(package, program), *flags]
+    command = [str(vulkan.program(package, program)), *flags]
     done = subprocess.run(command, cwd=folder, env=vulkan.environment(), capture_output=True, check=False)
     if done.returncode:
         print(said := (done.stdout + done.stderr).decode(errors="replace").strip())
