@@ -14,6 +14,7 @@ import yaml
 
 from opdrift import bundle
 from opdrift.errors import BadInput
+from opdrift.render import html
 from opdrift.report import Report
 
 SUMMARY = "summary.yaml"
@@ -116,6 +117,7 @@ def seal(folder: Path, report: Report, more: Mapping[str, object] | None = None)
         "versions": report.versions,
     }
     (folder / SUMMARY).write_text(yaml.safe_dump(summary, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    html.write(folder, replace(report, files=tuple(sorted(_files(folder)))))
     report = replace(report, files=tuple(sorted(_files(folder) | {bundle.REPORT})))
     (folder / bundle.REPORT).write_bytes(bundle.encode(report))
     return report
