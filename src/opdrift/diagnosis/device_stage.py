@@ -3,8 +3,10 @@
 from typing import Any
 
 from opdrift.backends.protocol import Device
+from opdrift.checking import LOG
 from opdrift.diagnosis import metrics
 from opdrift.diagnosis.case import Case, Fault, Mismatch
+from opdrift.errors import one_line
 from opdrift.render.words import decibels
 from opdrift.report import MAX_SQNR
 
@@ -14,11 +16,19 @@ class DeviceStage:
         self._device, self._limit = device, case.tolerances.min_sqnr
         self._runs = device.run(case.recording, case.samples)
         self._fault: Fault | None = None
+        self.failure: Fault | None = None
         self._worst = self._from_simulation = self._from_reference = MAX_SQNR
 
-    def add(self, index: int, reference: list[Any], simulated: list[Any]) -> list[Any]:
-        """Return the runner's outputs for the next sample."""
-        outputs = next(self._runs)
+    def add(self, index: int, reference: list[Any], simulated: list[Any]) -> list[Any] | None:
+        """Return the runner's outputs for the next sample, or None once it has failed."""
+        if self.failure:
+            return None
+        try:
+            outputs = next(self._runs)
+        except (RuntimeError, OSError) as error:  # what the earlier stages found is worth keeping
+            summary = f"Failed while running on {self._device.name}: {one_line(error)}"
+            self.failure = Fault("runtime", (), summary, sample=index, cause="crash", evidence=(f"The log is {LOG}.",))
+            return None
         for number, (right, expected, actual) in enumerate(zip(reference, simulated, outputs, strict=True)):
             own, overall = metrics.sqnr(expected, actual), metrics.sqnr(right, actual)
             self._from_simulation = min(self._from_simulation, own)
@@ -33,6 +43,8 @@ class DeviceStage:
 
     @property
     def notes(self) -> tuple[str, ...]:
+        if self.failure:
+            return ()
         device, simulation = self._device.name, self._device.simulation
         note = (
             f"Only outputs can be seen on {device}. Against {simulation}: {decibels(self._from_simulation)}; "

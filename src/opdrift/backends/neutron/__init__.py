@@ -1,5 +1,6 @@
 """NXP's Neutron backend: its IR on LiteRT, and with NXP's SDK also the compiled model on NSYS."""
 
+from opdrift.backends.neutron import sdk
 from opdrift.backends.target import Target
 
 TARGETS = (
@@ -12,5 +13,18 @@ TARGETS = (
         modules=("ai_edge_litert",),
         packages=("ai-edge-litert",),
         notes=("NXP's compiler and NPU were not involved: this checks the IR that the compiler would be given.",),
+    ),
+    Target(
+        name="neutron",
+        precisions=("int8",),
+        executed_on="LiteRT reference kernels (Neutron IR), with the outputs on NSYS",
+        backend="opdrift.backends.neutron.backend:SdkBackend",
+        extra="neutron",
+        modules=("ai_edge_litert",),
+        packages=("ai-edge-litert", "eiq_neutron_sdk", "eiq_nsys"),
+        notes=("This target is untested on NXP's own SDK and hardware: opdrift's tests use stand-ins for them.",),
+        # A worker of its own, since the kernels that it loads would change what other backends can write.
+        environment=lambda: {"OPDRIFT_WORKER": "neutron"},
+        lacks=sdk.lacks,
     ),
 )

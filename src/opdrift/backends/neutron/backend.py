@@ -1,17 +1,18 @@
 """Lowers with NXP's quantizer, passes, partitioner and converter, and runs each partition's IR on LiteRT."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 
-from opdrift.backends.neutron import internals, ir
+from opdrift.backends.neutron import internals, ir, nsys, sdk
 from opdrift.backends.neutron.script import SCRIPT
 from opdrift.backends.partitioning import decompose_too
-from opdrift.backends.protocol import Backend, Runner, Script
+from opdrift.backends.protocol import Backend, Device, Runner, Script
 from opdrift.graph.operators import stem
 from opdrift.recipe import Recipe
 from opdrift.recording.data import Partition
@@ -31,7 +32,7 @@ class IrBackend(Backend):
     def chip(self) -> Any:
         from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
 
-        return NeutronTargetSpec(internals.CHIP)
+        return NeutronTargetSpec(sdk.CHIP)
 
     def quantizer(self) -> Any:
         from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
@@ -52,7 +53,7 @@ class IrBackend(Backend):
         from executorch.backends.nxp.neutron_partitioner import NeutronPartitioner
 
         partitioner = NeutronPartitioner(
-            nxp_backend.generate_neutron_compile_spec(internals.CHIP),
+            nxp_backend.generate_neutron_compile_spec(sdk.CHIP),
             self.chip(),
             post_quantization_state_dict=dict(program.state_dict),
             preserve_ops=nxp_backend.default_preserve_ops,
@@ -79,13 +80,16 @@ class IrBackend(Backend):
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         taps = partition.interior.taps if watched and partition.interior else ()
-        return ir.runner(_ir(partition), [tap.tensor for tap in taps])
+        return ir.runner(self.ir_of(partition), [tap.tensor for tap in taps])
+
+    def ir_of(self, partition: Partition) -> ir.Ir:
+        return partition.interior.detail if partition.interior else internals.payload_ir(partition.blob)
 
     def script(self) -> Script:
         return SCRIPT
 
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
-        found = _ir(partition)
+        found = self.ir_of(partition)
         return {PURE: found.flatbuffer} | ({COMPILED: found.compiled} if found.compiled else {})
 
     def remarks(self, operators: Sequence[str]) -> Sequence[str]:
@@ -98,5 +102,34 @@ class IrBackend(Backend):
         ]
 
 
-def _ir(partition: Partition) -> ir.Ir:
-    return partition.interior.detail if partition.interior else internals.payload_ir(partition.blob)
+class SdkBackend(IrBackend):
+    """The same, and NXP's compiler and simulator after it. Operators are still judged on the IR."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._converted: list[ir.Ir] = []
+        self._payloads: list[bytes] = []
+
+    def lower(self, program: ExportedProgram) -> Any:
+        self._converted, self._payloads = [], []
+        with internals.converting(self._converted.append), internals.packing(self._payloads.append):
+            return self.partitioned(program)
+
+    def ir_of(self, partition: Partition) -> ir.Ir:
+        if partition.interior is None and partition.blob in self._payloads:
+            return self._converted[self._payloads.index(partition.blob)]
+        return super().ir_of(partition)
+
+    def salvaged(self) -> Mapping[str, bytes]:
+        return {f"partition-{index}{PURE}": made.flatbuffer for index, made in enumerate(self._converted)}
+
+    def to_executorch(self, manager: Any) -> Any:
+        # The quantizing and dequantizing around each delegate needs these kernels, and they need the runtime.
+        for module in ("executorch.extension.pybindings.portable_lib", "executorch.kernels.quantized"):
+            importlib.import_module(module)
+        config = ExecutorchBackendConfig(passes=self.state_passes(), extract_delegate_segments=False)
+        return manager.to_executorch(config)
+
+    def device(self) -> Device:
+        between = "NXP's compiler, the simulated NPU, or the runner's CPU kernels"
+        return Device(nsys.run, name="NSYS", simulation="the IR", between=between)

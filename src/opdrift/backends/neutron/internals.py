@@ -18,14 +18,13 @@ import msgspec
 from torch import fx
 
 from opdrift.backends.neutron.ir import Ir, Port
+from opdrift.backends.neutron.sdk import CHIP, MODULE
 from opdrift.graph.layout import Layout
 from opdrift.graph.quantization import Grid
 from opdrift.hooks import hooked, locate
 from opdrift.recording import provenance
 from opdrift.recording.data import Interior, Tap
 from opdrift.recording.recorder import Sighting
-
-CHIP = "imxrt700"
 
 _NXP = "executorch.backends.nxp"
 PREPROCESS = f"{_NXP}.nxp_backend:NeutronBackend.preprocess"
@@ -41,11 +40,11 @@ INTEGER_OBSERVERS = f"{_NXP}.quantizer.utils:_replace_histogram_observers_for_in
 
 def make_importable() -> None:
     """NXP's open code asks the SDK for a few facts about the chip. Without the SDK, it gets them from here."""
-    name, importer = "eiq_neutron_sdk", COMPILE.partition(":")[0]
-    if importer in sys.modules or find_spec(name) is not None:
+    importer = COMPILE.partition(":")[0]
+    if importer in sys.modules or find_spec(MODULE) is not None:
         return
     chip = SimpleNamespace(name=CHIP, subsystem=False, hwVersion=2, numMacs=8)
-    sys.modules[name] = facts = ModuleType(name)
+    sys.modules[MODULE] = facts = ModuleType(MODULE)
     vars(facts).update(
         neutron_compiler=SimpleNamespace(getNeutronTarget=lambda _: chip),
         neutron_library_utils=SimpleNamespace(isNeutronTarget=CHIP.__eq__, getNeutronTargets=lambda: [chip]),
@@ -53,7 +52,7 @@ def make_importable() -> None:
     try:
         importlib.import_module(importer)
     finally:
-        del sys.modules[name]  # nothing else may take the SDK for installed
+        del sys.modules[MODULE]  # nothing else may take the SDK for installed
 
 
 def observe_integers(prepared: fx.GraphModule) -> None:
@@ -83,6 +82,16 @@ def converting(made: Callable[[Ir], None]) -> AbstractContextManager[None]:
         return result
 
     return hooked(CONVERT, convert)
+
+
+def packing(packed: Callable[[bytes], None]) -> AbstractContextManager[None]:
+    """Hand over each partition's payload, once it has compiled."""
+
+    def payload(original: Any, *args: Any, **kwargs: Any) -> Any:
+        packed(blob := original(*args, **kwargs))
+        return blob
+
+    return hooked(PAYLOAD, payload)
 
 
 @contextmanager
