@@ -98,8 +98,9 @@ class Ladder:
         given = outputs.get("quantize", pytorch)
         if self.device:
             progress("runtime", f"running sample {index + 1} on the vendor's runner")
-            outputs["runtime"] = final = self.device.add(index, given, trace.outputs)
-        if self._evidence and self._evidence.gatherer:
+            if (on_device := self.device.add(index, given, trace.outputs)) is not None:
+                outputs["runtime"] = final = on_device
+        if self._evidence and self._evidence.gatherer and not (self.device and self.device.failure):
             self._evidence.gatherer.add(index, recording.reference, values, given, final)
         self._repeat(index, sample, trace)
         self.quality.add(index, pytorch, outputs)
@@ -166,10 +167,11 @@ def climb(report: Report, case: Case, export: ExportResult, evidence: Evidence) 
     notes += ladder.device.notes if ladder.device else ()
     if not recording.partitions:
         notes += ("The backend took no operator of this model: all of it runs on the CPU.",)
-    findings = _findings([*export.faults, *faults], recording.method, recording.sites, evidence)
+    failed = [ladder.device.failure] if ladder.device and ladder.device.failure else []
+    findings = _findings([*failed, *export.faults, *faults], recording.method, recording.sites, evidence)
     return replace(
         report,
-        verdict="diverged" if findings else "clean",
+        verdict="error" if failed else "diverged" if findings else "clean",
         findings=findings,
         coverage=covered,
         not_checked=tuple(stage for stage in STAGES if unchecked.get(stage)),
