@@ -91,7 +91,7 @@ def plots(expected: NDArray[Any], actual: NDArray[Any], quantization_range: tupl
         if labels:
             facts.append(f"{np.count_nonzero(error):,} of {words.counted(error.size, 'element')} differ.")
         result.scatter = _scatter(expected.ravel(), actual.ravel(), error.ravel())
-        axes = [axis for axis, size in enumerate(error.shape) if size > 1]
+        axes = [axis for axis, size in enumerate(error.shape) if size > 1] if error.any() else []
         result.profiles = [_profile(error, axis) for axis in axes]
         result.map = _map(error, axes[-2:]) if axes else None
     return result

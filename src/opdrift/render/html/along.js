@@ -123,7 +123,7 @@ function startAlong() {
         return cursor;
       });
       moveCursors();
-      return panels.map((panel) => [panel, canvas.container.appendChild(element("div", {}))]);
+      return [[new Bokeh.Column({ children: panels, sizing_mode: "stretch_width" }), canvas.container]];
     });
   canvas.container.addEventListener("keydown", (event) => {
     const step = { ArrowRight: 1, ArrowLeft: -1, End: Infinity, Home: -Infinity }[event.key];
