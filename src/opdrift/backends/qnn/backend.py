@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from executorch.backends.qualcomm.utils import utils as qualcomm
@@ -27,6 +27,8 @@ _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
 class QnnBackend(Backend):
     runs_pte = True
     stays_loaded = False
+    dumps: ClassVar[bool] = False
+    """Whether the .pte itself is compiled to dump."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -35,7 +37,8 @@ class QnnBackend(Backend):
             near = difflib.get_close_matches(name.upper(), known, n=1)
             hint = f" Did you mean {near[0]}?" if near else ""
             raise BadInput(f"Unknown SoC {name!r}.{hint} --soc takes {', '.join(sorted(known))}.")
-        self._soc = known[name.upper()]
+        self.soc = known[name.upper()]
+        self.arch = internals.htp_versions()[self.soc.name]
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -46,14 +49,14 @@ class QnnBackend(Backend):
             return None
         from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 
-        quantizer = QnnQuantizer(soc_model=self._soc)
+        quantizer = QnnQuantizer(soc_model=self.soc)
         dtype = QuantDtype[_QUANT_DTYPES[self.recipe.precision]]
         quantizer.set_default_quant_config(dtype, is_conv_per_channel=True, is_linear_per_channel=True)
         return quantizer
 
     def lower(self, program: ExportedProgram) -> Any:
         options = qualcomm.generate_htp_compiler_spec(use_fp16=self.recipe.precision == "fp16")
-        specs = qualcomm.generate_qnn_executorch_compiler_spec(self._soc, options)
+        specs = qualcomm.generate_qnn_executorch_compiler_spec(self.soc, options, dump_intermediate_outputs=self.dumps)
         if not self.off_backend:
             return qualcomm.to_edge_transform_and_lower_to_qnn(program, None, specs)
         with internals.withholding(self.kept_on_cpu):
@@ -80,7 +83,7 @@ class QnnBackend(Backend):
         return run
 
     def script(self) -> Script:
-        return script.lowering(self._soc.name, _QUANT_DTYPES.get(self.recipe.precision))
+        return script.lowering(self.soc.name, _QUANT_DTYPES.get(self.recipe.precision))
 
     def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
         return {".qnn": partition.blob}

@@ -13,7 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
+from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
 
@@ -32,9 +34,11 @@ BUILD = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend._build_op_wrappe
 BUILT = "executorch.backends.qualcomm.qnn_preprocess:_check_io_binding"
 PARTITIONER = "executorch.backends.qualcomm.utils.utils:QnnPartitioner"
 SUPPORTS = "executorch.backends.qualcomm.partition.qnn_partitioner:QnnOperatorSupport.is_node_supported"
+TENSOR_NAME = "executorch.backends.qualcomm.builders.node_visitor:NodeVisitor.get_tensor_name"
 
 _SPEC_KEY = "qnn_compile_spec"
 _AXIS_ORDER = "axis_order"
+_TENSOR_NAMES = "qnn_tensor_name"
 _RANGES = {
     "QNN_DATATYPE_UFIXED_POINT_8": (0, 255),
     "QNN_DATATYPE_SFIXED_POINT_8": (-128, 127),
@@ -88,10 +92,9 @@ def watch(sighting: Sighting) -> Iterator[None]:
         spares = edge_programs if dumps else {name: [*map(copy.deepcopy, each)] for name, each in edge_programs.items()}
         builds.clear()
         results = original(edge_programs, compile_specs)
-        # Partitions are built in turn, each for all methods, which share its blob.
-        own = list(builds)
-        for place, method in enumerate(results if len(results) == 1 else ()):
-            for result, spare, seen in zip(results[method], spares[method], own[place :: len(results)], strict=True):
+        # Several methods share one blob, which cannot dump.
+        for method in results if len(results) == 1 else ():
+            for result, spare, seen in zip(results[method], spares[method], list(builds), strict=True):
                 blob = result.processed_bytes
                 describe = functools.partial(_interior, seen, blob, specs)
                 sighting(blob, describe if dumps else functools.partial(twin, original, method, spare, specs))
@@ -182,3 +185,29 @@ def withholding(unwanted: Callable[[fx.Node], bool]) -> Iterator[None]:
 
     with hooked(SUPPORTS, supports), hooked(PARTITIONER, partitioner):
         yield
+
+
+@contextmanager
+def stamping(stamp: str) -> Iterator[None]:
+    """End every tensor's name with the stamp. Names are all that a dump keeps of the program that made it."""
+
+    def name(original: Any, visitor: Any, node: fx.Node, wrapper_idx: int = 0) -> str:
+        stamped = f"{original(visitor, node, wrapper_idx)}_{stamp}"
+        if visitor.enable_tensor_dump:
+            node.meta[_TENSOR_NAMES][wrapper_idx] = stamped
+        return stamped
+
+    with hooked(TENSOR_NAME, name):
+        yield
+
+
+def htp_versions() -> dict[str, int]:
+    """By the name of the SoC."""
+    return {soc.name: int(info.htp_info.htp_arch) for soc, info in _soc_info_table.items()}
+
+
+def plan_of(pte: bytes, method: str) -> tuple[Any, list[bytes]]:
+    """A method's execution plan, and the blob of each of its delegates."""
+    program = deserialize_pte_binary(pte).program
+    plan = next(plan for plan in program.execution_plan if plan.name == method)
+    return plan, [bytes(program.backend_delegate_data[delegate.processed.index].data) for delegate in plan.delegates]

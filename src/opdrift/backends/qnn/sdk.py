@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -14,14 +15,42 @@ from pathlib import Path
 from opdrift.backends.target import install_command
 
 HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
+TESTED = "2.51"
+"""The version that ExecuTorch 1.6 is built against."""
 _EMULATOR = "libQnnHtp.so"
+_WHEEL_INFO = "build_and_package_info.py"
+# Tells the worker that QNN_SDK_ROOT is opdrift's doing.
+_LINKED = "OPDRIFT_LINKED_QNN"
 _WHEEL_GLIBC = (2, 35)
 
 
 def own() -> Path | None:
     """The SDK that the user has set up, if any."""
     root = os.environ.get("QNN_SDK_ROOT")
-    return Path(root).absolute() if root else None
+    return Path(root).absolute() if root and root != os.environ.get(_LINKED) else None
+
+
+def version() -> str | None:
+    """Of the SDK in use, as its own description gives it."""
+    root, wheel = own(), _wheel()
+    files = [root / "sdk.yaml", root / HOST_LIBRARIES / _WHEEL_INFO] if root else [wheel / _WHEEL_INFO] if wheel else []
+    for file in files:
+        with suppress(OSError):
+            if found := re.search(r"^(?:qnn_)?version\W+(\d+(?:\.\d+)+)", file.read_text(errors="replace"), re.M):
+                return found[1]
+    return None
+
+
+def notes() -> tuple[str, ...]:
+    found, root = version(), own()
+    if f"{found}.".startswith(f"{TESTED}.") or not (found or root):
+        return ()
+    which = f"The SDK in QNN_SDK_ROOT ({root})" if root else "The installed emulator"
+    way_out = "Unset QNN_SDK_ROOT to use the emulator of the extra `qnn`" if root else "onnxruntime-qnn 2.7.0 has that"
+    return (
+        f"{which} is QNN {found or 'of an unknown version'}, but ExecuTorch 1.6 is built for {TESTED}: "
+        f"another may fail, or round otherwise than the tolerances allow. {way_out}.",
+    )
 
 
 def lacks() -> str | None:
@@ -50,7 +79,8 @@ def environment() -> dict[str, str]:
     if root is None:
         return {"QNN_SDK_ROOT": ""}
     search = (str(root / HOST_LIBRARIES), os.environ.get("LD_LIBRARY_PATH"))
-    return {"QNN_SDK_ROOT": str(root), "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search))}
+    variables = {"QNN_SDK_ROOT": str(root), "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search))}
+    return variables if own() else variables | {_LINKED: str(root)}
 
 
 def _wheel() -> Path | None:

@@ -1,0 +1,136 @@
+"""The whole .pte compiled to dump, for a device or the emulator."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from opdrift import backends
+from opdrift.backends.dumping import DumpingBackend, Link, Run, RunnerFailed
+from opdrift.backends.qnn import etdump, internals, runner, sdk
+from opdrift.backends.qnn.adb import Adb
+from opdrift.backends.qnn.backend import QnnBackend
+from opdrift.backends.qnn.program import Program
+from opdrift.backends.target import DEVICE_OPTION
+from opdrift.errors import BadInput
+from opdrift.inputs.samples import Sample
+from opdrift.recording.data import Recording
+
+
+class QnnDumping(DumpingBackend, QnnBackend):
+    dumps = True
+    _program: Program | None = None
+
+    def lower(self, program: ExportedProgram) -> Any:
+        with internals.stamping(self._stamp(program)) if self.stamped else nullcontext():
+            return super().lower(program)
+
+    @contextmanager
+    def connect(self) -> Iterator[Link]:
+        if DEVICE_OPTION not in self.recipe.options:
+            if "runner" in self.recipe.options:
+                raise BadInput("--runner is for a device. Name that with --device, or leave --runner out.")
+            yield _Emulator(self)
+            return
+        adb = Adb(self.recipe.options[DEVICE_OPTION])
+        try:
+            yield _Device(self, adb)
+        finally:
+            adb.clean_up()
+
+    def write_kit(self, recording: Recording, samples: Iterable[Sample], folder: Path) -> int:
+        program = self.program(recording)
+        return runner.write(folder, program.pte, recording.lowered, samples, program.buffer_size, self.arch)
+
+    def kit_samples(self, recording: Recording, folder: Path, count: int) -> Iterator[Sample]:
+        return runner.samples(folder, recording.lowered, count)
+
+    def read(self, recording: Recording, sample: Sample, folder: Path) -> Run:
+        return self.program(recording).read(sample, folder)
+
+    def program(self, recording: Recording) -> Program:
+        if self._program is None or self._program.recording is not recording:
+            self._program = Program(recording)
+        return self._program
+
+    def _stamp(self, program: ExportedProgram) -> str:
+        """Equal for two builds of one model, and different if a weight, a scale or the recipe differs."""
+        options = sorted(self.recipe.options.items())
+        digest = hashlib.sha256(f"{program.graph} {self.recipe.precision} {options} {self.recipe.overrides}".encode())
+        for value in (*program.state_dict.values(), *program.constants.values()):
+            if isinstance(value, torch.Tensor):
+                digest.update(value.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()[:8]
+
+
+class _Emulator(Link):
+    def __init__(self, backend: QnnDumping) -> None:
+        self.name = backends.find(backend.recipe.target).executed_on
+        self._backend = backend
+
+    def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
+        self._program = self._backend.program(recording)
+
+    def run(self, index: int, sample: Sequence[Any], folder: Path) -> None:
+        nodes = self._program.recording.lowered.inputs
+        inputs = [node.spec.laid_out(value) if node.spec else value for node, value in zip(nodes, sample, strict=True)]
+        etdump.run(self._program.pte, inputs, self._program.buffer_size, folder)
+
+
+class _Device(Link):
+    def __init__(self, backend: QnnDumping, adb: Adb) -> None:
+        self._backend, self._adb = backend, adb
+        soc, compiled_for = adb.property("ro.soc.model").upper(), backend.soc.name
+        if internals.htp_versions().get(soc, backend.arch) != backend.arch:
+            raise BadInput(f"The device {adb.serial} has an {soc}, unlike the {compiled_for}. Add --soc {soc}.")
+        self.name = f"device {adb.serial}" + f" ({soc})" * bool(soc)
+        self._programs = [*_build_files(backend.recipe.options.get("runner")), *_sdk_files(backend.arch)]
+
+    def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self._backend.write_kit(recording, samples, Path(folder))
+            self._adb.push([*self._programs, *((path, path.name) for path in sorted(Path(folder).iterdir()))])
+
+    def run(self, index: int, sample: Sequence[Any], folder: Path) -> None:
+        remote = runner.dump_folder(index)
+        ran = self._adb.shell(f"running sample {index}", f"sh {runner.SCRIPT} {index}")
+        # A folder that is pulled into an existing one keeps its name.
+        self._adb.pull(remote, folder)
+        pulled = folder / Path(remote).name
+        for path in list(pulled.iterdir()):
+            path.rename(folder / path.name)
+        pulled.rmdir()
+        self._adb.shell("cleaning up", f"rm -rf {remote}")
+        if not ran:
+            raise RunnerFailed(f"{runner.NAME} failed on sample {index} on the {self.name}. {runner.failure(folder)}")
+
+
+def _build_files(given: str | None) -> list[tuple[Path, str]]:
+    """The runner, and the backend's library from beside it or from its place in the same build."""
+    if given is None or not Path(given).is_file():
+        problem = f"{given}: no such file" if given else "--device needs a runner"
+        raise BadInput(f"{problem}. Give --runner the {runner.NAME} of your Android build of ExecuTorch.")
+    path = Path(given).absolute()
+    places = [path.parent, *(parent / "backends/qualcomm" for parent in path.parents[:4])]
+    library = next((file for place in places if (file := place / runner.BACKEND_LIBRARY).is_file()), None)
+    if library is None:
+        raise BadInput(f"{given}: {runner.BACKEND_LIBRARY} is neither beside it nor in its build. Copy it beside it.")
+    return [(path, runner.NAME), (library, library.name)]
+
+
+def _sdk_files(arch: int) -> list[tuple[Path, str]]:
+    root = sdk.own()
+    files = [root / name for name in runner.sdk_libraries(arch)] if root else []
+    missing = [file for file in files if not file.is_file()]
+    if missing or not files:
+        lacking = f"{missing[0]} is missing" if missing else "the emulator's wheel has none"
+        raise BadInput(
+            f"--device needs the Android and Hexagon libraries of Qualcomm's full SDK, and {lacking}. "
+            "Point QNN_SDK_ROOT at that SDK."
+        )
+    return [(file, file.name) for file in files]
