@@ -1,0 +1,29 @@
+"""Stands in for `adb` and one phone, whose files lie under $PHONE.
+
+The phone has the serial in $PHONE/serial. It drops off at a shell command that holds the text of $PHONE/drop-at.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+phone = Path(os.environ["PHONE"])
+flag, serial, command, *arguments = sys.argv[1:]
+arguments = [argument.replace("/data/local/tmp", str(phone / "tmp")) for argument in arguments]
+with (phone / "calls").open("a") as calls:
+    print(*sys.argv[3:], file=calls)
+
+if (phone / "drop-at").exists() and (phone / "drop-at").read_text() in " ".join(arguments):
+    (phone / "serial").write_text("")
+if flag != "-s" or serial != (phone / "serial").read_text():
+    sys.exit(f"error: device '{serial}' not found")
+if command == "get-state":
+    print("device")
+elif command == "shell":
+    sys.exit(subprocess.call(["sh", "-c", f"getprop() {{ cat {phone}/$1; }}; {arguments[0]}"]))
+else:
+    source, place = map(Path, arguments)
+    place = place / source.name if place.is_dir() else place
+    (shutil.copytree if source.is_dir() else shutil.copy)(source, place)
