@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from opdrift import backends, listing, staging
+from opdrift.backends.target import DEVICE_OPTION
 from opdrift.errors import BadInput
 from opdrift.recipe import Recipe, Tolerances
 from opdrift.report import FORMAT, STAGES, Coverage, Finding, Fix, Report
@@ -100,6 +101,8 @@ def reduced(job: Job, report: Report, progress: Progress = quietly) -> Report:
 
 def fixed(job: Job, report: Report, progress: Progress = quietly) -> Report:
     """The report with the best fix that was found. Its recipe is written into the job's folder."""
+    if report.on_device and DEVICE_OPTION not in job.recipe.options:
+        return _noted(report, "A fix for a device's findings must be proved on it: use `opdrift check --device --fix`.")
     try:
         fix: Fix = in_worker("opdrift.worker.remedies:mend", job, progress, report)
     except client.WorkerFailed as failure:

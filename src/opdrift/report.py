@@ -184,6 +184,8 @@ class Report:
     partitions: int = 0
     size_bytes: int | None = None
     """Of the .pte."""
+    on_device: bool = False
+    """Whether the tensors came from a device's dump, and not from a run on the checking machine."""
     fix: Fix | None = None
     listing: tuple[Source, ...] = ()
     """The functions that hold the operators' source lines, line by line, as they read at the check."""

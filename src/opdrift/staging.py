@@ -4,9 +4,9 @@ import shutil
 import signal
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -22,38 +22,52 @@ _MAX_SUMMARY_BYTES = 1 << 20
 _LITTER = {".DS_Store", "Thumbs.db", "__pycache__"}
 
 
-def _files(folder: Path) -> set[str]:
+@dataclass(frozen=True)
+class Kind:
+    """A kind of folder that opdrift writes."""
+
+    name: str
+    listed: Callable[[Path], Iterable[str]]
+    """The files that such a folder says it has. Raises `BadInput` for any other folder."""
+
+
+BUNDLE = Kind("a bundle", lambda folder: bundle.load(folder).files)
+
+
+def files(folder: Path) -> set[str]:
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return {path.as_posix() for path in paths if not _LITTER.intersection(path.parts)}
 
 
-def refuse_unless_replaceable(out: Path) -> None:
+def refuse_unless_replaceable(out: Path, kind: Kind = BUNDLE) -> None:
     """Only nothing, an empty folder or an untouched bundle may give way to a new bundle."""
     way_out = "Choose another --out, or move it away."
     if not out.exists():
         return
     if not out.is_dir():
-        raise BadInput(f"{out}: is a file, and a bundle is a folder. {way_out}")
+        raise BadInput(f"{out}: is a file, and {kind.name} is a folder. {way_out}")
     if Path.cwd().is_relative_to(out.resolve()):
-        raise BadInput(f"{out}: holds the working directory, and a bundle replaces its folder. Choose another --out.")
+        raise BadInput(
+            f"{out}: holds the working directory, and {kind.name} replaces its folder. Choose another --out."
+        )
     try:
-        own = set(bundle.load(out).files)
+        own = set(kind.listed(out))
     except BadInput:
         own = set()
-    if foreign := sorted(_files(out) - own):
-        raise BadInput(f"{out}: holds {foreign[0]}, which is no part of a bundle, so it is not replaced. {way_out}")
+    if foreign := sorted(files(out) - own):
+        raise BadInput(f"{out}: holds {foreign[0]}, which is no part of {kind.name}, so it is not replaced. {way_out}")
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
+def staged(out: Path, kind: Kind = BUNDLE) -> Iterator[Path]:
     """A new folder that becomes `out` if the block succeeds, and vanishes if it does not."""
-    refuse_unless_replaceable(out)
+    refuse_unless_replaceable(out, kind)
     place = out.resolve()
     holder = place.parent / f".opdrift-{uuid.uuid4().hex[:12]}"
     try:
         (holder / "new").mkdir(parents=True)
         yield holder / "new"
-        refuse_unless_replaceable(out)
+        refuse_unless_replaceable(out, kind)
         with _uninterrupted():
             _swap(holder / "new", place, holder / "old")
     except OSError as error:
@@ -117,7 +131,7 @@ def seal(folder: Path, report: Report, more: Mapping[str, object] | None = None)
         "versions": report.versions,
     }
     (folder / SUMMARY).write_text(yaml.safe_dump(summary, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    html.write(folder, replace(report, files=tuple(sorted(_files(folder)))))
-    report = replace(report, files=tuple(sorted(_files(folder) | {bundle.REPORT})))
+    html.write(folder, replace(report, files=tuple(sorted(files(folder)))))
+    report = replace(report, files=tuple(sorted(files(folder) | {bundle.REPORT})))
     (folder / bundle.REPORT).write_bytes(bundle.encode(report))
     return report

@@ -30,6 +30,8 @@ class Arithmetic:
     steps: Mapping[tuple[int, Kind], float] = field(default_factory=dict)
     """LSB allowed by bit width and kind of operator, where it is not the default."""
     default_steps: float = 2
+    fuses_pointwise: bool = False
+    """Whether a pointwise operator may work on its producer's accumulator, and not on the rounded tensor shown."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Script:
     """Statements after which `quantizer` does not rewrite the nodes named in `floats`, if it rewrites any."""
     setup: str = ""
     """What must run before torch is imported. `os` and `sys` are there."""
+    hides_partitioner: bool = False
+    """Whether the vendor's entry point makes the partitioner itself. Then `keep_off` does without one."""
 
 
 @dataclass(frozen=True)

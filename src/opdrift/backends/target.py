@@ -9,6 +9,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from urllib.parse import unquote, urlparse
 
+DEVICE_OPTION = "device"
+"""With this option, a target that has a `dumping_backend` is checked on the device that it names."""
+
 
 @dataclass(frozen=True)
 class Option:
@@ -40,6 +43,8 @@ class Target:
     """What every report on this target has to say."""
     halves_model: bool = False
     """Whether fp16 means `model.half()`, and not that the backend rounds a float32 graph."""
+    dumping_backend: str | None = None
+    """The `DumpingBackend` class, if the target's .pte can dump its tensors on a device."""
     environment: Callable[[], Mapping[str, str]] = dict
     """Variables that the worker needs from its start."""
     lacks: Callable[[], str | None] = lambda: None

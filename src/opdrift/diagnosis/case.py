@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from opdrift.backends.dumping import Run
 from opdrift.backends.protocol import Backend
 from opdrift.graph.ir import Graph
 from opdrift.graph.quantization import Grid
@@ -29,6 +30,8 @@ class Case:
     """None where no further experiment can be run."""
     progress: Progress = quietly
     repeat: int = 1
+    recorded: Callable[[int, Sample], Run] | None = None
+    """What a device made of each sample, in place of runs on this machine."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +16,7 @@ from opdrift.diagnosis.export_stage import ExportResult
 from opdrift.diagnosis.prepare_stage import PrepareStage
 from opdrift.diagnosis.quality import Quality
 from opdrift.diagnosis.quantize_stage import QuantizeStage
+from opdrift.diagnosis.recorded import RecordedRuntime, RecordedTracer, without_echoes
 from opdrift.diagnosis.repetition import unstable
 from opdrift.diagnosis.trace import Trace, Tracer
 from opdrift.diagnosis.watching import Watching
@@ -24,6 +25,9 @@ from opdrift.graph.ir import Graph
 from opdrift.inputs.samples import Sample
 from opdrift.recording.data import Site
 from opdrift.report import STAGES, Finding, Report, Stage
+
+if TYPE_CHECKING:
+    from opdrift.diagnosis.runtime_stage import RuntimeStage
 
 # Each costs two more lowerings, so only the worst faults are narrowed.
 _MOST_NARROWED = 5
@@ -44,20 +48,26 @@ class Ladder:
         self._prepare = PrepareStage(case) if recording.prepared else None
         self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
         self.backend = BackendStage(case)
-        self._runtime = None
-        if case.backend.runs_pte and recording.pte is not None:
-            from opdrift.diagnosis.runtime_stage import RuntimeStage
-
-            self._runtime = RuntimeStage(case, self._tracer, self.watching)
+        self._runtime = self._runtime_stage()
         device = case.backend.device()
         self.device = DeviceStage(case, device) if device and recording.pte is not None else None
         for index, sample in enumerate(case.samples):
             self._add(index, sample)
             self.samples += 1
 
+    def _runtime_stage(self) -> "RuntimeStage | RecordedRuntime | None":
+        if self.case.recorded:
+            return RecordedRuntime(self.case)
+        if not self.case.backend.runs_pte or self.case.recording.pte is None:
+            return None
+        from opdrift.diagnosis.runtime_stage import RuntimeStage
+
+        return RuntimeStage(self.case, self._tracer, self.watching)
+
     def faults(self) -> list[Fault]:
         stages = (self._prepare, self.quantize, self.backend, self._runtime, self.device)
         found = [fault for stage in stages if stage for fault in stage.faults()]
+        found = without_echoes(found) if self.case.recorded else found
         # What is off in a result that changes from run to run says nothing more.
         changing = {name for fault in self._unstable for name in fault.ids}
         return blame.distinct([*self._unstable, *(fault for fault in found if changing.isdisjoint(fault.ids))])
@@ -86,7 +96,7 @@ class Ladder:
             floats, (values, outputs["quantize"]) = values, _run(recording.reference, sample)
             self.quantize.add(index, sample, floats, outputs["quantize"])
         progress("backend", f"running sample {index + 1} on the backend")
-        trace = self._tracer.trace(sample)
+        trace = self._trace(index, sample)
         outputs["backend"] = final = trace.outputs
         progress("backend", f"comparing sample {index + 1}")
         self.backend.add(index, sample, values, trace)
@@ -107,12 +117,17 @@ class Ladder:
         if self._evidence:
             self._keep(self._evidence, index, sample, {"pytorch": pytorch, "target": final}, values, trace)
 
+    def _trace(self, index: int, sample: Sample) -> Trace:
+        if self.case.recorded is None:
+            return self._tracer.trace(sample)
+        return RecordedTracer(self.case.recording, self.case.backend, self.case.recorded(index, sample)).trace(sample)
+
     def _repeat(self, index: int, sample: Sample, trace: Trace) -> None:
         recording = self.case.recording
         on_runtime = self._runtime.observe(sample) if self._runtime and self.case.repeat > 1 else {}
         for run in range(1, self.case.repeat):
             self.case.progress("backend", f"running sample {index + 1} again ({run + 1} of {self.case.repeat})")
-            again = self._tracer.trace(sample).observed
+            again = self._trace(index, sample).observed
             found = unstable(recording, "backend", recording.reference, index, trace.observed, again)
             if self._runtime and not found:
                 found = unstable(
@@ -157,7 +172,8 @@ def climb(report: Report, case: Case, export: ExportResult, evidence: Evidence) 
     faults = blame.distinct(narrowing.narrowed(case, f) if any(f is g for g in local) else f for f in faults)
     faults = [ladder.explained(fault) for fault in faults[:_MOST_EXPLAINED]] + faults[_MOST_EXPLAINED:]
     faults = [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated(case.tolerances.min_sqnr)]
-    if ladder.watching.state == "not-checked" and (seen := [f for f in faults if f.stage == "backend"]):
+    seen = [fault for fault in faults if fault.stage == "backend"]
+    if seen and ladder.watching.state == "not-checked" and not case.recorded:
         ladder.verify(seen[0].sample or 0)
 
     operators, covered = coverage.operator_table(recording, ladder.backend)

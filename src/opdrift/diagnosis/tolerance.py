@@ -97,7 +97,9 @@ class Judge:
     def narrowest(self, segment: Segment) -> torch.finfo:
         specs = [self.graph.nodes[name].spec for name in (*segment.inputs, *segment.nodes)]
         dtypes = [spec.dtype for spec in specs if spec and spec.dtype.is_floating_point]
-        return max(map(torch.finfo, [*dtypes, self._arithmetic.floats or torch.float32]), key=lambda info: info.eps)
+        # A quantized segment is computed in integers, whatever the backend does with floats.
+        own = self._arithmetic.floats if self.wide(segment) == torch.float64 else None
+        return max(map(torch.finfo, [*dtypes, own or torch.float32]), key=lambda info: info.eps)
 
     def _calls(self, segment: Segment) -> list[Node]:
         return [node for name in segment.nodes if (node := self.graph.nodes[name]).target != CONSTANT]
@@ -124,8 +126,10 @@ class Judge:
         spread = torch.zeros(expected.shape, dtype=torch.float64)
         # A lone rounding operator computes nothing that could be inexact.
         exact = all(operators.stem(node.target) in _EXACT for node in nodes) and self._arithmetic.floats is None
+        computing = [node.target for node in nodes if not is_conversion(node.target)]
+        fused = self._arithmetic.fuses_pointwise and bool(computing) and all(map(operators.is_pointwise, computing))
         for pattern in [] if exact else _patterns():
-            nudged = _Nudged(self.graph, segment, pattern, roundoff)
+            nudged = _Nudged(self.graph, segment, pattern, roundoff, fused)
             try:
                 result = self.expected(segment, {n: nudged.nudge(value) for n, value in inputs.items()}, nudged)
             except (RuntimeError, IndexError):
@@ -142,8 +146,9 @@ class Judge:
 class _Nudged(Interpreter):
     """Moves every float by the roundoff, and every integer that was quantized inside the segment by one."""
 
-    def __init__(self, graph: Graph, segment: Segment, pattern: Pattern, roundoff: float) -> None:
+    def __init__(self, graph: Graph, segment: Segment, pattern: Pattern, roundoff: float, fused: bool) -> None:
         super().__init__(graph, torch.float64)
+        self._fused = fused
         self._segment = segment
         self._pattern = pattern
         self._roundoff = roundoff
@@ -163,10 +168,10 @@ class _Nudged(Interpreter):
         return self.nudge(value)
 
     def _rounds_anew(self, node: Node) -> bool:
-        """False for the quantizer of an observed tensor, and for the one before the segment's own result."""
+        """False for the quantizer before the segment's result and, unless it is fused away, for an input's."""
         source = self.graph.nodes[node.reads[0]]
         if source.name in self._segment.inputs:
-            return False
+            return self._fused
         return not operators.is_move(source.target) and self.graph.nodes[self._segment.end].reads != (node.name,)
 
 

@@ -16,10 +16,12 @@ def marked(node, change):
     return change in node.meta.get("custom", {{}}).get("fix", "")"""
 
 _KEEP_OFF = """\
-# After making the partitioner:
+# {when}:
 def off_backend(node):
     return node.op == "call_function" and "quantize" not in str(node.target) and {test}
-{keep_off}
+{keep_off}"""
+
+_PRESERVE_FEWER = """\
 preserve = partitioner.ops_to_not_decompose
 def preserve_fewer(ep):
     operators, wanted = preserve(ep)
@@ -46,7 +48,9 @@ def snippet(recipe: Recipe, backend: Backend) -> str:
     if script and backend.off_backend:
         changes = [change for change in ("cpu", "float") if recipe.nodes(change) & backend.off_backend]
         test = " or ".join(f'marked(node, "{change}")' for change in changes)
-        parts.append(_KEEP_OFF.format(test=f"({test})" if changes[1:] else test, keep_off=script.keep_off))
+        when = "Before lowering" if script.hides_partitioner else "After making the partitioner"
+        parts.append(_KEEP_OFF.format(when=when, test=f"({test})" if changes[1:] else test, keep_off=script.keep_off))
+        parts += [] if script.hides_partitioner else [_PRESERVE_FEWER]
     return "\n".join(parts + [_STATE] * recipe.initialize_state)
 
 

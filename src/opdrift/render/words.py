@@ -120,8 +120,11 @@ def scope(report: Report) -> list[str]:
         f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
     )
     if report.samples and report.watching == "not-checked":
-        lines.append("Whether watching changes the result was not checked; --verify does that.")
-    if report.verdict == "clean":
+        way = "compare with a .pte that does not dump" if report.on_device else "--verify does that"
+        lines.append(f"Whether watching changes the result was not checked; {way}.")
+    if report.verdict == "clean" and report.on_device:
+        lines.append("If the application is still wrong, check the inputs it fails on, and how it feeds the model.")
+    elif report.verdict == "clean":
         lines.append(
             "If the device is still wrong, check the inputs it fails on with --inputs. If those are clean too, "
             "compare its raw inputs and outputs with the bundle's tensors: the fault lies after this simulation."

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from opdrift import backends, lowering, trust
 from opdrift.backends.protocol import Backend, backend_for
+from opdrift.backends.target import DEVICE_OPTION
 from opdrift.checking import PROGRAM, Job, blank_report
 from opdrift.diagnosis import ladder
 from opdrift.diagnosis.case import Case
@@ -37,20 +38,13 @@ class Subject:
 
 
 def run(job: Job, progress: Progress) -> Report:
+    if DEVICE_OPTION in job.recipe.options:
+        from opdrift.worker import device
+
+        return device.run(job, progress)
     with loaded(job, progress) as subject:
-        gatherer = Gatherer(job.folder, subject.samples, subject.calibration) if job.gather else None
-        evidence = Evidence(job.folder, job.keep_tensors, gatherer)
-        report = blank_report(job)
-        progress("export", "comparing the exported graph with the model")
-        if job.export_result is not None:
-            export: ExportResult = pickle.loads(job.export_result.read_bytes())
-        else:
-            export = check_export(subject.eager, subject.program, subject.samples)
-        try:
-            evidence.artifact(Path(PROGRAM).name, model.archived(subject.program))
-            trust.mark(job.folder, [PROGRAM])
-        except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
-            report = replace(report, notes=(*report.notes, f"The exported program was not saved: {one_line(error)}"))
+        evidence = evidence_for(job, subject)
+        report, export = exported(job, subject, evidence, progress)
         if export.in_training:
             return ladder.stopped_at_export(report, export, evidence)
         try:
@@ -60,9 +54,7 @@ def run(job: Job, progress: Progress) -> Report:
                 evidence.artifact(name, content)
             raise
         save_artifacts(recording, subject.backend, evidence)
-        if recording.reference is not recording.exported and job.calibration is None:
-            note = "The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."
-            report = replace(report, notes=(*report.notes, note))
+        report = with_calibration_note(report, job, recording)
         if not job.watched:
             recording = replace(recording, partitions=tuple(replace(p, interior=None) for p in recording.partitions))
         again = lowering.lower_again if job.narrow else None
@@ -70,6 +62,34 @@ def run(job: Job, progress: Progress) -> Report:
             recording, subject.backend, subject.samples, job.tolerances, job.verify, again, progress, job.repeat
         )
         return ladder.climb(report, case, export, evidence)
+
+
+def evidence_for(job: Job, subject: Subject) -> Evidence:
+    gatherer = Gatherer(job.folder, subject.samples, subject.calibration) if job.gather else None
+    return Evidence(job.folder, job.keep_tensors, gatherer)
+
+
+def exported(job: Job, subject: Subject, evidence: Evidence, progress: Progress) -> tuple[Report, ExportResult]:
+    """Check the `export` stage and save the program, before lowering uses that up."""
+    report = blank_report(job)
+    progress("export", "comparing the exported graph with the model")
+    if job.export_result is not None:
+        export: ExportResult = pickle.loads(job.export_result.read_bytes())
+    else:
+        export = check_export(subject.eager, subject.program, subject.samples)
+    try:
+        evidence.artifact(Path(PROGRAM).name, model.archived(subject.program))
+        trust.mark(job.folder, [PROGRAM])
+    except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
+        report = replace(report, notes=(*report.notes, f"The exported program was not saved: {one_line(error)}"))
+    return report, export
+
+
+def with_calibration_note(report: Report, job: Job, recording: Recording) -> Report:
+    if recording.reference is recording.exported or job.calibration is not None:
+        return report
+    note = "The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."
+    return replace(report, notes=(*report.notes, note))
 
 
 @contextmanager
