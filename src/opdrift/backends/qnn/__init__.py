@@ -1,7 +1,7 @@
 """Qualcomm's QNN HTP backend."""
 
 from opdrift.backends.qnn import sdk
-from opdrift.backends.target import Option, Target
+from opdrift.backends.target import DEVICE_OPTION, Option, Target
 
 TARGETS = (
     Target(
@@ -9,8 +9,15 @@ TARGETS = (
         precisions=("fp16", "int8", "16a8w", "16a4w"),
         executed_on="QNN HTP emulator",
         backend="opdrift.backends.qnn.backend:QnnBackend",
+        dumping_backend="opdrift.backends.qnn.dumping:QnnDumping",
         extra="qnn",
-        options=(Option("soc", "qnn: the Qualcomm SoC to compile for (default: SM8650)", "SM8650"),),
+        packages=("onnxruntime-qnn",),
+        options=(
+            Option("soc", "qnn: the Qualcomm SoC to compile for (default: SM8650)", "SM8650"),
+            Option(DEVICE_OPTION, "qnn: run on the Android device with this adb serial, not on the emulator"),
+            Option("runner", "qnn: with --device, the qnn_executor_runner of your Android build of ExecuTorch"),
+        ),
+        notes=sdk.notes(),
         environment=sdk.environment,
         lacks=sdk.lacks,
     ),

@@ -42,7 +42,7 @@ class QnnBackend(Backend):
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic(floats=torch.float16)
+        return Arithmetic(floats=torch.float16, fuses_pointwise=True)
 
     def quantizer(self) -> Any | None:
         if self.recipe.precision == "fp16":

@@ -64,7 +64,7 @@ class QnnDumping(DumpingBackend, QnnBackend):
         digest = hashlib.sha256(f"{program.graph} {self.recipe.precision} {options} {self.recipe.overrides}".encode())
         for value in (*program.state_dict.values(), *program.constants.values()):
             if isinstance(value, torch.Tensor):
-                digest.update(value.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
+                digest.update(value.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:8]
 
 

@@ -33,4 +33,5 @@ qp.filter_fn = lambda node: not off_backend(node) and preserves(node)"""
 
 def lowering(soc: str, quant_dtype: str | None) -> Script:
     quantizer = _QUANTIZER.format(soc=soc, dtype=quant_dtype) if quant_dtype else ""
-    return Script(_IMPORTS, quantizer, _RUN.format(soc=soc, fp16=quant_dtype is None), _KEEP_OFF, _SETUP)
+    run = _RUN.format(soc=soc, fp16=quant_dtype is None)
+    return Script(_IMPORTS, quantizer, run, _KEEP_OFF, setup=_SETUP, hides_partitioner=True)
