@@ -21,9 +21,16 @@ from opdrift.worker.messages import Progress, quietly
 
 
 def lower(
-    program: ExportedProgram, backend: Backend, calibration: Iterable[Sample], progress: Progress = quietly
+    program: ExportedProgram,
+    backend: Backend,
+    calibration: Iterable[Sample],
+    progress: Progress = quietly,
+    for_pte: bool = False,
 ) -> Recording:
-    """Quantize, partition and emit the program. It is used up: passes change it in place."""
+    """Quantize, partition and emit the program. It is used up: passes change it in place.
+
+    A failure to emit is only noted, unless the backend runs the .pte or the lowering is `for_pte`.
+    """
     with torch.no_grad(), Recorder([backend.watch]) as recorder:
         recorder.adopt(program)
         if (quantizer := backend.quantizer()) is not None:
@@ -35,7 +42,7 @@ def lower(
         try:
             backend.to_executorch(manager)
         except Exception as error:
-            if backend.runs_pte:
+            if backend.runs_pte or for_pte:
                 raise
             recorder.note(f"No .pte could be written: {one_line(error)}")
     (recording,) = recorder.recordings
