@@ -45,6 +45,14 @@ def test_a_16_bit_table_passes_unless_it_is_worse_than_8_bits(cli, model_file):
     assert "floor" in finding.op and "513 points" in " ".join(finding.evidence)
 
 
+@pytest.mark.parametrize("change", ["cpu", "float"])
+def test_a_recipe_keeps_an_operator_off_the_npu(cli, model_file, tmp_path, change):
+    recipe = {"target": "ethos-u85-256", "precision": "int8", "overrides": [{"node": "sigmoid", "change": change}]}
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    run = cli("compile", model_file("return torch.sigmoid(x + x)"), "--recipe", "recipe.json")
+    assert run.status == 0 and "On the CPU, 1 of 2 operators:\n   aten.sigmoid" in run.out
+
+
 def test_without_vulkan_vgf_compiles_and_says_how_to_run(cli, model_file, monkeypatch, tmp_path):
     from opdrift.backends.arm import vulkan
 

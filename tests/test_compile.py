@@ -34,6 +34,7 @@ def test_intermediates_on_other_vendors_targets(cli, model_file, tmp_path, targe
     assert run.status == 0, run.out
     assert any(name.startswith("model.partition-0.") for name in names(tmp_path / "files"))
     assert "model_exported_program.pt2" in names(tmp_path / "files")
+    assert (tmp_path / "m.pte").exists() != ("yields no .pte" in run.out)
 
 
 def test_a_new_compilation_removes_only_the_last_ones_files(cli, model_file, tmp_path):
@@ -72,6 +73,12 @@ def test_arms_defaults_neither_delegate_nor_quantize(cli, tmp_path):
     assert run.status == 0 and "fp32: 0 of 1 operator in 0 partitions" in run.out
     program = (tmp_path / "net_arm_ethos-u55-128.pte").read_bytes()
     assert b"aten::addmm" in program and b"EthosUBackend" not in program and b"quantize" not in program
+
+
+def test_a_model_that_arms_compiler_knows_by_name(cli, tmp_path):
+    assert cli("compile", "-m", "qadd", "-t", "vgf", "-d", "-i", "files").status == 0
+    assert {"qadd_arm_delegate_vgf.pte", "files/output_tag0.tosa.vgf"} <= names(tmp_path)
+    assert "cannot be loaded" in cli("compile", "-m", "no_such_model").err
 
 
 def test_arms_flags_choose_16_bits_and_the_calibration(cli, model_file, tmp_path):

@@ -85,12 +85,12 @@ def compile_model(job: Job, progress: Progress = quietly) -> tuple[Compilation, 
             saved = (folder / INTERMEDIATES).glob("*.pt2")
             _publish({job.log: log} | {job.log.with_name(path.name): path for path in saved})
             raise
-        sources = {job.output: folder / PROGRAM}
+        sources = {job.output: folder / PROGRAM} if (folder / PROGRAM).exists() else {}
         places = {job.output.parent.resolve(): (job.output.parent, folder / BESIDE)}
         if job.intermediates:
             places[job.intermediates.resolve()] = (job.intermediates, folder / INTERMEDIATES)
             sources[job.log] = log
-        stale: list[Path] = []
+        stale = [job.log] if job.log.is_file() else []
         for place, staged in places.values():
             manifest = place / f"{job.name}{MANIFEST}"
             stale += _written_before(manifest)

@@ -43,11 +43,8 @@ class Flow:
         with self.loaded() as subject:
             if job.intermediates:
                 self._save_exported(subject)
-            recording, pte = self.lowered(subject)
-            if job.output.suffix == ".bpte":
-                self.progress("backend", "computing the expected outputs")
-                pte = self._bundled(pte, recording, subject.samples)
-        (job.subject.folder / compiling.PROGRAM).write_bytes(pte)
+            recording = self.lowered(subject)
+            self._save_program(recording, subject.samples)
         self._save_partitions(recording, subject.backend)
         if any(map(operators.in_training_mode, recording.exported.calls)):
             self.notes.append("The model was compiled in training mode. Call `.eval()` on it.")
@@ -65,11 +62,8 @@ class Flow:
         """The inputs to export with, if they are not the model's own."""
         return self.job.model_input and tensor_files.read(self.job.model_input)
 
-    def lowered(self, subject: Subject) -> tuple[Recording, bytes]:
-        recording = lowering.lower(subject.program, subject.backend, subject.calibration, self.progress)
-        if recording.pte is None:
-            raise RuntimeError(" ".join(recording.notes) or "no .pte was written")
-        return recording, recording.pte
+    def lowered(self, subject: Subject) -> Recording:
+        return lowering.lower(subject.program, subject.backend, subject.calibration, self.progress, for_pte=True)
 
     def named(self, recording: Recording, partitions: list[Files]) -> Files:
         """The partitions' files, which come by suffix, under their full names."""
@@ -97,6 +91,18 @@ class Flow:
         else:
             self.stage(compiling.INTERMEDIATES, {f"{self.job.name}_exported_program.pt2": archive})
 
+    def _save_program(self, recording: Recording, samples: Iterable[Sample]) -> None:
+        pte, target = recording.pte, self.job.subject.recipe.target
+        if self.job.output.suffix == ".bpte":
+            if pte is None:
+                raise BadInput(f"The target {target} yields no .pte, so there is none to bundle. Leave --bundleio out.")
+            self.progress("backend", "computing the expected outputs")
+            pte = self._bundled(pte, recording, samples)
+        if pte is None:
+            self.notes.append(f"The target {target} yields no .pte, only its partitions' files.")
+        else:
+            (self.job.subject.folder / compiling.PROGRAM).write_bytes(pte)
+
     def _save_partitions(self, recording: Recording, backend: Backend) -> None:
         partitions: list[Files] = [
             {**backend.artifacts(partition), **(backend.records(partition, recording.sites) if self.job.debug else {})}
@@ -105,7 +111,7 @@ class Flow:
         if self.job.intermediates:
             self.stage(compiling.INTERMEDIATES, self.named(recording, partitions))
         chosen: list[Files] = [{s: files[s] for s in files if self.beside_program(s, backend)} for files in partitions]
-        self.stage(compiling.BESIDE, self.named(recording, chosen))
+        self.stage(compiling.BESIDE, self.named(recording, partitions if recording.pte is None else chosen))
 
     def _bundled(self, pte: bytes, recording: Recording, samples: Iterable[Sample]) -> bytes:
         """A BundledProgram that expects what the last ATen graph computes, so quantization is no mismatch."""

@@ -90,7 +90,7 @@ def _with_estimates(interior: Interior, database: bytes) -> Interior:
             f"Untraced, {len(untraced)} of a partition's {len(operations)} Ethos-U operations, with "
             f"{sum(operation.cycles for operation in untraced):,} cycles: {', '.join(map(str, untraced))}."
         )
-    # Vela only aims at this size where the arena is in SRAM, and passes it in silence.
+    # Vela only aims at this size where the arena is in SRAM, and exceeds it in silence.
     needed, offered = vela.sram(interior.detail.vela_files[vela.SUMMARY])
     if needed > offered:
         notes.append(

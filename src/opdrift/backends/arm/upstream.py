@@ -46,7 +46,7 @@ class Delegating(Flow):
             examples = Samples(program, None)
             yield Subject(program, eager, examples, examples, backend)
 
-    def lowered(self, subject: Subject) -> tuple[Recording, bytes]:
+    def lowered(self, subject: Subject) -> Recording:
         backend, data = cast(TosaBackend, subject.backend), self.job.subject.recipe.calibration
         calibration = list(_calibration(subject.program, Path(data))) if data else subject.calibration
         steps = _Steps(backend, delegate=not isinstance(self, NotDelegating))
@@ -54,7 +54,7 @@ class Delegating(Flow):
         # This comes after the recording, in which the CPU's own quantize kernels would pass for the model's.
         manager = internals.with_cortex_m_conversions(steps.manager) if backend.on_cortex_m else steps.manager
         pte = bytes(manager.to_executorch(ExecutorchBackendConfig(extract_delegate_segments=False)).buffer)
-        return replace(recording, pte=pte), pte
+        return replace(recording, pte=pte)
 
     def named(self, recording: Recording, partitions: list[Files]) -> Files:
         named = {}

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 DATABASE = ".vela-debug.xml"
@@ -51,7 +51,9 @@ def sram(summary: bytes) -> tuple[float, float]:
 
 
 def _operations(tables: dict[str, list[Row]]) -> list[Operation]:
-    sources = {row["id"]: int(row["ext_key"]) for row in tables["source"] if int(row["ext_key"]) >= 0}
+    # The key is an index in a block, so with control flow it can stand for several operators.
+    keys = Counter(int(row["ext_key"]) for row in tables["source"])
+    sources = {row["id"]: key for row in tables["source"] if (key := int(row["ext_key"])) >= 0 and keys[key] == 1}
     weights = {row["id"]: int(row.get("weight_total_bytes") or 0) for row in tables["perf_debug"]}
     leaders = {row["id"]: row["group_id"] for row in tables["group"]}
     offsets: dict[str, tuple[int, ...]] = defaultdict(tuple)
