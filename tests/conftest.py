@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
+import opdrift
 from opdrift.commands import main
 
 HEADER = """\
@@ -60,3 +61,17 @@ def model_file(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def check(cli, tmp_path):
+    """Checks one model file into `out`, and returns the report that was written."""
+
+    def run(model, target, precision, *flags):
+        result = cli("check", model, "--target", target, "--precision", precision, "--out", "out", *flags)
+        assert result.status != 2, result.err
+        report = opdrift.load(tmp_path / "out")
+        assert result.status == {"clean": 0, "diverged": 1, "error": 3}[report.verdict]
+        return report
+
+    return run

@@ -15,6 +15,9 @@ from opdrift.graph.operators import name_of
 from opdrift.graph.quantization import is_conversion, is_quantize
 from opdrift.hooks import hooked
 
+REPLACE = "torch.fx:Node.replace_all_uses_with"
+REWIRE = "torch.fx:Node.replace_input_with"
+
 _ORIGIN = "opdrift_origin"
 _HOLDS = "opdrift_holds"
 _LONGEST_FUSION = 12
@@ -84,7 +87,7 @@ def origins(graph: fx.Graph) -> dict[fx.Node, tuple[str, ...]]:
 
 @contextmanager
 def following() -> Iterator[None]:
-    with hooked("torch.fx:Node.replace_all_uses_with", _replace), hooked("torch.fx:Node.replace_input_with", _rewire):
+    with hooked(REPLACE, _replace), hooked(REWIRE, _rewire):
         yield
 
 

@@ -16,6 +16,8 @@ from opdrift.hooks import hooked
 from opdrift.recording.data import Site
 from opdrift.report import Source
 
+FILTER_FRAMES = "torch.fx.proxy:TracerBase._filter_traceback_frames"
+
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in (?P<function>.*)(?:\n(?!\s*File ")(?P<text>.*))?')
 _OWN_PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
 # A .pt2 names the files of the machine that exported it.
@@ -54,4 +56,4 @@ def whole_stacks() -> AbstractContextManager[None]:
             [frame for frame in stack[first:] if id(frame) in chosen or is_users(frame.filename)]
         )
 
-    return hooked("torch.fx.proxy:TracerBase._filter_traceback_frames", keep)
+    return hooked(FILTER_FRAMES, keep)

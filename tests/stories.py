@@ -1,0 +1,42 @@
+"""Model bodies with a real fault of ExecuTorch 1.6, and a short way to state the finding expected."""
+
+HEALTHY = """
+    x = self.mix(torch.relu(self.stem(x)))
+    return x + torch.sigmoid(x)
+"""
+
+RESIZE = """
+    x = self.stem(x)
+    x = F.interpolate(x, scale_factor=0.8, mode="bilinear")  # FAULT
+    return torch.tanh(self.mix(x))
+"""
+
+TWO_CLAMPS = """
+    x = self.stem(x)  # FAULT
+    x = torch.relu(F.hardtanh(x, 0.0, 0.5))  # FAULT
+    return self.mix(x)
+"""
+
+JOINED_SCALES = """
+    x = self.stem(x)
+    pixels = torch.sigmoid(x) * 900
+    odds = torch.sigmoid(self.mix(x))
+    return torch.cat([pixels, odds], 1)  # FAULT
+"""
+
+RUNNING_SUM = {
+    "forward": """
+        self.seen.add_(self.stem(x))  # FAULT
+        return self.seen * 3
+    """,
+    "init": 'self.register_buffer("seen", torch.full((1, 8, 9, 11), 7.0))',
+}
+
+
+def marked(path):
+    return {number for number, line in enumerate(path.read_text().splitlines(), 1) if "# FAULT" in line}
+
+
+def blamed(report):
+    """Each finding as its stage, lines and cause."""
+    return [(finding.stage, {source.line for source in finding.source}, finding.cause) for finding in report.findings]
