@@ -104,8 +104,7 @@ def test_overflow_is_blamed_where_it_arises_and_only_on_its_sample(check, model_
 
 def test_a_faulty_decomposition_is_not_its_own_reference(check, model_file):
     model = model_file("return torch.asinh(x.abs() * -500 - 900)  # FAULT")
-    (finding,) = check(model, "tosa", "fp32").findings
-    assert (finding.op, finding.faulty_pass) == ("aten.asinh.default", "DecomposeAsinhPass")
+    assert blamed(check(model, "tosa", "fp32")) == [("backend", marked(model), None)]
 
 
 def test_the_line_is_the_innermost_one_even_in_a_helper(check, model_file):

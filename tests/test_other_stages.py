@@ -99,11 +99,12 @@ def test_writes_through_a_view_are_followed(check, model_file):
     assert (report.verdict, report.coverage.compared) == ("clean", report.coverage.operators)
 
 
-def test_a_sample_in_another_memory_layout_is_a_runtime_finding():
+def test_a_sample_in_another_memory_layout_is_read_right():
     import torch
 
     torch.manual_seed(0)
     model, example = torch.nn.Conv2d(4, 8, 3).eval(), torch.randn(1, 4, 9, 11)
     sample = example.contiguous(memory_format=torch.channels_last)
     report = opdrift.check(model, (example,), target="xnnpack", samples=[(sample,)])
-    assert [(finding.stage, finding.cause) for finding in report.findings] == [("runtime", "layout")]
+    assert (report.verdict, report.not_checked) == ("clean", ())
+    assert report.outputs[0].sqnr_db > 100

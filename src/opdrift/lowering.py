@@ -1,6 +1,7 @@
 """opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from opdrift.backends.protocol import Backend, backend_for
 from opdrift.errors import one_line
 from opdrift.graph import extract
 from opdrift.graph.ir import Graph, mapped
+from opdrift.hooks import HookMoved, hooked
 from opdrift.inputs.samples import Sample
 from opdrift.recipe import Recipe
 from opdrift.recording.data import Recording
 from opdrift.recording.recorder import Recorder
 from opdrift.recording.snapshot import bounds
 from opdrift.worker.messages import Progress, quietly
+
+SCAN_OPERATORS = "torch._export.utils:_materialize_cpp_cia_ops"
 
 
 def lower(
@@ -31,7 +35,7 @@ def lower(
 
     A failure to emit is only noted, unless the backend runs the .pte or the lowering is `for_pte`.
     """
-    with torch.no_grad(), Recorder([backend.watch]) as recorder:
+    with torch.no_grad(), _one_operator_scan(), Recorder([backend.watch]) as recorder:
         recorder.adopt(program)
         if (quantizer := backend.quantizer()) is not None:
             program = _quantized(program, backend, quantizer, calibration, progress)
@@ -47,6 +51,16 @@ def lower(
             recorder.note(f"No .pte could be written: {one_line(error)}")
     (recording,) = recorder.recordings
     return recording
+
+
+@contextmanager
+def _one_operator_scan() -> Iterator[None]:
+    """torch touches every registered operator some 200 times in a lowering, a third of a small model's time."""
+    scanned: list[None] = []
+    with ExitStack() as hooks:
+        with suppress(HookMoved):
+            hooks.enter_context(hooked(SCAN_OPERATORS, lambda scan: None if scanned else scanned.append(scan())))
+        yield
 
 
 def lower_again(graph: Graph, sample: Sample, recipe: Recipe) -> tuple[Recording, Backend]:

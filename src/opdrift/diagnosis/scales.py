@@ -14,6 +14,7 @@ from opdrift.graph.interpreter import Interpreter
 from opdrift.graph.ir import OBSERVER, Graph, Node
 from opdrift.graph.quantization import Grid
 from opdrift.inputs.samples import Sample
+from opdrift.recipe import Tolerances
 
 _MOST_GROUPS = 8
 _FEW = 8
@@ -107,7 +108,8 @@ class ScaleSearch:
             group = self._most_harmful(remaining)
             remaining.remove(group)
             without = self._quality(remaining)
-            if self._quality([group]) >= self._limit and without < max(quality + _CLEAR_GAIN_DB, self._limit):
+            ruinous = self._quality([group]) < min(self._limit, Tolerances.min_sqnr)
+            if not ruinous and without < quality + _CLEAR_GAIN_DB:
                 break
             culprits.append(group)
             quality = without
@@ -157,7 +159,7 @@ class ScaleSearch:
         summary = f"Its range of {span} makes steps of {grid.scale:.3g}, too coarse for the values that matter."
         sizes = self._values[first.name].abs()
         if 0 < (far := float((sizes > width / 100).double().mean())) < 0.9:
-            summary += f" Only {100 * far:.3g}% of its values lie beyond {width / 100:.3g}: outliers, or a mask."
+            summary += f" {100 - 100 * far:.3g}% of its values lie within {width / 100:.3g} of zero, as with outliers or a mask."
         return self._widener(first, blamed), first, summary
 
     def _widener(self, member: Node, blamed: dict[int, Node]) -> Node:

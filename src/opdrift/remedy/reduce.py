@@ -1,5 +1,6 @@
 """Shrinks a finding to the fewest operators and smallest tensors that show it, and hands over a tested script."""
 
+import functools
 import io
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from opdrift.remedy.specimen import Model, Specimen, Synthetic
 from opdrift.report import Finding
 from opdrift.worker.messages import Progress
 
-_SHORT_LENGTHS = (1, 3, 5)
+_SHORT_LENGTHS = (1, 3)
 # The script's limit lies this far below the fault's error, and rounding has to lie well below that.
 _LIMIT_SHARE = 0.5
 
@@ -45,6 +46,7 @@ class Reduction:
         self._finding, self._model, self._lab, self._budget, self._progress = finding, model, lab, budget, progress
         self._ids = [node.id for node in finding.nodes]
         self._crash: Crash | None = None
+        self._fault = functools.cache(self._find_fault)
 
     def run(self, backend: Backend, data_file: str) -> Reproducer:
         finding, script = self._finding, backend.script()
@@ -75,7 +77,7 @@ class Reduction:
                 return tested
         raise NotReduced("the script that was made of it did not fail")
 
-    def _fault(self, candidate: Specimen) -> Fault | None:
+    def _find_fault(self, candidate: Specimen) -> Fault | None:
         finding = self._finding
         for fault in self._lab.faults(candidate):
             # Fusion and calibration are found by further experiments, which are not repeated here.

@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import os
 import pkgutil
 import signal
@@ -18,6 +19,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 def serve(connection: Connection) -> None:
     die_with_parent()
+    # Importing and tracing make millions of long-lived objects, which the collector would walk again and again.
+    gc.set_threshold(100_000, 50, 100)
     faulthandler.enable()
     # The command asks for the stack of a worker that it is about to kill.
     faulthandler.register(signal.SIGUSR1)
