@@ -61,7 +61,7 @@ def observe_integers(prepared: fx.GraphModule) -> None:
 
 
 def withholding(unwanted: Callable[[fx.Node], bool]) -> AbstractContextManager[None]:
-    """Make the partitioner pass over some nodes. It takes or leaves a cluster, such as conv and ReLU, whole."""
+    """Make the partitioner pass over some nodes. It takes or leaves a Q/DQ cluster whole."""
 
     def supports(original: Any, support: Any, node: fx.Node) -> bool:
         cluster = support.qdq_clusters.get(node.meta.get("cluster"))

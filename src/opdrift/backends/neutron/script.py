@@ -32,7 +32,7 @@ outputs = torch.utils._pytree.tree_leaves(torch.fx.Interpreter(module).run(*inpu
     keep_off="""\
 from executorch.backends.nxp.neutron_partitioner import NeutronSupportedOperators as Support
 def supports(self, node, otherwise=Support._is_node_supported_compute):
-    cluster = self.qdq_clusters.get(node.meta.get("cluster"))  # such as conv and ReLU, taken or left whole
+    cluster = self.qdq_clusters.get(node.meta.get("cluster"))  # a Q/DQ cluster is taken or left whole
     return not any(map(off_backend, cluster.ops if cluster else [node])) and otherwise(self, node)
 Support._is_node_supported_compute = supports
 partitioner.check_op_support = lambda node: not off_backend(node)""",
