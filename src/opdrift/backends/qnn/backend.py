@@ -16,12 +16,23 @@ from torch.export import ExportedProgram
 from opdrift.backends.protocol import Arithmetic, Backend, Dump, Runner, Script
 from opdrift.backends.qnn import etdump, internals, script
 from opdrift.errors import BadInput
+from opdrift.graph.operators import Kind
 from opdrift.recipe import Recipe
 from opdrift.recording import pte
 from opdrift.recording.data import Partition
 from opdrift.recording.recorder import Sighting
 
 _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
+# The HTP computes 16-bit results to fewer than 16 bits. docs/qualcomm.md has the measurements behind these.
+_STEPS: dict[tuple[int, Kind], float] = {
+    (16, "move"): 32,
+    (16, "reduce"): 128,
+    (16, "resize"): 128,
+    (16, "norm"): 128,
+    (16, "linear"): 256,
+    (16, "function"): 256,
+    (16, "softmax"): 1024,
+}
 
 
 class QnnBackend(Backend):
@@ -42,7 +53,7 @@ class QnnBackend(Backend):
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic(floats=torch.float16, fuses_pointwise=True)
+        return Arithmetic(floats=torch.float16, steps=_STEPS, fuses_pointwise=True)
 
     def quantizer(self) -> Any | None:
         if self.recipe.precision == "fp16":
