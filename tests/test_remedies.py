@@ -49,7 +49,7 @@ def test_reduce_and_fix_on_a_bundle(check, cli, model_file, tmp_path, monkeypatc
     fix = opdrift.load("sent").fix
     assert (fix.before.cpu_operators, fix.after.cpu_operators, fix.after.partitions) == (0, 1, 2)
     assert fix.before.sqnr_db < 20 < fix.after.sqnr_db
-    assert cli("check", model, "--recipe", "sent/recipe.json").status == 0
+    assert cli("check", model, "--recipe", "sent/recipe.json", "--out", "sent").status == 0
     other = cli("check", model_file(HEALTHY, name="other"), "--recipe", "sent/recipe.json")
     assert (other.status, "has no operator 'upsample_bilinear2d'" in other.err) == (2, True)
 

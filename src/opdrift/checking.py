@@ -67,6 +67,9 @@ def examine(job: Job, progress: Progress = quietly) -> Report:
     except client.WorkerFailed as failure:
         report = _after_failure(job, failure, progress)
     report = replace(report, listing=listing.around(report))
+    # The recipe may have come from the very bundle that this one replaces.
+    if job.recipe.overrides or job.recipe.initialize_state:
+        _write_recipe(job.folder, job.recipe)
     report = reduced(job, report, progress) if job.reduce and report.findings else report
     return fixed(job, report, progress) if job.fix and report.findings else report
 
@@ -107,10 +110,13 @@ def fixed(job: Job, report: Report, progress: Progress = quietly) -> Report:
         fix: Fix = in_worker("opdrift.worker.remedies:mend", job, progress, report)
     except client.WorkerFailed as failure:
         return _noted(report, f"No fix could be looked for. {failure}")
-    (job.folder / RECIPE).unlink(missing_ok=True)
     if fix.recipe is not None:
-        (job.folder / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(fix.recipe)) + b"\n")
+        _write_recipe(job.folder, fix.recipe)
     return replace(report, fix=fix)
+
+
+def _write_recipe(folder: Path, recipe: Recipe) -> None:
+    (folder / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(recipe)) + b"\n")
 
 
 def _noted(report: Report, note: str) -> Report:

@@ -39,14 +39,14 @@ def operator_table(recording: Recording, stage: BackendStage | None) -> tuple[tu
 
     # An operator that was split up counts only if every piece of it was compared.
     sizes: dict[str, list[int]] = defaultdict(list)
-    live = {node.name for node in graph.ancestors(o.name for o in graph.outputs if hasattr(o, "name"))}
     for node in graph.calls:
-        for name in node.origin if node.name in live or node.name in smallest else ():
+        for name in node.origin if node.name in graph.live or node.name in smallest else ():
             sizes[name].append(smallest.get(node.name, 0))
 
     contents = [(p, set(blame.origins(p.graph, p.graph.nodes))) for p in recording.partitions]
     rows = []
-    for site in (site for site in sites.values() if site.computing):
+    used = set(blame.origins(recording.exported, recording.exported.live))
+    for site in (site for site in sites.values() if site.computing and site.id in used):
         own = [outcome for carrier in carriers[site.id] for outcome in outcomes[carrier]]
         pieces = [size for carrier in carriers[site.id] for size in sizes[carrier]]
         ends = [outcome.segment.end for outcome in own if outcome.segment.end in cumulative]

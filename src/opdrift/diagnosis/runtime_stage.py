@@ -47,7 +47,7 @@ class RuntimeStage:
         if metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR:
             self._watching.saw(MAX_SQNR)
         elif fault := self._aliasing(index, sample, trace, outputs):
-            self._faults.append(fault)
+            self._faults = blame.distinct([*self._faults, fault])
         elif self._exposed:
             observed = self.observe(sample)
             self._replay.add(index, sample, observed)

@@ -159,7 +159,8 @@ class ScaleSearch:
         summary = f"Its range of {span} makes steps of {grid.scale:.3g}, too coarse for the values that matter."
         sizes = self._values[first.name].abs()
         if 0 < (far := float((sizes > width / 100).double().mean())) < 0.9:
-            summary += f" {100 - 100 * far:.3g}% of its values lie within {width / 100:.3g} of zero, as with outliers or a mask."
+            near = f"{100 - 100 * far:.3g}% of its values lie within {width / 100:.3g} of zero"
+            summary += f" {near}, as with outliers or a mask."
         return self._widener(first, blamed), first, summary
 
     def _widener(self, member: Node, blamed: dict[int, Node]) -> Node:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opdrift.graph import operators
-from opdrift.graph.ir import CONSTANT, OBSERVER, Graph, Node, mapped, resolved
+from opdrift.graph.ir import CONSTANT, OBSERVER, Graph, Node, mapped, refs, resolved
 from opdrift.graph.quantization import is_conversion
 
 Values = dict[str, Any]
@@ -32,7 +32,7 @@ class Interpreter:
             for node in self.graph.calls:
                 values[node.name] = self._evaluate(node, values)
                 kept[node.name] = _copy(values[node.name])
-        return kept | {output.name: values[output.name] for output in self.graph.outputs if hasattr(output, "name")}
+        return kept | {output.name: values[output.name] for output in refs(self.graph.outputs)}
 
     def outputs(self, values: Values) -> list[Any]:
         return list(resolved(self.graph.outputs, values))

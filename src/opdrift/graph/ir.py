@@ -111,6 +111,12 @@ class Graph:
         return frozenset(found)
 
     @cached_property
+    def live(self) -> frozenset[str]:
+        """The values that reach an output or the state."""
+        ends = [*(ref.name for ref in refs(self.outputs)), *self.updates.values()]
+        return frozenset(node.name for node in self.ancestors(ends))
+
+    @cached_property
     def holders(self) -> Mapping[str, Node]:
         """For each value of the earlier graph, the node that has it: the last piece made of its operator."""
         return {value: node for node in self.nodes.values() for value in node.holds}

@@ -11,7 +11,7 @@ import torch
 from opdrift.diagnosis.causes.suspect import Hypothesis, Suspect, invoke
 from opdrift.graph import operators
 from opdrift.graph.interpreter import Interpreter
-from opdrift.graph.ir import Node
+from opdrift.graph.ir import Node, Ref
 
 _HIGHEST_RANK = 4
 
@@ -26,7 +26,7 @@ def left_out(suspect: Suspect) -> Iterator[Hypothesis]:
 def other_layouts(suspect: Suspect) -> Iterator[Hypothesis]:
     for node in suspect.nodes:
         for name, value in operators.named_arguments(node).items():
-            spec = suspect.graph.nodes[value.name].spec if hasattr(value, "name") else None
+            spec = suspect.graph.nodes[value.name].spec if isinstance(value, Ref) else None
             for order in _orders(len(spec.shape) if spec else 0):
                 claim = f"as if the memory of `{name}` had its axes in the order {list(order)}"
                 yield suspect.suppose("layout", claim, node, partial(_reading, node, name, order))
