@@ -22,8 +22,8 @@ function figure(colours, options) {
     sizing_mode: "stretch_width",
     tools: [],
     toolbar_location: null,
-    background_fill_color: null,
-    border_fill_color: null,
+    background_fill_color: colours.card,
+    border_fill_color: colours.card,
     outline_line_color: colours.rule,
     ...options,
   });
@@ -43,6 +43,9 @@ function figure(colours, options) {
   return made;
 }
 
+// Lets the browser show what it has, and answer the reader, before the next long task.
+const painted = () => new Promise((resume) => requestAnimationFrame(() => setTimeout(resume)));
+
 // Holds the figures of one container. Drawings take turns, and `aria-busy` is false once the last is on screen.
 class Canvas {
   views = [];
@@ -58,6 +61,7 @@ class Canvas {
     this.waiting += 1;
     this.container.setAttribute("aria-busy", true);
     this.turn = this.turn.then(async () => {
+      await painted();
       if (--this.waiting) return;
       this.container.style.minHeight = `${this.container.offsetHeight}px`;
       for (const view of this.views) view.remove();

@@ -21,8 +21,7 @@ const opened = location.hash;
 let moved = false;
 for (const kind of ["wheel", "keydown", "pointerdown"]) addEventListener(kind, () => (moved = true), { once: true });
 readAddress();
-setTimeout(async () => {
-  await redraw();
+painted().then(redraw).then(() => {
   // The charts have taken their room, and pushed a linked view away.
   if (location.hash === opened && !moved) byId(new URLSearchParams(opened.slice(1)).get("view"))?.scrollIntoView();
 });

@@ -19,6 +19,8 @@ function lineView(line, indent) {
     shade = own ? LEVELS[worst.level] : "calls";
     const within = worst.level > 0 && worst.level < UNSEEN;
     mark = (own ? "" : "↳ ") + (within ? `${worst.local.text}, ${worst.label}` : status(worst));
+    const called = own && line.callees.find(({ level }) => level === BLAMED);
+    if (called) mark += `  ↳ ${status(called)}`;
   }
   const title = (own ? line.operators : line.callees).slice(0, 12).map(({ id }) => id).join(", ");
   return element("a", { class: `line ${shade}`, href, title, tabindex: -1 }, ...cells, element("span", { class: "mark" }, mark));

@@ -9,6 +9,16 @@ const ONLY = {
 };
 const whole = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 });
 
+function estimateColumn(name) {
+  const key = (o) => o.metrics[data.metrics.indexOf(name)];
+  const total = (some) => {
+    const known = some.map(key).filter((value) => value !== null);
+    return known.length ? whole(known.reduce((a, b) => (name.startsWith("peak_") ? Math.max(a, b) : a + b))) : "";
+  };
+  const title = name.replaceAll("_", " ").replace(/sram|mac|^./g, (letters) => letters.toUpperCase());
+  return { title, text: (o) => whole(key(o)), key, total, figure: true };
+}
+
 // `key` sorts where the text would not. `total` sums a module up.
 const COLUMNS = [
   { title: "Id", text: (o) => o.id, key: (o) => o.index },
@@ -16,21 +26,13 @@ const COLUMNS = [
   { title: "Local", text: (o) => o.local?.text, key: excess, figure: true, total: (some) => worstOf(some).local?.text },
   { title: "Allowed", text: (o) => o.local?.allowed, key: (o) => o.local?.tolerance, figure: true },
   { title: "Cumulative", text: (o) => o.cumulative?.text, key: (o) => o.cumulative && -o.cumulative.sqnr, figure: true },
-  ...data.metrics.map((name, number) => ({
-    title: name[0]?.toUpperCase() + name.slice(1).replaceAll("_", " ").replace("sram", "SRAM"),
-    text: (o) => whole(o.metrics[number]),
-    key: (o) => o.metrics[number],
-    figure: true,
-    total(some) {
-      const known = some.map((o) => o.metrics[number]).filter((value) => value !== null);
-      return known.length ? whole(known.reduce((a, b) => (name.startsWith("peak_") ? Math.max(a, b) : a + b))) : "";
-    },
-  })),
+  ...data.metrics.filter((name) => name === "cycles").map(estimateColumn),
   { title: "Operator", text: (o) => o.op.replace(/^aten\.|\.default$/g, ""), style: "free" },
   { title: "Module", text: (o) => o.module, style: "free" },
-  { title: "Line", text: (o) => o.line?.place, style: "free" },
+  { title: "Line", text: (o) => o.line?.place },
   { title: "Runs on", text: (o) => o.runsOn },
   { title: "Became", text: (o) => o.became || o.cpuReason, style: "free" },
+  ...data.metrics.filter((name) => name !== "cycles").map(estimateColumn),
 ];
 
 const table = { column: COLUMNS[0], descending: false, open: new Set(), rows: [], page: 0 };

@@ -1,0 +1,99 @@
+"""What report.html costs: to write, as a share of a check in the same run, and to open for a large model.
+
+python benchmarks/report_page.py tests/models/resnet18_resized.py --target xnnpack
+"""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from overhead import cost
+from playwright.sync_api import sync_playwright
+
+import opdrift
+from opdrift.render import html
+from opdrift.report import Source
+
+RUNS = 5
+# In a new process, so that the imports which only the page needs are counted.
+WRITE = """
+import pathlib, sys, time, opdrift.commands.check
+folder = pathlib.Path(sys.argv[1])
+report = opdrift.load(folder)
+start = time.process_time()
+from opdrift import listing
+from opdrift.render import html
+listing.around(report)
+html.write(folder, report)
+assert "torch" not in sys.modules
+print(time.process_time() - start)
+"""
+MARKS = """
+window.marks = {};
+const afterPaint = (then) => requestAnimationFrame(() => setTimeout(then));
+addEventListener("DOMContentLoaded", () => afterPaint(() => (marks.usable = performance.now())));
+new MutationObserver(() => {
+  const charts = [...document.querySelectorAll("#along-charts, #tensors-plots")];
+  if (charts.length && charts.every((chart) => chart.ariaBusy === "false")) marks.drawn ??= performance.now();
+}).observe(document, { subtree: true, attributeFilter: ["aria-busy"] });
+"""
+
+
+def enlarged(report, count):
+    """The report with copies of its operators, each with a module and a source line of its own."""
+    operators = list(report.operators)
+    for number in range(len(operators), count):
+        like = report.operators[number % len(report.operators)]
+        line = Source("model.py", number, "forward", f"hidden_{number} = self.blocks[{number}](hidden, mask)")
+        names = {"id": f"{like.id}_{number}", "module": f"blocks.{number // len(report.operators)}.{like.module}"}
+        operators.append(replace(like, **names, source=line, stack=(*like.stack, line)))
+    return replace(report, operators=tuple(operators))
+
+
+def opening(browser, file):
+    """Seconds until the page is on screen, until its charts are too, and of CPU in the page's thread and process."""
+    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+        page = context.new_page()
+        page.add_init_script(MARKS)
+        session = context.new_cdp_session(page)
+        session.send("Performance.enable", {"timeDomain": "threadTicks"})
+        page.goto(file.as_uri())
+        while len(marks := page.evaluate("marks")) < 2:
+            page.wait_for_timeout(200)
+        metrics = {metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]}
+        return marks["usable"] / 1000, marks["drawn"] / 1000, metrics["TaskDuration"], metrics["ProcessTime"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--target", required=True)
+    parser.add_argument("--operators", type=int, default=5000)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary, sync_playwright() as playwright:
+        folder = Path(temporary)
+        check = [sys.executable, "-m", "opdrift", "check", arguments.model, "--target", arguments.target]
+        whole, _ = cost([*check, "--out", folder], {})
+        write = statistics.median(
+            float(subprocess.check_output([sys.executable, "-c", WRITE, folder])) for _ in range(RUNS)
+        )
+        print(f"check {whole:.1f} s of CPU; writing the page {write:.2f} s, {write / whole:.1%}")
+
+        html.write(folder, enlarged(opdrift.load(folder), arguments.operators))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        runs = [opening(browser, folder / html.FILE) for _ in range(RUNS)]
+        usable, drawn, thread, process = map(statistics.median, zip(*runs, strict=True))
+        print(
+            f"{arguments.operators} operators: {(folder / html.FILE).stat().st_size / 1e6:.2f} MB; usable after "
+            f"{usable:.2f} s, all charts drawn after {drawn:.2f} s; CPU {thread:.2f} s in the page's thread, "
+            f"{process:.2f} s in its process"
+        )
+
+
+if __name__ == "__main__":
+    main()
