@@ -29,7 +29,9 @@ def encode(report: Report) -> str:
         }
         for standing in standings(report)
     }
-    return json.dumps({_GRAPH: {"name": "opdrift: local error", "results": results}}, indent=1) + "\n"
+    # Model Explorer would show the sum of these texts as 0.
+    data = {"name": "opdrift: local error", "results": results, "hideInAggregatedStatsTable": True}
+    return json.dumps({_GRAPH: data}, indent=1) + "\n"
 
 
 def _value(standing: Standing) -> str:
