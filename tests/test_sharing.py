@@ -1,8 +1,11 @@
 """`opdrift pack`, redaction, and bundles that arrive damaged."""
 
 import json
+import resource
 import runpy
 import shutil
+import subprocess
+import sys
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -139,6 +142,16 @@ def test_an_incomplete_bundle_is_not_packed(cli, copy, tmp_path):
     (copy / "tensors/sample-0.safetensors").unlink()
     run = cli("pack", "out")
     assert run.status == 2 and "incomplete" in run.err
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_zip_that_does_not_fit_leaves_nothing(copy, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "opdrift", "pack", copy],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        capture_output=True,
+    )
+    assert done.returncode == 2 and b"Free some space" in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
