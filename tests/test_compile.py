@@ -32,7 +32,7 @@ def test_the_program_runs_and_the_aten_graph_loads(cli, model_file, tmp_path):
 def test_intermediates_on_other_vendors_targets(cli, model_file, tmp_path, target):
     run = cli("compile", model_file(**TINY), "--target", target, "-i", "files", "-o", "m.pte")
     assert run.status == 0, run.out
-    assert any(name.startswith("model.partition-0.") for name in names(tmp_path / "files"))
+    assert any(name.startswith("model.partition-0") for name in names(tmp_path / "files"))
     assert "model_exported_program.pt2" in names(tmp_path / "files")
     assert (tmp_path / "m.pte").exists() != ("yields no .pte" in run.out)
 
