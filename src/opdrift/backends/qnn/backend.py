@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from opdrift.backends.protocol import Arithmetic, Backend, Dump, Runner, Script
 from opdrift.backends.qnn import etdump, internals, script
+from opdrift.backends.target import DEVICE_OPTION
 from opdrift.errors import BadInput
 from opdrift.graph.operators import Kind
 from opdrift.recipe import Recipe
@@ -43,6 +44,8 @@ class QnnBackend(Backend):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
+        if "runner" in recipe.options and DEVICE_OPTION not in recipe.options:
+            raise BadInput("--runner is for a device. Name that with --device, or leave --runner out.")
         known, name = qualcomm.get_soc_to_chipset_map(), recipe.options.get("soc", "SM8650")
         if name.upper() not in known:
             near = difflib.get_close_matches(name.upper(), known, n=1)

@@ -33,8 +33,6 @@ class QnnDumping(DumpingBackend, QnnBackend):
     @contextmanager
     def connect(self) -> Iterator[Link]:
         if DEVICE_OPTION not in self.recipe.options:
-            if "runner" in self.recipe.options:
-                raise BadInput("--runner is for a device. Name that with --device, or leave --runner out.")
             yield _Emulator(self)
             return
         adb = Adb(self.recipe.options[DEVICE_OPTION])
