@@ -33,14 +33,13 @@ html.write(folder, report)
 assert "torch" not in sys.modules
 print(time.process_time() - start)
 """
-MARKS = """
-window.marks = {};
-const afterPaint = (then) => requestAnimationFrame(() => setTimeout(then));
-addEventListener("DOMContentLoaded", () => afterPaint(() => (marks.usable = performance.now())));
-new MutationObserver(() => {
-  const charts = [...document.querySelectorAll("#along-charts, #tensors-plots")];
-  if (charts.length && charts.every((chart) => chart.ariaBusy === "false")) marks.drawn ??= performance.now();
-}).observe(document, { subtree: true, attributeFilter: ["aria-busy"] });
+# The page asks for a frame before it starts on its charts. Holding that back parts the two costs.
+HOLD_CHARTS = """
+const frame = requestAnimationFrame.bind(window), held = [];
+window.requestAnimationFrame = (then) => held.push(then);
+window.shown = () => new Promise((then) => frame(() => setTimeout(then)));
+window.busy = (charts) => charts.ariaBusy !== "false";
+window.release = () => { window.requestAnimationFrame = frame; held.forEach((then) => frame(then)); };
 """
 
 
@@ -56,17 +55,24 @@ def enlarged(report, count):
 
 
 def opening(browser, file):
-    """Seconds until the page is on screen, until its charts are too, and of CPU in the page's thread and process."""
+    """Seconds passed and of CPU in the page's process: until all but the charts can be used, and until they can too."""
     with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
         page = context.new_page()
-        page.add_init_script(MARKS)
+        page.add_init_script(HOLD_CHARTS)
         session = context.new_cdp_session(page)
-        session.send("Performance.enable", {"timeDomain": "threadTicks"})
+        session.send("Performance.enable")
+
+        def spent():
+            metrics = {metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]}
+            return page.evaluate("performance.now()") / 1000, metrics["ProcessTime"]
+
         page.goto(file.as_uri())
-        while len(marks := page.evaluate("marks")) < 2:
-            page.wait_for_timeout(200)
-        metrics = {metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]}
-        return marks["usable"] / 1000, marks["drawn"] / 1000, metrics["TaskDuration"], metrics["ProcessTime"]
+        page.evaluate("shown()")
+        usable = spent()
+        page.evaluate("release()")
+        while page.evaluate("[...document.querySelectorAll('#along-charts, #tensors-plots')].some(busy)"):
+            page.wait_for_timeout(50)
+        return (*usable, *spent())
 
 
 def main():
@@ -87,11 +93,10 @@ def main():
         html.write(folder, enlarged(opdrift.load(folder), arguments.operators))
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         runs = [opening(browser, folder / html.FILE) for _ in range(RUNS)]
-        usable, drawn, thread, process = map(statistics.median, zip(*runs, strict=True))
+        usable, usable_cpu, drawn, drawn_cpu = map(statistics.median, zip(*runs, strict=True))
         print(
             f"{arguments.operators} operators: {(folder / html.FILE).stat().st_size / 1e6:.2f} MB; usable after "
-            f"{usable:.2f} s, all charts drawn after {drawn:.2f} s; CPU {thread:.2f} s in the page's thread, "
-            f"{process:.2f} s in its process"
+            f"{usable:.2f} s ({usable_cpu:.2f} s of CPU), all charts drawn after {drawn:.2f} s ({drawn_cpu:.2f} s)"
         )
 
 
