@@ -67,7 +67,7 @@ def edited(tensor, index, by):
             "wrong-mode",
             "count_include_pad",
         ),
-        (lambda x: x.cumsum(2), lambda x: x.cumsum(0), "layout", "axis 0"),
+        (lambda x: x.cumsum(2), lambda x: x.cumsum(3), "layout", "axis 3"),
         (lambda x: F.conv2d(x, WEIGHT), lambda x: F.conv2d(x, WEIGHT.mT), "layout", "weight"),
         (torch.sin, lambda x: x.sin().permute(0, 2, 3, 1).reshape(x.shape), "layout", "[0, 2, 3, 1]"),
         (lambda x: x.sin().relu(), torch.sin, "operator-dropped", "relu"),

@@ -49,7 +49,8 @@ def overflow(suspect: Suspect) -> Iterator[Hypothesis]:
 def _unrounded(suspect: Suspect) -> torch.Tensor:
     nodes = [suspect.graph.nodes[name] for name in suspect.segment.nodes]
     values = Interpreter(suspect.graph, torch.float64).run_nodes(nodes, dict(suspect.mismatch.inputs))
-    result: torch.Tensor = values[suspect.segment.end].double()
+    unrounded = before_conversions(suspect.graph, suspect.segment.end).name
+    result: torch.Tensor = values.get(unrounded, values[suspect.segment.end]).double()
     return result
 
 
