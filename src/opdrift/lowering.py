@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,7 +51,9 @@ def lower(
                 raise
             recorder.note(f"No .pte could be written: {one_line(error)}")
     (recording,) = recorder.recordings
-    return recording
+    return replace(
+        recording, refusals={**recording.refusals, **dict.fromkeys(backend.off_backend, "The recipe says so.")}
+    )
 
 
 @contextmanager

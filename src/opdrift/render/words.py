@@ -30,6 +30,8 @@ def error(deviation: Deviation | None) -> str:
         return ""
     if deviation.error is None:
         return "not finite"
+    if deviation.error == 0 and deviation.unit == "relative":
+        return "0"
     return {"LSB": "{:g} LSB", "relative": "{:.1e}", "absolute": "{:g}"}[deviation.unit].format(deviation.error)
 
 
@@ -93,7 +95,7 @@ def fix_lines(report: Report) -> list[str]:
     if not fix.verified:
         lines.append(f"{counted(fix.after.findings, 'finding')} left after {search}.")
     sides = (fix.before, fix.after)
-    figures = {
+    figures: dict[str, list[object]] = {
         "Output": ["fails" if side.sqnr_db is None else decibels(side.sqnr_db) for side in sides],
         "operators on the CPU": [side.cpu_operators for side in sides],
         "partitions": [side.partitions for side in sides],
