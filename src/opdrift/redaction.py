@@ -60,8 +60,9 @@ def redacted(whole: Report, summary: Mapping[str, object]) -> tuple[Report, dict
 
 
 def _kept(value: Any, field: str, lines: list[str]) -> Any:
+    kind: type = type(value)
     if is_dataclass(value):
-        return type(value)(**{name: _kept(getattr(value, name), name, lines) for name in _KEPT[type(value)].split()})
+        return kind(**{name: _kept(getattr(value, name), name, lines) for name in _KEPT[kind].split()})
     if isinstance(value, tuple):
         return tuple(_kept(item, field, lines) for item in value)
     if isinstance(value, dict):
