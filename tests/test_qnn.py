@@ -115,7 +115,13 @@ def test_executorch_still_has_what_the_hooks_need():
     [("resnet18", precision) for precision in ("fp16", "int8", "16a8w", "16a4w")]
     + [("encoder_block", precision) for precision in ("fp16", "16a8w")],
 )
-def test_real_models_are_compared_throughout_and_not_accused(cli, model, precision):
+def test_real_models_are_compared_throughout_and_only_rightly_accused(cli, model, precision):
     _, report = check(cli, MODELS / f"{model}.py", "--precision", precision)
     assert report.coverage.compared >= 0.95 * report.coverage.operators > 0
-    assert [finding.summary for finding in report.findings if finding.stage != "quantize"] == []
+    # At 16 bits the HTP saturates the dead channels of these two layers, also in a plain run of each alone.
+    dead = (
+        {"conv2d", "batch_norm", "conv2d_1", "batch_norm_1"} if (model, precision[:2]) == ("resnet18", "16") else set()
+    )
+    accused = [{node.id for node in finding.nodes} for finding in report.findings if finding.stage != "quantize"]
+    assert len(accused) == len(dead) // 2
+    assert all(ids and ids <= dead for ids in accused)
