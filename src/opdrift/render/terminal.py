@@ -55,7 +55,10 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
     out.print()
     for note in report.notes:
         out.print(line(("Note: ", "yellow"), note))
-    for sentence in (*words.scope(report), f"Bundle: {bundle}"):
+    for sentence in (
+        *words.scope(report),
+        f"Bundle: {bundle}" + ("  (open report.html)" if "report.html" in report.files else ""),
+    ):
         out.print(line(sentence))
 
 

@@ -35,6 +35,9 @@ def serve(connection: Connection) -> None:
 def _answer(request: Request, connection: Connection) -> Result:
     try:
         os.chdir(request.directory)
+        for name, value in request.variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
         with request.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)

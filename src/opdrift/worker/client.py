@@ -19,6 +19,7 @@ from opdrift.worker.isolation import cause_of_death
 from opdrift.worker.messages import Progress, Request, Result, Step, quietly
 
 DEFAULT_TIMEOUT = 900.0
+_READ_AT_START = ("PYTHON", "LD_", "DYLD_", "OMP_", "VK_")
 
 
 class WorkerFailed(Exception):
@@ -46,6 +47,14 @@ class _Worker:
             start_new_session=True,
         )
         theirs.close()
+
+    def changes(self, wanted: Mapping[str, str]) -> dict[str, str | None]:
+        return {n: wanted.get(n) for n in {*wanted, *self.environment} if wanted.get(n) != self.environment.get(n)}
+
+    def suits(self, wanted: Mapping[str, str], from_start: Mapping[str, str]) -> bool:
+        """Whether it is alive, and differs in no variable that is read only as a process starts."""
+        late = any(name in from_start or name.startswith(_READ_AT_START) for name in self.changes(wanted))
+        return not late and self.process.poll() is None
 
     def ask(self, request: Request, timeout: float, progress: Progress) -> Result:
         step = Step("export", "starting")
@@ -98,14 +107,16 @@ def call(
     """Run `function(job, progress)` in a worker that has the environment, with its output in the log."""
     log.parent.mkdir(parents=True, exist_ok=True)
     log.touch()
-    wanted = {key: value for key, value in os.environ.items() if key != "PYTEST_CURRENT_TEST"} | dict(environment)
+    wanted = {name: value for name, value in os.environ.items() if name != "TMPDIR"} | dict(environment)
     with _lock:
-        if _warm and (_warm[0].environment != wanted or _warm[0].process.poll() is not None):
+        if _warm and not _warm[0].suits(wanted, environment):
             stop()
         if not _warm:
             _warm.append(_Worker(wanted))
+        request = Request(function, job, log.resolve(), Path.cwd(), _warm[0].changes(wanted))
+        _warm[0].environment = wanted
         try:
-            result = _warm[0].ask(Request(function, job, log.resolve(), Path.cwd()), timeout, progress)
+            result = _warm[0].ask(request, timeout, progress)
         except BaseException:
             # After a failure, vendor code may have left the process in any state.
             stop()

@@ -22,6 +22,8 @@ class Request:
     job: Any
     log: Path
     directory: Path
+    variables: dict[str, str | None]
+    """What changed in the caller's environment since the last request; None for a variable that is gone."""
 
 
 @dataclass(frozen=True)
