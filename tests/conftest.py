@@ -1,9 +1,12 @@
+import os
+import shutil
 import textwrap
 from dataclasses import dataclass
 
 import pytest
 
 import opdrift
+from opdrift import backends
 from opdrift.commands import main
 
 HEADER = """\
@@ -24,6 +27,17 @@ class Model(nn.Module):
 ModelUnderTest = Model().eval()
 ModelInputs = ({inputs},)
 """
+
+
+def pytest_runtest_setup(item):
+    """Skips what needs a program that pip cannot install. CI installs those, and there nothing is skipped."""
+    if os.environ.get("CI"):
+        return
+    if "browser" in item.fixturenames and not any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))):
+        pytest.skip("needs Chromium: run .ci/install-browser")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("target") == "vgf" and backends.find("vgf").obstacle():
+        pytest.skip("needs a Vulkan driver: run .ci/install-vgf")
 
 
 @dataclass

@@ -98,6 +98,12 @@ def test_without_a_match_the_error_is_described(backend, shape):
     assert shape in fault.evidence[0]
 
 
+@pytest.mark.parametrize("limit", [65504, 131008])
+def test_half_precision_that_saturates(limit):
+    fault = diagnosed(lambda x: x * x, lambda x: (x.float() ** 2).clamp(max=limit), (X * 200).half())
+    assert (fault.cause, "saturate" in fault.evidence[0]) == ("overflow", True)
+
+
 def test_a_hypothesis_that_explains_only_most_of_the_error_is_not_stated():
     assert diagnosed(lambda x: F.leaky_relu(x, 0.5), lambda x: F.leaky_relu(x, 0.03)).cause is None
 

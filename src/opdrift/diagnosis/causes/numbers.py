@@ -1,6 +1,6 @@
 """Hypotheses about number formats: overflow, and wrong quantization parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,36 +12,37 @@ from opdrift.graph.ir import Node, mapped
 from opdrift.graph.quantization import Grid, before_conversions, grid_after, is_conversion
 
 _HALF_MAX = torch.finfo(torch.float16).max
+_HALF_FITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "in float16, where values past its range become infinite": lambda t: t.where(t.abs() <= _HALF_MAX, t * torch.inf),
+    "in float16, where values past its range saturate": lambda t: t.clamp(-_HALF_MAX, _HALF_MAX),
+    # A half format without infinity has that exponent for one more octave.
+    "in a 16-bit float that saturates at 131008": lambda t: t.clamp(-2 * _HALF_MAX, 2 * _HALF_MAX),
+}
+_INT32_FITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "in int32, where values past its range wrap around": lambda t: t.int().long(),
+    "in int32, where values past its range saturate": lambda t: t.clamp(-(2**31), 2**31 - 1),
+}
 
 
 class _Narrow(Interpreter):
-    """Keeps every result within float16 and int32, as backends without wider types do."""
+    """Keeps every result within a narrower type, as a backend that has no wider one does."""
 
-    def __init__(self, suspect: Suspect, saturate: bool) -> None:
+    def __init__(self, suspect: Suspect, fit: Callable[[torch.Tensor], torch.Tensor], floats: bool) -> None:
         super().__init__(suspect.graph, torch.float64)
-        self._saturate = saturate
-        self._half = suspect.judge.narrowest(suspect.segment).bits == 16
+        self._fit, self._floats = fit, floats
 
     def keep(self, node: Node, value: Any) -> Any:
-        return mapped(value, self._fitted)
+        def applies(item: Any) -> bool:
+            return isinstance(item, torch.Tensor) and item.dtype == (torch.float64 if self._floats else torch.int64)
 
-    def _fitted(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        if value.dtype == torch.int64:
-            return value.clamp(-(2**31), 2**31 - 1) if self._saturate else value.int().long()
-        if not (value.is_floating_point() and self._half):
-            return value
-        clamped = value.clamp(-_HALF_MAX, _HALF_MAX)
-        return clamped if self._saturate else torch.where(value == clamped, value, value * torch.inf)
+        return mapped(value, lambda item: self._fit(item) if applies(item) else item)
 
 
 def overflow(suspect: Suspect) -> Iterator[Hypothesis]:
-    integers = not suspect.mismatch.expected.is_floating_point()
-    dtype, past = ("int32", "wrap around") if integers else ("float16", "become infinite")
-    for saturate in (False, True):
-        claim = f"in {dtype}, where values past its range {'saturate' if saturate else past}"
-        yield Hypothesis("overflow", claim, partial(suspect.run, _Narrow(suspect, saturate)))
+    half = suspect.judge.narrowest(suspect.segment).bits == 16
+    for floats, fits in ((True, _HALF_FITS if half else {}), (False, _INT32_FITS)):
+        for claim, fit in fits.items():
+            yield Hypothesis("overflow", claim, partial(suspect.run, _Narrow(suspect, fit, floats)))
     if grid := suspect.mismatch.grid:
         yield Hypothesis("overflow", f"with {grid.bits}-bit results that wrap around", partial(_wrapped, suspect, grid))
 
