@@ -74,6 +74,13 @@ def test_a_fusion_fault_names_what_is_right_apart(check, model_file):
     assert report.findings[0].op == "aten.hardtanh.default"
 
 
+def test_a_segment_is_narrowed_to_the_operator_with_the_same_error(check, model_file):
+    # XNNPACK fuses the clamp into the product, so the two have one tensor.
+    model = model_file("y = x * x  # FAULT\nreturn torch.relu(y)", inputs="torch.randn(2, 16) * 900")
+    (finding,) = check(model, "xnnpack", "fp16").findings
+    assert ([node.id for node in finding.nodes], finding.cause) == (["mul"], "overflow")
+
+
 def test_one_run_finds_two_faults(check, model_file):
     body = """
         x = F.interpolate(self.stem(x), scale_factor=0.8, mode="bilinear")  # FAULT

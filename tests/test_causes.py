@@ -124,6 +124,14 @@ def test_exact_halves_have_one_right_rounding():
     assert diagnosed(torch.round, lambda x: (x + 0.5).floor(), torch.arange(-8, 8) / 2).cause == "wrong-mode"
 
 
+def test_a_float_may_be_handed_on_unrounded():
+    graph, _ = Recorder().adopt(torch.export.export(Function(lambda x: grid(grid(x * 2, 1.0).sin(), 0.01)), (X,)))
+    for result, accused in (((X * 2).sin(), False), ((X * 2).cos(), True)):
+        replay = Replay(Judge(graph, Arithmetic(), Tolerances()))
+        replay.add(0, (X,), {"mul": X * 2, "sin": result})
+        assert [outcome.mismatch is not None for outcome in replay.outcomes] == [False, accused]
+
+
 @pytest.mark.parametrize(("steps", "accused"), [(2, False), (3, True)])
 def test_a_quantized_result_may_be_two_steps_off(steps, accused):
     fault = diagnosed(lambda x: grid(x.sin()), lambda x: edited(grid(x.sin()), (0, 0, 0, 0), 0.1 * steps))

@@ -87,7 +87,7 @@ def _after_failure(job: Job, failure: client.WorkerFailed, progress: Progress) -
         return _noted(report, f"The operator could not be looked for. {again}")
     if located is not None:
         return replace(report, findings=(located,))
-    note = f"A plain run works, but watching it does not, so only partition boundaries were compared. {failure}"
+    note = f"A plain run works but the whole check failed, so only partition boundaries were compared. {failure}"
     return _noted(examine(replace(job, watched=False, reduce=False, fix=False), progress), note)
 
 

@@ -35,7 +35,7 @@ def reopened(path: Path, out: Path, trusted: bool, calibration: Path | None) -> 
             (folder / name).write_bytes(content)
         job = checking.Job(
             folder / checking.PROGRAM,
-            replace(recipe, calibration=calibration and str(calibration.resolve())),
+            replace(recipe, calibration=str(calibration.resolve()) if calibration else None),
             inputs=_samples(report, Path(samples)),
             calibration=calibration,
             tolerances=report.tolerances,

@@ -24,7 +24,8 @@ class BackendStage:
         for name, actual in observed.items():
             if reference[name].shape == actual.shape and not actual.is_complex():
                 grid = grid_after(self._recording.reference, name)
-                deviation = metrics.distance(grid.snap(reference[name]) if grid else reference[name], actual, grid)
+                pure, drifted = (grid.snap(side) if grid else side for side in (reference[name], actual))
+                deviation = metrics.distance(pure, drifted, grid)
                 self.cumulative[name] = min(self.cumulative.get(name, deviation), deviation, key=lambda d: d.sqnr_db)
 
     def faults(self) -> list[Fault]:

@@ -3,20 +3,24 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
-from opdrift.diagnosis import blame, passes
+import torch
+
+from opdrift.diagnosis import blame, metrics, passes
 from opdrift.diagnosis.backend_stage import BackendStage
 from opdrift.diagnosis.case import Case, Fault
 from opdrift.diagnosis.prepare_stage import PrepareStage
 from opdrift.diagnosis.trace import Tracer
 from opdrift.graph import extract
 from opdrift.graph.interpreter import Interpreter, Values
-from opdrift.graph.ir import Graph
+from opdrift.graph.ir import Graph, Node
 from opdrift.inputs.samples import Sample
 from opdrift.report import Stage
 from opdrift.worker.isolation import Died, isolated
 
 _MOST_APART = 16
+_CLOSER_DB = 6.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,24 @@ class Trial:
     faults: list[Fault]
     delegated: frozenset[str]
     faulty_pass: str | None
+    outputs: list[Any]
+
+
+class _Given(Interpreter):
+    def __init__(self, graph: Graph, given: Values) -> None:
+        super().__init__(graph, torch.float64)
+        self._given = given
+
+    def keep(self, node: Node, value: Any) -> Any:
+        return self._given.get(node.name, value)
+
+
+def _accounts_for(graph: Graph, values: Values, given: Values, actual: list[Any]) -> bool:
+    """Whether the graph, with these values in place of its own, comes close to its wrong outputs."""
+    right, supposed = (
+        run.outputs(run.run(inputs_of(graph, values))) for run in (_Given(graph, {}), _Given(graph, given))
+    )
+    return metrics.worst_sqnr(supposed, actual) >= max(metrics.worst_sqnr(right, actual), 0) + _CLOSER_DB
 
 
 def narrowed(case: Case, fault: Fault) -> Fault:
@@ -50,8 +72,19 @@ def narrowed(case: Case, fault: Fault) -> Fault:
     apart = attempt(case, fault.stage, extract.side_by_side(pieces), inputs)
     if apart is None:
         return _noted(fault, "These operators are wrong too on their own, but could not be lowered apart.")
-    if wrong := tuple(name for name in fault.ids if any(name in found.ids for found in apart.faults)):
-        return _noted(replace(fault, ids=wrong), "Of its segment's operators, lowered apart, only this is wrong.")
+    if wrong := {name for found in apart.faults for name in found.ids}:
+        results = iter(apart.outputs)
+        given = {
+            name: {ref.name: next(results) for ref in part.outputs}
+            for name, part in zip(fault.ids, pieces, strict=True)
+        }
+        # An operator can have a fault of its own apart, such as a batch norm that is otherwise folded away.
+        same = [n for n in fault.ids if n in wrong and _accounts_for(whole, values, given[n], together.outputs)]
+        if len(same) == 1:
+            return _noted(
+                replace(fault, ids=tuple(same)), "Lowered apart, this operator alone gives its segment's error."
+            )
+        return _noted(fault, "These operators are wrong too on their own; apart, no one of them gives the same error.")
     if fault.stage == "backend" and not together.delegated.intersection(fault.ids) <= apart.delegated:
         return _noted(fault, "These operators are wrong too on their own; apart, the backend does not take them all.")
     return _noted(replace(fault, cause="fusion"), "These operators are right when lowered apart, and wrong together.")
@@ -102,7 +135,7 @@ def _trial(case: Case, stage: Stage, graph: Graph, sample: Sample) -> Trial:
     faults, expected = checker.faults(), before.outputs(values)
     named = passes.faulty_pass(rewrites, values, expected, outputs) if faults else None
     delegated = frozenset(name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes))
-    return Trial(faults, delegated, named)
+    return Trial(faults, delegated, named, outputs)
 
 
 def _noted(fault: Fault, evidence: str) -> Fault:

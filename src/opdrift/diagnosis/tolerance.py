@@ -13,7 +13,15 @@ from opdrift.diagnosis.case import Segment
 from opdrift.graph import operators
 from opdrift.graph.interpreter import Interpreter
 from opdrift.graph.ir import CONSTANT, Graph, Node
-from opdrift.graph.quantization import Grid, grid_after, grid_of, is_conversion, is_quantize
+from opdrift.graph.quantization import (
+    Grid,
+    before_conversions,
+    grid_after,
+    grid_of,
+    is_conversion,
+    is_dequantize,
+    is_quantize,
+)
 from opdrift.recipe import Tolerances
 from opdrift.report import Deviation
 
@@ -63,6 +71,8 @@ class Judge:
             return None
         unit, size = metrics.unit_of(expected, grid)
         allowed = self.allowance(segment, expected)
+        # A result that is still float is judged as the reference's next operators would see it.
+        actual = grid.snap(actual) if grid and _off_grid(actual, grid) else actual
         actual = torch.where(_undefined(expected, inputs), expected.to(actual.dtype), actual)
         error = metrics.difference(expected, actual)
         overridden = (self._tolerances.max_lsb if grid else self._tolerances.rtol) is not None
@@ -128,8 +138,10 @@ class Judge:
         exact = all(operators.stem(node.target) in _EXACT for node in nodes) and self._arithmetic.floats is None
         computing = [node.target for node in nodes if not is_conversion(node.target)]
         fused = self._arithmetic.fuses_pointwise and bool(computing) and all(map(operators.is_pointwise, computing))
+        grids = {name: grid_after(self.graph, name) for name in inputs if name != segment.end}
+        unrounded = {name: inputs[name] for name, grid in grids.items() if grid and _off_grid(inputs[name], grid)}
         for pattern in [] if exact else _patterns():
-            nudged = _Nudged(self.graph, segment, pattern, roundoff, fused)
+            nudged = _Nudged(self.graph, segment, pattern, roundoff, fused, unrounded)
             try:
                 result = self.expected(segment, {n: nudged.nudge(value) for n, value in inputs.items()}, nudged)
             except (RuntimeError, IndexError):
@@ -146,9 +158,18 @@ class Judge:
 class _Nudged(Interpreter):
     """Moves every float by the roundoff, and every integer that was quantized inside the segment by one."""
 
-    def __init__(self, graph: Graph, segment: Segment, pattern: Pattern, roundoff: float, fused: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        segment: Segment,
+        pattern: Pattern,
+        roundoff: float,
+        fused: bool,
+        unrounded: Mapping[str, Any],
+    ) -> None:
         super().__init__(graph, torch.float64)
         self._fused = fused
+        self._unrounded = unrounded
         self._segment = segment
         self._pattern = pattern
         self._roundoff = roundoff
@@ -161,6 +182,9 @@ class _Nudged(Interpreter):
         return value + self._pattern(value) * (value.abs().nan_to_num(0, 0, 0) * self._roundoff + 1e-300)
 
     def keep(self, node: Node, value: Any) -> Any:
+        # Between two CPU operators, a lowering may drop the quantization and hand the float on.
+        if is_dequantize(node.target) and (source := before_conversions(self.graph, node.name).name) in self._unrounded:
+            return self.nudge(self._unrounded[source])
         if node.name == self._segment.end or operators.is_move(node.target):
             return value
         if is_quantize(node.target) and (grid := grid_of(node)) and self._rounds_anew(node):
@@ -173,6 +197,10 @@ class _Nudged(Interpreter):
         if source.name in self._segment.inputs:
             return self._fused
         return not operators.is_move(source.target) and self.graph.nodes[self._segment.end].reads != (node.name,)
+
+
+def _off_grid(tensor: torch.Tensor, grid: Grid) -> bool:
+    return bool(((grid.snap(tensor) - tensor).abs() > grid.scale / 8).any())
 
 
 def _patterns() -> Iterator[Pattern]:

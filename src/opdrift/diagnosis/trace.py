@@ -115,7 +115,7 @@ def _fitted(reference: Graph, name: str, reading: Reading) -> Reading | None:
         return None if raw.is_floating_point() or reading.grid else Reading(raw.to(spec.dtype))
     grid = grid_after(reference, name)
     if raw.is_floating_point():
-        return Reading(grid.snap(raw.float()) if grid else raw.to(spec.dtype))
+        return Reading(raw.to(spec.dtype))
     if grid is None or (reading.grid is None and raw.dtype.itemsize * 8 != grid.bits):
         return None
     return Reading(raw, reading.grid or grid)

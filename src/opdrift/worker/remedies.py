@@ -63,7 +63,7 @@ def locate(task: tuple[Job, Report], progress: Progress) -> Finding | None:
         fault = replace(fault, sample=min(failure.sample or 0, count))
         sample, budget = bench.sample(fault.sample), Budget(job.budget)
         located = crash.locate(fault, bench.graph, bench.sites, sample, bench.lab, budget, progress)
-        return located and located.finding("forward", bench.sites, None)
+        return located.finding("forward", bench.sites, None) if located else None
 
 
 def reduce(task: tuple[Job, Report], progress: Progress) -> Report:

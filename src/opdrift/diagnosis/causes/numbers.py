@@ -51,7 +51,7 @@ def _unrounded(suspect: Suspect) -> torch.Tensor:
     nodes = [suspect.graph.nodes[name] for name in suspect.segment.nodes]
     values = Interpreter(suspect.graph, torch.float64).run_nodes(nodes, dict(suspect.mismatch.inputs))
     unrounded = before_conversions(suspect.graph, suspect.segment.end).name
-    result: torch.Tensor = values.get(unrounded, values[suspect.segment.end]).double()
+    result: torch.Tensor = values[unrounded if unrounded in values else suspect.segment.end].double()
     return result
 
 
