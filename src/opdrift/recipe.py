@@ -16,6 +16,11 @@ class Override:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How data files become tensors, where they do not say so themselves."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     target: str
     precision: str
@@ -26,6 +31,7 @@ class Recipe:
     """Values of the options that the target declares."""
     initialize_state: bool = False
     """Whether the .pte holds the initial values of mutable buffers. By default ExecuTorch leaves them out."""
+    reading: Reading = Reading()
 
     def nodes(self, change: Change) -> frozenset[str]:
         return frozenset(override.node for override in self.overrides if override.change == change)

@@ -21,7 +21,7 @@ REMAINS = (
 
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage executed_on not_checked model recipe tolerances samples watching "
-    "notes outputs stages noisiest operators partitions size_bytes fix versions",
+    "notes outputs stages noisiest operators partitions size_bytes fix versions measures",
     report.Finding: "stage op nodes module source cause summary evidence deviation sample quantization_range "
     "faulty_pass group",
     report.Operator: "method id op module source stack partitions became compared segment_size local cumulative "
@@ -33,9 +33,11 @@ _KEPT: Mapping[type, str] = {
     report.StageQuality: "stage sqnr_db own_sqnr_db",
     report.OutputQuality: "index sqnr_db quantized_sqnr_db",
     report.NoisyTensor: "id op module source sqnr_db",
+    report.Measure: "name target pytorch count",
     report.Fix: "verified recipe changes before after attempts out_of_time",
     report.Price: "sqnr_db findings cpu_operators partitions size_bytes",
     recipe.Recipe: "target precision calibration overrides options initialize_state",
+    recipe.Reading: "",
     recipe.Override: "node change",
     recipe.Tolerances: "min_sqnr max_lsb rtol",
 }

@@ -132,6 +132,18 @@ class NoisyTensor:
 
 
 @dataclass(frozen=True)
+class Measure:
+    """A task's own figure, over all samples."""
+
+    name: str
+    target: float
+    pytorch: float | None = None
+    """None for a figure that compares the two sides, such as their agreement."""
+    count: int = 0
+    """The predictions or samples behind it."""
+
+
+@dataclass(frozen=True)
 class Price:
     """What a lowering gives and costs."""
 
@@ -192,6 +204,7 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     files: tuple[str, ...] = ()
     """Every file of the bundle. A folder that holds any other is never replaced."""
+    measures: tuple[Measure, ...] = ()
 
     def __post_init__(self) -> None:
         self.tensors: Mapping[str, Mapping[str, Any]] = {}

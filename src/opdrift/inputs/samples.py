@@ -15,6 +15,7 @@ from opdrift.errors import BadInput
 from opdrift.graph.ir import TensorSpec
 from opdrift.inputs import tensor_files
 from opdrift.inputs.tensor_files import Array, Content
+from opdrift.recipe import Reading
 from opdrift.recording.snapshot import spec_of
 
 Sample = tuple[Any, ...]
@@ -27,19 +28,39 @@ class Slot:
     spec: TensorSpec
 
 
+@dataclass(frozen=True)
+class Signature:
+    """What a program takes. Unlike the program, it pickles."""
+
+    example: Sample
+    slots: tuple[Slot, ...]
+    """One for each tensor of the example."""
+
+    @staticmethod
+    def of(program: ExportedProgram) -> "Signature":
+        leaves = pytree.tree_leaves(program.example_inputs)
+        names = set(program.graph_signature.user_inputs)
+        found = [(n.name, spec_of(n.meta.get("val"))) for n in program.graph.find_nodes(op="placeholder")]
+        return Signature(
+            tuple(value.detach().clone() if isinstance(value, torch.Tensor) else value for value in leaves),
+            tuple(Slot(name, spec) for name, spec in found if spec and name in names),
+        )
+
+
 class Samples:
     """The samples in a file or folder, or else the example inputs. Each pass reads them anew."""
 
-    def __init__(self, program: ExportedProgram, path: Path | None, label: str | None = None) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram | Signature,
+        path: Path | None,
+        label: str | None = None,
+        reading: Reading = Reading(),  # noqa: B008
+    ) -> None:
         """Messages use the label, if there is one, in place of file names."""
-        self._path, self._label = path, label
-        self._example: Sample = tuple(
-            value.detach().clone() if isinstance(value, torch.Tensor) else value
-            for value in pytree.tree_leaves(program.example_inputs)
-        )
-        names = set(program.graph_signature.user_inputs)
-        found = [(n.name, spec_of(n.meta.get("val"))) for n in program.graph.find_nodes(op="placeholder")]
-        self._slots = [Slot(name, spec) for name, spec in found if spec and name in names]
+        self._path, self._label, self._reading = path, label, reading
+        signature = program if isinstance(program, Signature) else Signature.of(program)
+        self._example, self._slots = signature.example, signature.slots
 
     def __iter__(self) -> Iterator[Sample]:
         return (sample for _, sample in self._named())

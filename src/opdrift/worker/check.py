@@ -122,8 +122,8 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None) ->
     backend = backend_for(job.recipe)
     for unknown in sorted({override.node for override in job.recipe.overrides} - {n.name for n in program.graph.nodes}):
         raise BadInput(f"{job.model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
-    samples = Samples(program, job.inputs)
-    calibration = samples if job.calibration is None else Samples(program, job.calibration)
+    samples = Samples(program, job.inputs, reading=job.recipe.reading)
+    calibration = samples if job.calibration is None else Samples(program, job.calibration, reading=job.recipe.reading)
     if calibration is not samples:
         samples.count()
     calibration.count(calibrating=not job.recipe.precision.startswith("fp"))
