@@ -19,6 +19,15 @@ class Override:
 class Reading:
     """How data files become tensors, where they do not say so themselves."""
 
+    layout: Literal["nchw", "nhwc", "input"] | None = None
+    """The order of the axes in the files. `input` is that of the model's input, whatever its axes mean."""
+    raw_dtype: str | None = None
+    resize: tuple[int, ...] = ()
+    """For images: the length of the shorter side, or the height and width."""
+    mean: tuple[float, ...] = ()
+    """For images, on the scale of 0 to 1: one for all channels, or one for each. So is `std`."""
+    std: tuple[float, ...] = ()
+
 
 @dataclass(frozen=True)
 class Recipe:

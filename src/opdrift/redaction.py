@@ -36,8 +36,8 @@ _KEPT: Mapping[type, str] = {
     report.Measure: "name target pytorch count",
     report.Fix: "verified recipe changes before after attempts out_of_time",
     report.Price: "sqnr_db findings cpu_operators partitions size_bytes",
-    recipe.Recipe: "target precision calibration overrides options initialize_state",
-    recipe.Reading: "",
+    recipe.Recipe: "target precision calibration overrides options initialize_state reading",
+    recipe.Reading: "layout raw_dtype resize mean std",
     recipe.Override: "node change",
     recipe.Tolerances: "min_sqnr max_lsb rtol",
 }
