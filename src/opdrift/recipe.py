@@ -1,10 +1,18 @@
 """How a model is lowered and judged, as plain data."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
+
+from opdrift.errors import BadInput
 
 Change = Literal["cpu", "float", "16bit", "minmax", "histogram"]
 """Keep it off the backend; leave it unquantized; give its activations 16 bits; or calibrate its result so."""
+AxisOrder = Literal["nchw", "nhwc", "input"]
+RawDtype = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 
 
 @dataclass(frozen=True)
@@ -19,14 +27,33 @@ class Override:
 class Reading:
     """How data files become tensors, where they do not say so themselves."""
 
-    layout: Literal["nchw", "nhwc", "input"] | None = None
+    layout: AxisOrder | None = None
     """The order of the axes in the files. `input` is that of the model's input, whatever its axes mean."""
-    raw_dtype: str | None = None
+    raw_dtype: RawDtype | None = None
     resize: tuple[int, ...] = ()
     """For images: the length of the shorter side, or the height and width."""
     mean: tuple[float, ...] = ()
     """For images, on the scale of 0 to 1: one for all channels, or one for each. So is `std`."""
     std: tuple[float, ...] = ()
+
+    @staticmethod
+    def of(flags: Mapping[str, Any]) -> "Reading":
+        """From a user's values, in which a single number needs no tuple."""
+        known = vars(Reading())
+        for unknown in sorted(flags.keys() - known.keys()):
+            raise BadInput(f"{unknown!r} is no way of reading data. There are {', '.join(known)}.")
+        listed = {name: [value] if isinstance(value, int | float) else value for name, value in flags.items()}
+        try:
+            reading = msgspec.convert(listed, Reading)
+        except msgspec.ValidationError as error:
+            raise BadInput(f"The data cannot be read so: {error}. `opdrift check --help` has the values.") from None
+        if len(reading.resize) > 2 or min(reading.resize, default=1) < 1:
+            raise BadInput("--resize takes the shorter side, as 256, or the height and width, as 224x224.")
+        if not all(map(math.isfinite, reading.mean + reading.std)) or min(reading.std, default=1) <= 0:
+            raise BadInput("--mean and --std take finite numbers, and --std only those above 0.")
+        if max(reading.mean, default=0) > 1:
+            raise BadInput("--mean and --std are for pixels between 0 and 1. Divide both by 255.")
+        return reading
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,19 @@
 import argparse
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from opdrift import backends, checking
 from opdrift.backends.target import Option
 from opdrift.errors import BadInput
-from opdrift.recipe import Recipe, Tolerances
+from opdrift.recipe import AxisOrder, RawDtype, Reading, Recipe, Tolerances
 from opdrift.render import terminal
 from opdrift.worker.client import DEFAULT_TIMEOUT
 from opdrift.worker.messages import Progress, quietly
@@ -44,6 +46,7 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="data to calibrate on (default: the samples)")
     for name, option in _target_options().items():
         parser.add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
+    add_reading(parser)
 
 
 def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
@@ -56,7 +59,41 @@ def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
     chosen = backends.recipe_for(target, arguments.precision or base.precision or None, inherited | given, running)
     data = arguments.calibration or (base.calibration and arguments.recipe.parent / base.calibration)
     calibration = str(checking.require_data(data).resolve()) if data else None
-    return replace(base, target=target, precision=chosen.precision, options=chosen.options, calibration=calibration)
+    base = replace(base, calibration=calibration, reading=reading(arguments, base.reading))
+    return replace(base, target=target, precision=chosen.precision, options=chosen.options)
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    return tuple(map(number, text.strip("[]()").replace(",", " ").split() or [text]))
+
+
+def size(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.split("[xX,]", text)))
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading data", "For samples and calibration data alike.")
+    group.add_argument(
+        "--layout", type=str.lower, choices=get_args(AxisOrder), help="the order of the axes in the files"
+    )
+    group.add_argument(
+        "--raw-dtype",
+        choices=get_args(RawDtype),
+        metavar="DTYPE",
+        help="what .bin and .raw files hold (default: the input's dtype, one sample a file)",
+    )
+    group.add_argument(
+        "--resize",
+        type=size,
+        metavar="N|HxW",
+        help="scale an image's shorter side to N, or stretch it to HxW; then its centre is cut to the input's size",
+    )
+    group.add_argument("--mean", type=numbers, metavar="R,G,B", help="subtracted from an image's pixels of 0 to 1")
+    group.add_argument("--std", type=numbers, metavar="R,G,B", help="what they are then divided by")
+
+
+def reading(arguments: argparse.Namespace, base: Reading = Reading()) -> Reading:  # noqa: B008
+    return Reading.of({name: getattr(arguments, name) or value for name, value in vars(base).items()})
 
 
 def add_recipe_file(parser: argparse.ArgumentParser) -> None:

@@ -11,21 +11,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from opdrift import limits
 from opdrift.errors import BadInput
-from opdrift.graph.ir import TensorSpec
-from opdrift.inputs import tensor_files
+from opdrift.inputs import fitting, folders, kinds, tensor_files
+from opdrift.inputs.fitting import Slot
 from opdrift.inputs.tensor_files import Array, Content
 from opdrift.recipe import Reading
 from opdrift.recording.snapshot import spec_of
 
+__all__ = ["Sample", "Samples", "Signature", "Slot"]
+
 Sample = tuple[Any, ...]
 """One value for each input of the exported graph."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    name: str
-    spec: TensorSpec
 
 
 @dataclass(frozen=True)
@@ -76,33 +73,51 @@ class Samples:
                     "Remove those values, or give other data with --calibration."
                 )
         if not total:
-            formats = ", ".join(tensor_files.READERS)
-            raise BadInput(f"{self._label or self._path}: holds no samples. Give at least one, as {formats}.")
+            raise BadInput(f"{self._label or self._path}: holds no samples. Give at least one, as {kinds.IN_WORDS}.")
         return total
 
     def _named(self) -> Iterator[tuple[str, Sample]]:
         if self._path is None:
             yield "The example inputs", self._example
             return
-        entries = tensor_files.listing(self._path) if self._path.is_dir() else [self._path]
-        names = sorted(slot.name for slot in self._slots)
-        if len(names) > 1 and sorted(entry.stem for entry in entries) == names:
-            entries = [self._path]
-        for index, entry in enumerate(entries):
-            where = f"{self._label}[{index}]" if self._label else str(entry)
-            for arrays in self._groups(_content(entry), where):
-                for tensors in self._unstacked(arrays, where):
-                    given = iter(tensors)
-                    yield where, tuple(next(given) if isinstance(v, torch.Tensor) else v for v in self._example)
+        total = 0
+        for where, stacks in self._stacks(self._path):
+            if len({len(stack) for stack in stacks}) > 1:
+                counts = ", ".join(f"{len(stack)} of {stack.slot.name}" for stack in stacks)
+                raise BadInput(f"{where}: holds {counts}. Save equally many samples of each input.")
+            count = len(stacks[0]) if stacks else 0
+            limits.require_samples(total := total + count, self._label or self._path)
+            for index in range(count):
+                given = (stack[index] for stack in stacks)
+                yield where, tuple(next(given) if isinstance(v, torch.Tensor) else v for v in self._example)
 
-    def _groups(self, content: Content, where: str) -> Iterator[Sequence[Array]]:
+    def _stacks(self, path: Path) -> Iterator[tuple[str, list[fitting.Stack]]]:
+        """File by file, the samples for each input."""
+        entries = folders.entries(path, [slot.name for slot in self._slots])
+        files = [file for _, entry in entries for file in (entry.values() if isinstance(entry, dict) else [entry])]
+        if len(self._slots) == 1 and all(kinds.of(file) is kinds.IMAGES for file in files):
+            size = fitting.batch_size(self._slots[0])
+            for start in range(0, len(files), size):
+                yield str(files[start]), [fitting.batch(files[start : start + size], self._slots[0], self._reading)]
+            return
+        for index, (place, entry) in enumerate(entries):
+            where = f"{self._label}[{index}]" if self._label else str(place)
+            if isinstance(entry, dict) and len(entry) > len(self._slots) == 1:
+                raise BadInput(f"{where}: lists {len(entry)} files in a line, but the model takes 1. Give each a line.")
+            content = {k: _content(file) for k, file in entry.items()} if isinstance(entry, dict) else _content(entry)
+            reading = Reading() if isinstance(entry, Path) and _from_a_bundle(content) else self._reading
+            for items in self._groups(content, where):
+                pairs = zip(items, self._slots, strict=True)
+                yield where, [fitting.stack(item, slot, reading, where) for item, slot in pairs]
+
+    def _groups(self, content: Content | Path, where: str) -> Iterator[Sequence[Array | Path]]:
         """Lists with one array for each input."""
         items = self._ordered(content, where) if isinstance(content, dict) else content
         items = list(items) if isinstance(items, tuple | list) else [items]
         if items and all(isinstance(item, tuple | list | dict) for item in items):
             for item in items:
                 yield from self._groups(item, where)
-        elif stray := [item for item in items if not isinstance(item, torch.Tensor | np.ndarray)]:
+        elif stray := [item for item in items if not isinstance(item, torch.Tensor | np.ndarray | Path)]:
             raise BadInput(f"{where}: holds a {type(stray[0]).__name__} where a tensor belongs. Save only tensors.")
         elif len(items) == len(self._slots):
             yield items
@@ -124,61 +139,16 @@ class Samples:
                 f"{where}: its tensors {', '.join(map(str, content))} cannot be paired with the model's inputs "
                 f"{', '.join(names)}. Save them under the inputs' names, or numbered in order."
             )
-        return [content[key] for key in sorted(content, key=lambda key: tensor_files.natural(str(key)))]
-
-    def _unstacked(self, arrays: Sequence[Array], where: str) -> Iterator[list[torch.Tensor]]:
-        views = [_stack(array, slot, where) for array, slot in zip(arrays, self._slots, strict=True)]
-        if len({len(view) for view in views}) > 1:
-            counts = ", ".join(f"{len(view)} of {slot.name}" for view, slot in zip(views, self._slots, strict=True))
-            raise BadInput(f"{where}: holds {counts}. Save equally many samples of each input.")
-        for index in range(len(views[0]) if views else 0):
-            yield [_fitted(view[index], slot, where) for view, slot in zip(views, self._slots, strict=True)]
+        return [content[key] for key in sorted(content, key=lambda key: folders.natural(str(key)))]
 
 
-def _content(entry: Path) -> Content:
-    """A file's tensors. A folder has a file for each input."""
-    if not entry.is_dir():
-        return tensor_files.read(entry)
-    return {file.stem: _content(file) for file in tensor_files.listing(entry)}
+def _content(file: Path) -> Content | Path:
+    """A file that has no tensors of its own is read later, as what its input needs."""
+    if kinds.of(file) is None:
+        raise BadInput(f"{file}: not a kind of file that opdrift reads. Save the samples as {kinds.IN_WORDS}.")
+    return tensor_files.read(file) if kinds.of(file) is kinds.TENSORS else file
 
 
-def _stack(array: Array, slot: Slot, where: str) -> Any:
-    """The array as a sequence of samples."""
-    shape, spec = tuple(array.shape), slot.spec
-    if spec.admits(shape):
-        return [array]
-    if shape and spec.admits(shape[1:]):
-        return array
-    if shape and spec.admits((1, *shape[1:])):
-        return array[:, None]
-    if spec.admits((1, *shape)):
-        return [array[None]]
-    wanted = ", ".join(f"<={size}" if axis in spec.dynamic else str(size) for axis, size in enumerate(spec.shape))
-    swapped = len(spec.shape) == 4 and len(shape) >= 3 and (shape[-1], *shape[-3:-1]) == spec.shape[1:]
-    way_out = "Its channels seem to come last: transpose it." if swapped else "Save that shape, or a stack of it."
-    raise BadInput(f"{where}: has the shape {list(shape)}, but the input {slot.name} is [{wanted}]. {way_out}")
-
-
-def _fitted(array: Any, slot: Slot, where: str) -> torch.Tensor:
-    wanted = slot.spec.dtype
-    given = str(array.dtype).removeprefix("torch.")
-    refusal = BadInput(
-        f"{where}: has the dtype {given}, but the input {slot.name} is {str(wanted).removeprefix('torch.')}. "
-        "Convert it as your application does, and save it again."
-    )
-    if isinstance(array, torch.Tensor):
-        tensor = array.detach()
-    elif array.dtype.kind in "biuf":
-        tensor = slot.spec.laid_out(torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="))))
-    else:
-        raise refusal
-    if tensor.dtype == wanted:
-        return tensor
-    converted = tensor.to(wanted)
-    # Wider floats and integers are what NumPy saves by default. Any other dtype means other data.
-    if tensor.is_floating_point() == wanted.is_floating_point and tensor.dtype.itemsize > wanted.itemsize:
-        if wanted.is_floating_point or torch.equal(converted.to(tensor.dtype), tensor):
-            return converted
-    elif (tensor.dtype, wanted) == (torch.int32, torch.int64):
-        return converted
-    raise refusal
+def _from_a_bundle(content: Content | Path) -> bool:
+    """A bundle's samples are in PyTorch's order already, whatever the files were that they came from."""
+    return isinstance(content, dict) and all(re.fullmatch(r"input\.\d+", str(key)) for key in content)

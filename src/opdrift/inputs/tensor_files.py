@@ -1,7 +1,6 @@
 """Reads tensors from files, without running any code in them."""
 
 import pickle
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -52,17 +51,3 @@ def read(path: Path) -> Content:
         return reader(path)
     except Exception as error:
         raise BadInput(f"{path}: cannot be read ({one_line(error)}). Save the plain tensors again.") from None
-
-
-def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts `2` before `10`."""
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name.casefold())]
-
-
-def listing(folder: Path) -> list[Path]:
-    """The tensor files and subfolders of a folder, in natural order."""
-    try:
-        entries = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-    except OSError as error:
-        raise BadInput(f"{folder}: cannot be listed: {error.strerror}.") from None
-    return sorted((p for p in entries if p.is_dir() or p.suffix.lower() in READERS), key=lambda p: natural(p.name))

@@ -1,0 +1,12 @@
+"""How large a model, its data and its bundle may be. Nothing here imports torch."""
+
+from opdrift.errors import BadInput
+
+MAX_SAMPLES = 100_000
+MAX_TEXT_BYTES = 256 << 20
+MAX_PIXELS = 64_000_000
+
+
+def require_samples(count: int, where: object) -> None:
+    if count > MAX_SAMPLES:
+        raise BadInput(f"{where}: holds more than {MAX_SAMPLES:,} samples, which is the limit. Give a part of them.")
