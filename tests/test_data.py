@@ -253,6 +253,7 @@ class TestText:
             (ROW, "1,4\n2,5\n3,6", "3 rows of 2 values"),
             (ROW, "1\n2\n3\n4", "holds 4 values.*takes 3"),
             (ROW, "1,234;2;3", "line 1: the comma in '1,234'"),
+            (ROW, "1.234;2;3", "line 1: the point in '1.234'"),
             (ROW, "0,1,2\n4,5,6", "line 1: .*titles or data"),
             (ROW, "[1. 2. ... 9.]", "printing left out"),
             (ROW, "[[1, 2, 3], [4, 5, 6", "cut short"),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opdrift import scores
 from opdrift.errors import BadInput
 from opdrift.gathering.layout import Array, Result, difference
 from opdrift.render.words import counted
@@ -88,9 +89,7 @@ class TopK(Comparator):
         agreed, total, samples = 0, 0, []
         for sample, cpu, npu in _scores(self, self.output, results):
             _require(self, self.k < cpu.shape[1], f"the output has {cpu.shape[1]} classes, so choose a smaller k")
-            # Quantized scores often tie, so any class that the CPU rates as high as its k-th best will do.
-            chosen = np.take_along_axis(cpu, np.argsort(-npu, axis=1, kind="stable")[:, : self.k], axis=1)
-            same = (np.sort(chosen) == np.sort(cpu)[:, -self.k :]).all(axis=1) & ~np.isnan(npu).any(axis=1)
+            same = scores.agreeing(cpu, npu, self.k)
             agreed, total = agreed + int(same.sum()), total + same.size
             samples += [] if same.all() else [str(sample)]
         if agreed / total < self.min_agreement:
@@ -114,15 +113,15 @@ class Accuracy(Comparator):
         object.__setattr__(self, "labels", np.concatenate(parts))
 
     def objections(self, report: Report, results: Iterable[Result]) -> Iterator[str]:
-        on_cpu, on_target = [], []
+        before = after = total = 0
         for _, cpu, npu in _scores(self, self.output, results):
             known = self.labels.min() >= 0 and self.labels.max() < cpu.shape[1]
             _require(self, known, f"the output has {cpu.shape[1]} classes, so labels run from 0 to {cpu.shape[1] - 1}")
-            on_cpu += _best(cpu)
-            on_target += _best(npu)
-        total = len(on_cpu)
+            own, total = self.labels[total : total + len(cpu)], total + len(cpu)
+            if len(own) == len(cpu):
+                before += int(scores.right(cpu, own).sum())
+                after += int(scores.right(npu, own).sum())
         _require(self, total == len(self.labels), f"give {counted(total, 'label')}, one for each prediction")
-        before, after = int(np.sum(self.labels == on_cpu)), int(np.sum(self.labels == on_target))
         if after / total < self.minimum or (before - after) / total > self.max_drop:
             yield f"of {counted(total, 'prediction')}, the target gets {after} right and the CPU {before}"
 
@@ -150,10 +149,5 @@ def _scores(comparator: Comparator, output: int, results: Iterable[Result]) -> I
         _require(
             comparator, bool(shape) and shape[-1] > 1 and 0 not in shape, f"output {output} has no axis of classes"
         )
-        cpu, npu = (side.astype(np.float64).reshape(-1, shape[-1]) for side in (result.cpu, result.npu))
-        yield result.sample, cpu, npu
+        yield result.sample, scores.rows(result.cpu), scores.rows(result.npu)
     _require(comparator, found, f"the model has no output {output}")
-
-
-def _best(scores: Array) -> list[int]:
-    return [int(best) for best in np.where(np.isnan(scores).any(axis=1), -1, scores.argmax(axis=1))]

@@ -7,9 +7,8 @@ from opdrift import limits
 from opdrift.errors import BadInput
 from opdrift.inputs import kinds, text
 
-_SUFFIX = "|".join(re.escape(suffix) for kind in kinds.KINDS for suffix in kind)
 # A path ends with its suffix, so it may have spaces.
-_ITEM = re.compile(rf"""["']?(?:([^\s"']+?)\s*:=\s*)?["']?((?:(?!:=).)+?(?:{_SUFFIX}))["']?(?:[\s,;]+|$)""", re.I)
+_ITEM = re.compile(rf"""["']?(?:([^\s"']+?)\s*:=\s*)?["']?((?:(?!:=).)+?{kinds.SUFFIX})["']?(?:[\s,;]+|$)""", re.I)
 
 
 def read(path: Path) -> list[dict[str, Path]] | None:
@@ -19,7 +18,7 @@ def read(path: Path) -> list[dict[str, Path]] | None:
     # Lines with # and % name the outputs that Qualcomm's runners save.
     lines = [(number, line.strip()) for number, line in text.lines(path) if not line.lstrip().startswith("%")]
     # A table's title may name a file, but then numbers follow.
-    if not lines or not any(":=" in line or re.search(_SUFFIX, line, re.I) for _, line in (lines[0], lines[-1])):
+    if not lines or not any(":=" in line or re.search(kinds.SUFFIX, line, re.I) for _, line in (lines[0], lines[-1])):
         return None
     if re.match(r"[-+\s\d.,;\"\[\]eE|]+$", lines[-1][1]):
         return None

@@ -1,5 +1,6 @@
 """The kinds of data file, by suffix. A folder is read in the first of `KINDS` that it holds."""
 
+import re
 from pathlib import PurePath
 
 TENSORS = (".npy", ".npz", ".safetensors", ".pt", ".pth")
@@ -9,6 +10,8 @@ IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".p
 TEXT = (".txt", ".csv", ".tsv")
 
 KINDS = (TENSORS, RAW, IMAGES, TEXT)
+SUFFIX = "(?:" + "|".join(re.escape(suffix) for kind in KINDS for suffix in kind) + ")"
+"""A pattern for any of them."""
 IN_WORDS = f"images or as {', '.join(TENSORS + RAW + TEXT)}"
 
 

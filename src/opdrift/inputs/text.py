@@ -49,7 +49,7 @@ def lines(path: Path) -> list[Line]:
         raise BadInput(f"{path}: cannot be read: {error.strerror}.") from None
     decoded = content.decode(json.detect_encoding(content), errors="replace").translate(_SPELLINGS)
     # A spreadsheet's errors, such as #N/A, are no comments.
-    empty = re.compile(rf"\s*#(?!N/A|DIV/|VALUE!|NUM!|REF!|NAME\?)|[\s\"\x1a{_SEPARATORS}]*$")
+    empty = re.compile(rf"\s*```|\s*#(?!N/A|DIV/|VALUE!|NUM!|REF!|NAME\?)|[\s\"\x1a{_SEPARATORS}]*$")
     return [(number, line) for number, line in enumerate(decoded.splitlines(), 1) if not empty.match(line)]
 
 
@@ -79,6 +79,8 @@ def _table(path: Path, found: Sequence[Line]) -> Table:
     rows = [(number, cells[margin:]) for number, cells in rows]
     if any("," in cell for _, cells in rows for cell in cells):
         rows = _with_points(path, rows)
+    elif separator == ";":
+        _refuse_grouping_points(path, rows)
     return Table([_numbers(path, number, cells) for number, cells in rows])
 
 
@@ -127,6 +129,16 @@ def _with_points(path: Path, rows: Sequence[Row]) -> list[Row]:
             "Save numbers with a decimal point, no grouping and one separator."
         )
     return [(n, [c.replace(",", ".") if _NUMBER.fullmatch(c) else c for c in cells]) for n, cells in rows]
+
+
+def _refuse_grouping_points(path: Path, rows: Sequence[Row]) -> None:
+    """Where semicolons part the columns, 1.234 usually means 1234."""
+    points = [(number, cell) for number, cells in rows for cell in cells if "." in cell]
+    if points and all(_GROUPED.fullmatch(cell.replace(".", ",")) for _, cell in points):
+        raise BadInput(
+            f"{path}, line {points[0][0]}: the point in {points[0][1]!r:.60} may mark decimals or thousands. "
+            "Save the file with commas between the columns, and no grouping."
+        )
 
 
 def _printed(path: Path, found: Sequence[Line]) -> Table:
