@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
@@ -15,8 +16,9 @@ from opdrift.report import FORMAT, Report
 
 REPORT = "report.json"
 MAX_REPORT_BYTES = 256 << 20
-MAX_FILE_BYTES = 4 << 30
-MAX_BUNDLE_BYTES = 16 << 30
+# A billion weights in float32 make a program of 4 GB, and a .pte and partitions of as much again.
+MAX_FILE_BYTES = 8 << 30
+MAX_BUNDLE_BYTES = 32 << 30
 
 _CHUNK_BYTES = 1 << 20
 
@@ -161,3 +163,23 @@ def load(bundle: str | os.PathLike[str]) -> Report:
 
 def encode(report: Report) -> bytes:
     return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
+
+
+def within_limits(folder: Path, report: Report) -> Report:
+    """Leave out of a staged bundle what could not be read back, and say so. Its diagnosis stays."""
+    names = []
+    for file in sorted(path for path in folder.rglob("*") if path.is_file()):
+        names.append(name := file.relative_to(folder).as_posix())
+        if (size := file.stat().st_size) > MAX_FILE_BYTES:
+            file.unlink()
+            findings = tuple(
+                replace(finding, tensors=None) if name == f"tensors/{finding.tensors}.safetensors" else finding
+                for finding in report.findings
+            )
+            note = f"{name} was left out: it holds {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 20:,} MiB."
+            report = replace(report, findings=findings, notes=(*report.notes, note))
+    # The margin is for the names of the files that sealing adds.
+    if len(encode(replace(report, files=tuple(names)))) > MAX_REPORT_BYTES - 1024:
+        note = f"The table of operators was left out: {REPORT} may hold {MAX_REPORT_BYTES >> 20:,} MiB."
+        report = replace(report, operators=(), listing=(), notes=(*report.notes, note))
+    return report

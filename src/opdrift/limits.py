@@ -1,7 +1,9 @@
-"""How large a model, its data and its bundle may be. Nothing here imports torch."""
+"""How large a model and its data may be; `bundle` has a bundle's own limits. Nothing here imports torch."""
 
 from opdrift.errors import BadInput
 
+MAX_OPERATORS = 50_000
+MAX_TENSOR_BYTES = 4 << 30
 MAX_SAMPLES = 100_000
 MAX_TEXT_BYTES = 256 << 20
 MAX_PIXELS = 64_000_000
