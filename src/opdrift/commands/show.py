@@ -1,15 +1,19 @@
-"""Print a bundle's findings."""
+"""Print a bundle's findings, or what a .pte takes and gives."""
 
 import argparse
 import sys
 from pathlib import Path
 
+import msgspec
+
 from opdrift import bundle
-from opdrift.render import html, markdown, spreadsheet, terminal
+from opdrift.board import programs
+from opdrift.errors import BadInput
+from opdrift.render import html, markdown, program, spreadsheet, terminal
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a bundle's folder or zip")
+    parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a bundle's folder or zip, or a .pte")
     parser.add_argument("--operators", action="store_true", help="add every operator's local and cumulative error")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print report.json")
@@ -19,6 +23,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if programs.is_program(arguments.bundle):
+        return _show_program(arguments)
     source = bundle.Bundle(arguments.bundle)
     report = source.report()
     if arguments.json:
@@ -34,4 +40,20 @@ def run(arguments: argparse.Namespace) -> int:
         terminal.show(console, report, str(arguments.bundle), named=True, whole=True)
         if arguments.operators:
             terminal.show_operators(console, report)
+    return 0
+
+
+def _show_program(arguments: argparse.Namespace) -> int:
+    for flag in ("operators", "markdown", "csv", "html"):
+        if getattr(arguments, flag):
+            raise BadInput(
+                f"{arguments.bundle}: is a program, and --{flag} is for bundles. Leave it out, or use --json."
+            )
+    found = programs.read(arguments.bundle)
+    if arguments.json:
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(found)) + b"\n")
+    else:
+        console = terminal.console()
+        for text in program.lines(str(arguments.bundle), found):
+            console.print(text)
     return 0

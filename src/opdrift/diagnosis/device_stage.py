@@ -11,6 +11,19 @@ from opdrift.render.words import decibels
 from opdrift.report import MAX_SQNR
 
 
+def is_own_fault(from_simulation: float, from_reference: float, limit: float) -> bool:
+    """An output that is right is no fault of the device's, even if it is unlike the simulation's."""
+    return max(from_simulation, from_reference) < limit
+
+
+def not_shared(device: str, simulation: str) -> str:
+    return f"So on these samples {device} does not share the error of {simulation}."
+
+
+def arises_after(simulation: str, between: str) -> str:
+    return f"The difference arises after {simulation}: in {between}."
+
+
 class DeviceStage:
     def __init__(self, case: Case, device: Device) -> None:
         self._device, self._limit = device, case.tolerances.min_sqnr
@@ -33,8 +46,7 @@ class DeviceStage:
             own, overall = metrics.sqnr(expected, actual), metrics.sqnr(right, actual)
             self._from_simulation = min(self._from_simulation, own)
             self._from_reference = min(self._from_reference, overall)
-            # An output that is right is no fault of the runner's, even if it is unlike the simulation's.
-            if max(own, overall) < self._limit and own < self._worst:
+            if is_own_fault(own, overall, self._limit) and own < self._worst:
                 self._worst, self._fault = own, self._described(index, number, Mismatch(expected, actual), own)
         return outputs
 
@@ -51,12 +63,12 @@ class DeviceStage:
             f"against the graph that the backend was given: {decibels(self._from_reference)}."
         )
         if self._from_simulation < self._limit <= self._from_reference:
-            note += f" So on these samples {device} does not share the error of {simulation}."
+            note += f" {not_shared(device, simulation)}"
         return (note,)
 
     def _described(self, index: int, number: int, mismatch: Mismatch, sqnr: float) -> Fault:
         device = self._device
         summary = f"Output {number} on {device.name} keeps {sqnr:.1f} dB of what {device.simulation} gives."
-        evidence = (f"The difference arises after {device.simulation}: in {device.between}.",)
+        evidence = (arises_after(device.simulation, device.between),)
         deviation = metrics.distance(mismatch.expected, mismatch.actual)
         return Fault("runtime", (), summary, deviation, index, mismatch, evidence=evidence)

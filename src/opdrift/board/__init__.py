@@ -1,0 +1,1 @@
+"""`opdrift compare`: outputs that were made elsewhere, against PyTorch and a simulator."""
