@@ -4,15 +4,22 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opdrift.api import check
+    from opdrift.api import capture, check
     from opdrift.bundle import load
     from opdrift.errors import BadInput
     from opdrift.report import Finding, Report
 
-__all__ = ["BadInput", "Finding", "Report", "check", "load"]
+__all__ = ["BadInput", "Finding", "Report", "capture", "check", "load"]
 
 # Every pytest run imports this package for its plugin, so each name is loaded on first use.
-_HOMES = {"BadInput": "errors", "Finding": "report", "Report": "report", "check": "api", "load": "bundle"}
+_HOMES = {
+    "BadInput": "errors",
+    "Finding": "report",
+    "Report": "report",
+    "capture": "api",
+    "check": "api",
+    "load": "bundle",
+}
 
 
 def __getattr__(name: str) -> object:

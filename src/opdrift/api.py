@@ -1,30 +1,29 @@
-"""`opdrift.check`: exports in the caller's process, and leaves the rest to a worker."""
+"""`opdrift.check` and `opdrift.capture`: they record in the caller's process, and leave the rest to a worker."""
 
 import os
-import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opdrift import backends, bundle, checking
-from opdrift.errors import BadInput, one_line
-from opdrift.recipe import Tolerances
+from opdrift.capturing import diagnosing, folder
+from opdrift.errors import BadInput
+from opdrift.handover import Data, handed_over
+from opdrift.recipe import Reading, Recipe, Tolerances
 from opdrift.report import Report
+from opdrift.task import Task
 from opdrift.worker.client import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
     import torch
 
-Data = str | os.PathLike[str] | Iterable[Any]
-"""A file or folder as `--inputs` takes it, or samples that are each shaped like the example inputs."""
-
 
 def check(
     module: "torch.nn.Module",
-    inputs: "tuple[Any, ...] | torch.Tensor",
+    inputs: "tuple[Any, ...] | Mapping[str, Any] | torch.Tensor",
     *,
     target: str,
     precision: str | None = None,
@@ -38,15 +37,27 @@ def check(
     verify: bool = False,
     keep_tensors: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    quantizer: Any = None,
+    sequence: bool = False,
+    decode: int = 0,
+    modules: Iterable[str] = (),
+    reading: Mapping[str, Any] | None = None,
+    top_k: int | None = None,
+    labels: Data | None = None,
+    measure: Callable[..., Any] | None = None,
 ) -> Report:
     """Lower the module for the target, run it, and say which operators went wrong.
 
-    `inputs` are the example inputs, and the only sample unless `samples` is given. The bundle is kept only
-    if `out` names its folder. The other arguments are the flags of `opdrift check`.
+    `inputs` and `kwargs` are the example inputs, and the only sample unless `samples` is given. `quantizer` takes the
+    place of the target's own, and a module that is quantized already stays as it is. The bundle is kept only if `out`
+    names its folder. The other arguments are the flags of `opdrift check`.
 
     Raises `BadInput` where the command exits with status 2. A failure to lower or run is the verdict `error`.
     """
-    recipe = backends.recipe_for(target, precision, options)
+    recipe = replace(backends.recipe_for(target, precision, options), reading=Reading.of(reading or {}))
+    task = Task.of(top_k, labels, measure, samples)
     job = checking.Job(
         Path(),
         recipe,
@@ -54,69 +65,57 @@ def check(
         verify=verify,
         keep_tensors=keep_tensors,
         timeout=timeout,
+        sequence=sequence,
+        decode=decode,
+        modules=_names(modules),
     )
-    with handed_over(job, module, inputs, samples, calibration) as job:
+    with handed_over(job, module, inputs, samples, calibration, kwargs, dynamic_shapes, quantizer) as job:
         if out is None:
-            return checking.check(job, job.model.parent / "bundle")
-        checking.check(job, Path(out))
+            return checking.check(job, job.model.parent / "bundle", task=task)
+        checking.check(job, Path(out), task=task)
         return bundle.load(out)
 
 
 @contextmanager
-def handed_over(
-    job: checking.Job, module: object, inputs: object, samples: Data | None, calibration: Data | None
-) -> Iterator[checking.Job]:
-    """The job with the module and data in temporary files, as a worker needs them. Modules do not pickle."""
-    from opdrift.diagnosis.export_stage import check_export
-    from opdrift.inputs import model
-    from opdrift.inputs.samples import Samples
+def capture(
+    out: str | os.PathLike[str] = "opdrift-out/capture",
+    *,
+    max_samples: int = folder.DEFAULT_MAX_SAMPLES,
+    sequence: bool = False,
+    modules: Iterable[str] = (),
+    min_sqnr: float = Tolerances.min_sqnr,
+    max_lsb: float | None = None,
+    rtol: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Iterator[list[Report]]:
+    """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
-    name = type(module).__name__
-    eager = model.eager(name, module, inputs)
-    if backends.halves_model(job.recipe):
-        eager = eager.halved()
-    with tempfile.TemporaryDirectory(prefix="opdrift-") as temporary:
-        folder = Path(temporary)
-        sample_path, calibration_path = _saved(samples, folder / "samples"), _saved(calibration, folder / "calibration")
-        try:
-            program = eager.export()
-            (folder / "model.pt2").write_bytes(model.archived(program))
-        except Exception as error:
-            raise BadInput(f"{name}: torch.export fails ({one_line(error)}). Make the model exportable.") from error
-        given = Samples(program, sample_path, None if _is_path(samples) else "samples")
-        (folder / "export.pickle").write_bytes(pickle.dumps(check_export(eager, program, given)))
-        if calibration is not None:
-            label = None if _is_path(calibration) else "calibration"
-            Samples(program, calibration_path, label).count(calibrating=True)
-            job = replace(
-                job, recipe=replace(job.recipe, calibration=label or str(Path(str(calibration_path)).resolve()))
-            )
-        yield replace(
-            job,
-            model=folder / "model.pt2",
-            inputs=sample_path,
-            calibration=calibration_path,
-            name=name,
-            export_result=folder / "export.pickle",
-        )
+    The list that it gives then holds a report for each. The arguments are the flags of `opdrift run`.
+    """
+    from opdrift.capturing.recorder import ScriptRecorder
 
-
-def _is_path(data: object) -> bool:
-    return isinstance(data, str | os.PathLike)
+    job = checking.Job(
+        Path(),
+        Recipe(backends.OTHER.name, ""),
+        tolerances=Tolerances(min_sqnr, max_lsb, rtol),
+        timeout=timeout,
+        name="captured lowering",
+        sequence=sequence,
+        modules=_names(modules),
+    )
+    diagnosing.require_room(Path(out))
+    reports: list[Report] = []
+    with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
+        with ScriptRecorder(Path(root), max_samples) as recorder:
+            yield reports
+        recorder.finish(sequence)
+        del recorder
+        if not (lowerings := folder.lowerings(Path(root))):
+            raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
+        for captured, place in diagnosing.places(Path(out), lowerings):
+            diagnosing.diagnose(job, captured, place, Task())
+            reports.append(bundle.load(place))
 
 
-def _saved(data: Data | None, folder: Path) -> Path | None:
-    import numpy as np
-    import torch
-    from torch.utils import _pytree as pytree
-
-    if data is None:
-        return None
-    if isinstance(data, str | os.PathLike):
-        return checking.require_data(Path(data))
-    folder.mkdir()
-    for index, sample in enumerate([data] if isinstance(data, torch.Tensor | np.ndarray) else data):
-        arrays = (leaf for leaf in pytree.tree_leaves(sample) if isinstance(leaf, torch.Tensor | np.ndarray))
-        # A slice would take its whole base into the file.
-        torch.save(tuple(torch.as_tensor(array).detach().clone() for array in arrays), folder / f"{index}.pt")
-    return folder
+def _names(modules: Iterable[str]) -> tuple[str, ...]:
+    return (modules,) if isinstance(modules, str) else tuple(modules)

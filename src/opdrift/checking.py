@@ -14,6 +14,7 @@ from opdrift.backends.target import DEVICE_OPTION
 from opdrift.errors import BadInput
 from opdrift.recipe import Recipe, Tolerances
 from opdrift.report import FORMAT, STAGES, Coverage, Finding, Fix, Report
+from opdrift.task import Task
 from opdrift.worker import client
 from opdrift.worker.messages import Progress, quietly
 
@@ -51,13 +52,22 @@ class Job:
     """Whether to lower faulty segments again."""
     watched: bool = True
     """False compares only at the boundaries of partitions."""
+    sequence: bool = False
+    decode: int = 0
+    """The calls that a language model makes after the samples."""
+    modules: tuple[str, ...] = ()
+    """Patterns for the modules to compare; none for all."""
+    method: str = "forward"
+    history: Path | None = None
+    """Where the caller's process ran its own quantizer: the converted program, beside its pickled `History`."""
 
 
-def check(job: Job, out: Path, progress: Progress = quietly) -> Report:
+def check(job: Job, out: Path, progress: Progress = quietly, task: Task | None = None) -> Report:
     """Check the model in a worker and write its bundle. A failure to lower or run is a report too."""
     require_model(job.model)
     with staging.staged(out) as folder:
-        return staging.seal(folder, examine(replace(job, folder=folder), progress))
+        report = examine(replace(job, folder=folder), progress)
+        return staging.seal(folder, task.measured(report, folder) if task else report)
 
 
 def examine(job: Job, progress: Progress = quietly) -> Report:
@@ -74,12 +84,16 @@ def examine(job: Job, progress: Progress = quietly) -> Report:
     return fixed(job, report, progress) if job.fix and report.findings else report
 
 
-def _after_failure(job: Job, failure: client.WorkerFailed, progress: Progress) -> Report:
+def failed(job: Job, failure: client.WorkerFailed) -> Report:
     cause = "timeout" if failure.timed_out else "crash"
     done = len(list(job.folder.glob("tensors/sample-*")))
     finding = Finding(failure.step.stage, None, (), "", (), cause, str(failure), (f"The log is {LOG}.",), sample=done)
-    report = replace(blank_report(job), verdict="error", findings=(finding,))
-    if failure.timed_out or finding.stage == "export" or not job.watched:
+    return replace(blank_report(job), verdict="error", findings=(finding,))
+
+
+def _after_failure(job: Job, failure: client.WorkerFailed, progress: Progress) -> Report:
+    report = failed(job, failure)
+    if failure.timed_out or failure.step.stage == "export" or not job.watched or job.history:
         return report
     try:
         located = in_worker("opdrift.worker.remedies:locate", job, progress, report)
@@ -107,9 +121,11 @@ def fixed(job: Job, report: Report, progress: Progress = quietly) -> Report:
     if report.on_device and DEVICE_OPTION not in job.recipe.options:
         return _noted(report, "A fix for a device's findings must be proved on it: use `opdrift check --device --fix`.")
     try:
-        fix: Fix = in_worker("opdrift.worker.remedies:mend", job, progress, report)
+        fix: Fix | str = in_worker("opdrift.worker.remedies:mend", job, progress, report)
     except client.WorkerFailed as failure:
         return _noted(report, f"No fix could be looked for. {failure}")
+    if isinstance(fix, str):
+        return _noted(report, fix)
     if fix.recipe is not None:
         _write_recipe(job.folder, fix.recipe)
     return replace(report, fix=fix)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 Wrapper = Callable[..., Any]
@@ -47,3 +47,12 @@ def hooked(path: str, wrapper: Wrapper) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, own)
+
+
+@contextmanager
+def if_there(hook: AbstractContextManager[Any]) -> Iterator[None]:
+    """Set a hook that the work can do without."""
+    with ExitStack() as hooks:
+        with suppress(HookMoved):
+            hooks.enter_context(hook)
+        yield

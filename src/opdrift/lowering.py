@@ -1,7 +1,7 @@
 """opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,12 @@ from opdrift import overrides
 from opdrift.backends.protocol import Backend, backend_for
 from opdrift.errors import one_line
 from opdrift.graph import extract
-from opdrift.graph.ir import Graph, mapped
-from opdrift.hooks import HookMoved, hooked
+from opdrift.graph.ir import Graph, copied
+from opdrift.graph.quantization import is_quantized
+from opdrift.hooks import hooked, if_there
 from opdrift.inputs.samples import Sample
 from opdrift.recipe import Recipe
-from opdrift.recording.data import Recording
+from opdrift.recording.data import History, Recording
 from opdrift.recording.recorder import Recorder
 from opdrift.recording.snapshot import bounds
 from opdrift.worker.messages import Progress, quietly
@@ -31,15 +32,18 @@ def lower(
     calibration: Iterable[Sample],
     progress: Progress = quietly,
     for_pte: bool = False,
+    sequence: bool = False,
+    history: History | None = None,
 ) -> Recording:
     """Quantize, partition and emit the program. It is used up: passes change it in place.
 
     A failure to emit is only noted, unless the backend runs the .pte or the lowering is `for_pte`.
+    A program that is quantized already stays as it is; `history` says what it was made of, if that is known.
     """
     with torch.no_grad(), _one_operator_scan(), Recorder([backend.watch]) as recorder:
-        recorder.adopt(program)
-        if (quantizer := backend.quantizer()) is not None:
-            program = _quantized(program, backend, quantizer, calibration, progress)
+        graph, _ = recorder.adopt(program, history)
+        if not is_quantized(graph) and (quantizer := backend.quantizer()) is not None:
+            program = quantized(program, quantizer, calibration, progress, backend, sequence)
             recorder.adopt(program)
         progress("backend", "lowering")
         manager = backend.lower(program)
@@ -56,45 +60,46 @@ def lower(
     )
 
 
-@contextmanager
-def _one_operator_scan() -> Iterator[None]:
+def _one_operator_scan() -> AbstractContextManager[None]:
     """torch touches every registered operator some 200 times in a lowering, a third of a small model's time."""
     scanned: list[None] = []
-    with ExitStack() as hooks:
-        with suppress(HookMoved):
-            hooks.enter_context(hooked(SCAN_OPERATORS, lambda scan: None if scanned else scanned.append(scan())))
-        yield
+    return if_there(hooked(SCAN_OPERATORS, lambda scan: None if scanned else scanned.append(scan())))
 
 
 def lower_again(graph: Graph, sample: Sample, recipe: Recipe) -> tuple[Recording, Backend]:
     """Lower a graph from the start, calibrated on the one sample."""
     backend = backend_for(recipe)
     with torch.no_grad():
-        program = torch.export.export(extract.to_module(graph), mapped(sample, _copied))
+        program = torch.export.export(extract.to_module(graph), copied(sample))
     return lower(program, backend, [sample]), backend
 
 
-def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value
-
-
-def _quantized(
-    program: ExportedProgram, backend: Backend, quantizer: Any, calibration: Iterable[Sample], progress: Progress
+def quantized(
+    program: ExportedProgram,
+    quantizer: Any,
+    calibration: Iterable[Sample],
+    progress: Progress = quietly,
+    backend: Backend | None = None,
+    sequence: bool = False,
 ) -> ExportedProgram:
+    """In a sequence, each calibration sample starts from the buffers that the one before has left."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     progress("prepare", "preparing for quantization")
     module = program.module(check_guards=False)
     buffers = dict(module.named_buffers())
     prepared = prepare_pt2e(module, quantizer)
-    backend.before_calibration(prepared)
-    overrides.apply(prepared, backend)
+    if backend is not None:
+        backend.before_calibration(prepared)
+        overrides.apply(prepared, backend)
     reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
     for index, sample in enumerate(calibration):
         progress("quantize", f"calibrating on sample {index + 1}")
         args, kwargs = arguments(program, sample)
         prepared(*args, **kwargs)
-        reset()
+        if not sequence:
+            reset()
+    reset()
     progress("quantize", "converting")
     args, kwargs = program.example_inputs
     return torch.export.export(convert_pt2e(prepared), args, kwargs, dynamic_shapes=_dynamic_shapes(program))
@@ -102,8 +107,7 @@ def _quantized(
 
 def arguments(program: ExportedProgram, sample: Sample) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A copy of the sample, nested as the model takes it."""
-    copies = mapped(list(sample), _copied)
-    args, kwargs = pytree.tree_unflatten(copies, program.call_spec.in_spec)
+    args, kwargs = pytree.tree_unflatten(copied(list(sample)), program.call_spec.in_spec)
     return args, kwargs
 
 

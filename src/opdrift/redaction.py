@@ -21,9 +21,9 @@ REMAINS = (
 
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage executed_on not_checked model recipe tolerances samples watching "
-    "notes outputs stages noisiest operators partitions size_bytes fix versions measures",
+    "notes outputs stages noisiest operators partitions size_bytes fix versions measures steps scripted",
     report.Finding: "stage op nodes module source cause summary evidence deviation sample quantization_range "
-    "faulty_pass group",
+    "faulty_pass group step instances",
     report.Operator: "method id op module source stack partitions became compared segment_size local cumulative "
     "metrics on_cpu",
     report.Source: "file line function",
@@ -31,7 +31,9 @@ _KEPT: Mapping[type, str] = {
     report.Deviation: "unit error sqnr_db tolerance",
     report.Coverage: "operators compared largest_segment",
     report.StageQuality: "stage sqnr_db own_sqnr_db",
-    report.OutputQuality: "index sqnr_db quantized_sqnr_db",
+    report.OutputQuality: "index sqnr_db quantized_sqnr_db method",
+    report.Instance: "nodes module deviation",
+    report.Step: "index sqnr_db buffer buffer_sqnr_db",
     report.NoisyTensor: "id op module source sqnr_db",
     report.Measure: "name target pytorch count",
     report.Fix: "verified recipe changes before after attempts out_of_time",

@@ -41,6 +41,7 @@ def reopened(path: Path, out: Path, trusted: bool, calibration: Path | None) -> 
             tolerances=report.tolerances,
             name=report.model,
             folder=folder,
+            sequence=bool(report.steps),
         )
         yield job, replace(report, recipe=job.recipe)
 

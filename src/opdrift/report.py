@@ -45,6 +45,15 @@ class Deviation:
 
 
 @dataclass(frozen=True)
+class Instance:
+    """One of the places in which a repeated fault shows."""
+
+    nodes: tuple[NodeId, ...]
+    module: str
+    deviation: Deviation | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     stage: Stage
     op: str | None
@@ -66,6 +75,14 @@ class Finding:
     """For `quantize`: the ids of all operators that read or write a tensor on the blamed scales."""
     reproducer: str | None = None
     """The bundle's script for this finding, once `reduce` has run."""
+    step: int | None = None
+    """In a sequence, the first call in which it shows. `sample` is the worst one."""
+    instances: tuple[Instance, ...] = ()
+    """For a fault that repeats, all its places. The first is the one that the other fields describe."""
+
+    @property
+    def all_nodes(self) -> tuple[NodeId, ...]:
+        return tuple(node for instance in self.instances for node in instance.nodes) or self.nodes
 
 
 @dataclass(frozen=True)
@@ -119,6 +136,32 @@ class OutputQuality:
     """The target against PyTorch, on the worst sample."""
     quantized_sqnr_db: float | None = None
     """What quantization alone leaves."""
+    method: str = "forward"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a sequence, on the target against PyTorch."""
+
+    index: int
+    sqnr_db: float
+    """Of the worst output."""
+    buffer: str | None = None
+    buffer_sqnr_db: float | None = None
+    """Of the buffer that is worst after the call."""
+    tokens: tuple[int, int] | None = None
+    """A language model's next token, in PyTorch and on the target."""
+
+
+@dataclass(frozen=True)
+class TokenChange:
+    """The first step at which a language model picks another token than in PyTorch."""
+
+    step: int
+    stage: Stage
+    nodes: tuple[NodeId, ...]
+    """The operators that an experiment showed to be behind it, if any."""
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -205,6 +248,11 @@ class Report:
     files: tuple[str, ...] = ()
     """Every file of the bundle. A folder that holds any other is never replaced."""
     measures: tuple[Measure, ...] = ()
+    steps: tuple[Step, ...] = ()
+    """Empty unless the samples were a sequence of calls."""
+    token_change: TokenChange | None = None
+    scripted: bool = False
+    """Whether the user's own code made the lowering. `recipe` then only says for which target and precision."""
 
     def __post_init__(self) -> None:
         self.tensors: Mapping[str, Mapping[str, Any]] = {}

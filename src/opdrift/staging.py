@@ -120,6 +120,7 @@ def summary_of(source: bundle.Bundle) -> dict[str, object]:
 
 def seal(folder: Path, report: Report, more: Mapping[str, object] | None = None) -> Report:
     """Write the report into a staged folder, with the list of all that the folder holds. `more` is for the summary."""
+    report = bundle.within_limits(folder, report)
     summary = {
         **(summary_of(bundle.Bundle(folder)) if more is None else more),
         "model": report.model,

@@ -4,11 +4,21 @@ import difflib
 import functools
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 from opdrift.backends.target import Target
 from opdrift.errors import BadInput, one_line
 from opdrift.recipe import Recipe
+
+OTHER = Target(
+    name="other",
+    precisions=("fp32",),
+    executed_on="ExecuTorch runtime",
+    backend="opdrift.backends.other:OtherBackend",
+    extra="xnnpack",
+)
+"""Stands for a lowering that opdrift did not make and has no target for."""
 
 
 @functools.cache
@@ -23,11 +33,22 @@ def targets() -> Mapping[str, Target]:
 
 
 def find(name: str) -> Target:
+    if name == OTHER.name:
+        return OTHER
     if name not in targets():
         near = difflib.get_close_matches(name.lower(), targets(), n=1)
         hint = f" Did you mean {near[0]}?" if near else ""
         raise BadInput(f"Unknown target {name!r}.{hint} The targets are {', '.join(targets())}.")
     return targets()[name]
+
+
+def for_delegate(delegate: str) -> Target:
+    return next((target for target in targets().values() if target.delegate == delegate), OTHER)
+
+
+def at_precision(recipe: Recipe, precision: str) -> Recipe:
+    """For a graph whose quantization is given. A precision that the target does not list changes nothing."""
+    return replace(recipe, precision=precision) if precision in find(recipe.target).precisions else recipe
 
 
 def halves_model(recipe: Recipe) -> bool:
@@ -38,7 +59,8 @@ def recipe_for(
     name: str, precision: str | None = None, options: Mapping[str, str] | None = None, running: bool = True
 ) -> Recipe:
     """A recipe that this machine can run, or else compile, with the target's defaults filled in."""
-    target = find(name)
+    if (target := find(name)) is OTHER:
+        raise BadInput(f"opdrift cannot lower for this backend itself. Its targets are {', '.join(targets())}.")
     precision = precision or target.precisions[0]
     if precision not in target.precisions:
         raise BadInput(f"The target {name} has no precision {precision!r}. Choose {' or '.join(target.precisions)}.")

@@ -85,9 +85,9 @@ Runner = Callable[[Sequence[Any]], Dump]
 class Backend(ABC):
     """One vendor's lowering and simulator, under one recipe."""
 
-    runs_pte: ClassVar[bool] = False
+    runs_pte: bool = False
     """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
-    stays_loaded: ClassVar[bool] = True
+    stays_loaded: bool = True
     """Whether a .pte may stay loaded between runs. A simulator's threads do not survive the fork of an experiment."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
@@ -116,6 +116,15 @@ class Backend(ABC):
     @abstractmethod
     def open(self, partition: Partition, watched: bool) -> Runner:
         """A way to run the partition. Watched, it also gives the tensors that the partition's taps name."""
+
+    def can_run(self, partition: Partition) -> bool:
+        """False where `open` only interprets the graph that the partition was compiled from."""
+        return True
+
+    @classmethod
+    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe:
+        """The recipe nearest to a partition of the user's own. The guess has the precision of the graph's types."""
+        return guess
 
     def to_executorch(self, manager: Any) -> Any:
         return manager.to_executorch(ExecutorchBackendConfig(passes=self.state_passes()))

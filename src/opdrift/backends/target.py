@@ -51,6 +51,8 @@ class Target:
     """What else is missing on this machine, with the way to get it."""
     lacks_to_run: Callable[[], str | None] = lambda: None
     """The same, for what compiling does not need."""
+    delegate: str | None = None
+    """ExecuTorch's name for the backend. A user's own lowering with it is run by the first such target."""
 
     def obstacle(self, running: bool = True) -> str | None:
         """Why the target cannot run, or else compile, on this machine, and what to do; None if it can."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from opdrift import bundle, checking
-from opdrift.commands import options, refuse
+from opdrift.commands import options, refuse, stepping, task_options
 from opdrift.errors import BadInput
 from opdrift.gathering import publishing
 from opdrift.render import terminal
@@ -32,7 +32,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help=f"the bundle's folder; for several models, its parent (default: {options.DEFAULT_OUT}/<model>)",
     )
+    stepping.add(parser)
     options.add_tolerances(parser)
+    task_options.add(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     parser.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
@@ -60,6 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         fix=arguments.fix,
         budget=arguments.budget,
     )
+    job, task = stepping.applied(arguments, job), task_options.task(arguments)
     check = publishing.check if arguments.gather else checking.check
     several = len(arguments.models) > 1
     statuses: list[int] = []
@@ -67,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     for model, out in zip(arguments.models, _folders(arguments.models, arguments.out), strict=True):
         try:
             with options.showing_progress(str(model)) as progress:
-                report = check(replace(job, model=model), out, progress)
+                report = check(replace(job, model=model), out, progress, task)
         except BadInput as error:
             statuses.append(refuse(error))
             continue

@@ -12,7 +12,7 @@ from opdrift.graph.quantization import Grid
 from opdrift.inputs.samples import Sample
 from opdrift.recipe import Recipe, Tolerances
 from opdrift.recording.data import Recording, Site
-from opdrift.report import Deviation, Finding, NodeId, Source, Stage
+from opdrift.report import Deviation, Finding, Instance, NodeId, Source, Stage
 from opdrift.worker.messages import Progress, quietly
 
 LowerAgain = Callable[[Graph, Sample, Recipe], tuple[Recording, Backend]]
@@ -32,6 +32,18 @@ class Case:
     repeat: int = 1
     recorded: Callable[[int, Sample], Run] | None = None
     """What a device made of each sample, in place of runs on this machine."""
+    sequence: bool = False
+    """Whether the samples are consecutive calls, and not each from fresh state."""
+    decoding: bool = False
+    """Whether the first output is a language model's logits."""
+    ignored: frozenset[str] = frozenset()
+    """The ids of the operators that are not to be compared."""
+    scripted: bool = False
+    """Whether the user's own code made the lowering. `lower_again` then does it otherwise."""
+    as_fed: bool = False
+    """Whether the samples are the very tensors that the user's code feeds the model, so that their strides count."""
+    stand_ins: frozenset[int] = frozenset()
+    """The samples that only gave export its shapes. What quantization does to them says nothing."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,9 @@ class Fault:
     group: tuple[str, ...] = ()
     output: Mismatch | None = None
     """The harmed part of the output, where `mismatch` is a tensor before it."""
+    step: int | None = None
+    others: tuple["Fault", ...] = ()
+    """The same fault in other places."""
 
     def finding(self, method: str, sites: Mapping[str, Site], tensors: str | None) -> Finding:
         blamed = [sites[name] for name in self.ids if name in sites]
@@ -94,4 +109,9 @@ class Fault:
             quantization_range=grid.range if grid else None,
             faulty_pass=self.faulty_pass,
             group=self.group,
+            step=self.step,
+            instances=tuple(each._instance(method, sites) for each in (self, *self.others)) if self.others else (),
         )
+
+    def _instance(self, method: str, sites: Mapping[str, Site]) -> Instance:
+        return Instance(tuple(NodeId(method, name) for name in self.ids), sites[self.ids[0]].module, self.deviation)

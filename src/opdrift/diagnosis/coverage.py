@@ -1,20 +1,25 @@
 """The table of operators, and how many of them were really compared."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from opdrift.diagnosis import blame
 from opdrift.diagnosis.backend_stage import BackendStage
 from opdrift.diagnosis.replay import Outcome
 from opdrift.graph.ir import DELEGATE, GETITEM, Node
 from opdrift.graph.quantization import is_conversion
-from opdrift.recording.data import Recording
+from opdrift.recording.data import Partition, Recording
 from opdrift.report import Coverage, Operator
 
 LARGEST_COMPARED_SEGMENT = 4
 
 
-def operator_table(recording: Recording, stage: BackendStage | None) -> tuple[tuple[Operator, ...], Coverage]:
+def operator_table(
+    recording: Recording,
+    stage: BackendStage | None,
+    not_run: Collection[Partition] = (),
+    ignored: Collection[str] = (),
+) -> tuple[tuple[Operator, ...], Coverage]:
     """Without a stage, nothing was run: the rows say only where each operator went."""
     cumulative = stage.cumulative if stage else {}
     on_cpu = {name for node in recording.lowered.calls if _computes_on_cpu(node) for name in node.origin}
@@ -43,14 +48,19 @@ def operator_table(recording: Recording, stage: BackendStage | None) -> tuple[tu
         for name in node.origin if node.name in graph.live or node.name in smallest else ():
             sizes[name].append(smallest.get(node.name, 0))
 
-    contents = [(p, set(blame.origins(p.graph, p.graph.nodes))) for p in recording.partitions]
+    holding: dict[str, list[int]] = defaultdict(list)
+    for partition in recording.partitions:
+        for name in blame.origins(partition.graph, partition.graph.nodes):
+            holding[name].append(partition.index)
     rows = []
     used = set(blame.origins(recording.exported, recording.exported.live))
     for site in (site for site in sites.values() if site.computing and site.id in used):
         own = [outcome for carrier in carriers[site.id] for outcome in outcomes[carrier]]
         pieces = [size for carrier in carriers[site.id] for size in sizes[carrier]]
+        homes = [recording.partitions[n] for n in sorted({n for name in carriers[site.id] for n in holding[name]})]
+        if site.id in ignored or any(home in not_run for home in homes):
+            own, pieces = [], []
         ends = [outcome.segment.end for outcome in own if outcome.segment.end in cumulative]
-        homes = [partition for partition, ids in contents if not ids.isdisjoint(carriers[site.id])]
         interiors = [partition.interior for partition in homes if partition.interior]
         metrics: dict[str, float] = defaultdict(float)
         for interior in interiors:

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,8 +42,18 @@ class ExportResult:
 def check_export(eager: Eager | None, program: ExportedProgram, samples: Iterable[Sample]) -> ExportResult:
     graph = snapshot.of_program(program)
     graph = replace(graph, nodes={name: replace(node, origin=(name,)) for name, node in graph.nodes.items()})
-    found = {node.name: sites.site(node, graph) for node in program.graph.nodes if node.op == "call_function"}
-    if training := [node.name for node in graph.calls if operators.in_training_mode(node)]:
+    return check_graph(eager, graph, sites.of_program(program), lambda sample: arguments(program, sample), samples)
+
+
+def check_graph(
+    eager: Eager | None,
+    graph: Graph,
+    found: Mapping[str, Site],
+    nested: Callable[[Sample], tuple[tuple[Any, ...], dict[str, Any]]],
+    samples: Iterable[Sample],
+) -> ExportResult:
+    """`nested` makes the module's arguments of a sample."""
+    if training := [node.origin[-1] for node in graph.calls if operators.in_training_mode(node)]:
         summary = "Exported in training mode, so it is random or uses batch statistics. Call `.eval()` on the model."
         more = (f"{len(training) - 1} later operator(s) are in training mode too.",) if training[1:] else ()
         first = Fault("export", (training[0],), summary, cause="training-mode", evidence=more)
@@ -57,14 +67,16 @@ def check_export(eager: Eager | None, program: ExportedProgram, samples: Iterabl
     for index, sample in enumerate(samples):
         interpreter = Interpreter(graph)
         with torch.random.fork_rng(devices=[]):
-            values = interpreter.run(sample)
+            values = interpreter.run(sample, wanted=())
         lines = _LineLog()
-        expected = pytree.tree_leaves(eager.call(arguments(program, sample)[0], f"sample {index}"))
+        expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}"))
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
             if sqnr < worst and not _same(wanted, actual):
                 with lines:
-                    eager.call(arguments(program, sample)[0], f"sample {index}")
+                    eager.call(*nested(sample), f"sample {index}")
+                with torch.random.fork_rng(devices=[]):
+                    values = interpreter.run(sample)
                 wanted, actual = metrics.as_tensor(wanted), metrics.as_tensor(actual)
                 comparable = wanted.shape == actual.shape
                 fault = replace(
@@ -107,19 +119,19 @@ def _locate(
     graph: Graph, values: Values, found: Mapping[str, Site], runs: list[tuple[Source, list[torch.Tensor]]]
 ) -> Fault:
     """Walk both runs line by line, up to the first line on which they part."""
-    calls = [node.name for node in graph.calls if isinstance(values[node.name], torch.Tensor)]
-    for line, group in itertools.groupby(calls, key=lambda name: found[name].source):
+    calls = [node for node in graph.calls if node.origin and isinstance(values[node.name], torch.Tensor)]
+    for line, group in itertools.groupby(calls, key=lambda node: found[node.origin[-1]].source):
         if line is None:
             continue
         last = list(group)[-1]
         at = next((i for i, (ran, _) in enumerate(runs) if (ran.file, ran.line) == (line.file, line.line)), None)
         if at is None:
             summary = "The exported graph has this line, which the model does not run on this sample."
-            return Fault("export", (last,), summary)
-        if not any(_same(tensor, values[last]) for tensor in runs[at][1]):
+            return Fault("export", last.origin[-1:], summary)
+        if not any(_same(tensor, values[last.name]) for tensor in runs[at][1]):
             if at:
                 break
-            return Fault("export", (last,), "Gives another result in the exported graph than in the model.")
+            return Fault("export", last.origin[-1:], "Gives another result in the exported graph than in the model.")
         runs = runs[at + 1 :]
     if runs:
         return Fault("export", (), "The model runs this line, which the exported graph lacks.", source=(runs[0][0],))

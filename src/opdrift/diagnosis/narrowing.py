@@ -1,7 +1,7 @@
 """Lowers a faulty segment again, alone and then apart, to confirm the fault and find its operator."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,8 @@ from opdrift.diagnosis.prepare_stage import PrepareStage
 from opdrift.diagnosis.trace import Tracer
 from opdrift.graph import extract
 from opdrift.graph.interpreter import Interpreter, Values
-from opdrift.graph.ir import Graph, Node
+from opdrift.graph.ir import Graph, Node, copied
+from opdrift.graph.quantization import is_conversion, is_quantize
 from opdrift.inputs.samples import Sample
 from opdrift.report import Stage
 from opdrift.worker.isolation import Died, isolated
@@ -61,9 +62,15 @@ def narrowed(case: Case, fault: Fault) -> Fault:
     together = attempt(case, fault.stage, whole, inputs_of(whole, values))
     if together is None:
         return _noted(fault, "It could not be lowered on its own to confirm this.")
+    if not together.faults and case.scripted:
+        return _noted(
+            fault, "Lowered on its own with the target's defaults it is right: look at your own settings too."
+        )
     if not together.faults:
         return _noted(fault, "Lowered on its own it is right, so the fault depends on its neighbours or its scales.")
     fault = replace(fault, faulty_pass=together.faulty_pass)
+    if inner := _inside_body(case, fault, whole, values):
+        return inner
     if not 1 < len(fault.ids) <= _MOST_APART:
         return _noted(fault, "It is wrong too when lowered on its own.")
 
@@ -90,6 +97,36 @@ def narrowed(case: Case, fault: Fault) -> Fault:
     return _noted(replace(fault, cause="fusion"), "These operators are right when lowered apart, and wrong together.")
 
 
+class _Bodies(Interpreter):
+    """Notes the first call of each body of control flow."""
+
+    def __init__(self, graph: Graph, called: dict[Graph, Sample], is_body: bool = False) -> None:
+        super().__init__(graph)
+        self._called, self._is_body = called, is_body
+
+    def branch(self, graph: Graph) -> Interpreter:
+        return _Bodies(graph, self._called, is_body=True)
+
+    def run(self, inputs: Sequence[Any], wanted: Collection[str] | None = None) -> Values:
+        if self._is_body:
+            self._called.setdefault(self.graph, copied(tuple(inputs)))
+        return super().run(inputs, wanted)
+
+
+def _inside_body(case: Case, fault: Fault, whole: Graph, values: Values) -> Fault | None:
+    """A branch or loop is compared as one operator, so its bodies are lowered on their own."""
+    called: dict[Graph, Sample] = {}
+    _Bodies(whole, called).run(inputs_of(whole, values))
+    for body, inputs in called.items():
+        trial = attempt(case, fault.stage, body, inputs)
+        if trial and (
+            ids := [name for found in trial.faults[:1] for name in found.ids if name in case.recording.sites]
+        ):
+            evidence = "The first operator named lies in its body, and is wrong when that is lowered on its own."
+            return _noted(replace(fault, ids=(*ids, *fault.ids)), evidence)
+    return None
+
+
 def exported_values(case: Case, fault: Fault) -> Values:
     """Every value of the exported graph on the fault's sample."""
     sample = next(itertools.islice(case.samples, fault.sample or 0, None))
@@ -97,7 +134,18 @@ def exported_values(case: Case, fault: Fault) -> Values:
 
 
 def piece(exported: Graph, ids: Collection[str]) -> Graph:
-    return extract.cut(exported, [node.name for node in exported.calls if not set(node.origin).isdisjoint(ids)])
+    """The operators, with the quantization around them where the graph has it."""
+    names = [node.name for node in exported.calls if not set(node.origin).isdisjoint(ids)]
+    before = exported.ancestors(names, stop=lambda name: not _converts(exported.nodes[name]))
+    names = [node.name for node in before]
+    for name in names:  # it grows on the way
+        own = not _converts(exported.nodes[name]) or is_quantize(exported.nodes[name].target)
+        names += [r.name for r in exported.readers[name] if own and is_conversion(r.target) and r.name not in names]
+    return extract.cut(exported, names)
+
+
+def _converts(node: Node) -> bool:
+    return is_conversion(node.target) or "choose_qparams" in node.target
 
 
 def inputs_of(graph: Graph, values: Values) -> Sample:

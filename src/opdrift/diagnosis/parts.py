@@ -18,13 +18,21 @@ class Part:
     mask: torch.Tensor
 
 
-def parts(graph: Graph, values: Values, output: str) -> Iterator[Part]:
+def _path(graph: Graph, output: str) -> list[Node]:
     def carries(name: str) -> bool:
         node = graph.nodes[name]
         lone = sum(read in graph.varying for read in node.reads) == 1
         return node.is_call and (_moves(node) or (lone and operators.is_pointwise(node.target)))
 
-    path = graph.ancestors([output], stop=lambda name: not carries(name)) if carries(output) else []
+    return graph.ancestors([output], stop=lambda name: not carries(name)) if carries(output) else []
+
+
+def needed_for_parts(graph: Graph, output: str) -> set[str]:
+    return {name for node in _path(graph, output) for name in (node.name, *node.reads)}
+
+
+def parts(graph: Graph, values: Values, output: str) -> Iterator[Part]:
+    path = _path(graph, output)
     for position, join in enumerate(path):
         if operators.stem(join.target) not in _JOINS:
             continue

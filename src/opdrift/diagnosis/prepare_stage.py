@@ -7,8 +7,8 @@ import torch
 from opdrift.backends.protocol import Arithmetic
 from opdrift.diagnosis import blame, metrics
 from opdrift.diagnosis.case import Case, Fault
+from opdrift.diagnosis.focus import FocusedJudge
 from opdrift.diagnosis.replay import Replay
-from opdrift.diagnosis.tolerance import Judge
 from opdrift.graph.interpreter import Values
 from opdrift.graph.ir import Ref
 from opdrift.inputs.samples import Sample
@@ -20,7 +20,7 @@ _HARMLESS_DB = 60.0
 class PrepareStage:
     def __init__(self, case: Case) -> None:
         self._recording = case.recording
-        self.replay = Replay(Judge(case.recording.exported, Arithmetic(), case.tolerances))
+        self.replay = Replay(FocusedJudge(case, case.recording.exported, Arithmetic()))
 
     def add(self, index: int, sample: Sample, before: list[Any], prepared: Values) -> None:
         exported, graph = self._recording.exported, self._recording.prepared
@@ -28,7 +28,7 @@ class PrepareStage:
         outputs = [prepared[output.name] if isinstance(output, Ref) else output for output in graph.outputs]
         if metrics.worst_sqnr(before, outputs) >= _HARMLESS_DB:
             return
-        held = {name: prepared[node.name] for name, node in graph.holders.items() if name in exported.nodes}
+        held = {name: prepared.get(node.name) for name, node in graph.holders.items() if name in exported.nodes}
         held |= {ref.name: value for ref, value in zip(exported.outputs, outputs, strict=True) if isinstance(ref, Ref)}
         observed = {
             name: value.to(spec.dtype)

@@ -7,11 +7,11 @@ import torch
 
 from opdrift.diagnosis import blame, metrics
 from opdrift.diagnosis.case import Case, Fault
-from opdrift.diagnosis.parts import Part, parts
+from opdrift.diagnosis.parts import Part, needed_for_parts, parts
 from opdrift.diagnosis.scales import Harm, ScaleSearch
 from opdrift.diagnosis.simulation import quantized
 from opdrift.graph.interpreter import Values
-from opdrift.graph.ir import OBSERVER, Ref
+from opdrift.graph.ir import OBSERVER, Ref, refs
 from opdrift.inputs.samples import Sample
 from opdrift.report import NoisyTensor
 
@@ -30,6 +30,8 @@ class QuantizeStage:
         self._graph = case.recording.prepared or case.recording.exported
         self._worst: dict[int, _Worst] = {}
         self._noise: dict[str, float] = {}
+        self.needs = {name for ref in refs(self._graph.outputs) for name in needed_for_parts(self._graph, ref.name)}
+        """The values of the float graph that `add` cannot do without."""
 
     def add(self, index: int, sample: Sample, floats: Values, outputs: list[Any]) -> None:
         """Takes all values of the float graph, and the outputs of the converted one."""
@@ -60,7 +62,12 @@ class QuantizeStage:
     def _measure_noise(self, floats: Values, weights: bool) -> None:
         for node in self._graph.calls:
             group = self._case.recording.scale_groups[node.args[1]] if node.target == OBSERVER else None
-            if group and (weights or node.name in self._graph.varying) and floats[node.name].is_floating_point():
+            if (
+                group
+                and floats.get(node.name) is not None
+                and (weights or node.name in self._graph.varying)
+                and floats[node.name].is_floating_point()
+            ):
                 sqnr = metrics.sqnr(floats[node.name], quantized(floats[node.name], group))
                 for name in blame.nearest_origin(self._graph, node.name)[:1]:
                     self._noise[name] = min(sqnr, self._noise.get(name, sqnr))

@@ -52,25 +52,28 @@ class RecordedRuntime:
 
     def __init__(self, case: Case) -> None:
         self._recording = case.recording
-        self._replay = Replay(Judge(case.recording.lowered, Arithmetic(), case.tolerances))
+        self.replay = Replay(Judge(case.recording.lowered, Arithmetic(), case.tolerances))
 
     def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
         assert isinstance(trace, RecordedTrace)
-        self._replay.add(index, sample, trace.run.values)
+        self.replay.add(index, sample, trace.run.values)
         return trace.outputs
 
     def observe(self, sample: Sample) -> dict[str, Any]:
         """Nothing more: the trace has the runtime's values already."""
         return {}
 
+    def close(self) -> None:
+        """It has loaded nothing."""
+
     def faults(self) -> list[Fault]:
-        return [self._described(fault) for fault in blame.faults_of(self._replay, "runtime", self._recording)]
+        return [self._described(fault) for fault in blame.faults_of(self.replay, "runtime", self._recording)]
 
     def _described(self, fault: Fault) -> Fault:
         assert fault.mismatch is not None and fault.mismatch.segment is not None
         if set(self._recording.lowered.state).isdisjoint(fault.mismatch.segment.nodes):
             where = "The runtime's own CPU kernel computes this, outside any delegate."
-            return causes.explained(replace(fault, evidence=(where,)), self._replay.judge)
+            return causes.explained(replace(fault, evidence=(where,)), self.replay.judge)
         doubt = "It reads a mutable buffer, which a dump does not show. That may not start from its initial value."
         return replace(fault, evidence=(doubt,))
 

@@ -1,18 +1,20 @@
 """The `runtime` stage: the lowered graph against the .pte on the ExecuTorch runtime."""
 
+import itertools
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from opdrift.backends.protocol import Arithmetic
-from opdrift.diagnosis import aliasing, blame, causes, metrics
+from opdrift.diagnosis import aliasing, blame, boundary, causes, metrics
 from opdrift.diagnosis.case import Case, Fault, Mismatch
+from opdrift.diagnosis.focus import FocusedJudge, needed
 from opdrift.diagnosis.replay import Replay
-from opdrift.diagnosis.tolerance import Judge
+from opdrift.diagnosis.sequence import Carried
 from opdrift.diagnosis.trace import Trace, Tracer
 from opdrift.diagnosis.watching import Watching
-from opdrift.graph.ir import DELEGATE, GETITEM, INPUT
+from opdrift.graph.ir import DELEGATE, GETITEM
 from opdrift.inputs.samples import Sample
 from opdrift.recording import pte
 from opdrift.report import MAX_SQNR
@@ -20,57 +22,83 @@ from opdrift.report import MAX_SQNR
 _ROUNDING_DB = 80.0
 _CLEAR_GAIN_DB = 20.0
 
+_Variant = Literal["plain", "exposed", "unshared"]
+
 
 class RuntimeStage:
     def __init__(self, case: Case, tracer: Tracer, watching: Watching) -> None:
         assert case.recording.pte is not None
-        self._recording, self._pte = case.recording, case.recording.pte
+        self._case, self._recording, self._pte = case, case.recording, case.recording.pte
         self._tracer, self._watching = tracer, watching
         graph = self._graph = case.recording.lowered
-        self._replay = Replay(Judge(graph, Arithmetic(), case.tolerances))
+        self.replay = Replay(FocusedJudge(case, graph, Arithmetic()))
+        self._carried = Carried(graph)
+        wanted = needed(graph, case.ignored)
+        wanted = None if wanted is None else {*wanted, *(tracer.kept or ()), *graph.state, *graph.updates.values()}
         self._exposed = {
             name: place
             for name, place in case.recording.emitted.items()
-            if name in graph.varying and graph.nodes[name].spec is not None
+            if name in graph.varying and graph.nodes[name].spec is not None and (wanted is None or name in wanted)
         }
-        self._programs = {False: self._pte}
-        self._methods: dict[bool, pte.Method] = {}
+        self._programs: dict[_Variant, bytes] = {"plain": self._pte}
+        self._methods: dict[_Variant, pte.Method] = {}
         self._faults: list[Fault] = []
         # State lives in the loaded method, so a fresh one needs a new load.
-        self._reuses = case.backend.stays_loaded and not graph.state
+        self._reuses = case.sequence or (case.backend.stays_loaded and not graph.state)
 
     def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
         """Run the .pte, and return its outputs."""
-        count = len(self._graph.outputs)
-        results = self._method(exposed=False)(_dense(sample))
-        outputs = results[len(results) - count :]  # mutated inputs come first
-        if metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR:
+        outputs = self._outputs("plain", sample)
+        same = metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR
+        if same:
             self._watching.saw(MAX_SQNR)
-        elif fault := self._aliasing(index, sample, trace, outputs):
+        # In a sequence, the exposing program has to see every call once it has begun.
+        following = self._case.sequence and "exposed" in self._methods
+        if not same and (fault := self._aliasing(index, sample, trace, outputs)):
             self._faults = blame.distinct([*self._faults, fault])
-        elif self._exposed:
+            same = True
+        if self._exposed and (following or not same):
+            for earlier in itertools.islice(self._case.samples, index if self._case.sequence and not following else 0):
+                self._carry(self.observe(earlier))
             observed = self.observe(sample)
-            self._replay.add(index, sample, observed)
+            self.replay.add(index, boundary.to_target(self._recording, self._carried.given(sample)), observed)
+            self._carry(observed)
             self._compare_delegates(trace, observed)
-        if index == 0 and self._exposed and self._graph.updates:
+        if index == 0 and self._exposed and self._graph.updates and not self._case.sequence:
             self._faults += self._not_carried(sample)
         return outputs
 
     def observe(self, sample: Sample, method: pte.Method | None = None) -> dict[str, torch.Tensor]:
         """The lowered graph's values, as the runtime has them."""
-        results = (method or self._method(exposed=True))(_dense(sample))
+        results = (method or self._method("exposed"))(self._inputs(sample))
         return dict(zip(reversed(self._exposed), reversed(results), strict=False))
 
+    def close(self) -> None:
+        self._methods.clear()
+        self._programs = {"plain": self._pte}
+
+    def _inputs(self, sample: Sample) -> list[Any]:
+        return _dense(boundary.to_target(self._recording, self._carried.own(sample)))
+
+    def _outputs(self, variant: _Variant, sample: Sample) -> list[Any]:
+        results = self._method(variant)(self._inputs(sample))
+        # Mutated inputs come first.
+        return boundary.from_target(self._recording, results[len(results) - len(self._graph.outputs) :])
+
+    def _carry(self, observed: dict[str, torch.Tensor]) -> None:
+        if all(update in observed for update in self._graph.updates.values()):
+            self._carried.keep(observed)
+
     def faults(self) -> list[Fault]:
-        replayed = blame.faults_of(self._replay, "runtime", self._recording)
+        replayed = blame.faults_of(self.replay, "runtime", self._recording)
         return blame.distinct([*self._faults, *map(self._described, replayed)])
 
     def _aliasing(self, index: int, sample: Sample, trace: Trace, outputs: list[Any]) -> Fault | None:
         planned = metrics.worst_sqnr(trace.outputs, outputs)
-        if planned >= _ROUNDING_DB:
+        if planned >= _ROUNDING_DB or (index and self._case.sequence):
             return None
-        unshared = pte.Method(pte.without_reuse(self._pte, self._recording.method), self._recording.method)
-        apart = metrics.worst_sqnr(trace.outputs, unshared(_dense(sample))[-len(outputs) :])
+        apart = metrics.worst_sqnr(trace.outputs, self._outputs("unshared", sample))
+        self._methods.pop("unshared", None)
         if apart < max(planned, 0) + _CLEAR_GAIN_DB:
             return None
         expected, actual = min(zip(trace.outputs, outputs, strict=True), key=lambda pair: metrics.sqnr(*pair))
@@ -78,7 +106,7 @@ class RuntimeStage:
 
     def _not_carried(self, sample: Sample) -> list[Fault]:
         """Call twice: the second call must start from what the first left."""
-        method = self._method(exposed=True)
+        method = self._method("exposed")
         first, second = self.observe(sample, method), self.observe(sample, method)
         faults = []
         for name, update in self._graph.updates.items():
@@ -92,19 +120,25 @@ class RuntimeStage:
                 faults.append(Fault("runtime", ids, summary, deviation, 0, mismatch, "state"))
         return faults
 
-    def _method(self, exposed: bool) -> pte.Method:
-        """The method with fresh state."""
-        if exposed not in self._programs:
-            self._programs[exposed] = pte.exposing(self._pte, self._recording.method, self._exposed)
-        method = self._methods.get(exposed) or pte.Method(self._programs[exposed], self._recording.method)
+    def _method(self, variant: _Variant) -> pte.Method:
+        """The method with fresh state or, in a sequence, as the last call left it."""
+        name = self._recording.method
+        if variant not in self._programs:
+            exposed = variant == "exposed"
+            built = pte.exposing(self._pte, name, self._exposed) if exposed else pte.without_reuse(self._pte, name)
+            self._programs[variant] = built
+        method = self._methods.get(variant) or pte.Method(self._programs[variant], name)
         if self._reuses:
-            self._methods[exposed] = method
+            self._methods[variant] = method
         return method
 
     def _compare_delegates(self, trace: Trace, observed: dict[str, torch.Tensor]) -> None:
         """Each plain delegate of the .pte against the watched one, on the same inputs."""
+        values = trace.lowered | observed
         for call in (node for node in self._graph.calls if node.target == DELEGATE):
-            results = self._tracer.run_nodes([call], trace.lowered | observed)[call.name]
+            if not all(name in values for name in call.reads):
+                continue
+            results = self._tracer.run_nodes([call], values)[call.name]
             for reader in self._graph.readers[call.name]:
                 if reader.target == GETITEM and reader.name in observed:
                     self._watching.saw(metrics.sqnr(results[reader.args[1]], observed[reader.name]))
@@ -114,13 +148,14 @@ class RuntimeStage:
         node = self._graph.nodes[fault.mismatch.segment.end]
         if node.is_call:
             where = "The runtime's own CPU kernel computes this, outside any delegate."
-            return causes.explained(replace(fault, evidence=(where,)), self._replay.judge)
+            return causes.explained(replace(fault, evidence=(where,)), self.replay.judge)
         ids = blame.to_blame(self._recording, self._reader_origin(node.name))[:1]
-        if node.target == INPUT:
+        if node.name not in self._graph.state:
             summary = f"The runtime reads the input {node.name} in another memory order than the sample has."
             return replace(fault, ids=ids, summary=summary, cause="layout")
         zeros = not fault.mismatch.actual.any()
-        summary = f"Reads the buffer {node.name.removeprefix('b_')}, which does not start from its initial value."
+        lost = "carry over to the next call" if self._case.sequence and fault.sample else "start from its initial value"
+        summary = f"Reads the buffer {node.name.removeprefix('b_')}, which does not {lost}."
         evidence = ("The runtime starts it from zeros.",) if zeros else ()
         return replace(fault, ids=ids, summary=summary, cause="state", evidence=evidence)
 

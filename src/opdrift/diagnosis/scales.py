@@ -9,7 +9,7 @@ import torch
 from opdrift.diagnosis import blame, metrics
 from opdrift.diagnosis.case import Case, Fault, Mismatch
 from opdrift.diagnosis.parts import Part
-from opdrift.diagnosis.simulation import Effect, Simulation, quantized, refitted
+from opdrift.diagnosis.simulation import Effect, Simulation, most_harmful, quantized, refitted
 from opdrift.graph.interpreter import Interpreter
 from opdrift.graph.ir import OBSERVER, Graph, Node
 from opdrift.graph.quantization import Grid
@@ -17,7 +17,6 @@ from opdrift.inputs.samples import Sample
 from opdrift.recipe import Tolerances
 
 _MOST_GROUPS = 8
-_FEW = 8
 # A group that is harmless alone is still to blame if the output gains this much without it.
 _CLEAR_GAIN_DB = 6.0
 # A tensor is squeezed when it uses less than this share of the range that it has to share.
@@ -99,13 +98,13 @@ class ScaleSearch:
     def _quality(self, active: Collection[int], effect: Effect = "both") -> float:
         self._case.progress("quantize", "trying scale groups")
         simulation = Simulation(self._graph, self._groups, set(active), effect)
-        return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
+        return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample, wanted=()))[self._harm.output])
 
     def _culprits(self) -> list[int]:
         remaining, culprits = list(self._members), list[int]()
         quality = self._quality(remaining)
         while quality < self._limit and len(culprits) < _MOST_GROUPS and remaining:
-            group = self._most_harmful(remaining)
+            group = most_harmful(remaining, self._quality)
             remaining.remove(group)
             without = self._quality(remaining)
             ruinous = self._quality([group]) < min(self._limit, Tolerances.min_sqnr)
@@ -114,12 +113,6 @@ class ScaleSearch:
             culprits.append(group)
             quality = without
         return culprits
-
-    def _most_harmful(self, groups: list[int]) -> int:
-        """Noise adds up, so the worst group lies in the half that is worse on its own."""
-        while len(groups) > _FEW:
-            groups = min(groups[: len(groups) // 2], groups[len(groups) // 2 :], key=self._quality)
-        return min(groups, key=lambda group: self._quality([group]))
 
     def _cause(self, group: int) -> str | None:
         """Rounding and clipping are tried apart. One is the cause if it alone does the harm."""

@@ -1,6 +1,6 @@
 """Runs the prepared graph with only some of its scale groups quantized."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -11,6 +11,8 @@ from opdrift.graph.ir import OBSERVER, Graph, Node
 from opdrift.recording.data import ScaleGroup
 
 Effect = Literal["both", "rounding", "clipping"]
+
+_FEW = 8
 
 
 def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both") -> torch.Tensor:
@@ -31,6 +33,13 @@ def refitted(group: ScaleGroup, tensors: Sequence[torch.Tensor]) -> ScaleGroup:
     low, high = min(0.0, *(float(t.min()) for t in tensors)), max(0.0, *(float(t.max()) for t in tensors))
     scale = (high - low) / (group.high - group.low) or 1.0
     return replace(group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None)
+
+
+def most_harmful(groups: list[int], quality: Callable[[list[int]], float]) -> int:
+    """Noise adds up, so the worst group lies in the half that is worse on its own."""
+    while len(groups) > _FEW:
+        groups = min(groups[: len(groups) // 2], groups[len(groups) // 2 :], key=quality)
+    return min(groups, key=lambda group: quality([group]))
 
 
 class Simulation(Interpreter):

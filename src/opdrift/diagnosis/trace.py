@@ -1,12 +1,14 @@
 """Runs the lowered graph on the host, with each delegate on its backend, and reads the reference's values from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from opdrift.backends.protocol import Backend, Dump, Runner
+from opdrift.diagnosis import boundary
 from opdrift.graph.interpreter import Interpreter, Values
 from opdrift.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref
 from opdrift.graph.quantization import Grid, before_conversions, grid_after, grid_of, is_dequantize, is_quantize
@@ -39,8 +41,12 @@ class Trace:
 
 
 class Tracer(Interpreter):
-    def __init__(self, recording: Recording, backend: Backend, watched: bool = True) -> None:
+    def __init__(
+        self, recording: Recording, backend: Backend, watched: bool = True, wanted: Collection[str] | None = None
+    ) -> None:
+        """With `wanted`, a trace holds only those values of the reference graph."""
         super().__init__(recording.lowered)
+        self._wanted = wanted
         self._recording, self._backend, self._watched = recording, backend, watched
         self._runners: dict[int, Runner] = {}
         self._dumps: dict[int, Dump] = {}
@@ -50,11 +56,14 @@ class Tracer(Interpreter):
             return super().call(node, args, kwargs)
         partition = self._recording.partitions[args[0]]
         if partition.index not in self._runners:
-            self._runners[partition.index] = self._backend.open(partition, self._watched)
+            idle = self._wanted is not None and not (partition.interior and partition.interior.taps)
+            self._runners[partition.index] = self._backend.open(partition, self._watched and not idle)
         inputs = [
             spec.laid_out(value) if spec else value for value, spec in zip(args[1:], partition.inputs, strict=True)
         ]
-        self._dumps[partition.index] = dump = self._runners[partition.index](inputs)
+        dump = self._runners[partition.index](inputs)
+        if dump.tensors:
+            self._dumps[partition.index] = dump
         return list(dump.outputs)
 
     def branch(self, graph: Graph) -> Interpreter:
@@ -64,7 +73,7 @@ class Tracer(Interpreter):
 
     def trace(self, sample: Sample) -> Trace:
         self._dumps = {}
-        values = self.run(sample)
+        values = self.run(boundary.to_target(self._recording, sample), self.kept)
         reference = self._recording.reference
         readings: dict[str, Reading] = {}
         for name, candidate in (*self._inside(), *self._outside(values)):
@@ -72,11 +81,17 @@ class Tracer(Interpreter):
             # The quantized form is the one that the next operator reads.
             if reading and (name not in readings or reading.grid or not readings[name].grid):
                 readings[name] = reading
-        outputs = self.outputs(values)
+        outputs = boundary.from_target(self._recording, self.outputs(values))
         for output, value in zip(reference.outputs, outputs, strict=True):
             if isinstance(output, Ref) and isinstance(value, torch.Tensor):
                 readings[output.name] = Reading(value)
+        self._dumps = {}
         return Trace(outputs, readings, values)
+
+    @property
+    def kept(self) -> Collection[str] | None:
+        """The values of the lowered graph that a trace keeps; None for all."""
+        return None if self._wanted is None else {name for name, _, _ in self._holders}
 
     def _inside(self) -> Iterator[tuple[str, Reading]]:
         for index, dump in self._dumps.items():
@@ -86,9 +101,16 @@ class Tracer(Interpreter):
                     yield tap.value, Reading(tap.layout.apply(raw) if tap.layout else raw, tap.grid)
 
     def _outside(self, values: Values) -> Iterator[tuple[str, Reading]]:
-        """The results of CPU operators, and what crosses the boundaries of partitions."""
+        for name, value, grid in self._holders:
+            if isinstance(values[name], torch.Tensor):
+                yield value, Reading(values[name], grid)
+
+    @cached_property
+    def _holders(self) -> list[tuple[str, str, Grid | None]]:
+        """The results of CPU operators, and what crosses the boundaries of partitions, with the values they hold."""
+        found = []
         for node in self.graph.nodes.values():
-            if not isinstance(values[node.name], torch.Tensor) or is_dequantize(node.target):
+            if is_dequantize(node.target):
                 continue
             graph, inner = self.graph, node
             if node.target == GETITEM and (call := self.graph.nodes[node.reads[0]]).target == DELEGATE:
@@ -99,7 +121,8 @@ class Tracer(Interpreter):
                 continue  # a second quantization, on a grid that only some readers see
             grid = grid_of(inner) if is_quantize(inner.target) else None
             if grid or not is_quantize(inner.target):
-                yield from ((name, Reading(values[node.name], grid)) for name in source.holds)
+                found += [(node.name, name, grid) for name in source.holds]
+        return [holder for holder in found if self._wanted is None or holder[1] in self._wanted]
 
 
 def _fitted(reference: Graph, name: str, reading: Reading) -> Reading | None:

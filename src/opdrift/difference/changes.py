@@ -136,7 +136,7 @@ def _findings(
         if _is_failure(before, old):
             looked = bool(after.outputs)
         else:
-            hidden = old.stage == "backend" and not unseen.isdisjoint(old.nodes)
+            hidden = old.stage == "backend" and not unseen.isdisjoint(old.all_nodes)
             looked = old.stage not in after.not_checked and not hidden
         yield FindingChange("gone" if looked else "unchecked", old, None)
 
@@ -145,7 +145,7 @@ def _same(old: Finding, new: Finding, pairs: Mapping[NodeId, NodeId]) -> bool:
     if old.stage != new.stage or (old.cause == "crash") != (new.cause == "crash"):
         return False
     if old.nodes or new.nodes:
-        return any(pairs.get(name) in new.nodes for name in old.nodes)
+        return any(pairs.get(name) in new.all_nodes for name in old.all_nodes)
     places = [{(source.function, source.text or source.line) for source in f.source} for f in (old, new)]
     return places[0] == places[1]
 

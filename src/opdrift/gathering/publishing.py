@@ -9,6 +9,7 @@ from pathlib import Path
 from opdrift import checking, packing, staging
 from opdrift.gathering import layout
 from opdrift.report import Report
+from opdrift.task import Task
 from opdrift.worker.messages import Progress, quietly
 
 DERIVED = "Derived()"
@@ -26,12 +27,13 @@ class Occasion:
     passed: bool
 
 
-def check(job: checking.Job, out: Path, progress: Progress = quietly) -> Report:
+def check(job: checking.Job, out: Path, progress: Progress = quietly, task: Task | None = None) -> Report:
     """`checking.check`, with the gathered files in the bundle and its zip beside it."""
     checking.require_model(job.model)
     packing.refuse_unless_replaceable(packing.beside(out))
     with staging.staged(out) as folder:
         report = checking.examine(replace(job, folder=folder, gather=True), progress)
+        report = task.measured(report, folder) if task else report
         progress("backend", "gathering")
         # The worker seeds torch with 0 before it runs a model file.
         report = _sealed(folder, report, Occasion(job.model.stem, job.model.parent, 0, DERIVED, not report.findings))

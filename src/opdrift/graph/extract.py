@@ -16,7 +16,7 @@ def cut(graph: Graph, names: Collection[str]) -> Graph:
     """The named operators with their constants. Whatever else they read becomes an input."""
     chosen = set(names)
     chosen |= {reader.name for name in names for reader in graph.readers[name] if reader.target == GETITEM}
-    state = {name: update for name, update in graph.updates.items() if update in chosen}
+    state = {name: update for name, update in graph.updates.items() if update in chosen and name in graph.constants}
     nodes = graph.ancestors({*chosen, *state}, stop=lambda name: name in graph.varying and name not in chosen)
     inside = {node.name for node in nodes}
     outside = dict.fromkeys(name for node in nodes for name in node.reads if name not in inside)

@@ -1,13 +1,14 @@
 """Runs plain graphs. A new way to run one is a subclass that overrides `call` or `keep`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from opdrift.graph import operators
-from opdrift.graph.ir import CONSTANT, OBSERVER, Graph, Node, mapped, refs, resolved
+from opdrift.graph.ir import CONSTANT, OBSERVER, Graph, Node, copied, mapped, refs, resolved
 from opdrift.graph.quantization import is_conversion
 
 Values = dict[str, Any]
@@ -19,20 +20,38 @@ class Interpreter:
         self.graph = graph
         self.wide = wide
 
-    def run(self, inputs: Sequence[Any]) -> Values:
-        """Every node's value, from fresh state. The inputs are left as they are."""
+    def run(self, inputs: Sequence[Any], wanted: Collection[str] | None = None) -> Values:
+        """The nodes' values, from fresh state. The inputs are left as they are.
+
+        With `wanted`, any other result is dropped after its last reader, unless it is an output or new state.
+        """
         values = {node.name: value for node, value in zip(self.graph.inputs, inputs, strict=True)}
         values |= self.graph.constants
         if not self.graph.aliased:
-            return self.run_nodes(self.graph.calls, values)
+            return self.run_nodes(self.graph.calls if wanted is None else self._dropping(values, wanted), values)
         # Later operators overwrite these tensors, so each is copied as it is made.
         kept = dict(values)
-        values |= {name: _copy(values[name]) for name in self.graph.varying if name in values}
+        values |= {name: copied(values[name]) for name in self.graph.varying if name in values}
         with torch.no_grad():
             for node in self.graph.calls:
                 values[node.name] = self._evaluate(node, values)
-                kept[node.name] = _copy(values[node.name])
+                kept[node.name] = copied(values[node.name]) if wanted is None or node.name in wanted else None
+        kept |= {f"{name}.after": values[name] for name in self.graph.state}
         return kept | {output.name: values[output.name] for output in refs(self.graph.outputs)}
+
+    def _dropping(self, values: Values, wanted: Collection[str]) -> Iterator[Node]:
+        graph = self.graph
+        kept = {*wanted, *(ref.name for ref in refs(graph.outputs)), *graph.updates.values()}
+        for node in graph.calls:
+            yield node
+            for name in node.reads:
+                if graph.readers[name][-1] is node and graph.nodes[name].is_call and name not in kept:
+                    del values[name]
+
+    def after(self, values: Values) -> Graph:
+        """The graph with its buffers as this run has left them."""
+        state = {name: values[self.graph.updates.get(name, f"{name}.after")] for name in self.graph.state}
+        return replace(self.graph, constants={**self.graph.constants, **state})
 
     def outputs(self, values: Values) -> list[Any]:
         return list(resolved(self.graph.outputs, values))
@@ -50,7 +69,7 @@ class Interpreter:
             return args[0]
         function = operators.function(node.target)
         if operators.mutates(node.target) and not self.graph.aliased:
-            args = (_copy(args[0]), *args[1:])
+            args = (copied(args[0]), *args[1:])
         if self.wide is None or node.target == "aten.view.dtype":
             return function(*args, **kwargs)
         if not is_conversion(node.target):
@@ -96,7 +115,3 @@ def _cast(argument: Any, dtype: torch.dtype) -> Any:
         return dtype if _is_float(item) else item
 
     return mapped(argument, leaf)
-
-
-def _copy(value: Any) -> Any:
-    return mapped(value, lambda item: item.clone() if isinstance(item, torch.Tensor) else item)

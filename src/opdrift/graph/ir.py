@@ -73,13 +73,15 @@ class Graph:
     constants: Mapping[str, Any]
     outputs: tuple[Any, ...]
     state: tuple[str, ...] = ()
-    """The constants that a call changes: mutable buffers, here at their initial values."""
+    """The mutable buffers: constants at their initial values or, in a graph for a sequence, the last inputs."""
     aliased: bool = False
     """Whether some in-place operator's effect is read through another node than its own."""
     updates: Mapping[str, str] = field(default_factory=dict)
     """For each buffer in `state`, where known, the value that the next call starts from."""
     bare_output: bool = False
     """Whether the graph returns its one output as it is, not in a tuple: a loop's condition does."""
+    paths: Mapping[str, str] = field(default_factory=dict)
+    """For each buffer in `state`, its name in the module, which every graph of one model shares."""
 
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
@@ -150,6 +152,11 @@ def mapped(argument: Any, leaf: Callable[[Any], Any]) -> Any:
     if isinstance(argument, dict):
         return {key: mapped(item, leaf) for key, item in argument.items()}
     return leaf(argument)
+
+
+def copied(argument: Any) -> Any:
+    """The argument with a copy of each of its tensors."""
+    return mapped(argument, lambda item: item.clone() if isinstance(item, torch.Tensor) else item)
 
 
 def resolved(argument: Any, values: Mapping[str, Any]) -> Any:

@@ -7,6 +7,8 @@ import torch
 from opdrift.graph.ir import Graph, Node, Ref
 from opdrift.graph.operators import stem
 
+_SIGNED = {torch.uint8: torch.int8, torch.uint16: torch.int16}
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -26,7 +28,12 @@ class Grid:
         return 8 if self.high - self.low < 256 else 16
 
     def dequantize(self, integers: torch.Tensor) -> torch.Tensor:
+        if self.low < 0 and integers.dtype in _SIGNED:  # some lowerings call any quantized tensor unsigned
+            integers = integers.view(_SIGNED[integers.dtype])
         return (integers.to(torch.float32) - self.zero_point) * self.scale
+
+    def quantize(self, values: torch.Tensor) -> torch.Tensor:
+        return ((values * (1 / self.scale)).round() + self.zero_point).clamp(self.low, self.high).to(torch.int32)
 
     def snap(self, values: torch.Tensor) -> torch.Tensor:
         """The nearest values on the grid."""
@@ -70,6 +77,21 @@ def before_conversions(graph: Graph, name: str) -> Node:
     while is_conversion(node.target):
         node = graph.nodes[node.reads[0]]
     return node
+
+
+def precision_of(graph: Graph) -> str:
+    """The precision that a graph's own types say."""
+    if not is_quantized(graph):
+        half = any(node.spec and node.spec.dtype == torch.float16 for node in graph.calls)
+        return "fp16" if half else "fp32"
+    activations = [grid.bits for node in graph.calls if node.name in graph.varying and (grid := grid_of(node))]
+    if 2 * activations.count(16) <= len(activations):
+        return "int8"
+    weights = (graph.constants.get(node.reads[0]) for node in graph.calls if is_dequantize(node.target))
+    narrow = any(
+        w is not None and w.dim() > 1 and w.numel() and int(w.max()) - int(w.min()) in range(8, 16) for w in weights
+    )
+    return "16a4w" if narrow else "16a8w"
 
 
 def is_quantized(graph: Graph) -> bool:

@@ -1,13 +1,14 @@
 """Loads the user's model file and exports it."""
 
 import copy
+import functools
 import io
 import sys
 import traceback
 import types
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,13 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from opdrift.errors import BadInput, one_line
-from opdrift.hooks import HookMoved
+from opdrift.hooks import if_there
 from opdrift.lowering import state_keeper
 from opdrift.recording import sites
+from opdrift.recording.labelling import with_plain_weights
+
+UNSAVABLE = (RuntimeError, ValueError, TypeError, NotImplementedError)
+"""What `archived` raises for a program that torch cannot save."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +34,27 @@ class Eager:
     """What messages call it."""
     module: torch.nn.Module
     args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+    others: tuple[str, ...] = ()
+    """The further methods that the model file names."""
 
     def halved(self) -> "Eager":
-        args = pytree.tree_map_only(torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, self.args)
-        return Eager(f"{self.name} after .half()", copy.deepcopy(self.module).half(), args)
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (self.args, self.kwargs)
+        )
+        module = copy.deepcopy(self.module).half()
+        return replace(self, name=f"{self.name} after .half()", module=module, args=args, kwargs=kwargs)
 
-    def call(self, args: tuple[Any, ...], what: str) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], what: str) -> Any:
         """The module's result. Its buffers are left as they were."""
         buffers = dict(self.module.named_buffers())
         reset = state_keeper(buffers)
         try:
             with torch.no_grad():
-                return pytree.tree_map_only(torch.Tensor, torch.clone, self.module(*args))
+                result = self.module(*args, **kwargs)
+                _register_dataclasses(result)
+                return pytree.tree_map_only(torch.Tensor, torch.clone, result)
         except (Exception, SystemExit) as error:
             raise BadInput(
                 f"{self.name}: the model raises on {what}: {_located(error)} Fix it in PyTorch first."
@@ -53,28 +67,54 @@ class Eager:
 
     def export(self) -> ExportedProgram:
         # With gradients on, ExecuTorch cannot emit a buffer that is updated from a parameter.
-        with torch.no_grad(), ExitStack() as hooks:
-            with suppress(HookMoved):  # the recorder reports it
-                hooks.enter_context(sites.whole_stacks())
-            return torch.export.export(self.module, self.args)
+        with torch.no_grad(), if_there(sites.whole_stacks()):
+            program = torch.export.export(self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes)
+        return with_plain_weights(program)
 
 
-def eager(name: str, module: object, inputs: object) -> Eager:
+def _register_dataclasses(value: Any) -> None:
+    """torch.export takes a dataclass only once it has been told of it."""
+    for leaf in pytree.tree_leaves(value):
+        if is_dataclass(kind := type(leaf)) and kind not in pytree.SUPPORTED_NODES:
+            torch.export.register_dataclass(kind)
+            _register_dataclasses(leaf)
+
+
+def _with_method(module: torch.nn.Module, method: str) -> torch.nn.Module:
+    """The same layers and weights, with another method as `forward`."""
+    function = getattr(type(module), method)
+
+    @functools.wraps(function)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    twin = copy.copy(module)
+    twin.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
+    return twin
+
+
+def eager(name: str, module: object, inputs: object, kwargs: object = None, dynamic_shapes: object = None) -> Eager:
     """The module and inputs, once they are known to run."""
     if not isinstance(module, torch.nn.Module):
         raise BadInput(f"{name}: the model is {module!r:.60}, not a torch.nn.Module. Give an instance, like `Net()`.")
+    if isinstance(inputs, Mapping) and kwargs is None:
+        inputs, kwargs = (), inputs
+    if not isinstance(kwargs := kwargs or {}, Mapping):
+        raise BadInput(f"{name}: the keyword inputs are a {type(kwargs).__name__}. Give a dictionary.")
     args = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     if not isinstance(args, tuple | list):
         raise BadInput(
             f"{name}: the example inputs are a {type(inputs).__name__}. Give a tuple of forward's arguments."
         )
-    model = Eager(name, module, tuple(args))
-    model.call(pytree.tree_map_only(torch.Tensor, torch.clone, model.args), "its example inputs")
+    model = Eager(name, module, tuple(args), dict(kwargs), dynamic_shapes)
+    _register_dataclasses((model.args, model.kwargs))
+    args, keywords = pytree.tree_map_only(torch.Tensor, torch.clone, (model.args, model.kwargs))
+    model.call(args, keywords, "its example inputs")
     return model
 
 
 @contextmanager
-def from_script(path: Path, example: object = None) -> Iterator[Eager]:
+def from_script(path: Path, example: object = None, method: str = "forward") -> Iterator[Eager]:
     """Run a model file. Afterwards its neighbours are forgotten, since the next model's may share their names."""
     folder, known, search_path = path.resolve().parent, set(sys.modules), list(sys.path)
     script = types.ModuleType("opdrift_model")
@@ -94,7 +134,7 @@ def from_script(path: Path, example: object = None) -> Iterator[Eager]:
                     f"{path}: defines no {name}. A model file sets `ModelUnderTest = Net().eval()` and "
                     "`ModelInputs = (example,)` at its top level."
                 )
-        yield eager(str(path), script.ModelUnderTest, script.ModelInputs)
+        yield _of_script(path, vars(script), method)
     finally:
         sys.path[:] = search_path
         for name in set(sys.modules) - known:
@@ -102,6 +142,18 @@ def from_script(path: Path, example: object = None) -> Iterator[Eager]:
             if top not in known and ((folder / top).is_dir() or (folder / f"{top}.py").exists()):
                 del sys.modules[name]
         sys.modules.pop(script.__name__, None)
+
+
+def _of_script(path: Path, names: Mapping[str, Any], method: str) -> Eager:
+    module, others = names["ModelUnderTest"], names.get("ModelMethods", {})
+    if not isinstance(others, Mapping) or not all(callable(getattr(type(module), str(n), None)) for n in others):
+        raise BadInput(f"{path}: ModelMethods must map names of the model's methods to their example inputs.")
+    if method != "forward":
+        model = eager(f"{path} ({method})", _with_method(module, method), others[method])
+    else:
+        keywords, dynamic = names.get("ModelKwargs"), names.get("ModelDynamicShapes")
+        model = eager(str(path), module, names["ModelInputs"], keywords, dynamic)
+    return replace(model, others=tuple(name for name in others if name != "forward"))
 
 
 def from_archive(path: Path) -> ExportedProgram:
@@ -114,13 +166,29 @@ def from_archive(path: Path) -> ExportedProgram:
         ) from None
     if program.example_inputs is None:
         raise BadInput(f"{path}: holds no example inputs. Save the result of torch.export.export as it is.")
-    return program
+    return with_plain_weights(program)
 
 
 def archived(program: ExportedProgram) -> bytes:
-    buffer = io.BytesIO()
-    torch.export.save(program, buffer)
+    """The program as a .pt2 that loads without the model's own classes."""
+    buffer, signature, example = io.BytesIO(), program.module_call_graph[0].signature, program.example_inputs
+    assert signature is not None
+    own = dict(vars(signature))
+    try:
+        if not _is_plain(signature.in_spec):
+            program._example_inputs = (tuple(pytree.tree_leaves(example)), {})
+            signature.in_spec, signature.forward_arg_names = pytree.tree_structure(program.example_inputs), None
+        if not _is_plain(signature.out_spec):
+            signature.out_spec = pytree.tree_structure((0,) * signature.out_spec.num_leaves)
+        torch.export.save(program, buffer)
+    finally:
+        vars(signature).update(own)
+        program._example_inputs = example
     return buffer.getvalue()
+
+
+def _is_plain(spec: Any) -> bool:
+    return spec.type in (None, tuple, list, dict) and all(map(_is_plain, spec.children()))
 
 
 def _located(error: BaseException) -> str:

@@ -13,7 +13,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from opdrift import api, backends, checking, comparators, packing
+from opdrift import backends, checking, comparators, handover, packing
 from opdrift.comparators import Comparator
 from opdrift.errors import BadInput
 from opdrift.gathering import layout, publishing
@@ -61,8 +61,8 @@ class Opdrift:
         target: str | None = None,
         precision: str | None = None,
         compare: Comparator | Sequence[Comparator] = Derived(),  # noqa: B008
-        samples: api.Data | None = None,
-        calibration: api.Data | None = None,
+        samples: handover.Data | None = None,
+        calibration: handover.Data | None = None,
         options: Mapping[str, str] | None = None,
         min_sqnr: float = Tolerances.min_sqnr,
         max_lsb: float | None = None,
@@ -88,7 +88,7 @@ class Opdrift:
         folder = Path(tempfile.mkdtemp(prefix="opdrift-"))
         try:
             job = checking.Job(Path(), recipe, None, None, tolerances, verify, timeout=timeout, gather=True)
-            with api.handed_over(replace(job, folder=folder), model, inputs, samples, calibration) as job:
+            with handover.handed_over(replace(job, folder=folder), model, inputs, samples, calibration) as job:
                 report = checking.examine(job)
             objections = list(_objections(report, folder, judges))
         except BaseException:

@@ -42,6 +42,17 @@ class ScaleGroup:
     """The node whose annotation fixed the range, where calibration did not."""
 
 
+@dataclass(frozen=True, eq=False)
+class History:
+    """The graph that export first made of a model, and what came between it and a later one."""
+
+    sites: Mapping[str, Site]
+    exported: Graph | None
+    """None where training has changed the model since, so that the later graph is the first that counts."""
+    prepared: Graph | None = None
+    scale_groups: tuple[ScaleGroup | None, ...] = ()
+
+
 @dataclass(frozen=True)
 class Tap:
     """A tensor inside a partition that holds a value of the reference graph."""
@@ -67,6 +78,8 @@ class Interior:
     """Plain data that only the backend reads."""
     notes: tuple[str, ...] = ()
     """What the report has to say about this partition."""
+    method: str | None = None
+    """Whose partition it is, where several methods share the blob."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +96,8 @@ class Partition:
     outputs: tuple[TensorSpec | None, ...]
     interior: Interior | None
     """None when only the partition's boundary can be seen."""
+    method: str = "forward"
+    """A blob that several methods share finds its graph by this name."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +107,7 @@ class Emitted:
     value_index: int
     instructions: int
     """How many instructions have run when it is ready."""
+    dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True, eq=False)

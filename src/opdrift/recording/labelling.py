@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import fx
 from torch.export import ExportedProgram
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from opdrift.graph.ir import GETITEM, Graph, Node, Ref, resolved
 from opdrift.graph.operators import name_of
@@ -15,6 +16,15 @@ def lineage(graph: fx.Graph) -> str | None:
     """The number of the labelled graph that this one was made of."""
     numbers = Counter(label.partition(":")[0] for node in graph.nodes for label in provenance.labels(node))
     return numbers.most_common(1)[0][0] if numbers else None
+
+
+def with_plain_weights(program: ExportedProgram) -> ExportedProgram:
+    """torchao keeps quantized weights in tensor subclasses, which hide their operators until they are unpacked."""
+    if not any(map(is_traceable_wrapper_subclass, program.state_dict.values())):
+        return program
+    unpacked: ExportedProgram = program.run_decompositions({})
+    unpacked.example_inputs = program.example_inputs
+    return unpacked
 
 
 def label(program: ExportedProgram, number: str) -> Graph:
@@ -39,7 +49,8 @@ def _named_by_value(graph: Graph, labelled: Graph) -> Graph:
         nodes[names[node.name].name] = replace(node, name=names[node.name].name, args=args, kwargs=kwargs)
     constants = {names[name].name: value for name, value in graph.constants.items()}
     updates = {names[name].name: names[update].name for name, update in graph.updates.items()}
-    return Graph(nodes, constants, resolved(graph.outputs, names), tuple(updates), updates=updates)
+    paths = {names[name].name: path for name, path in graph.paths.items()}
+    return Graph(nodes, constants, resolved(graph.outputs, names), tuple(updates), updates=updates, paths=paths)
 
 
 def settle(program: ExportedProgram, reference: Graph, number: str) -> None:

@@ -5,7 +5,7 @@ graph that it stands for. Passes copy both to every piece of a decomposition, so
 holder. When a pass puts one node in another's place, `following` hands the tags over.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,10 @@ def read_tag(node: fx.Node, key: str) -> tuple[str, ...]:
 def write_tag(node: fx.Node, key: str, names: Iterable[str]) -> None:
     # Nodes share these dictionaries, and only text survives torch.export.save.
     node.meta["custom"] = {**(node.meta.get("custom") or {}), key: " ".join(dict.fromkeys(names))}
+
+
+def without_tags(custom: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in custom.items() if not str(key).startswith("opdrift_")}
 
 
 def converts(node: fx.Node) -> bool:

@@ -1,17 +1,17 @@
 """Builds and runs .pte files that show more than the user's does, through ExecuTorch's own schema classes."""
 
+import importlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
-from opdrift.graph.ir import TensorSpec
+from opdrift.graph.ir import TensorSpec, copied
 from opdrift.recording.data import Emitted, Partition
 
 _ALIGNMENT = 64
@@ -34,16 +34,35 @@ class Span:
 class Method:
     """One method of a .pte on the ExecuTorch runtime."""
 
-    def __init__(self, pte: bytes, name: str = "forward") -> None:
+    def __init__(self, pte: bytes, name: str | None = None) -> None:
+        """Without a name, the program's only method."""
         from executorch.runtime import Runtime
 
         self._program = Runtime.get().load_program(pte)
-        self._method = self._program.load_method(name)
+        self._method = self._program.load_method(name or min(self._program.method_names))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         # The runtime writes into mutated inputs, and takes only dense tensors.
-        copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
-        return list(self._method.execute(copies))
+        return list(self._method.execute(copied(list(inputs))))
+
+
+def has_backend(delegate: str) -> bool:
+    from executorch.runtime import Runtime
+
+    registry = Runtime.get().backend_registry
+    return delegate in registry.registered_backend_names and bool(registry.is_available(delegate))
+
+
+def missing_kernels(pte: bytes, method: str) -> list[str]:
+    """The method's operators that the runtime on this machine does not have."""
+    from executorch.runtime import Runtime
+
+    operators = _plan(deserialize_pte_binary(pte), method).operators
+    names = {".".join(filter(None, (operator.name, operator.overload))) for operator in operators}
+    known = Runtime.get().operator_registry
+    if any(name.startswith("quantized_decomposed::") for name in names):
+        importlib.import_module("executorch.kernels.quantized")
+    return sorted(names - known.operator_names)
 
 
 class _Arena:
@@ -79,7 +98,7 @@ def of_partition(partition: Partition, blob: bytes | None = None, more_outputs: 
     data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
     specs = [CompileSpec(key, value) for key, value in partition.compile_specs]
     delegate = schema.BackendDelegate(partition.backend_id, data, specs)
-    plan = schema.ExecutionPlan("forward", schema.ContainerMetadata("", ""), [], [], [], [], [], [delegate], [0])
+    plan = schema.ExecutionPlan(partition.method, schema.ContainerMetadata("", ""), [], [], [], [], [], [delegate], [0])
     arena = _Arena(plan)
     plan.inputs = [arena.add(_tensor(spec)) for spec in partition.inputs]
     plan.outputs = [arena.add(_tensor(spec)) for spec in (*partition.outputs, *more_outputs)]

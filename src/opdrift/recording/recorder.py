@@ -3,21 +3,22 @@
 import logging
 import operator
 import sys
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from executorch.exir.tensor import get_scalar_type
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
 from opdrift.errors import one_line
-from opdrift.graph.ir import Graph
+from opdrift.graph.ir import DELEGATE, Graph, Ref
 from opdrift.hooks import HookMoved, hooked
-from opdrift.recording import labelling, observers, provenance, sites, snapshot
-from opdrift.recording.data import Emitted, Interior, Partition, Recording, ScaleGroup, Site
+from opdrift.recording import labelling, provenance, sites, snapshot
+from opdrift.recording.data import Emitted, History, Interior, Partition, Recording, Site
+from opdrift.recording.programs import Program, Programs
 
 Sighting = Callable[[bytes, Callable[[], Interior]], None]
 """Takes a partition's blob and a function that describes its interior. That function may fail."""
@@ -32,25 +33,20 @@ EMIT_NODE = "executorch.exir.emit._emitter:_TopLevelEmitter.run_node"
 REJECT = "executorch.exir.backend.utils:WhyNoPartitionReporter.report_reject"
 
 _LOWERED_NAME = "opdrift_lowered"
+_QUANTIZERS = "/torchao/quantization/pt2e/"
 
 
-@dataclass
-class _Model:
-    """An exported graph, and what has been made of it so far."""
+@dataclass(eq=False)
+class Lowering:
+    """One program on its way to a .pte. Both dictionaries go by the names of its methods."""
 
-    sites: dict[str, Site]
-    exported: Graph
-    prepared: Graph | None = None
-    scale_groups: tuple[ScaleGroup | None, ...] = ()
+    programs: dict[str, Program]
+    recordings: dict[str, Recording]
+    emitted: bool = False
 
-
-@dataclass
-class _Program:
-    source: ExportedProgram
-    graph: Graph
-    model: _Model
-    recording: Recording | None = None
-    emitted: dict[str, Emitted] = field(default_factory=dict)
+    def leads_to(self, later: "Lowering") -> bool:
+        blobs = [{id(p.blob) for r in each.recordings.values() for p in r.partitions} for each in (self, later)]
+        return not self.emitted and self.programs == later.programs and blobs[0] <= blobs[1]
 
 
 class Recorder:
@@ -58,31 +54,28 @@ class Recorder:
 
     def __init__(self, watchers: Iterable[Watcher] = ()) -> None:
         self._watchers = list(watchers)
-        self._programs: dict[str, _Program] = {}
+        self.programs = Programs()
+        self.lowerings: list[Lowering] = []
         self._interiors: list[tuple[bytes, Interior]] = []
-        self._emitting: dict[str, _Program] = {}
+        self._emitting: dict[str, dict[str, Emitted]] = {}
         self._refusals: dict[str, str] = {}
         self._notes: list[str] = []
         self._hooks = ExitStack()
 
     def __enter__(self) -> Self:
-        boundaries = "only partition boundaries were compared"
         hooks = [
             (provenance.following(), "fused operators are compared in larger segments"),
-            (sites.whole_stacks(), "only lines of `forward` methods are named"),
+            (self._whole_stacks(), "only lines of `forward` methods are named"),
             (hooked(EXPORT, self._on_export), "only programs that opdrift exports are recorded"),
             (hooked(CONVERT, self._on_convert), "the `prepare` stage counts as part of `quantize`"),
             (hooked(TO_BACKEND, self._on_to_backend), "operators split across partitions are not compared"),
             (hooked(TO_EXECUTORCH, self._on_to_executorch), "the .pte was not recorded"),
             (hooked(EMIT_NODE, self._on_emit_node), "a `runtime` fault cannot be located"),
             (hooked(REJECT, self._on_reject), "the partitioner's reasons are not known"),
-            *((watcher(self._on_sighting), boundaries) for watcher in self._watchers),
         ]
         for hook, loss in hooks:
-            try:
-                self._hooks.enter_context(hook)
-            except HookMoved as moved:
-                self._notes.append(f"This release has no `{moved}`, so {loss}.")
+            self._enter(self._hooks, hook, loss)
+        self._watch(self._hooks, self._watchers)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -90,44 +83,44 @@ class Recorder:
 
     @property
     def recordings(self) -> list[Recording]:
-        notes = tuple(dict.fromkeys(self._notes))
-        return [replace(p.recording, notes=notes) for p in self._programs.values() if p.recording is not None]
+        return [self.noted(recording) for each in self.lowerings for recording in each.recordings.values()]
 
-    def adopt(self, program: ExportedProgram) -> tuple[Graph, dict[str, Site]]:
+    def noted(self, recording: Recording) -> Recording:
+        own = (note for partition in recording.partitions if partition.interior for note in partition.interior.notes)
+        return replace(recording, notes=tuple(dict.fromkeys((*self._notes, *own))))
+
+    def adopt(self, program: ExportedProgram, history: History | None = None) -> tuple[Graph, Mapping[str, Site]]:
         """Take note of an ATen program. Only one that was not exported under this recorder needs it."""
-        known = next((known for known in self._programs.values() if known.source is program), None)
-        known = known or self._register(program)
-        return known.graph, known.model.sites
-
-    def _register(self, program: ExportedProgram) -> _Program:
-        parent = self._parent(program.graph)
-        found: dict[str, Site] = {}
-        if parent is None:
-            calls = [n for n in program.graph.nodes if n.op == "call_function" and not provenance.converts(n)]
-            for node in calls:
-                provenance.set_origin(node, provenance.origin(node) or [node.name])
-            plain = snapshot.of_program(program)
-            found = {site.id: site for site in (sites.site(node, plain) for node in calls)}
-        number = uuid.uuid4().hex[:8]
-        graph = labelling.label(program, number)
-        self._programs[number] = _Program(program, graph, parent.model if parent else _Model(found, graph))
-        return self._programs[number]
+        known = self.programs.add(program, history)
+        return known.graph, known.history.sites
 
     def note(self, text: str) -> None:
         self._notes.append(text)
 
-    def _parent(self, graph: fx.Graph) -> _Program | None:
-        return self._programs.get(labelling.lineage(graph) or "")
+    def _enter(self, hooks: ExitStack, hook: AbstractContextManager[Any], loss: str) -> None:
+        try:
+            hooks.enter_context(hook)
+        except HookMoved as moved:
+            self._notes.append(f"This release has no `{moved}`, so {loss}.")
 
-    def _on_export(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        program = original(*args, **kwargs)
-        if not _inside_lowering():
-            self.adopt(program)
+    def _watch(self, hooks: ExitStack, watchers: Iterable[Watcher]) -> None:
+        for watcher in watchers:
+            self._enter(hooks, watcher(self._on_sighting), "only partition boundaries were compared")
+
+    def _whole_stacks(self) -> AbstractContextManager[Any]:
+        return sites.whole_stacks()
+
+    def _on_export(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        program = original(module, *args, **kwargs)
+        if not inside_lowering():
+            self._exported(program, module)
         return program
 
+    def _exported(self, program: ExportedProgram, module: Any) -> None:
+        self.programs.add(program, wraps=not isinstance(module, fx.GraphModule))
+
     def _on_convert(self, original: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        if parent := self._parent(module.graph):
-            parent.model.prepared, parent.model.scale_groups = observers.prepared_graph(module)
+        self.programs.converting(module)
         return original(module, *args, **kwargs)
 
     def _on_to_backend(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
@@ -144,60 +137,71 @@ class Recorder:
         return original(reporter, node, reason)
 
     def _on_to_executorch(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
-        self._emitting = parents = self._settle(manager)
-        self._record(manager, parents)
-        for method in parents:
+        lowering = self._record(manager, self._settle(manager))
+        emitted: dict[str, dict[str, Emitted]] = {method: {} for method in lowering.programs}
+        self._emitting = emitted
+        for method in emitted:
             for node in manager.exported_program(method).graph.nodes:
                 provenance.write_tag(node, _LOWERED_NAME, [node.name])
         try:
             built = original(manager, *args, **kwargs)
         finally:
             self._emitting = {}
-        for parent in parents.values():
-            assert parent.recording is not None
-            parent.recording = replace(parent.recording, pte=bytes(built.buffer), emitted=dict(parent.emitted))
+        content = bytes(built.buffer)
+        for method, recording in lowering.recordings.items():
+            lowering.recordings[method] = _as_emitted(replace(recording, pte=content, emitted=emitted[method]))
+        lowering.emitted = True
         return built
 
     def _on_emit_node(self, original: Any, emitter: Any, node: fx.Node) -> Any:
         value = original(emitter, node)
-        if (parent := self._emitting.get(emitter.name)) and getattr(value, "tensor", None) is not None:
-            for name in provenance.read_tag(node, _LOWERED_NAME):
-                parent.emitted[name] = Emitted(value.id, len(emitter.chain.instructions))
+        if emitter.name in self._emitting and getattr(value, "tensor", None) is not None:
+            place = Emitted(value.id, len(emitter.chain.instructions), get_scalar_type(value.tensor.scalar_type))
+            self._emitting[emitter.name] |= dict.fromkeys(provenance.read_tag(node, _LOWERED_NAME), place)
         return value
 
     def _on_sighting(self, blob: bytes, describe: Callable[[], Interior]) -> None:
         try:
-            self._interiors.append((blob, interior := describe()))
-            self._notes += interior.notes
+            self._interiors.append((blob, describe()))
         except Exception as error:  # the user's lowering must go on
             logging.getLogger(__name__).exception("Could not read a partition's interior")
             self._notes.append(f"A partition could not be read ({one_line(error)}), so only its boundary was compared.")
 
-    def _settle(self, manager: Any) -> dict[str, _Program]:
+    def _settle(self, manager: Any) -> dict[str, Program]:
         parents = {}
         for method in sorted(manager.methods):
             program = manager.exported_program(method)
             number = _lineage_through_delegates(program.graph_module)
-            if number is not None and number in self._programs:
-                parents[method] = parent = self._programs[number]
+            if number is not None and number in self.programs.by_number:
+                parents[method] = parent = self.programs.by_number[number]
                 if not _lowered_modules(program.graph_module):
                     labelling.settle(program, parent.graph, number)
         return parents
 
-    def _record(self, manager: Any, parents: dict[str, _Program]) -> None:
+    def _record(self, manager: Any, parents: dict[str, Program]) -> Lowering:
+        lowering = Lowering(parents, {})
         for method, parent in parents.items():
-            modules = snapshot.Numbering()
+            modules, history = snapshot.Numbering(), parent.history
             lowered = snapshot.of_program(manager.exported_program(method), modules)
-            partitions = tuple(self._partition(index, module) for module, index in modules.items())
-            model = parent.model
-            prepared = None if parent.graph is model.exported else model.prepared
-            parent.emitted = {}
-            parent.recording = Recording(
-                method, model.sites, model.exported, prepared, model.scale_groups, parent.graph, lowered, partitions
+            assert history.exported is not None
+            lowering.recordings[method] = Recording(
+                method,
+                history.sites,
+                history.exported,
+                history.prepared,
+                history.scale_groups,
+                parent.graph,
+                lowered,
+                tuple(self._partition(method, index, module) for module, index in modules.items()),
+                refusals=self._refusals,
             )
-            parent.recording = replace(parent.recording, refusals=self._refusals)
+        if parents:
+            self.lowerings = [*(each for each in self.lowerings if not each.leads_to(lowering)), lowering]
+        return lowering
 
-    def _partition(self, index: int, module: Any) -> Partition:
+    def _partition(self, method: str, index: int, module: Any) -> Partition:
+        # Two partitions can have equal blobs, so only the very object tells them apart.
+        seen = (found for blob, found in self._interiors if blob is module.processed_bytes)
         graph = snapshot.of_program(module.original_module)
         return Partition(
             index=index,
@@ -208,9 +212,33 @@ class Recorder:
             graph=graph,
             inputs=tuple(node.spec for node in graph.inputs),
             outputs=tuple(graph.nodes[output.name].spec for output in graph.outputs),
-            # Two partitions can have equal blobs, so only the very object tells them apart.
-            interior=next((seen for blob, seen in self._interiors if blob is module.processed_bytes), None),
+            interior=next((interior for interior in seen if interior.method in (None, method)), None),
+            method=method,
         )
+
+
+def _as_emitted(recording: Recording) -> Recording:
+    """Qualcomm's lowering gives quantized inputs and outputs their integer types only as the .pte is written."""
+    graph = recording.lowered
+    changed = {
+        name: replace(node, spec=replace(node.spec, dtype=place.dtype))
+        for name, place in recording.emitted.items()
+        if (node := graph.nodes.get(name)) and node.spec and node.spec.dtype.is_floating_point
+        if place.dtype and not place.dtype.is_floating_point
+    }
+    if not changed:
+        return recording
+    partitions = list(recording.partitions)
+    for call in (node for node in graph.calls if node.target == DELEGATE):
+        partition = partitions[graph.constants[call.reads[0]]]
+        inputs, outputs = list(partition.inputs), list(partition.outputs)
+        for position, argument in enumerate(call.args[1:]):
+            if isinstance(argument, Ref) and argument.name in changed:
+                inputs[position] = changed[argument.name].spec
+        for reader in (reader for reader in graph.readers[call.name] if reader.name in changed):
+            outputs[reader.args[1]] = changed[reader.name].spec
+        partitions[partition.index] = replace(partition, inputs=tuple(inputs), outputs=tuple(outputs))
+    return replace(recording, lowered=replace(graph, nodes={**graph.nodes, **changed}), partitions=tuple(partitions))
 
 
 def _lowered_modules(module: fx.GraphModule) -> list[Any]:
@@ -222,14 +250,14 @@ def _lineage_through_delegates(module: fx.GraphModule) -> str | None:
     return next(filter(None, map(labelling.lineage, graphs)), None)
 
 
-def _inside_lowering() -> bool:
+def inside_lowering() -> bool:
     """Passes and partitioners export small patterns of their own, which are no part of the model."""
     frame: Any = sys._getframe()
     while frame is not None:
         code = frame.f_code
         if code.co_name in ("call", "__call__") and isinstance(frame.f_locals.get("self"), PassBase):
             return True
-        if code.co_name in ("to_edge_transform_and_lower", "to_backend", "prepare_pt2e", "convert_pt2e"):
+        if code.co_name in ("to_edge_transform_and_lower", "to_backend") or _QUANTIZERS in code.co_filename:
             return True
         frame = frame.f_back
     return False

@@ -3,16 +3,20 @@
 import linecache
 import re
 import traceback
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 
 from opdrift.graph.ir import Graph
 from opdrift.graph.operators import is_computing
 from opdrift.hooks import hooked
+from opdrift.recording import snapshot
 from opdrift.recording.data import Site
 from opdrift.report import Source
 
@@ -45,15 +49,36 @@ def site(node: fx.Node, graph: Graph) -> Site:
     return Site(plain.origin[-1], plain.target, modules[-1] if modules else "", stack, is_computing(plain, graph))
 
 
-def whole_stacks() -> AbstractContextManager[None]:
-    """Make torch.export keep the frames of helper functions too; by itself it keeps only those named `forward`."""
+def calls(module: fx.GraphModule) -> Iterator[tuple[str, fx.Node]]:
+    """The operators with their ids. Those in the body of a branch or loop have its name before theirs."""
+    for path, body in module.named_modules():
+        for node in body.graph.nodes if isinstance(body, fx.GraphModule) else ():
+            if node.op == "call_function":
+                yield f"{path}.{node.name}".lstrip("."), node
+
+
+def of_program(program: ExportedProgram) -> dict[str, Site]:
+    """The sites of a program that has no tags."""
+    graph = snapshot.of_program(program)
+    graph = replace(graph, nodes={name: replace(node, origin=(name,)) for name, node in graph.nodes.items()})
+    return {node.name: site(node, graph) for node in program.graph.nodes if node.op == "call_function"}
+
+
+def whole_stacks(usual: dict[str, str] | None = None) -> AbstractContextManager[None]:
+    """Make torch.export keep the frames of helper functions too; by itself it keeps only those named `forward`.
+
+    `usual` is filled with the text that each whole stack would have had.
+    """
 
     def keep(original: Any, tracer: Any, stack: traceback.StackSummary) -> Any:
         kept = original(tracer, stack)
         first = next((index for index, frame in enumerate(stack) if kept and frame is kept[0]), len(stack))
         chosen = set(map(id, kept))
-        return traceback.StackSummary.from_list(
+        whole = traceback.StackSummary.from_list(
             [frame for frame in stack[first:] if id(frame) in chosen or is_users(frame.filename)]
         )
+        if usual is not None and len(whole) > len(kept):
+            usual["".join(whole.format()).strip()] = "".join(kept.format()).strip()
+        return whole
 
     return hooked(FILTER_FRAMES, keep)

@@ -60,7 +60,8 @@ def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> 
     kinds = [s.kind for s in signature.output_specs]
     outputs = tuple(out for out, kind in zip(graph.outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
     updates = {name: mutated[target] for name, target in lifted.items() if target in mutated}
-    return _with_state(replace(graph, outputs=outputs, updates=updates), [*graph.state, *updates])
+    graph = _with_state(replace(graph, outputs=outputs, updates=updates), [*graph.state, *updates])
+    return replace(graph, paths={name: lifted[name] for name in graph.state if name in lifted})
 
 
 def of_module(
@@ -92,7 +93,9 @@ def of_module(
             nodes[node.name] = Node(
                 node.name, target, args, kwargs, spec_of(node.meta.get("val")), origin, _holds(node)
             )
-    return _with_mutations(graph)
+    graph = _with_mutations(graph)
+    attributes = {node.name: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
+    return replace(graph, paths={name: attributes[name] for name in graph.state if name in attributes})
 
 
 def _attribute(module: fx.GraphModule, node: fx.Node) -> Any:

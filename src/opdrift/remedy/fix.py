@@ -55,7 +55,9 @@ def _mends(before: Report, after: Report, finding: Finding) -> bool:
     """Whether the finding is gone without a new one in its place."""
     if before.verdict == "error":
         return True
-    known = {(other.stage, node) for other in before.findings if other is not finding for node in other.nodes or [None]}
+    known = {
+        (other.stage, node) for other in before.findings if other is not finding for node in other.all_nodes or [None]
+    }
     return all(any((other.stage, node) in known for node in other.nodes or [None]) for other in after.findings)
 
 
@@ -65,7 +67,7 @@ def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
     def changed(change: Change, ids: Iterable[str], base: Recipe = recipe) -> Recipe:
         return replace(base, overrides=tuple(dict.fromkeys((*base.overrides, *(Override(n, change) for n in ids)))))
 
-    ids, quantized = [node.id for node in finding.nodes], not recipe.precision.startswith("fp")
+    ids, quantized = [node.id for node in finding.all_nodes], not recipe.precision.startswith("fp")
     if finding.cause == "state":
         yield replace(recipe, initialize_state=True)
     if finding.cause == "calibration":
@@ -81,7 +83,8 @@ def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
         yield changed("float", finding.group)
         return
     changes: tuple[Change, ...] = ("cpu", "float") if quantized else ("cpu",)
-    for chosen in [*([name] for name in ids), ids]:
+    places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
+    for chosen in [*zip(*places, strict=False), ids]:
         yield from (changed(change, chosen) for change in changes if (finding.stage, change) != ("prepare", "cpu"))
     if quantized:
         yield changed("float", ids, changed("cpu", ids))

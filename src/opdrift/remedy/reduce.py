@@ -14,6 +14,7 @@ import torch
 from opdrift.backends.protocol import Backend
 from opdrift.diagnosis import metrics
 from opdrift.diagnosis.case import Fault
+from opdrift.graph.quantization import is_quantized
 from opdrift.remedy import reproducer, specimen
 from opdrift.remedy.budget import Budget
 from opdrift.remedy.lab import Crash, Lab
@@ -114,7 +115,8 @@ class Reduction:
         finding, recipe = self._finding, self._lab.recipe
         how = "fails" if finding.cause == "crash" else "is wrong"
         title = f"{finding.op} {how} at the {finding.stage} stage for {recipe.target}, {recipe.precision}."
-        claim = reproducer.Claim(title, finding.stage, backend.quantizer() is not None, None)
+        quantizes = backend.quantizer() is not None and not is_quantized(chosen.graph)
+        claim = reproducer.Claim(title, finding.stage, quantizes, None)
         if self._crash is not None:
             return replace(claim, killed=self._crash.killed)
         return replace(claim, limit=self._limit(chosen))

@@ -21,13 +21,16 @@ _COLOURS = {
 
 
 def encode(report: Report) -> str:
+    rows = standings(report)
     results = {
         standing.operator.id: {
             "value": _value(standing),
             "bgColor": _COLOURS[standing.level],
             "textColor": "#ffffff" if standing.level is Level.BLAMED else "#000000",
         }
-        for standing in standings(report)
+        for standing in rows
+        # The bundle has the program of the first method.
+        if standing.operator.method == rows[0].operator.method
     }
     # Model Explorer would show the sum of these texts as 0.
     data = {"name": "opdrift: local error", "results": results, "hideInAggregatedStatsTable": True}

@@ -48,7 +48,7 @@ def standings(report: Report) -> list[Standing]:
     blamed: dict[NodeId, list[int]] = defaultdict(list)
     operators = {NodeId(operator.method, operator.id): operator for operator in report.operators}
     for number, finding in enumerate(report.findings, 1):
-        for position, node in enumerate(finding.nodes):
+        for position, node in enumerate(finding.all_nodes):
             blamed[node].append(number)
             # A finding describes only its first operator.
             source = finding.source[0] if finding.source and position == 0 else None

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opdrift.render import placement, words
-from opdrift.report import Report
+from opdrift.report import NodeId, Report
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow"}
 _MOST_SHOWN = 10
@@ -68,13 +68,21 @@ def show_operators(out: Console, report: Report) -> None:
         table.add_column(
             heading, no_wrap=True, justify="right" if heading in ("local", "allowed", "cumulative") else "left"
         )
-    blamed = {node.id: n for n, finding in reversed(list(enumerate(report.findings, 1))) for node in finding.nodes}
+    blamed = {node: n for n, finding in reversed(list(enumerate(report.findings, 1))) for node in finding.all_nodes}
     for row in report.operators:
         remark = "" if row.compared else f"only in a segment of {row.segment_size}" if row.local else "not compared"
-        cells = (row.id, row.op, row.module, words.place(row.source), words.runs_on(row), words.error(row.local))
+        node = NodeId(row.method, row.id)
+        cells = (
+            words.name(node),
+            row.op,
+            row.module,
+            words.place(row.source),
+            words.runs_on(row),
+            words.error(row.local),
+        )
         cells += (words.tolerance(row.local), words.error(row.cumulative))  # type: ignore[assignment]
-        last = f"finding {blamed[row.id]}" if row.id in blamed else remark
-        table.add_row(*map(line, (*cells, last)), style="red" if row.id in blamed else None)
+        last = f"finding {blamed[node]}" if node in blamed else remark
+        table.add_row(*map(line, (*cells, last)), style="red" if node in blamed else None)
     out.print()
     # Cutting cells to the terminal's width would hide the very names that are looked for.
     width = out.measure(table, options=out.options.update_width(10_000)).maximum

@@ -3,9 +3,10 @@
 import re
 from pathlib import PurePath
 
-from opdrift.report import MAX_SQNR, Deviation, Finding, Operator, Report, Source
+from opdrift.report import MAX_SQNR, Deviation, Finding, Measure, NodeId, Operator, Report, Source
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_MOST_PLACES = 6
 
 
 def printable(text: str) -> str:
@@ -23,6 +24,10 @@ def decibels(sqnr: float) -> str:
 
 def place(source: Source | None) -> str:
     return f"{PurePath(source.file).name}:{source.line}" if source else ""
+
+
+def name(node: NodeId) -> str:
+    return node.id if node.method == "forward" else f"{node.method}/{node.id}"
 
 
 def error(deviation: Deviation | None) -> str:
@@ -51,12 +56,13 @@ def headline(report: Report) -> str:
         stage = report.findings[0].stage if report.findings else "export"
         return f"stopped at the {stage} stage for {report.recipe.target}, {report.recipe.precision}"
     worst = min(report.outputs, key=lambda output: output.sqnr_db)
+    output = f"output {worst.index}{_of(worst.method)}"
     if worst.sqnr_db >= MAX_SQNR:
         text = "every output equals the exported graph's in PyTorch"
     elif worst.sqnr_db <= -MAX_SQNR:
-        text = f"output {worst.index}: no signal left, or NaN or infinity that PyTorch does not give"
+        text = f"{output}: no signal left, or NaN or infinity that PyTorch does not give"
     else:
-        text = f"output {worst.index}: SQNR {decibels(worst.sqnr_db)} against PyTorch"
+        text = f"{output}: SQNR {decibels(worst.sqnr_db)} against PyTorch"
     if worst.quantized_sqnr_db is not None and abs(worst.quantized_sqnr_db) < MAX_SQNR:
         text += f"; quantization alone leaves {decibels(worst.quantized_sqnr_db)}"
     if any(finding.stage == "export" for finding in report.findings):
@@ -67,7 +73,13 @@ def headline(report: Report) -> str:
 def title(finding: Finding) -> str:
     others = f" and {counted(len(finding.nodes) - 1, 'more operator')}" if len(finding.nodes) > 1 else ""
     module = f"  in {finding.module}" if finding.module else ""
-    return f"{finding.op}{others}{module}" if finding.op else "no operator" if finding.source else "not located"
+    where = f"{module}{_of(finding.nodes[0].method) if finding.nodes else ''}"
+    where += f", and {counted(len(finding.instances) - 1, 'more place')}" if finding.instances else ""
+    return f"{finding.op}{others}{where}" if finding.op else "no operator" if finding.source else "not located"
+
+
+def _of(method: str) -> str:
+    return "" if method == "forward" else f" of the method {method}"
 
 
 def details(finding: Finding) -> list[str]:
@@ -75,7 +87,12 @@ def details(finding: Finding) -> list[str]:
     lines = [finding.summary]
     if finding.cause:
         lines.append(f"Cause: {finding.cause}.")
+    if finding.step is not None:
+        lines.append(f"It first shows at step {finding.step}.")
     lines += finding.evidence
+    if others := [each.module or each.nodes[0].id for each in finding.instances[1:]]:
+        more = f" and {len(others) - _MOST_PLACES} more" if others[_MOST_PLACES:] else ""
+        lines.append(f"The same call is wrong too in {', '.join(others[:_MOST_PLACES])}{more}.")
     if finding.faulty_pass:
         lines.append(f"The graph is right before {finding.faulty_pass} and wrong after it.")
     if finding.reproducer:
@@ -105,13 +122,37 @@ def fix_lines(report: Report) -> list[str]:
     return [*lines, ", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + "."]
 
 
+def _measure(measure: Measure) -> str:
+    beside = "" if measure.pytorch is None else f" on the target, {measure.pytorch:.4g} in PyTorch"
+    return f"{measure.name[:1].upper()}{measure.name[1:]}: {measure.target:.4g}{beside} (of {measure.count})."
+
+
+def _sequence(report: Report) -> list[str]:
+    lines = []
+    if buffers := [step for step in report.steps if step.buffer_sqnr_db is not None]:
+        worst = min(buffers, key=lambda step: step.buffer_sqnr_db or 0)
+        lines.append(
+            f"The worst buffer is {worst.buffer} after step {worst.index}: {decibels(worst.buffer_sqnr_db or 0)}."
+        )
+    if report.token_change:
+        lines.append(report.token_change.summary)
+    elif report.steps and all(step.tokens for step in report.steps):
+        lines.append(f"All {counted(len(report.steps), 'step')} give PyTorch's token.")
+    return lines
+
+
 def scope(report: Report) -> list[str]:
-    """What was and was not checked."""
-    coverage, lines = report.coverage, []
-    if report.samples:
+    """What else was measured, and what was and was not checked."""
+    coverage, lines = report.coverage, [*map(_measure, report.measures), *_sequence(report)]
+    outputs_only = report.on_device and "backend" in report.not_checked
+    if report.samples and outputs_only:
+        lines.append(
+            f"Compared only the outputs, from the {report.executed_on}, on {counted(report.samples, 'sample')}."
+        )
+    elif report.samples:
         lines.append(
             f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} on the {report.executed_on}, "
-            f"{report.recipe.precision}, {counted(report.samples, 'sample')}."
+            f"{report.recipe.precision}, {counted(report.samples, 'step' if report.steps else 'sample')}."
         )
     if coverage.compared < coverage.operators:
         lines.append(
@@ -121,7 +162,7 @@ def scope(report: Report) -> list[str]:
     lines.append(
         f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
     )
-    if report.samples and report.watching == "not-checked":
+    if report.samples and report.watching == "not-checked" and not outputs_only:
         way = "compare with a .pte that does not dump" if report.on_device else "--verify does that"
         lines.append(f"Whether watching changes the result was not checked; {way}.")
     if report.verdict == "clean" and report.on_device:
@@ -129,6 +170,6 @@ def scope(report: Report) -> list[str]:
     elif report.verdict == "clean":
         lines.append(
             "If the device is still wrong, check the inputs it fails on with --inputs. If those are clean too, "
-            "compare its raw inputs and outputs with the bundle's tensors: the fault lies after this simulation."
+            "give its raw outputs to `opdrift compare`: the fault lies after this simulation."
         )
     return lines

@@ -13,7 +13,7 @@ from opdrift.board.interface import Exchange
 from opdrift.board.judging import Judgement
 from opdrift.board.trial import HOST, INPUTS, PYTORCH, Reference, Trial, tensors_file
 from opdrift.checking import Job
-from opdrift.diagnosis import ladder
+from opdrift.diagnosis import conclusion
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.gathering import layout
 from opdrift.graph.interpreter import Interpreter
@@ -32,7 +32,7 @@ def reference(task: tuple[Job, Path], progress: Progress) -> Reference:
     with check.loaded(job, progress) as subject:
         evidence = Evidence(job.folder)
         report, export = check.exported(job, subject, evidence, progress)
-        report = ladder.stopped_at_export(report, export, evidence)
+        report = conclusion.stopped_at_export(report, export, evidence)
         if export.in_training:
             return Reference(report, Exchange((), ()), 0)
         graph, count = snapshot.of_program(subject.program), 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from opdrift import checking, kit, lowering, trust
 from opdrift.backends.dumping import DumpingBackend, Run, RunnerFailed, dumping_backend_for
 from opdrift.checking import Job
-from opdrift.diagnosis import ladder
+from opdrift.diagnosis import conclusion, ladder
 from opdrift.diagnosis.case import Case
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.diagnosis.export_stage import ExportResult
@@ -85,7 +85,7 @@ def run(job: Job, progress: Progress) -> Report:
         report, export = check.exported(job, subject, evidence, progress)
         report = replace(report, executed_on=link.name, on_device=True)
         if export.in_training:
-            return ladder.stopped_at_export(report, export, evidence)
+            return conclusion.stopped_at_export(report, export, evidence)
         recording = lowering.lower(subject.program, backend, subject.calibration, progress)
         report = check.with_calibration_note(report, job, recording)
         check.save_artifacts(recording, backend, evidence)

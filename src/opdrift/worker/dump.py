@@ -33,7 +33,7 @@ def run(task: tuple[Job, Selection], progress: Progress) -> Index:
     # Where the .pte itself can dump, its dump is kept too, for the vendor's and ExecuTorch's tools.
     dumping = dumping_backend_for(job.recipe)
     with dumping.connect() if dumping else nullcontext() as link, check.loaded(job, progress) as subject:
-        count = subject.samples.count()
+        count = sum(1 for _ in subject.samples)
         for stray in sorted(chosen.samples - set(range(count))):
             raise BadInput(f"There is no sample {stray}: --sample takes 0 to {count - 1}.")
         backend = dumping or subject.backend

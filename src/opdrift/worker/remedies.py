@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from opdrift.checking import Job
 from opdrift.diagnosis.case import Fault
 from opdrift.diagnosis.evidence import Evidence
+from opdrift.graph.interpreter import Interpreter
 from opdrift.graph.ir import Graph
 from opdrift.inputs.samples import Sample
 from opdrift.recipe import Recipe
@@ -31,8 +32,17 @@ from opdrift.worker.messages import Progress
 class _Bench:
     subject: check.Subject
     graph: Graph
-    sites: dict[str, Site]
+    sites: Mapping[str, Site]
     lab: Lab
+    sequence: bool
+
+    def model(self, index: int | None) -> Model:
+        """In a sequence, the buffers start as the calls before have left them."""
+        graph, samples = self.graph, iter(self.subject.samples)
+        for earlier in itertools.islice(samples, index or 0):
+            run = Interpreter(graph)
+            graph = run.after(run.run(earlier, wanted=())) if self.sequence else graph
+        return Model(graph, next(samples))
 
     def sample(self, index: int | None) -> Sample:
         return next(itertools.islice(self.subject.samples, index or 0, None))
@@ -45,7 +55,7 @@ def _bench(job: Job, progress: Progress) -> Iterator[_Bench]:
         progress("backend", "trying the backend on a trivial model")
         lab = Lab(job.recipe, job.tolerances, job.timeout / 2)
         lab.warm_up()
-        yield _Bench(subject, graph, sites, lab)
+        yield _Bench(subject, graph, sites, lab, job.sequence or job.decode > 0)
 
 
 def locate(task: tuple[Job, Report], progress: Progress) -> Finding | None:
@@ -74,10 +84,10 @@ def reduce(task: tuple[Job, Report], progress: Progress) -> Report:
         for number, finding in enumerate(report.findings, 1):
             stem = job.folder / "repro" / f"finding-{number}"
             budget = Budget(job.budget / len(findings))
-            reduction = Reduction(
-                finding, Model(bench.graph, bench.sample(finding.sample)), bench.lab, budget, progress
-            )
             try:
+                if finding.nodes and report.operators and finding.nodes[0].method != report.operators[0].method:
+                    raise NotReduced(f"only the method {report.operators[0].method} can be reduced")
+                reduction = Reduction(finding, bench.model(finding.sample), bench.lab, budget, progress)
                 found = reduction.run(bench.subject.backend, f"{stem.name}.pt")
             except NotReduced as reason:
                 notes.append(f"No reproducer for finding {number}: {reason}.")
@@ -93,7 +103,8 @@ def reduce(task: tuple[Job, Report], progress: Progress) -> Report:
     return replace(report, findings=tuple(findings), notes=tuple(dict.fromkeys(notes)))
 
 
-def mend(task: tuple[Job, Report], progress: Progress) -> Fix:
+def mend(task: tuple[Job, Report], progress: Progress) -> Fix | str:
+    """The fix, or why none can be looked for."""
     job, report = task
     attempts = itertools.count(1)
 
@@ -114,4 +125,11 @@ def mend(task: tuple[Job, Report], progress: Progress) -> Fix:
 
     progress("backend", "trying the backend on a trivial model")
     Lab(job.recipe, job.tolerances, job.timeout).warm_up()
+    if report.scripted:
+        # A recipe mends opdrift's own lowering, which proves nothing unless that has the same faults.
+        own = checked(job.recipe)
+        if own is None or {f.nodes for f in own.findings} != {f.nodes for f in report.findings}:
+            return "No fix was looked for: with the target's defaults, the findings are not those of your own lowering."
+    if len({operator.method for operator in report.operators}) > 1:
+        return "No fix was looked for: a recipe covers one method."
     return fix.search(report, checked, Budget(job.budget))

@@ -28,6 +28,7 @@ TARGETS = (
         modules=_TOSA_MODULES,
         packages=("tosa-tools",),
         options=(DEBUG_MODE, SPECIFICATION),
+        delegate="TOSABackend",
     ),
     *(
         Target(
@@ -39,6 +40,7 @@ TARGETS = (
             modules=(*_TOSA_MODULES, "ethosu"),
             packages=("tosa-tools", "ethos-u-vela"),
             options=(DEBUG_MODE, *VELA_OPTIONS),
+            delegate="EthosUBackend",
             notes=(
                 "The numbers come from the TOSA given to Vela, not from an NPU. "
                 "The command stream was not run, and cycles and memory are Vela's estimates.",
@@ -62,5 +64,6 @@ TARGETS = (
         ),
         options=(DEBUG_MODE,),
         lacks_to_run=vulkan.lacks,
+        delegate="VgfBackend",
     ),
 )

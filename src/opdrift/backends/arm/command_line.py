@@ -20,7 +20,19 @@ _UNSUPPORTED = {
     ("--non_strict_export",): "opdrift always exports so; leave it out",
     ("--direct_drive",): "use Arm's compiler for direct drive",
 }
-_OPDRIFT_ONLY = ("precision", "calibration", "inputs", "recipe", "dump_intermediate_outputs", "option_tosa_spec")
+_OPDRIFT_ONLY = (
+    "layout",
+    "raw_dtype",
+    "resize",
+    "mean",
+    "std",
+    "precision",
+    "calibration",
+    "inputs",
+    "recipe",
+    "dump_intermediate_outputs",
+    "option_tosa_spec",
+)
 
 
 def describe(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import configparser
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ethosu.vela.errors import VelaError
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from torch.export import ExportedProgram
 
+from opdrift import backends
 from opdrift.backends.arm import internals, vela
 from opdrift.backends.arm.backend import TosaBackend
 from opdrift.backends.arm.compiled import compiled
@@ -44,6 +46,11 @@ class EthosUBackend(TosaBackend):
         self._file = _config_file(self._config)
         self._refuse_unless_valid()
         self._given_to_vela: dict[bytes, bytes] = {}
+
+    @classmethod
+    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe:
+        found = re.search(rb"--accelerator-config=([\w-]+)", b" ".join(value for _, value in partition.compile_specs))
+        return replace(guess, target=found[1].decode()) if found and found[1].decode() in backends.targets() else guess
 
     def compile_spec(self) -> Any:
         capped = self.as_upstream and (self._system, self._memory, self._config) == _CORSTONE_300

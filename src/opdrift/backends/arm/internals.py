@@ -38,6 +38,7 @@ _VELA_FILES = {
     ".vela-layers.csv": "*_per-layer.csv",
     vela.SUMMARY: "*_summary_*.csv",
 }
+_TRACING = {"--enable-debug-db": vela.DATABASE, "--verbose-performance": ".vela-layers.csv"}
 
 
 @dataclass
@@ -135,11 +136,15 @@ def _vela_traced(flags: list[str]) -> Iterator[dict[str, bytes]]:
     files: dict[str, bytes] = {}
 
     def main(original: Any, _: list[str]) -> Any:
-        status = original([*flags, "--enable-debug-db", "--verbose-performance"])
+        status = original([*flags, *_TRACING])
         folder = Path(next(flag for flag in reversed(flags) if flag.startswith("--output-dir=")).partition("=")[2])
         for suffix, pattern in _VELA_FILES.items():
             for path in folder.glob(pattern):
                 files[suffix] = path.read_bytes()
+        # The folder may be the user's own.
+        for flag, suffix in _TRACING.items():
+            for path in () if flag in flags else folder.glob(_VELA_FILES[suffix]):
+                path.unlink()
         return status
 
     with hooked(VELA, main):

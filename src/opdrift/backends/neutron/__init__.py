@@ -13,6 +13,7 @@ TARGETS = (
         modules=("ai_edge_litert",),
         packages=("ai-edge-litert",),
         notes=("NXP's compiler and NPU were not involved: this checks the IR that the compiler would be given.",),
+        delegate="NeutronBackend",
     ),
     Target(
         name="neutron",

@@ -20,5 +20,6 @@ TARGETS = (
         notes=sdk.notes(),
         environment=sdk.environment,
         lacks=sdk.lacks,
+        delegate="QnnBackend",
     ),
 )

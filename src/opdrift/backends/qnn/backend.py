@@ -13,6 +13,7 @@ import torch
 from executorch.backends.qualcomm.utils import utils as qualcomm
 from torch.export import ExportedProgram
 
+from opdrift import backends
 from opdrift.backends.protocol import Arithmetic, Backend, Dump, Runner, Script
 from opdrift.backends.qnn import etdump, internals, script
 from opdrift.backends.target import DEVICE_OPTION
@@ -53,6 +54,13 @@ class QnnBackend(Backend):
             raise BadInput(f"Unknown SoC {name!r}.{hint} --soc takes {', '.join(sorted(known))}.")
         self.soc = known[name.upper()]
         self.arch = internals.htp_versions()[self.soc.name]
+
+    @classmethod
+    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe:
+        if (soc := internals.htp_soc(partition.compile_specs)) is None:
+            return replace(guess, target=backends.OTHER.name)
+        precision = guess.precision if guess.precision in _QUANT_DTYPES else "fp16"
+        return replace(guess, precision=precision, options={"soc": soc})
 
     @property
     def arithmetic(self) -> Arithmetic:

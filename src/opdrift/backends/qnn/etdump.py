@@ -12,6 +12,7 @@ import torch
 from executorch.exir.tensor import get_scalar_type
 
 from opdrift.errors import BadInput
+from opdrift.graph.ir import copied
 
 ETDUMP = "etdump.etdp"
 BUFFER = "debug_output.bin"
@@ -40,8 +41,7 @@ def run(pte: bytes, inputs: Sequence[Any], size: int, folder: Path) -> list[Any]
     from executorch.runtime import Runtime
 
     program = Runtime.get().load_program(pte, enable_etdump=True, debug_buffer_size=size)
-    copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
-    outputs = list(program.load_method("forward").execute(copies))
+    outputs = list(program.load_method(min(program.method_names)).execute(copied(list(inputs))))
     program.write_etdump_result_to_file(str(folder / ETDUMP), str(folder / BUFFER))
     return outputs
 

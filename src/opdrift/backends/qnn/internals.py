@@ -83,7 +83,7 @@ def watch(sighting: Sighting) -> Iterator[None]:
     def twin(compile_all: Any, method: str, program: Any, specs: Sequence[Any]) -> Interior:
         dumping = _dumping(specs)
         result = compile_all({method: [program]}, {method: [dumping]})[method][0]
-        return _interior(builds.pop(), result.processed_bytes, dumping)
+        return replace(_interior(builds.pop(), result.processed_bytes, dumping), method=method)
 
     def preprocess_all(original: Any, edge_programs: Any, compile_specs: Any) -> Any:
         specs = next(iter(compile_specs.values()))[0]
@@ -92,9 +92,12 @@ def watch(sighting: Sighting) -> Iterator[None]:
         spares = edge_programs if dumps else {name: [*map(copy.deepcopy, each)] for name, each in edge_programs.items()}
         builds.clear()
         results = original(edge_programs, compile_specs)
-        # Several methods share one blob, which cannot dump.
-        for method in results if len(results) == 1 else ():
-            for result, spare, seen in zip(results[method], spares[method], list(builds), strict=True):
+        # Several methods share one blob, which cannot dump. Each gets a twin of its own.
+        made = list(builds)
+        for position, method in enumerate(results):
+            for result, spare, seen in zip(
+                results[method], spares[method], made[position :: len(results)], strict=True
+            ):
                 blob = result.processed_bytes
                 describe = functools.partial(_interior, seen, blob, specs)
                 sighting(blob, describe if dumps else functools.partial(twin, original, method, spare, specs))
@@ -107,6 +110,12 @@ def watch(sighting: Sighting) -> Iterator[None]:
 
 def _options(specs: Sequence[Any]) -> Any:
     return flatbuffer_to_option(next(spec.value for spec in specs if spec.key == _SPEC_KEY))
+
+
+def htp_soc(specs: Sequence[tuple[str, bytes]]) -> str | None:
+    """The SoC that a partition was compiled for; None if not for its HTP."""
+    options = flatbuffer_to_option(dict(specs)[_SPEC_KEY])
+    return str(options.soc_info.soc_model.name) if options.backend_options.backend_type.name == "kHtpBackend" else None
 
 
 def _dumping(specs: Sequence[Any]) -> list[Any]:

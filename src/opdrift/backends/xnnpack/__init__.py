@@ -10,5 +10,6 @@ TARGETS = (
         backend="opdrift.backends.xnnpack.backend:XnnpackBackend",
         extra="xnnpack",
         halves_model=True,
+        delegate="XnnpackBackend",
     ),
 )

@@ -10,7 +10,7 @@ from opdrift.bundle import Bundle
 from opdrift.errors import BadInput
 from opdrift.render import words
 from opdrift.render.standing import Standing
-from opdrift.report import Deviation, Finding, NodeId, Report, Source
+from opdrift.report import Deviation, Finding, Report, Source
 
 MOST_PLOTTED = 12
 _LONGEST_LINE = 300
@@ -30,18 +30,13 @@ class Lines:
         return self.numbers[key]
 
 
-def key(node: NodeId) -> str:
-    """An operator's name in links."""
-    return node.id if node.method == "forward" else f"{node.method}/{node.id}"
-
-
 def collect(report: Report, standings: list[Standing], bundle: Bundle) -> dict[str, Any]:
     lines = Lines()
     index = {standing.node: number for number, standing in enumerate(standings)}
     findings = [
         {
             "stage": finding.stage,
-            "operators": [index[node] for node in finding.nodes],
+            "operators": [index[node] for node in finding.all_nodes],
             "lines": [lines.number(source) for source in finding.source],
             "plots": _plots(finding, bundle) if number < MOST_PLOTTED else None,
         }
@@ -70,7 +65,7 @@ def _row(standing: Standing, listed: bool, lines: Lines, metrics: list[str]) -> 
     operator = standing.operator
     stack = [frame for frame in operator.stack if frame != operator.source]
     return (
-        *map(words.printable, (key(standing.node), operator.op, operator.module)),
+        *map(words.printable, (words.name(standing.node), operator.op, operator.module)),
         lines.number(operator.source) if operator.source else None,
         [lines.number(frame) for frame in stack],
         words.runs_on(operator) if listed else "",

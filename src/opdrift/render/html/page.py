@@ -63,7 +63,7 @@ def render(report: Report, bundle: Bundle) -> str:
         words=words,
         name=Path(report.model).name,
         findings=report.findings[:_MOST_SHOWN],
-        link=lambda node: f"#op={quote(data.key(node), safe='')}",
+        link=lambda node: f"#op={quote(words.name(node), safe='')}",
         ladder=_ladder(report),
         full_bar=_FULL_BAR_DB,
         plotted=plotted,

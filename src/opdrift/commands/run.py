@@ -1,0 +1,124 @@
+"""Run your own export script unchanged, and diagnose each lowering that it makes."""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from opdrift import backends, checking
+from opdrift.capturing import diagnosing, folder
+from opdrift.commands import options, refuse, stepping, task_options
+from opdrift.errors import BadInput
+from opdrift.recipe import Recipe
+from opdrift.render import terminal
+from opdrift.report import EXIT_STATUS, Report
+from opdrift.worker.isolation import cause_of_death
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "opdrift run [options] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help=f"the bundle's folder; for several lowerings, their parent (default: {options.DEFAULT_OUT}/<script>)",
+    )
+    parser.add_argument("--inputs", type=Path, metavar="PATH", help="samples, in place of those that the script uses")
+    options.add_reading(parser)
+    parser.add_argument(
+        "--max-samples",
+        type=options.count,
+        default=folder.DEFAULT_MAX_SAMPLES,
+        metavar="N",
+        help="how many of the script's calibration calls, and of its runs, to keep as samples (default: %(default)d)",
+    )
+    stepping.add(parser, decode=False)
+    options.add_tolerances(parser)
+    task_options.add(parser)
+    parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
+    parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    options.add_timeout(parser)
+    parser.add_argument(
+        "--json", action="store_true", help="print a list of the reports; the script's output goes to stderr"
+    )
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script, and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command, name, stem = _command(arguments)
+    out, task = arguments.out or options.DEFAULT_OUT / stem, task_options.task(arguments)
+    job = checking.Job(
+        Path(name),
+        Recipe(backends.OTHER.name, "", reading=options.reading(arguments)),
+        inputs=arguments.inputs and checking.require_data(arguments.inputs),
+        tolerances=options.tolerances(arguments),
+        verify=arguments.verify,
+        keep_tensors=arguments.keep_tensors,
+        timeout=arguments.timeout,
+        name=name,
+    )
+    job = stepping.applied(arguments, job)
+    diagnosing.require_room(out)
+    with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
+        settings = [root, str(arguments.max_samples), str(int(job.sequence))]
+        status = subprocess.call(
+            [sys.executable, "-P", "-m", "opdrift.capturing.launch", *settings, *command],
+            env=os.environ | _environment(),
+            stdout=2 if arguments.json else None,
+        )
+        lowerings = folder.lowerings(Path(root))
+        if status:
+            left = (
+                "Its finished lowerings are diagnosed."
+                if lowerings
+                else "`opdrift check` finds the operator behind a failed lowering."
+            )
+            print(f"opdrift: {name} failed: {cause_of_death(status)}. {left}", file=sys.stderr)
+        elif not lowerings:
+            raise BadInput(
+                f"{name}: made no lowering in its own process. opdrift records `to_edge_transform_and_lower`, "
+                "`to_backend` and `to_executorch`; give the script the arguments with which it gets there."
+            )
+        statuses, reports = [EXIT_STATUS["error"] if status else 0], list[Report]()
+        for captured, place in diagnosing.places(out, lowerings) if lowerings else ():
+            try:
+                with options.showing_progress(str(place)) as progress:
+                    reports.append(diagnosing.diagnose(job, captured, place, task, progress))
+            except BadInput as error:
+                statuses.append(refuse(error))
+                continue
+            statuses.append(EXIT_STATUS[reports[-1].verdict])
+            if not arguments.json:
+                print(flush=True)
+                terminal.show(terminal.console(), reports[-1], str(place))
+    if arguments.json:
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(reports)) + b"\n")
+    return max(statuses)
+
+
+def _command(arguments: argparse.Namespace) -> tuple[list[str], str, str]:
+    """What Python is to run, its name, and a name for its bundle."""
+    if arguments.module:
+        module = arguments.module[0]
+        top = module.partition(".")[0]
+        if not (Path(top).is_dir() or Path(f"{top}.py").is_file() or (top and importlib.util.find_spec(top))):
+            raise BadInput(f"{module}: no such module. Check that `python -m {module}` works.")
+        return ["-m", *arguments.module, *arguments.script], module, module.rpartition(".")[2]
+    words = arguments.script[arguments.script[:1] == ["--"] :]
+    if not words or not Path(words[0]).is_file():
+        raise BadInput(f"{words[0] if words else 'run'}: no such script. Give a Python file, or -m and a module.")
+    return words, words[0], Path(words[0]).stem
+
+
+def _environment() -> dict[str, str]:
+    """A vendor's libraries have to be on the path as the process starts."""
+    usable = (
+        target for target in backends.targets().values() if target.delegate and not target.obstacle(running=False)
+    )
+    return {name: value for target in usable for name, value in target.environment().items()}
