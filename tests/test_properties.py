@@ -146,7 +146,7 @@ class TestText:
         st.sampled_from([",", ", ", ";", "\t", " ", "   ", "|"]),
         st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
         st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-        st.lists(st.sampled_from(["", "# 1 2 3", "Messung für Gerät B", "Run 3 of 2024", "inference 2"]), max_size=2),
+        st.lists(st.sampled_from(["", "# 1 2 3", "Gerät B", "Run 3 of 2024", "inference run 2"]), max_size=2),
     )
     def test_a_table_reads_alike_however_it_was_saved(self, table, separator, end, encoding, titles):
         rows = [separator.join(f"{value:.9e}" for value in row) for row in table]

@@ -23,7 +23,9 @@ def read(source: Path | Iterable[Any], samples: Path | None) -> Numbers:
     if not (values.size and whole and (values >= 0).all() and (values % 1 == 0).all()):
         raise BadInput(f"{where}: holds something other than class numbers. Give whole numbers, counted from 0.")
     files = _files(samples)
-    if files and all(kinds.of(file) is kinds.IMAGES for file in files) and values.size % len(files):
+    # An image may have several predictions, and a sample several images.
+    uneven = files and values.size % len(files) and len(files) % values.size
+    if uneven and all(kinds.of(file) is kinds.IMAGES for file in files):
         raise BadInput(f"{where}: holds {values.size} labels for {len(files)} images. Give one for each.")
     return values.astype(np.int64).reshape(-1)
 

@@ -103,7 +103,8 @@ def _is_title(cells: Sequence[str], width: int) -> bool:
     words = filled[0].replace(",", " ").split()
     if words and all(map(_NUMBER.fullmatch, words)):
         return False
-    return len(cells) != width or not any(map(_NUMBER.fullmatch, filled))
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
+    return len(cells) != width or not numbers or len(filled) - numbers >= max(2, numbers)
 
 
 def _numbers_the_columns(path: Path, rows: Sequence[Row]) -> bool:
