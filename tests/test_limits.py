@@ -80,3 +80,10 @@ def test_what_could_not_be_read_back_is_left_out_with_a_note(tmp_path, monkeypat
     kept = opdrift.load(tmp_path)
     assert kept.findings == (replace(report.findings[0], tensors=None),) and not kept.tensors
     assert "finding-1.safetensors was left out" in kept.notes[-2] and "operators was left out" in kept.notes[-1]
+
+
+def test_the_command_refuses_before_lowering(cli, model_file):
+    np.save("data.npy", np.zeros((300, 1), "float32"))
+    model = model_file("return x.expand(1 << 24)", inputs="torch.zeros(1)")
+    result = cli("check", model, "--target", "xnnpack", "--inputs", "data.npy", "--out", "out")
+    assert result.status == 2 and "300 samples" in result.err and "32 GiB" in result.err

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
+import opdrift
 from opdrift import BadInput, backends, checking
 from opdrift.commands import options, task_options
 from opdrift.report import Measure
@@ -127,3 +129,17 @@ def test_what_can_be_known_is_refused_before_lowering(photos, flag, value, conte
         Path(name).write_text(content)
     with pytest.raises(BadInput, match=cause):
         task("--inputs", "photos", flag, value)
+
+
+def test_the_command_and_the_api_report_the_measures(check, model_file):
+    np.save("data.npy", data := np.random.default_rng(0).normal(size=(6, 1, 4)).astype("float32"))
+    np.savetxt("labels.txt", [*data[:3].argmax(-1), *data[3:].argmin(-1)])
+    Path("m.py").write_text("def gap(target, pytorch):\n    return abs(target - pytorch).max()")
+    expected = (Measure("top-1 agreement", 1, None, 6), Measure("top-1 accuracy", 0.5, 0.5, 6))
+    flags = ("--inputs", "data.npy", "--top-k", 1, "--labels", "labels.txt", "--measure", "m.py:gap")
+    report = check(model_file("return x + x", inputs="torch.randn(1, 4)"), "xnnpack", "fp32", *flags)
+    assert report.measures == (*expected, Measure("gap", 0, None, 6))
+    data.tofile("data.raw")
+    given = {"samples": "data.raw", "reading": {"raw_dtype": "float32"}, "top_k": 1, "labels": "labels.txt"}
+    report = opdrift.check(torch.nn.Sigmoid(), torch.randn(1, 4), target="xnnpack", precision="fp32", **given)
+    assert report.measures == expected
