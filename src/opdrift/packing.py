@@ -61,6 +61,16 @@ def pack(path: Path, out: Path, redact: bool = False) -> dict[str, int]:
     return sizes
 
 
+def unpack(path: Path, folder: Path) -> None:
+    """Write the files that a zipped bundle's report lists into the folder."""
+    source = bundle.Bundle(path)
+    with source.opened() as chunks:
+        for name in {bundle.REPORT, *source.report().files}:  # reading the report refuses a path that leads outside
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("wb") as stream:
+                stream.writelines(chunks(name))
+
+
 def _zipped(source: bundle.Bundle, names: set[str], file: Path) -> dict[str, int]:
     sizes, total = dict.fromkeys(sorted(names), 0), 0
     with source.opened() as chunks, ZipFile(file, "w") as archive:

@@ -132,8 +132,8 @@ def agreed(model: Exchange, built: Built | None, stored: Sequence[Stored]) -> Ex
     for number, (own, port) in enumerate(zip(model.inputs, ports["input"], strict=True)):
         if own.dtype in FLOATS and port.dtype in INTEGERS and port.scale is None:
             raise BadInput(
-                f"{built.file if built else '--stored'}: takes input {number} as {port.dtype}, and does not say on which "
-                f"scale. Add --stored input{number}={port.dtype},SCALE,ZERO_POINT with the values of your export."
+                f"{built.file if built else '--stored'}: takes input {number} as {port.dtype}, on no stated scale. "
+                f"Add --stored input{number}={port.dtype},SCALE,ZERO_POINT with the values of your export."
             )
     return replace(exchange, inputs=tuple(ports["input"]), outputs=tuple(ports["output"]))
 

@@ -1,0 +1,61 @@
+"""A sweep's results in a terminal, and the wording that its page shares."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from opdrift.render import words
+from opdrift.render.terminal import line
+from opdrift.sweeping.table import Row
+
+_COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "refused": "yellow"}
+_HEADINGS = ("model", "target", "precision", "verdict", "SQNR", "compared", "first finding")
+
+
+def tally(rows: Sequence[Row]) -> str:
+    counts: Counter[str] = Counter(row.verdict for row in rows)
+    names = {
+        "clean": "clean",
+        "diverged": "diverged",
+        "error": "failed",
+        "refused": "refused",
+        "pending": "not yet run",
+    }
+    text = ", ".join(f"{counts[verdict]} {name}" for verdict, name in names.items() if counts[verdict]) + "."
+    if reused := sum(row.reused for row in rows):
+        text += f" {reused} kept from an earlier sweep."
+    return text
+
+
+def quality(row: Row) -> str:
+    return "" if row.sqnr_db is None else words.decibels(row.sqnr_db)
+
+
+def compared(row: Row) -> str:
+    return f"{row.coverage.compared} of {row.coverage.operators}" if row.coverage and row.coverage.operators else ""
+
+
+def show(out: Console, rows: Sequence[Row], page: str) -> None:
+    # Padded by hand, so that a long finding wraps in the terminal and cuts no name.
+    table = [_HEADINGS, *(tuple(map(words.printable, _cells(row))) for row in rows)]
+    widths = [max(cell_len(cells[column]) for cells in table) for column in range(len(_HEADINGS) - 1)]
+    for cells, row in zip(table, (None, *rows), strict=True):
+        padded = [cell + " " * (width + 2 - cell_len(cell)) for cell, width in zip(cells, widths, strict=False)]
+        styles = ["bold"] * len(cells) if row is None else ["", "", "", _COLOURS.get(row.verdict, "dim"), "", "", ""]
+        text = line(*zip((*padded, cells[-1]), styles, strict=True))
+        text.rstrip()
+        out.print(text)
+    out.print()
+    out.print(line(tally(rows)))
+    out.print(line(f"Index: {page}"))
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    last = row.message
+    if row.findings:
+        first, more = row.findings[0], len(row.findings) - 1
+        what = first.summary if row.verdict == "error" else first.title
+        last = "  ".join(filter(None, (first.stage, what, first.place, f"(+{more})" * bool(more))))
+    return row.model, row.target, row.precision, row.verdict, quality(row), compared(row), last

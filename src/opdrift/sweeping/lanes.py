@@ -1,0 +1,69 @@
+"""Checks side by side. A lane is a process without torch that, like the command itself, keeps one worker warm."""
+
+import math
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from opdrift.sweeping import cells
+from opdrift.sweeping.cells import Cell, Lost
+from opdrift.worker import client
+from opdrift.worker.messages import Request, quietly
+
+_MOST_BY_DEFAULT = 4
+_BYTES_A_LANE = 4 << 30
+
+
+class Lanes:
+    """One for each thread that asks. A lane ends with its thread."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[int, client._Worker] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def call(self, function: str, task: object) -> Any:
+        with self._lock:
+            if self._closed:
+                raise Lost("the sweep was interrupted")
+            if threading.get_ident() not in self._lanes:
+                self._lanes[threading.get_ident()] = client._Worker(dict(os.environ))
+            lane = self._lanes[threading.get_ident()]
+        try:
+            # The lane holds its own worker to the time limit.
+            result = lane.ask(Request(function, task, Path(os.devnull), Path.cwd(), {}), math.inf, quietly)
+        except (client.WorkerFailed, OSError) as failure:
+            with self._lock:
+                if self._lanes.pop(threading.get_ident(), None):
+                    lane.stop()
+            raise Lost(getattr(failure, "reason", str(failure))) from None
+        if result.error is not None:
+            raise result.error
+        return result.value
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._lanes:
+                self._lanes.popitem()[1].stop()
+
+
+class Local:
+    """Runs cells on this machine."""
+
+    def __init__(self, jobs: int | None) -> None:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.slots = jobs or max(1, min(cores, memory // _BYTES_A_LANE, _MOST_BY_DEFAULT))
+        self.installations = {cells.installation()}
+        self._lanes = Lanes()
+
+    def check(self, cell: Cell, folder: Path) -> None:
+        if threading.current_thread() is threading.main_thread():
+            cells.check((cell, folder), quietly)
+        else:
+            self._lanes.call(f"{cells.__name__}:check", (cell, folder))
+
+    def close(self) -> None:
+        self._lanes.close()
