@@ -351,3 +351,22 @@ def test_a_damaged_program_gets_a_clear_message(cli, damage, words):
     Path("bad.pte").write_bytes(damage((Path(__file__).parent / "bundles/format-1/artifacts/model.pte").read_bytes()))
     result = cli("show", "bad.pte")
     assert result.status == 2 and result.err.startswith("opdrift: bad.pte: ") and words in result.err
+
+
+def test_a_second_method_is_compared_with_the_models_own(compare, model_file):
+    model = model_file("return x + 1")
+    model.write_text(
+        model.read_text() + "Model.halve = lambda self, x: x / 2\nModelMethods = {'halve': (torch.arange(12.),)}"
+    )
+    flags = ("--method", "halve", "--target", "xnnpack")
+    report = compare(*flags, *pulled([[np.arange(12, dtype=np.int8)]], samples=None))
+    assert causes(report) == ["still-quantized"] and "fitted scale 0.5 and zero point 0" in said(report.findings[0])
+    assert [(output.method, output.sqnr_db > 100) for output in report.outputs] == [("halve", False), ("forward", True)]
+
+
+@pytest.mark.slow
+def test_a_program_for_qnn_runs_on_the_emulator_without_a_target(check, compare, model_file):
+    simulated = check(model_file(HEALTHY), "qnn", "int8").outputs[0].sqnr_db
+    Path("out/artifacts/model.pte").rename("qnn.pte")
+    report = compare("--pte", "qnn.pte")
+    assert (report.verdict, report.outputs[0].sqnr_db) == ("clean", simulated)

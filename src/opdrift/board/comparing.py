@@ -1,20 +1,17 @@
 """One comparison, as the command starts it. Nothing here imports torch."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from opdrift import backends, checking, staging
-from opdrift.board import output_files, programs, runner
+from opdrift.board import output_files, programs, steps
 from opdrift.board.interface import Built, Exchange, Port, Stored, agreed
-from opdrift.board.output_files import Places
-from opdrift.board.runner import Runner, RunnerFailed
+from opdrift.board.runner import Runner
 from opdrift.board.trial import INPUT_LIST, Reference, Trial
 from opdrift.checking import Job
 from opdrift.errors import BadInput
@@ -23,7 +20,6 @@ from opdrift.worker import client
 from opdrift.worker.messages import Progress
 
 MANIFEST = "inputs.json"
-_CHECKED_PTE = "artifacts/model.pte"
 _COMPARED_PTE = "artifacts/compared.pte"
 
 
@@ -37,6 +33,10 @@ class Comparison:
     outputs: Path | None = None
     runner: Runner | None = None
     stored: tuple[Stored, ...] = ()
+
+    @property
+    def on_board(self) -> bool:
+        return bool(self.outputs or self.runner)
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,10 @@ def write_inputs(comparison: Comparison, out: Path, progress: Progress) -> Input
     """The samples as the board takes them. Raises `WorkerFailed` for a model that cannot be exported."""
     with staging.staged(out, staging.Kind("a set of inputs", _input_files)) as folder, _scratch() as scratch:
         job = replace(comparison.job, folder=scratch)
-        built = _built(comparison.pte, comparison.method, job)
-        reference: Reference = _call("reference", (job, scratch), job, progress)
-        if not reference.samples:
+        _, trial = _prepared(comparison, job, scratch, _built(comparison.pte, comparison.method, job), progress)
+        if trial is None:
             raise BadInput(f"{job.model}: is in training mode, so no output could be judged. Call `.eval()` on it.")
-        trial = _trial(comparison, job, scratch, reference, built)
-        lists = _call("write_inputs", (trial, folder), job, progress)
+        lists = steps.call("write_inputs", (trial, folder), job, trial.built, progress)
         (folder / INPUT_LIST).write_text("".join(" ".join(names) + "\n" for names in lists))
         written = InputSet(trial.samples, trial.exchange.inputs, tuple(sorted(staging.files(folder) | {MANIFEST})))
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(written)) + b"\n")
@@ -76,107 +74,73 @@ def compare(comparison: Comparison, out: Path, progress: Progress) -> Report:
     with staging.staged(out) as folder, _scratch() as scratch:
         job = replace(comparison.job, folder=folder)
         built = _built(comparison.pte, comparison.method, job)
-        if built and built.obstacle and not (comparison.outputs or comparison.runner):
+        if built and built.obstacle and not comparison.on_board:
             raise BadInput(
                 f"{built.file}: {built.obstacle}. Run it on your simulator or board with --runner, "
                 "or give its outputs with --outputs."
             )
         report = checking.blank_report(job)
         try:
-            # The check would repeat the `export` stage's files, so then they are not kept.
-            first = replace(job, folder=scratch) if comparison.simulate else job
-            reference: Reference = _call("reference", (first, scratch), job, progress)
-            trial = _trial(comparison, job, scratch, reference, built) if reference.samples else None
+            reference, trial = _prepared(comparison, job, scratch, built, progress)
             report = checking.examine(job, progress) if comparison.simulate else reference.report
             if trial:
                 report = _compared(comparison, trial, report, reference.exchange, progress)
         except client.WorkerFailed as failure:
-            cause, log = "timeout" if failure.timed_out else "crash", f"The log is {checking.LOG}."
-            report = _failed(report, Finding(failure.step.stage, None, (), "", (), cause, str(failure), (log,)))
+            report = _failed(report, checking.failed(job, failure).findings[0])
+        except steps.NoOutputs as failure:
+            report = _failed(report, failure.finding)
         if not comparison.simulate:
-            report = replace(report, recipe=replace(report.recipe, target="other", precision="as built"))
+            size = built.file.stat().st_size if built else None
+            where = "board" if comparison.on_board else "ExecuTorch runtime on this machine"
+            recipe = replace(report.recipe, precision="as built")
+            report = replace(report, recipe=recipe, executed_on=where, on_device=True, size_bytes=size)
         return staging.seal(folder, report)
 
 
-def _trial(comparison: Comparison, job: Job, scratch: Path, reference: Reference, built: Built | None) -> Trial:
-    """Refuses what does not fit the model, before anything is lowered."""
+def _prepared(
+    comparison: Comparison, job: Job, scratch: Path, built: Built | None, progress: Progress
+) -> tuple[Reference, Trial | None]:
+    """Run the model in PyTorch, and refuse what does not fit it before anything is lowered."""
+    # A check writes the `export` stage's files itself.
+    first = replace(job, folder=scratch) if comparison.simulate else job
+    method = built.method.name if built else comparison.method or job.method
+    reference: Reference = steps.call("reference", (first, scratch, method), job, built, progress)
+    if not built and reference.method != method:
+        raise BadInput(
+            f"{job.model}: names no method {method!r} in ModelMethods. Add it, or give the --pte that has it."
+        )
+    if not reference.samples:
+        return reference, None
     exchange = agreed(reference.exchange, built, comparison.stored)
     if not exchange.written:
         raise BadInput(f"{job.model}: returns no tensor, so there is nothing to compare. Make `forward` return one.")
     if comparison.runner:
         comparison.runner.require_inputs(sum(port.shape is not None for port in exchange.inputs))
     places = output_files.locate(comparison.outputs, exchange, reference.samples) if comparison.outputs else ()
-    return Trial(job, scratch, exchange, reference.samples, built, tuple(places))
+    program = first.folder / checking.PROGRAM
+    return reference, Trial(job, scratch, exchange, reference.samples, reference.method, program, built, tuple(places))
 
 
 def _compared(comparison: Comparison, trial: Trial, report: Report, model: Exchange, progress: Progress) -> Report:
     job, built = trial.job, trial.built
-    if comparison.simulate and report.outputs:
+    if any(output.method == trial.method for output in report.outputs):
         trial = replace(trial, simulation=report.executed_on)
-    elif not comparison.simulate:
-        size = built.file.stat().st_size if built else None
-        where = "board" if comparison.outputs or comparison.runner else "ExecuTorch runtime on this machine"
-        report = replace(report, executed_on=where, on_device=True, size_bytes=size)
     if built:
-        shutil.copyfile(built.file, job.folder / _COMPARED_PTE)
-        failure = None if built.obstacle else _call("run_on_host", trial, job, progress)
-        if failure and not (comparison.outputs or comparison.runner):
-            summary = f"Failed while running {built.file.name} on this machine: {failure[1]}"
-            advice = (
-                f"The log is {checking.LOG}.",
-                "A backend that runs on a simulator needs its --target, and one that needs a board needs --runner.",
-            )
-            return _failed(report, Finding("runtime", None, (), "", (), "crash", summary, advice, sample=failure[0]))
-        trial = replace(trial, on_host=not (built.obstacle or failure))
-        if not trial.on_host:
-            why = built.obstacle or f"failed ({failure and failure[1]})"
-            report = replace(report, notes=(*report.notes, f"The .pte was run only on the board. Here it {why}."))
+        (job.folder / _COMPARED_PTE).write_bytes(built.file.read_bytes())
+        problem = built.obstacle or steps.run_on_host(trial, progress, needed=not comparison.on_board)
+        trial = replace(trial, on_host=not problem)
+        if problem:
+            report = replace(report, notes=(*report.notes, f"The .pte was run only on the board. Here it {problem}."))
     if comparison.runner:
         if not built and "pte" in comparison.runner.placeholders:
-            if not (job.folder / _CHECKED_PTE).exists():
-                summary = "The check wrote no .pte, so --runner was not run. Give one with --pte."
-                return _failed(report, Finding("runtime", None, (), "", (), None, summary))
-            built = _built(job.folder / _CHECKED_PTE, None, job)
-            exchange = agreed(model, built, comparison.stored)
-            trial = replace(trial, built=built, exchange=exchange, own_pte=True)
-        places: list[Places] = []
-        try:
-            places.extend(_run(comparison.runner, trial, progress))
-        except RunnerFailed as error:
-            summary = f"The runner failed on sample {len(places)}: {error}"
-            said = (*([f"It said: {error.said}"] if error.said else []), f"The log is {runner.LOG}.")
-            return _failed(report, Finding("runtime", None, (), "", (), error.cause, summary, said, sample=len(places)))
-        trial = replace(trial, places=tuple(places))
-    judged: Report = _call("judge", (trial, replace(report, samples=trial.samples)), job, progress)
+            if not (own := job.folder / f"artifacts/{trial.prefix}model.pte").exists():
+                raise steps.NoOutputs("The check wrote no .pte, so --runner was not run. Give one with --pte.")
+            built = _built(own, None, job)
+            trial = replace(trial, built=built, exchange=agreed(model, built, comparison.stored), own_pte=True)
+        trial = replace(trial, places=steps.run_on_board(comparison.runner, trial, progress))
+    report = report if trial.simulation else replace(report, samples=trial.samples)
+    judged: Report = steps.call("judge", (trial, report), job, trial.built, progress)
     return judged
-
-
-def _run(command: Runner, trial: Trial, progress: Progress) -> Iterator[Places]:
-    """Once a sample, so that each starts from fresh state. The paths are opdrift's own, with no name of the user's."""
-    scratch, job, built = trial.scratch, trial.job, trial.built
-    shared = {"pte": str(scratch / "model.pte"), "method": built.method.name if built else "forward"}
-    if built:
-        shutil.copyfile(built.file, shared["pte"])
-    for index, names in enumerate(_call("write_inputs", (trial, scratch), job, progress)):
-        progress("runtime", f"running sample {index + 1} with your command")
-        folder = scratch / f"sample-{index}"
-        inputs, outputs = folder / "inputs", folder / "outputs"
-        inputs.mkdir(parents=True)
-        outputs.mkdir()
-        files = [str((scratch / name).rename(inputs / Path(name).name)) for name in names]
-        (folder / INPUT_LIST).write_text(" ".join(files) + "\n")
-        values = shared | {f"input{number}": file for number, file in enumerate(files)}
-        values |= {"inputs": ",".join(files), "input_list": str(folder / INPUT_LIST), "sample": str(index)}
-        values |= {"input_dir": str(inputs), "output_dir": str(outputs)}
-        said = command.run(values, job.folder / runner.LOG, job.timeout)
-        found, wanted = len(output_files.listed(outputs)), len(trial.exchange.written)
-        if found < wanted:
-            reason = f"it ended well, but left {found} of {wanted} outputs in {{output_dir}}, as .bin, .raw or .npy."
-            raise RunnerFailed(reason, "never-written", said)
-        try:
-            yield from output_files.locate(outputs, trial.exchange, 1)
-        except BadInput as error:
-            raise BadInput(str(error).replace(str(outputs), "--runner's {output_dir}")) from None
 
 
 def _built(file: Path | None, method: str | None, job: Job) -> Built | None:
@@ -187,15 +151,8 @@ def _built(file: Path | None, method: str | None, job: Job) -> Built | None:
 
 
 def _failed(report: Report, finding: Finding) -> Report:
-    return replace(
-        report, verdict="error", findings=(finding, *report.findings), samples=report.samples * bool(report.outputs)
-    )
-
-
-def _call(step: str, task: object, job: Job, progress: Progress) -> Any:
-    environment = backends.find(job.recipe.target).environment()
-    function, log = f"opdrift.worker.board:{step}", job.folder / checking.LOG
-    return client.call(function, task, log=log, environment=environment, timeout=job.timeout, progress=progress)
+    compared = report.samples if report.outputs else 0
+    return replace(report, verdict="error", findings=(finding, *report.findings), samples=compared)
 
 
 @contextmanager

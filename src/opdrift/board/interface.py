@@ -110,6 +110,7 @@ class Exchange:
     outputs: tuple[Port, ...]
     leading: int = 0
     """The mutated inputs, which a .pte returns before the model's outputs."""
+    stateful: bool = False
 
     @property
     def written(self) -> list[int]:
@@ -152,7 +153,7 @@ def _of_program(model: Exchange, file: Path, method: Method) -> Exchange:
             reordered = own.shape != port.shape and sorted(own.shape or ()) == sorted(port.shape or ())
             hint = "If the export transposed it, do the same in the model's forward." if reordered else way_out
             raise BadInput(f"{file}: input {number} of {method.name} is {port}, but the model's is {own}. {hint}")
-    return Exchange(method.inputs, method.outputs[leading:], leading)
+    return replace(model, inputs=method.inputs, outputs=method.outputs[leading:], leading=leading)
 
 
 def _takes(port: Port, own: Port) -> bool:

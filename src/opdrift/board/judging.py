@@ -16,7 +16,6 @@ from opdrift.board.interface import INTEGERS
 from opdrift.board.sides import ON_HOST, Figures, Sides
 from opdrift.board.trial import HOST, PYTORCH, Trial, tensors_file
 from opdrift.board.wrong_output import Explanation, Observed, WrongOutput
-from opdrift.checking import PROGRAM
 from opdrift.diagnosis import device_stage, metrics
 from opdrift.diagnosis.case import Fault, Mismatch
 from opdrift.diagnosis.evidence import Evidence
@@ -40,13 +39,15 @@ class Judgement:
 
     def added_to(self, report: Report) -> Report:
         findings: list[Finding] = []
-        for fault in self._faults(found_before=any(finding.stage != "export" for finding in report.findings)):
+        method = self._trial.method
+        earlier = (f for f in report.findings if f.stage != "export" and all(n.method == method for n in f.nodes))
+        for fault in self._faults(found_before=any(earlier)):
             number = len(report.findings) + len(findings) + 1
             tensors = self._evidence.mismatch(number, fault.mismatch) if fault.mismatch else None
-            findings.append(fault.finding("forward", {}, tensors))
-        quantized = {output.index: output.quantized_sqnr_db for output in report.outputs}
+            findings.append(fault.finding(method, {}, tensors))
+        quantized = {output.index: output.quantized_sqnr_db for output in report.outputs if output.method == method}
         outputs = tuple(
-            OutputQuality(number, min(row.overall for row in rows), quantized.get(number))
+            OutputQuality(number, min(row.overall for row in rows), quantized.get(number), method)
             for number, rows in self._figures.items()
         )
         overall = min(output.sqnr_db for output in outputs)
@@ -57,7 +58,7 @@ class Judgement:
             report,
             verdict="error" if report.verdict == "error" else "diverged" if everything else "clean",
             findings=everything,
-            outputs=outputs,
+            outputs=(*outputs, *(output for output in report.outputs if output.method != method)),
             stages=(*(s for s in report.stages if s.stage != "runtime"), StageQuality("runtime", overall, own)),
             not_checked=tuple(stage for stage in report.not_checked if stage != "runtime"),
             notes=(*report.notes, self._sides.note(rows)),
@@ -75,7 +76,7 @@ class Judgement:
         return {number: Buffer.of(metrics.as_tensor(outputs[number])) for number in self._figures}
 
     def _add(self, index: int) -> None:
-        trial, seen, group = self._trial, self._observe(index), f"sample-{index}"
+        trial, seen, group = self._trial, self._observe(index), f"{self._trial.prefix}sample-{index}"
         kept = {f"input.{number}": value for number, value in enumerate(seen.inputs)}
         if self._simulation:
             kept = safetensors.torch.load((trial.job.folder / f"tensors/{group}.safetensors").read_bytes())
@@ -132,6 +133,8 @@ class Judgement:
             summary = explanation.summary
         if worst.overall <= -MAX_SQNR and actual is not None and not actual.isfinite().all():
             evidence += (f"It holds {int((~actual.isfinite()).sum()):,} NaN or infinite values.",)
+        if self._trial.exchange.stateful and self._trial.places and worst.sample:
+            evidence += ("The model has state. Each sample is judged from the initial one, so the board must reload.",)
         if self._trial.places:
             evidence += (f"Read from {self._trial.places[worst.sample][number].file.name}, sample {worst.sample}.",)
         mismatch = None if actual is None else Mismatch(expected, actual)
@@ -142,7 +145,7 @@ class Judgement:
 
     @functools.cached_property
     def _program(self) -> Any:
-        return model.from_archive(self._trial.job.folder / PROGRAM)
+        return model.from_archive(self._trial.program)
 
     def _rerun(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
         try:

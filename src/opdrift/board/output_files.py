@@ -70,8 +70,8 @@ def _grouped(files: list[Path], samples: int) -> list[list[Path]]:
             return [files]
     if len({file.parent for file in files}) > 1:
         return [list(group) for _, group in itertools.groupby(files, key=lambda file: file.parent)]
-    if len({_pattern(file) for file in files}) > 1 and len(files) != samples:
-        return []
+    if len({_pattern(file) for file in files}) > 1:  # named freely, so only their number can tell
+        return [[file] for file in files]
     groups = [list(group) for _, group in itertools.groupby(files, key=_sample_key)]
     # With one number in their names, files count either samples or outputs.
     return [[file] for file in files] if len(groups) == 1 and samples > 1 else groups

@@ -25,9 +25,9 @@ _SCALARS = {"Int": "int_val", "Double": "double_val", "Bool": "bool_val", "Strin
 
 def describe(file: Path, progress: Progress) -> Program:
     progress("runtime", f"reading {file.name}")
-    available = Runtime.get().backend_registry.registered_backend_names
+    Runtime.get()  # once, and not in each fork
     try:
-        return isolated(lambda: _described(file.read_bytes(), available), _READING_SECONDS)
+        return isolated(lambda: _described(file.read_bytes()), _READING_SECONDS)
     except Died as error:
         raise BadInput(
             f"{file}: is cut short or damaged, or from a later ExecuTorch ({str(error)[:200]}). "
@@ -44,10 +44,11 @@ def execute(content: bytes, method: str, inputs: Sequence[Any], seconds: float) 
             importlib.import_module("executorch.kernels.quantized")
         return pte.Method(content, method)(inputs)
 
+    Runtime.get()
     return isolated(run, seconds)
 
 
-def _described(content: bytes, available: Sequence[str]) -> Program:
+def _described(content: bytes) -> Program:
     plans = deserialize_pte_binary(content).program.execution_plan
     if not plans:
         raise ValueError("it has no method")
@@ -58,7 +59,7 @@ def _described(content: bytes, available: Sequence[str]) -> Program:
     }
     running = [plan for plan in plans if plan.name not in constants]
     methods = tuple(_method(plan, constants, alone=len(running) == 1) for plan in running)
-    missing = {backend for method in methods for backend in method.backends} - set(available)
+    missing = {backend for method in methods for backend in method.backends if not pte.has_backend(backend)}
     return Program(len(content), methods, constants, tuple(sorted(missing)))
 
 

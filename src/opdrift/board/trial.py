@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from opdrift.board.interface import Built, Exchange
 from opdrift.board.output_files import Places
@@ -22,6 +23,8 @@ class Reference:
     exchange: Exchange
     samples: int
     """0 if the model is in training mode."""
+    method: str = "forward"
+    """The model's method that was run."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Trial:
     scratch: Path
     exchange: Exchange
     samples: int
+    method: str
+    program: Path
+    """The method's exported program."""
     built: Built | None = None
     places: tuple[Places, ...] = ()
     """The board's outputs. Without them, those of this machine's runtime are judged."""
@@ -39,6 +45,11 @@ class Trial:
     """Whether the scratch folder has this machine's outputs of the .pte."""
     own_pte: bool = False
     """Whether the .pte is the one that the check built."""
+
+    @property
+    def prefix(self) -> str:
+        """What the names of the method's files begin with, in the bundle of a check."""
+        return "" if self.method == "forward" else f"{quote(self.method, safe='')}-"
 
 
 def tensors_file(scratch: Path, side: str, index: int) -> Path:

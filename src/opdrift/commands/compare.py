@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from opdrift import bundle, checking
+from opdrift import backends, bundle, checking
 from opdrift.backends.target import DEVICE_OPTION
 from opdrift.board import comparing, interface, output_files
 from opdrift.board.comparing import Comparison
@@ -12,6 +12,7 @@ from opdrift.board.runner import PLACEHOLDERS, Runner
 from opdrift.board.trial import INPUT_LIST
 from opdrift.commands import options
 from opdrift.errors import BadInput
+from opdrift.recipe import Recipe
 from opdrift.render import program, terminal, words
 from opdrift.report import EXIT_STATUS
 from opdrift.worker.client import WorkerFailed
@@ -27,7 +28,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     board = parser.add_argument_group("what to compare", conflict_handler="resolve")
     parser.set_defaults(option_runner=None)
     board.add_argument("--pte", type=Path, metavar="FILE", help="the program that you built; alone, it is run here")
-    board.add_argument("--method", metavar="NAME", help="its method that stands for the model (default: forward)")
+    board.add_argument("--method", metavar="NAME", help="the method to compare (default: forward)")
     board.add_argument("--outputs", type=Path, metavar="DIR", help="the .bin, .raw or .npy files that the board wrote")
     board.add_argument(
         "--runner",
@@ -79,7 +80,8 @@ def _comparison(arguments: argparse.Namespace) -> Comparison:
     checking.require_model(arguments.model)
     simulate = bool(arguments.target or arguments.recipe)
     _refuse_contradictions(arguments, simulate)
-    recipe = options.recipe(arguments if simulate else argparse.Namespace(**vars(arguments) | {"target": "xnnpack"}))
+    unlowered = Recipe(backends.OTHER.name, backends.OTHER.precisions[0], reading=options.reading(arguments))
+    recipe = options.recipe(arguments) if simulate else unlowered
     if DEVICE_OPTION in recipe.options:
         raise BadInput("--device is for `opdrift check`. Here, --runner or --outputs stands for the device.")
     job = checking.Job(
@@ -108,13 +110,11 @@ def _refuse_contradictions(arguments: argparse.Namespace, simulate: bool) -> Non
         raise BadInput(f"--{' and --'.join(sources).replace('_', '-')} do not go together. Give one of them.")
     if not sources and not arguments.pte:
         raise BadInput("There is nothing to compare. Give --pte, --outputs or --runner.")
-    if arguments.method and not arguments.pte:
-        raise BadInput("--method names a method of a program. Give that with --pte.")
-    for flag in () if simulate else ("precision", "calibration", "max_lsb", "rtol"):
-        if getattr(arguments, flag) is not None:
-            raise BadInput(
-                f"--{flag.replace('_', '-')} is for the check on a simulator. Add --target, or leave it out."
-            )
+    flags = {"precision": "precision", "calibration": "calibration", "max_lsb": "max-lsb", "rtol": "rtol"}
+    flags |= {name: name.removeprefix("option_") for name in vars(arguments) if name.startswith("option_")}
+    for name, flag in flags.items():
+        if not simulate and getattr(arguments, name) is not None:
+            raise BadInput(f"--{flag} is for the check on a simulator. Add --target, or leave it out.")
 
 
 def _write_inputs(comparison: Comparison, out: Path) -> int:

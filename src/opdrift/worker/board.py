@@ -16,6 +16,7 @@ from opdrift.checking import Job
 from opdrift.diagnosis import conclusion
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.gathering import layout
+from opdrift.graph import operators
 from opdrift.graph.interpreter import Interpreter
 from opdrift.graph.ir import Ref
 from opdrift.inputs.samples import Sample
@@ -26,30 +27,40 @@ from opdrift.worker.isolation import Died
 from opdrift.worker.messages import Progress
 
 
-def reference(task: tuple[Job, Path], progress: Progress) -> Reference:
-    """Check the `export` stage, and keep what the exported graph gives for each sample."""
-    job, scratch = task
+def reference(task: tuple[Job, Path, str], progress: Progress) -> Reference:
+    """Of the named method if the model file has one of that name, and else of `forward`."""
+    job, scratch, method = task
     with check.loaded(job, progress) as subject:
-        evidence = Evidence(job.folder)
-        report, export = check.exported(job, subject, evidence, progress)
-        report = conclusion.stopped_at_export(report, export, evidence)
-        if export.in_training:
-            return Reference(report, Exchange((), ()), 0)
-        graph, count = snapshot.of_program(subject.program), 0
-        for index, sample in enumerate(subject.samples):
-            progress("export", f"running sample {index + 1} in PyTorch")
-            # A clone, since a view would be saved with all of its base.
-            inputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in sample]
-            interpreter = Interpreter(graph)
-            outputs = interpreter.outputs(interpreter.run(sample))
-            torch.save((inputs, outputs), tensors_file(scratch, PYTORCH, index))
-            count += 1
-        specs = [graph.nodes[out.name].spec if isinstance(out, Ref) else None for out in graph.outputs]
-        mutated = _mutated(subject.program, sample)
+        if not (subject.eager and method in subject.eager.others):
+            return _reference(job, subject, scratch, progress)
+    job = replace(job, method=method)
+    with check.loaded(job, progress) as subject:
+        return _reference(job, subject, scratch, progress)
+
+
+def _reference(job: Job, subject: check.Subject, scratch: Path, progress: Progress) -> Reference:
+    """Check the `export` stage, and keep what the exported graph gives for each sample."""
+    evidence = Evidence(job.folder)
+    report, export = check.exported(job, subject, evidence, progress)
+    report = conclusion.stopped_at_export(report, export, evidence, job.method)
+    if export.in_training:
+        return Reference(report, Exchange((), ()), 0)
+    graph, count = snapshot.of_program(subject.program), 0
+    for index, sample in enumerate(subject.samples):
+        progress("export", f"running sample {index + 1} in PyTorch")
+        # A clone, since a view would be saved with all of its base.
+        inputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in sample]
+        interpreter = Interpreter(graph)
+        outputs = interpreter.outputs(interpreter.run(sample))
+        torch.save((inputs, outputs), tensors_file(scratch, PYTORCH, index))
+        count += 1
+    specs = [graph.nodes[out.name].spec if isinstance(out, Ref) else None for out in graph.outputs]
+    mutated = _mutated(subject.program, sample) if any(operators.mutates(n.target) for n in graph.calls) else 0
     exchange = Exchange(
         tuple(map(encoding.port_of, inputs, (node.spec for node in graph.inputs))),
         tuple(map(encoding.port_of, outputs, specs)),
         mutated,
+        bool(graph.state),
     )
     report = replace(
         report,
@@ -59,7 +70,7 @@ def reference(task: tuple[Job, Path], progress: Progress) -> Reference:
         stages=() if export.sqnr_db is None else (StageQuality("export", export.sqnr_db, export.sqnr_db),),
         notes=(*report.notes, *export.notes),
     )
-    return Reference(report, exchange, count)
+    return Reference(report, exchange, count, job.method)
 
 
 def _mutated(program: ExportedProgram, sample: Sample) -> int:
