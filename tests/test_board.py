@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from stories import HEALTHY, RESIZE, marked
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import opdrift
+from opdrift.board.runner import Runner, RunnerFailed
 
 SHAPE = (1, 4, 3, 5)
 BOARD = shlex.join([sys.executable, str(Path(__file__).parent / "stand_ins/board.py")])
@@ -235,12 +237,16 @@ def test_a_failing_runner_is_reported_with_its_log(compare, pair, script, cause,
     assert script in Path("out/artifacts/runner.log").read_text()
 
 
-def test_a_hung_runner_is_ended_with_its_children(compare, pair):
-    compare(*pulled(pair[2]))  # the time limit also holds for a cold worker
-    report = compare("--runner", "sh -c 'sleep 600 & echo $! > child; wait' {output_dir}", "--timeout", "3")
-    assert (report.verdict, causes(report)) == ("error", ["timeout"])
+def test_a_hung_runner_is_ended_with_its_children(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hung = Runner.parse("sh -c 'sleep 600 & echo $! > child; wait' {output_dir}")
+    with pytest.raises(RunnerFailed, match="did not end within 3 s") as failure:
+        hung.run({"output_dir": "."}, Path("log"), 3)
+    assert failure.value.cause == "timeout"
     child = int(Path("child").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        _, alive = psutil.wait_procs([psutil.Process(child)], 2)
+        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 def test_with_a_target_the_board_runs_the_checks_own_program(compare, pair):
@@ -370,3 +376,11 @@ def test_a_program_for_qnn_runs_on_the_emulator_without_a_target(check, compare,
     Path("out/artifacts/model.pte").rename("qnn.pte")
     report = compare("--pte", "qnn.pte")
     assert (report.verdict, report.outputs[0].sqnr_db) == ("clean", simulated)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_large_sparse_output_is_recognised_in_any_order(compare, model_file, dtype):
+    module, inputs = loaded(model_file("return (x - 3).relu()", inputs="torch.randn(2, 3, 4, 24, 32)"))
+    integers = np.round(module(*inputs).numpy() / 0.01 + 7).astype(dtype)
+    (finding,) = compare(*pulled([[integers.transpose(4, 2, 0, 3, 1)]], samples=None)).findings
+    assert finding.cause == "still-quantized" and "[4, 2, 0, 3, 1]" in said(finding) and "point 7" in said(finding)

@@ -137,7 +137,7 @@ def _compared(comparison: Comparison, trial: Trial, report: Report, model: Excha
                 raise steps.NoOutputs("The check wrote no .pte, so --runner was not run. Give one with --pte.")
             built = _built(own, None, job)
             trial = replace(trial, built=built, exchange=agreed(model, built, comparison.stored), own_pte=True)
-        trial = replace(trial, places=steps.run_on_board(comparison.runner, trial, progress))
+        trial = replace(trial, places=steps.run_on_board(comparison.runner, trial, progress), ran=True)
     report = report if trial.simulation else replace(report, samples=trial.samples)
     judged: Report = steps.call("judge", (trial, report), job, trial.built, progress)
     return judged

@@ -127,6 +127,7 @@ class Judgement:
                     f"{self._trial.places[worst.sample][number].file}: has {size}, but output {number} is {wanted}. "
                     "Check that it is whole, and that it comes from this model and these samples."
                 )
+            evidence = (f"If it has another type, say so with --stored output{number}=DTYPE.",)
         elif not explanation and port.scale is None and port.dtype in INTEGERS and expected.is_floating_point():
             evidence = (f"It is {port.dtype} with no stated scale, and no scale brings it near PyTorch's values.",)
         if explanation:
@@ -140,7 +141,8 @@ class Judgement:
         mismatch = None if actual is None else Mismatch(expected, actual)
         deviation = None if actual is None else metrics.distance(expected, actual)
         cause = explanation.cause if explanation else None
-        evidence += self._sides.of(worst, explained=bool(explanation))
+        if explanation or actual is not None:  # what could not be read accuses no side
+            evidence += self._sides.of(worst, explained=bool(explanation))
         return Fault("runtime", (), summary, deviation, worst.sample, mismatch, cause, evidence)
 
     @functools.cached_property

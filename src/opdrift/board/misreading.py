@@ -15,6 +15,7 @@ Reading = Callable[[Observed], torch.Tensor | None]
 
 _MOST_AXES = 5
 _MOST_FITTED = 16
+_PROBES = 1024
 _WIDE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 
 
@@ -22,10 +23,10 @@ def misread(wrong: WrongOutput) -> Explanation | None:
     """The values are there, in another order, another dtype, or as integers on a scale."""
     number, port, first = wrong.number, wrong.exchange.outputs[wrong.number], next(wrong.each())
     buffer, expected = first.buffers[number], wrong.expected(first)
-    if wrong.samples * expected.numel() < FEWEST_VALUES:
-        return None
+    enough = wrong.samples * expected.numel() >= FEWEST_VALUES
     declared, grid = buffer.dtype or encoding.dtype_of(port), encoding.grid_of(port)
-    orders = _orders(expected.shape, port.dim_order if buffer.shape is None else ())
+    orders = _orders(expected.shape, port.dim_order if buffer.shape is None else ())[: None if enough else 1]
+    promising = _screen(expected)
 
     def values(seen: Observed, dtype: torch.dtype, order: tuple[int, ...]) -> torch.Tensor | None:
         shape = wrong.expected(seen).shape
@@ -34,7 +35,7 @@ def misread(wrong: WrongOutput) -> Explanation | None:
 
     dtypes = dict.fromkeys((declared, *(getattr(torch, name) for name in QUANTIZED), *_WIDE))
     for order, dtype in itertools.product(orders, dtypes):
-        if (found := values(first, dtype, order)) is None:
+        if (found := values(first, dtype, order)) is None or not promising(found):
             continue
         reading, name = partial(values, dtype=dtype, order=order), encoding.name_of(dtype)
         axes = f"its axes lie in the order {list(order)}" + ", channels last" * (order == (0, 2, 3, 1))
@@ -46,7 +47,7 @@ def misread(wrong: WrongOutput) -> Explanation | None:
                 return Explanation("layout", f"Output {number} is permuted: {axes}.", evidence)
             way_out = f"If that is meant, add --stored output{number}={name}."
             return Explanation("dtype", f"Output {number} is {name}, not {port.dtype}.", (*evidence, *also, way_out))
-        whole = expected.is_floating_point() and bool((found.double() == found.double().round()).all())
+        whole = enough and expected.is_floating_point() and bool((found.double() == found.double().round()).all())
         if whole and (fit := _fitted(wrong, reading)) and (quality := wrong.mended(_scaled(reading, *fit))):
             scale, zero_point = fit
             evidence = (f"With the fitted scale {scale:.4g} and zero point {zero_point}, against PyTorch: {quality}.",)
@@ -57,6 +58,20 @@ def misread(wrong: WrongOutput) -> Explanation | None:
             summary = f"Output {number} is still quantized: it holds whole numbers, as {name}."
             return Explanation("still-quantized", summary, (*evidence, *also, *[flag] * (name in QUANTIZED)))
     return None
+
+
+def _screen(expected: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """A quick look at a large tensor, since five axes have 120 orders: does it rise and fall with PyTorch's?"""
+    if expected.numel() <= 4 * _PROBES or not expected.is_floating_point() or not expected.isfinite().all():
+        return lambda _: True
+    flat = expected.reshape(-1).double()
+    # The outliers hold most of a sparse tensor's signal.
+    spread = torch.randint(len(flat), (_PROBES,), generator=torch.Generator().manual_seed(0))
+    chosen = torch.cat([(flat - flat.mean()).abs().topk(_PROBES).indices, spread])
+    places = torch.unravel_index(chosen, expected.shape)
+    return lambda found: (
+        not torch.stack([found[places].double().nan_to_num(0, 0, 0), flat[chosen]]).corrcoef()[0, 1] < 0.5
+    )
 
 
 def _orders(shape: torch.Size, usual: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from opdrift.board.interface import Exchange
 from opdrift.errors import BadInput
+from opdrift.inputs.folders import natural
 from opdrift.render.words import counted
 
 SUFFIXES = (".bin", ".raw", ".npy")
@@ -40,7 +41,7 @@ def listed(path: Path) -> list[Path]:
         and file.is_file()
         and not (_STRAY.match(file.name) or any(map(_is_stray_folder, file.relative_to(path).parent.parts)))
     ]
-    return sorted(files, key=lambda file: [_natural(part) for part in file.parts])
+    return sorted(files, key=lambda file: [natural(part) for part in file.parts])
 
 
 def locate(path: Path, exchange: Exchange, samples: int) -> list[Places]:
@@ -106,7 +107,3 @@ def _sample_key(file: Path) -> str:
 
 def _pattern(file: Path) -> str:
     return re.sub(r"\d+", "0", file.name.casefold())
-
-
-def _natural(name: str) -> list[tuple[int, str]]:
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name.casefold())]

@@ -53,6 +53,8 @@ class Sides:
             said.append("That is wrong too, but in another way, so there may be two faults.")
         if not self.simulation and not explained and ON_HOST not in right:
             said.append("No stage is ruled out. With --target, opdrift checks each operator on a simulator.")
+        if self._trial.places and not self._trial.ran and not explained and not agrees:
+            said.append("This assumes that the board ran on these very samples. --write-inputs gives them as files.")
         return tuple(said)
 
     def note(self, rows: Sequence[Figures]) -> str:

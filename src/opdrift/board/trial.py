@@ -39,6 +39,8 @@ class Trial:
     built: Built | None = None
     places: tuple[Places, ...] = ()
     """The board's outputs. Without them, those of this machine's runtime are judged."""
+    ran: bool = False
+    """Whether opdrift fed the board itself."""
     simulation: str | None = None
     """What gave the target's outputs in the staged bundle, if it has them."""
     on_host: bool = False
