@@ -38,7 +38,7 @@ def main():
         for precision in arguments.precision:
             plain = cost([sys.executable, PLAIN / f"{target}.py", arguments.model, precision], environment)
             with tempfile.TemporaryDirectory() as out:
-                flags = ["--target", target, "--precision", precision, "--out", out]
+                flags = ["--target", target, "--precision", precision, "--out", out, "--no-cache"]
                 check = cost([sys.executable, "-m", "opdrift", "check", arguments.model, *flags], {})
             print(
                 f"{target} {precision}: plain {plain[0]:.1f} s, {plain[1]:.0f} MB; check {check[0]:.1f} s, "

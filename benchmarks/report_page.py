@@ -84,7 +84,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary, sync_playwright() as playwright:
         folder = Path(temporary)
         check = [sys.executable, "-m", "opdrift", "check", arguments.model, "--target", arguments.target]
-        whole, _ = cost([*check, "--out", folder], {})
+        whole, _ = cost([*check, "--out", folder, "--no-cache"], {})
         write = statistics.median(
             float(subprocess.check_output([sys.executable, "-c", WRITE, folder])) for _ in range(RUNS)
         )

@@ -9,6 +9,9 @@ import opdrift
 from opdrift import backends
 from opdrift.commands import main
 
+# A test must not pass on what an earlier one left behind.
+os.environ["OPDRIFT_CACHE"] = "off"
+
 HEADER = """\
 import torch
 import torch.nn.functional as F

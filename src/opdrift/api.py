@@ -47,6 +47,7 @@ def check(
     top_k: int | None = None,
     labels: Data | None = None,
     measure: Callable[..., Any] | None = None,
+    cache: bool = True,
 ) -> Report:
     """Lower the module for the target, run it, and say which operators went wrong.
 
@@ -67,6 +68,7 @@ def check(
         timeout=timeout,
         sequence=sequence,
         decode=decode,
+        cache=cache,
         modules=_names(modules),
     )
     with handed_over(job, module, inputs, samples, calibration, kwargs, dynamic_shapes, quantizer) as job:

@@ -52,6 +52,9 @@ class Job:
     """Whether to lower faulty segments again."""
     watched: bool = True
     """False compares only at the boundaries of partitions."""
+    on_runtime: bool = True
+    """False leaves out the run of a captured .pte, which has failed."""
+    cache: bool = True
     sequence: bool = False
     decode: int = 0
     """The calls that a language model makes after the samples."""

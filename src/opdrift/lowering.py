@@ -14,6 +14,7 @@ from opdrift.backends.protocol import Backend, backend_for
 from opdrift.errors import one_line
 from opdrift.graph import extract
 from opdrift.graph.ir import Graph, copied
+from opdrift.graph.operators import name_of
 from opdrift.graph.quantization import is_quantized
 from opdrift.hooks import hooked, if_there
 from opdrift.inputs.samples import Sample
@@ -41,12 +42,15 @@ def lower(
     A program that is quantized already stays as it is; `history` says what it was made of, if that is known.
     """
     with torch.no_grad(), _one_operator_scan(), Recorder([backend.watch]) as recorder:
+        progress("backend", "reading the exported graph")
         graph, _ = recorder.adopt(program, history)
         if not is_quantized(graph) and (quantizer := backend.quantizer()) is not None:
             program = quantized(program, quantizer, calibration, progress, backend, sequence)
             recorder.adopt(program)
         progress("backend", "lowering")
         manager = backend.lower(program)
+        if _unpacks_weights(manager.exported_program()):
+            recorder.note("No kernel takes some of torchao's packed weights, so the .pte holds their values as floats.")
         progress("runtime" if backend.runs_pte else "backend", "writing the .pte")
         try:
             backend.to_executorch(manager)
@@ -58,6 +62,17 @@ def lower(
     return replace(
         recording, refusals={**recording.refusals, **dict.fromkeys(backend.off_backend, "The recipe says so.")}
     )
+
+
+def _unpacks_weights(edge: ExportedProgram) -> bool:
+    """Fold what no delegate took of torchao's weight-only quantization, which ExecuTorch cannot emit."""
+    from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+
+    targets = {node.target for node in edge.graph.nodes if node.op == "call_function"}
+    others = {target for target in targets if name_of(target) != "torchao.dequantize_affine.default"}
+    if others != targets:
+        constant_prop_pass(edge, custom_skip_targets=others)
+    return others != targets
 
 
 def _one_operator_scan() -> AbstractContextManager[None]:

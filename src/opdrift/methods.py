@@ -15,7 +15,8 @@ def merged(reports: Sequence[Report]) -> Report:
     if len(reports) == 1:
         return reports[0]
     findings = [finding for report in reports for finding in report.findings]
-    noisy = sorted((tensor for report in reports for tensor in report.noisiest), key=lambda tensor: tensor.sqnr_db)
+    listed = sorted((tensor for report in reports for tensor in report.noisiest), key=lambda tensor: -tensor.sqnr_db)
+    noisy = sorted({(t.op, t.module, t.source): t for t in listed}.values(), key=lambda tensor: tensor.sqnr_db)
     coverages = [report.coverage for report in reports]
     return replace(
         reports[0],

@@ -21,7 +21,7 @@ REMAINS = (
 
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage executed_on not_checked model recipe tolerances samples watching "
-    "notes outputs stages noisiest operators partitions size_bytes fix versions measures steps scripted",
+    "notes outputs stages noisiest operators partitions size_bytes fix versions measures steps cached scripted",
     report.Finding: "stage op nodes module source cause summary evidence deviation sample quantization_range "
     "faulty_pass group step instances",
     report.Operator: "method id op module source stack partitions became compared segment_size local cumulative "

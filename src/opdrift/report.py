@@ -251,6 +251,8 @@ class Report:
     steps: tuple[Step, ...] = ()
     """Empty unless the samples were a sequence of calls."""
     token_change: TokenChange | None = None
+    cached: bool = False
+    """Whether the lowering came from the cache."""
     scripted: bool = False
     """Whether the user's own code made the lowering. `recipe` then only says for which target and precision."""
 

@@ -38,6 +38,11 @@ def require(path: Path, read: Callable[[str], bytes], names: Iterable[str], trus
             )
 
 
+def signer() -> hmac.HMAC | None:
+    """For signing a stream with this user's key; None without a place for that."""
+    return hmac.new(key, digestmod=hashlib.sha256) if (key := _key()) else None
+
+
 def _signature(key: bytes, content: bytes) -> str:
     return hmac.new(key, content, hashlib.sha256).hexdigest()
 

@@ -19,7 +19,7 @@ from opdrift.render.words import counted
 
 
 class Mixed(Backend):
-    def __init__(self, recipe: Recipe, recipes: Mapping[str, Recipe], recording: Recording) -> None:
+    def __init__(self, recipe: Recipe, recipes: Mapping[str, Recipe], recording: Recording, on_runtime: bool) -> None:
         """`recipes` go by ExecuTorch's names for the backends."""
         super().__init__(recipe)
         self._backends = {delegate: backend_for(each) for delegate, each in recipes.items()}
@@ -28,6 +28,7 @@ class Mixed(Backend):
         self._running = [self._backends[delegate] for delegate, partition in used.items() if self.can_run(partition)]
         self.stays_loaded = all(backend.stays_loaded for backend in self._running)
         self.runs_pte = len(self._running) == len(used) and all(backend.runs_pte for backend in self._running)
+        self.runs_pte &= on_runtime and not any(map(self.only_watched, used.values()))
         notes = [self._note(partition, recording) for partition in used.values()]
         if recording.pte is None:
             notes.append("The script wrote no .pte of this lowering.")
@@ -50,7 +51,10 @@ class Mixed(Backend):
             )
         if self._backends[delegate].recipe.target == backends.OTHER.name:
             return f"opdrift cannot see into {delegate} ({count}), so only the boundaries were compared."
-        return None
+        return self.only_watched(partition)
+
+    def only_watched(self, partition: Partition) -> str | None:
+        return self._backends[partition.backend_id].only_watched(partition) if self.can_run(partition) else None
 
     @property
     def executed_on(self) -> str:

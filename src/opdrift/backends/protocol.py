@@ -121,6 +121,10 @@ class Backend(ABC):
         """False where `open` only interprets the graph that the partition was compiled from."""
         return True
 
+    def only_watched(self, partition: Partition) -> str | None:
+        """Why the partition's own blob cannot be run here, if only what `watch` made of it can."""
+        return None
+
     @classmethod
     def recognized(cls, partition: Partition, guess: Recipe) -> Recipe:
         """The recipe nearest to a partition of the user's own. The guess has the precision of the graph's types."""

@@ -35,22 +35,28 @@ def _holds_bundles(out: Path) -> bool:
 
 
 def diagnose(job: checking.Job, captured: Captured, out: Path, task: Task, progress: Progress = quietly) -> Report:
-    manifest = captured.manifest()
-    environment: dict[str, str] = {}
-    for recipe in manifest.recipes.values():
-        environment |= backends.find(recipe.target).environment()
+    recipe = replace(captured.manifest().recipe, reading=job.recipe.reading)
     with staging.staged(out) as folder:
-        job = replace(job, recipe=replace(manifest.recipe, reading=job.recipe.reading), folder=folder)
-        try:
-            report: Report = client.call(
-                "opdrift.worker.captured:run",
-                (job, captured),
-                log=folder / checking.LOG,
-                environment=environment,
-                timeout=job.timeout,
-                progress=progress,
-            )
-        except client.WorkerFailed as failure:
-            report = replace(checking.failed(job, failure), scripted=True)
-        report = replace(report, listing=listing.around(report))
-        return staging.seal(folder, task.measured(report, folder))
+        report = _examine(replace(job, recipe=recipe, folder=folder), captured, progress)
+        return staging.seal(folder, task.measured(replace(report, listing=listing.around(report)), folder))
+
+
+def _examine(job: checking.Job, captured: Captured, progress: Progress) -> Report:
+    environment: dict[str, str] = {}
+    for recipe in captured.manifest().recipes.values():
+        environment |= backends.find(recipe.target).environment()
+    try:
+        report: Report = client.call(
+            "opdrift.worker.captured:run",
+            (job, captured),
+            log=job.folder / checking.LOG,
+            environment=environment,
+            timeout=job.timeout,
+            progress=progress,
+        )
+    except client.WorkerFailed as failure:
+        report = replace(checking.failed(job, failure), scripted=True)
+        if failure.step.stage == "runtime" and job.on_runtime:
+            earlier = _examine(replace(job, on_runtime=False), captured, progress)
+            return replace(earlier, verdict="error", findings=(*report.findings, *earlier.findings))
+    return report

@@ -37,6 +37,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     task_options.add(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache of lowerings")
     parser.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
     parser.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
     parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
@@ -61,6 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         reduce=arguments.reduce,
         fix=arguments.fix,
         budget=arguments.budget,
+        cache=not arguments.no_cache,
     )
     job, task = stepping.applied(arguments, job), task_options.task(arguments)
     check = publishing.check if arguments.gather else checking.check

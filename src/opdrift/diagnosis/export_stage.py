@@ -15,7 +15,7 @@ from opdrift.diagnosis import metrics
 from opdrift.diagnosis.case import Fault, Mismatch
 from opdrift.graph import operators
 from opdrift.graph.interpreter import Interpreter, Values
-from opdrift.graph.ir import Graph
+from opdrift.graph.ir import Graph, Node
 from opdrift.inputs.model import Eager
 from opdrift.inputs.samples import Sample
 from opdrift.lowering import arguments
@@ -26,6 +26,8 @@ from opdrift.report import MAX_SQNR, Source
 # Both sides run the same kernels, up to fused fast paths.
 _SAME_DB = {torch.float16: 40.0, torch.bfloat16: 25.0}
 _SAME_DB_FLOAT32 = 80.0
+_NEVER_ROUNDING_DB = 40.0
+_MARGIN_DB = 12.0
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def check_graph(
         expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}"))
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
-            if sqnr < worst and not _same(wanted, actual):
+            if sqnr < worst and not _same(wanted, actual) and not _is_rounding(graph, sample, number, actual, sqnr):
                 with lines:
                     eager.call(*nested(sample), f"sample {index}")
                 with torch.random.fork_rng(devices=[]):
@@ -92,6 +94,30 @@ def check_graph(
 
 def _same(expected: Any, actual: Any) -> bool:
     return metrics.sqnr(expected, actual) >= _SAME_DB.get(metrics.as_tensor(expected).dtype, _SAME_DB_FLOAT32)
+
+
+def _is_rounding(graph: Graph, sample: Sample, output: int, actual: Any, sqnr: float) -> bool:
+    """A deep model can magnify the last bits in which two kernels differ. How much is measured."""
+    if sqnr < _NEVER_ROUNDING_DB:
+        return False
+    jittered = _Jittered(graph)
+    return sqnr >= metrics.sqnr(actual, jittered.outputs(jittered.run(sample, wanted=()))[output]) - _MARGIN_DB
+
+
+class _Jittered(Interpreter):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._random = torch.Generator().manual_seed(0)
+
+    def keep(self, node: Node, value: Any) -> Any:
+        fresh = operators.is_computing(node, self.graph) and not operators.is_view(node.target)
+        if not (fresh and isinstance(value, torch.Tensor) and value.is_floating_point()) or operators.is_move(
+            node.target
+        ):
+            return value
+        return value * (1 + torch.randn(value.shape, generator=self._random) * torch.finfo(value.dtype).eps).to(
+            value.dtype
+        )
 
 
 class _LineLog(TorchFunctionMode):

@@ -175,6 +175,8 @@ class Ladder:
             self._unstable = blame.distinct([*self._unstable, *found])
 
     def _verify(self, sample: Sample, trace: Trace) -> None:
+        if any(map(self.case.backend.only_watched, self.case.recording.partitions)):
+            return
         self.case.progress("backend", "running once more without watching")
         plain = self._plain.outputs(self._plain.run(boundary.to_target(self.case.recording, sample), wanted=()))
         self.watching.saw(metrics.worst_sqnr(trace.outputs, boundary.from_target(self.case.recording, plain)))

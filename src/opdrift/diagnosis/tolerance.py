@@ -189,6 +189,10 @@ class _Nudged(Interpreter):
             return value
         if is_quantize(node.target) and (grid := grid_of(node)) and self._rounds_anew(node):
             return (value + self._pattern(value).round()).clamp(grid.low, grid.high).to(value.dtype)
+        # A backend may choose a dynamic scale in another way, say for each row, and so round every element anew.
+        if is_quantize(node.target) and grid_of(node) is None and node.name in self.graph.varying:
+            limits = torch.iinfo(value.dtype)
+            return (value + self._pattern(value).round()).clamp(limits.min, limits.max).to(value.dtype)
         return self.nudge(value)
 
     def _rounds_anew(self, node: Node) -> bool:

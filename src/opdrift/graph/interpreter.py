@@ -13,6 +13,8 @@ from opdrift.graph.quantization import is_conversion
 
 Values = dict[str, Any]
 
+_VIEWS, _RESHAPE = ("aten.view.default", "aten._unsafe_view.default"), "aten.reshape.default"
+
 
 class Interpreter:
     def __init__(self, graph: Graph, wide: torch.dtype | None = None) -> None:
@@ -67,7 +69,8 @@ class Interpreter:
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target == OBSERVER:
             return args[0]
-        function = operators.function(node.target)
+        # A backend's tensor may have other strides than those that made a view possible.
+        function = operators.function(_RESHAPE if node.target in _VIEWS else node.target)
         if operators.mutates(node.target) and not self.graph.aliased:
             args = (copied(args[0]), *args[1:])
         if self.wide is None or node.target == "aten.view.dtype":

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from opdrift.errors import BadInput, one_line
@@ -38,6 +39,8 @@ class Eager:
     dynamic_shapes: Any = None
     others: tuple[str, ...] = ()
     """The further methods that the model file names."""
+    sources: tuple[Path, ...] = ()
+    """The model file, and the neighbours that it imported."""
 
     def halved(self) -> "Eager":
         args, kwargs = pytree.tree_map_only(
@@ -68,8 +71,23 @@ class Eager:
     def export(self) -> ExportedProgram:
         # With gradients on, ExecuTorch cannot emit a buffer that is updated from a parameter.
         with torch.no_grad(), if_there(sites.whole_stacks()):
-            program = torch.export.export(self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes)
+            export = functools.partial(
+                torch.export.export, self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes
+            )
+            program = export()
+            if _has_buffers_twice(program):
+                program = export(strict=True)
         return with_plain_weights(program)
+
+
+def _has_buffers_twice(program: ExportedProgram) -> bool:
+    """A buffer that is reached through another object, as Hugging Face's caches are, is only known to strict export."""
+    stored = {**program.state_dict, **program.constants}
+    places: dict[InputKind, set[int]] = {InputKind.BUFFER: set(), InputKind.CONSTANT_TENSOR: set()}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind in places and spec.target and type(stored[spec.target]) is torch.Tensor:
+            places[spec.kind].add(stored[spec.target].data_ptr())
+    return bool(places[InputKind.BUFFER] & places[InputKind.CONSTANT_TENSOR] - {0})
 
 
 def _register_dataclasses(value: Any) -> None:
@@ -134,14 +152,19 @@ def from_script(path: Path, example: object = None, method: str = "forward") -> 
                     f"{path}: defines no {name}. A model file sets `ModelUnderTest = Net().eval()` and "
                     "`ModelInputs = (example,)` at its top level."
                 )
-        yield _of_script(path, vars(script), method)
+        files = (getattr(sys.modules[name], "__file__", None) for name in _neighbours(folder, known))
+        yield replace(_of_script(path, vars(script), method), sources=(path, *map(Path, filter(None, files))))
     finally:
         sys.path[:] = search_path
-        for name in set(sys.modules) - known:
-            top = name.partition(".")[0]
-            if top not in known and ((folder / top).is_dir() or (folder / f"{top}.py").exists()):
-                del sys.modules[name]
+        for name in _neighbours(folder, known):
+            del sys.modules[name]
         sys.modules.pop(script.__name__, None)
+
+
+def _neighbours(folder: Path, known: set[str]) -> list[str]:
+    new = {name: name.partition(".")[0] for name in sorted(set(sys.modules) - known)}
+    near = {top for top in set(new.values()) - known if (folder / top).is_dir() or (folder / f"{top}.py").exists()}
+    return [name for name, top in new.items() if top in near]
 
 
 def _of_script(path: Path, names: Mapping[str, Any], method: str) -> Eager:

@@ -42,7 +42,7 @@ def site(node: fx.Node, graph: Graph) -> Site:
     stack = tuple(
         Source(frame["file"], int(frame["line"]), frame["function"], (frame["text"] or "").strip())
         for frame in frames
-        if is_users(frame["file"])
+        if is_users(frame["file"]) and (frame["file"], frame["function"]) != ("<string>", "<lambda>")
     )
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     plain = graph.nodes[node.name]

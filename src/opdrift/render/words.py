@@ -154,6 +154,8 @@ def scope(report: Report) -> list[str]:
             f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} on the {report.executed_on}, "
             f"{report.recipe.precision}, {counted(report.samples, 'step' if report.steps else 'sample')}."
         )
+    if report.cached:
+        lines.append("The lowering came from the cache; --no-cache makes it anew.")
     if coverage.compared < coverage.operators:
         lines.append(
             f"The other {coverage.operators - coverage.compared} could be seen only in larger segments, or not at all: "
@@ -163,7 +165,9 @@ def scope(report: Report) -> list[str]:
         f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
     )
     if report.samples and report.watching == "not-checked" and not outputs_only:
-        way = "compare with a .pte that does not dump" if report.on_device else "--verify does that"
+        way = (
+            "compare with a .pte that does not dump" if report.on_device else "--verify does that where it can be done"
+        )
         lines.append(f"Whether watching changes the result was not checked; {way}.")
     if report.verdict == "clean" and report.on_device:
         lines.append("If the application is still wrong, check the inputs it fails on, and how it feeds the model.")

@@ -47,7 +47,7 @@ def _method(
     job: Job, captured: folder.Captured, position: int, recording: Recording, signature: Signature, progress: Progress
 ) -> Report:
     manifest, method = captured.manifest(), recording.method
-    backend = Mixed(job.recipe, manifest.recipes, recording)
+    backend = Mixed(job.recipe, manifest.recipes, recording, job.on_runtime)
     recording, report = backend.recording, replace(blank_report(job), executed_on=backend.executed_on, scripted=True)
     evidence, notes = Evidence(job.folder, job.keep_tensors).for_method(position, method), []
 

@@ -12,6 +12,8 @@ from torch.export import ExportedProgram
 from opdrift import backends, lowering, methods, trust
 from opdrift.backends.protocol import Backend, backend_for
 from opdrift.backends.target import DEVICE_OPTION
+from opdrift.caching import key
+from opdrift.caching.store import Store
 from opdrift.checking import PROGRAM, Job, blank_report
 from opdrift.diagnosis import conclusion, focus, ladder
 from opdrift.diagnosis.case import Case
@@ -58,18 +60,34 @@ def _method(job: Job, position: int, progress: Progress) -> tuple[Report, tuple[
         if export.in_training:
             return conclusion.stopped_at_export(report, export, evidence, job.method), others
         try:
-            recording = _lowered(job, subject, progress)
+            recording, cached = _from_cache_or_lowered(job, subject, report, progress)
         except Exception:
             for name, content in subject.backend.salvaged().items():
                 evidence.artifact(name, content)
             raise
         save_artifacts(recording, subject.backend, evidence)
-        report = with_calibration_note(report, job, recording)
+        report = with_calibration_note(replace(report, cached=cached), job, recording)
         if not job.watched:
             recording = replace(recording, partitions=tuple(replace(p, interior=None) for p in recording.partitions))
         case = case_for(job, recording, subject.backend, subject.samples, progress)
         report = ladder.climb(report, case, export, evidence)
         return methods.renamed(report, job.method), others
+
+
+def _from_cache_or_lowered(job: Job, subject: Subject, report: Report, progress: Progress) -> tuple[Recording, bool]:
+    # Without the interiors, a backend runs partitions from what it remembers of its own lowering.
+    store = Store.from_environment() if job.cache and job.watched and job.history is None else None
+    if store is None or key.is_patched():
+        return _lowered(job, subject, progress), False
+    recipe, sources = subject.backend.recipe, subject.eager.sources if subject.eager else ()
+    calibration = () if recipe.precision.startswith("fp") else subject.calibration
+    name = key.of(subject.program, recipe, calibration, report.versions, sources, job.sequence or job.decode > 0)
+    if (recording := store.get(name)) is not None:
+        return recording, True
+    recording = _lowered(job, subject, progress)
+    if all(partition.interior for partition in recording.partitions) and not key.is_patched():
+        store.put(name, recording)
+    return recording, False
 
 
 def _lowered(job: Job, subject: Subject, progress: Progress) -> Recording:

@@ -88,7 +88,7 @@ class QnnBackend(Backend):
         return internals.watch(sighting)
 
     def open(self, partition: Partition, watched: bool) -> Runner:
-        if not (watched and partition.interior):
+        if not (partition.interior and (watched or self.only_watched(partition))):
             plain = pte.of_partition(partition)
             return lambda inputs: Dump(pte.Method(plain)(inputs))
         twin: internals.Dumping = partition.interior.detail
@@ -103,6 +103,11 @@ class QnnBackend(Backend):
                 return Dump(outputs, etdump.read(Path(folder))[0].inside)
 
         return run
+
+    def only_watched(self, partition: Partition) -> str | None:
+        if not internals.shares_weights(partition.compile_specs):
+            return None
+        return "The emulator cannot load a blob with shared weights, so each method was compiled once more on its own."
 
     def script(self) -> Script:
         return script.lowering(self.soc.name, _QUANT_DTYPES.get(self.recipe.precision))

@@ -118,6 +118,10 @@ def htp_soc(specs: Sequence[tuple[str, bytes]]) -> str | None:
     return str(options.soc_info.soc_model.name) if options.backend_options.backend_type.name == "kHtpBackend" else None
 
 
+def shares_weights(specs: Sequence[tuple[str, bytes]]) -> bool:
+    return bool(flatbuffer_to_option(dict(specs)[_SPEC_KEY]).backend_options.htp_options.use_weight_sharing)
+
+
 def _dumping(specs: Sequence[Any]) -> list[Any]:
     options = option_to_flatbuffer(replace(_options(specs), dump_intermediate_outputs=True))
     return [CompileSpec(spec.key, options) if spec.key == _SPEC_KEY else spec for spec in specs]

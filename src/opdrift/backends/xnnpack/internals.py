@@ -106,7 +106,9 @@ def _as_read(node: fx.Node) -> fx.Node:
     """The quantized form of a value, where its readers get one. A change of layout may come between."""
     copies = [user for user in node.users if user.op == "call_function" and stem(name_of(user.target)) == "_to"]
     candidates = [node, *(user for user in copies if "memory_format" in user.kwargs and not provenance.labels(user))]
-    return next(filter(None, map(provenance.quantizer_after, candidates)), node)
+    quantizers = filter(None, map(provenance.quantizer_after, candidates))
+    # A dynamically quantized tensor cannot be an output.
+    return next((found for found in quantizers if len(found.all_input_nodes) == 1), node)
 
 
 def _became(graph: Any, build: _Build, nodes: fx.Graph) -> dict[str, tuple[str, ...]]:

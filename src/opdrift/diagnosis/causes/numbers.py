@@ -65,7 +65,12 @@ def wrong_parameters(suspect: Suspect) -> Iterator[Hypothesis]:
     if grid is None:
         return
     for name, value in suspect.mismatch.inputs.items():
-        if (own := grid_after(suspect.graph, name)) and own.zero_point:
+        own = grid_after(suspect.graph, name)
+        if own and own != grid and (own.low, own.high) == (grid.low, grid.high) and len(suspect.mismatch.inputs) == 1:
+            relabelled = {name: grid.dequantize(own.quantize(value))}
+            claim = "as if its input's integers were on the result's scale already"
+            yield Hypothesis("wrong-scale", claim, partial(suspect.run, _Unclamped(suspect), relabelled))
+        if own and own.zero_point:
             shifted = {**suspect.mismatch.inputs, name: value + own.zero_point * own.scale}
             claim = f"as if the zero point of its input were 0, not {own.zero_point}"
             yield Hypothesis("wrong-zero-point", claim, partial(suspect.run, _Unclamped(suspect), shifted))

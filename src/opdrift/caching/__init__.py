@@ -1,0 +1,1 @@
+"""A cache of lowerings, so that new samples or tolerances skip quantizing and lowering."""
