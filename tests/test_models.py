@@ -97,10 +97,10 @@ def test_a_fault_in_a_second_method_names_that_method(model_file, check, cli):
 CONTROL_FLOW = ("--tosa_spec", "TOSA-1.0+FP+cf")
 
 
-def test_a_fault_inside_a_branch_names_its_own_line(model_file, check):
+def test_a_fault_inside_a_branch_names_its_own_operator(model_file, check):
     forward = """
         def small(y):
-            return F.interpolate(y * 2, scale_factor=0.8, mode="bilinear")  # FAULT
+            return F.interpolate(y * 2, scale_factor=0.8, mode="bilinear")
         def plain(y):
             return y[:, :, :7, :8].clone()
         return torch.cond(x.abs().sum() > 0, small, plain, (self.stem(x),))  # FAULT

@@ -19,7 +19,7 @@ class Lanes:
     """One for each thread that asks. A lane ends with its thread."""
 
     def __init__(self) -> None:
-        self._lanes: dict[int, client._Worker] = {}
+        self._lanes: dict[int, client.Worker] = {}
         self._lock = threading.Lock()
         self._closed = False
 
@@ -28,7 +28,7 @@ class Lanes:
             if self._closed:
                 raise Lost("the sweep was interrupted")
             if threading.get_ident() not in self._lanes:
-                self._lanes[threading.get_ident()] = client._Worker(dict(os.environ))
+                self._lanes[threading.get_ident()] = client.Worker(dict(os.environ))
             lane = self._lanes[threading.get_ident()]
         try:
             # The lane holds its own worker to the time limit.

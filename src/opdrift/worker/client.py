@@ -32,7 +32,7 @@ class WorkerFailed(Exception):
         self.timed_out = timed_out
 
 
-class _Worker:
+class Worker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self.connection, theirs = Pipe()
@@ -92,7 +92,7 @@ class _Worker:
 
 
 _lock = threading.Lock()
-_warm: list[_Worker] = []
+_warm: list[Worker] = []
 
 
 def call(
@@ -112,7 +112,7 @@ def call(
         if _warm and not _warm[0].suits(wanted, environment):
             stop()
         if not _warm:
-            _warm.append(_Worker(wanted))
+            _warm.append(Worker(wanted))
         request = Request(function, job, log.resolve(), Path.cwd(), _warm[0].changes(wanted))
         _warm[0].environment = wanted
         try:
