@@ -27,8 +27,8 @@ def _between(random: Random, low: float, high: float) -> float:
 
 def _wrong_multiplier(operator: Operator, random: Random) -> str:
     # Downwards only, since TOSA's multipliers are close to overflow.
-    factor = 1 / (1 + (_between(random, 0.02, 1) if operator.multiplier is not None else _between(random, 0.005, 0.5)))
-    scaled = operator.weight if operator.multiplier is None else operator.multiplier
+    scaled, least = (operator.weight, 0.005) if operator.multiplier is None else (operator.multiplier, 0.02)
+    factor = 1 - _between(random, least, 0.3)
     scaled[...] = scaled * factor
     return f"sums scaled by {factor:.4f}"
 
@@ -40,7 +40,7 @@ def _wrong_tensor_scale(operator: Operator, random: Random) -> str:
 
 
 def _wrong_written_zero_point(operator: Operator, random: Random) -> str:
-    steps = round(_between(random, 2, 64)) * int(random.choice((-1, 1)))
+    steps = round(_between(random, 2, 32)) * int(random.choice((-1, 1)))
     operator.offset(steps)
     return f"writes with a zero point {abs(steps)} off"
 

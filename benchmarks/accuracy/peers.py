@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from executorch.devtools import Inspector
 from executorch.devtools.etrecord import parse_etrecord
+from executorch.devtools.inspector.numerical_comparator import comparator_class_for_metric
 from executorch.runtime import Runtime
 
 from opdrift import lowering
@@ -91,7 +92,17 @@ class NumericGap(Peer):
     def _gaps(self, sample: Sample) -> Iterator[tuple[str, int, Any]]:
         inspector = Inspector(etdump_path=self._files[0], debug_buffer_path=self._files[1], etrecord=self._record)
         for measure, sign in (("MSE", 1), ("SNR", -1)):
-            yield measure, sign, inspector.calculate_numeric_gap(measure)
+            yield measure, sign, inspector.calculate_numeric_gap(_lenient(measure))
+
+
+def _lenient(measure: str) -> Any:
+    """For a delegate with several outputs, the Inspector pairs tensors of different shapes, and would raise."""
+
+    class Lenient(comparator_class_for_metric(measure)):
+        def element_compare(self, a: Any, b: Any) -> float:
+            return super().element_compare(a, b) if a.shape == b.shape else math.nan
+
+    return Lenient()
 
 
 class QnnDebugger(Peer):
@@ -124,7 +135,7 @@ class QnnDebugger(Peer):
 
 
 def _finite(value: float) -> float:
-    """Equal tensors have an infinite SNR, or none."""
+    """Equal tensors have an infinite SNR. What has no figure counts as equal."""
     return -300.0 if math.isnan(value) else min(max(value, -300.0), 1e30)
 
 
