@@ -43,19 +43,20 @@ def faults_of(replay: Replay, stage: Stage, recording: Recording) -> list[Fault]
     for outcome in replay.outcomes:
         if outcome.mismatch is not None:
             ids = origins(replay.graph, outcome.segment.nodes) or nearest_origin(replay.graph, outcome.segment.end)
-            summary = off_by(outcome.deviation)
+            summary = off_by(outcome.deviation, outcome.as_a_whole)
             faults.append(
                 Fault(stage, to_blame(recording, ids), summary, outcome.deviation, outcome.sample, outcome.mismatch)
             )
     return faults
 
 
-def off_by(deviation: Deviation) -> str:
+def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:
     error, tolerance = deviation.error, deviation.tolerance or 0
     if error is None:
         return "Gives NaN or infinity where the reference, on the same inputs, is finite."
     if deviation.unit == "relative":
-        return f"Off by up to {100 * error:.3g}% on its own inputs (rounding explains {100 * tolerance:.2g}%)."
+        amount = f"{100 * error:.3g}% in scale" if as_a_whole else f"up to {100 * error:.3g}%"
+        return f"Off by {amount} on its own inputs (rounding explains {100 * tolerance:.2g}%)."
     unit = " LSB" if deviation.unit == "LSB" else ""
     return f"Off by up to {error:g}{unit} on its own inputs (rounding explains {tolerance:g})."
 

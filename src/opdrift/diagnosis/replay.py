@@ -9,11 +9,12 @@ import torch
 
 from opdrift.diagnosis.case import Mismatch, Segment
 from opdrift.diagnosis.tolerance import Judge, Judgement
-from opdrift.graph.ir import DELEGATE, INPUT, Graph
+from opdrift.graph.ir import DELEGATE, INPUT, Graph, Node
 from opdrift.inputs.samples import Sample
 from opdrift.report import Deviation
 
 _MOST_MISREAD_IN_A_ROW = 4
+_CLOSER_DB = 6.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Outcome:
     sample: int
     mismatch: Mismatch | None
     """None when rounding explains the deviation."""
+    as_a_whole: bool = False
 
     @property
     def severity(self) -> tuple[bool, float, float]:
@@ -59,7 +61,7 @@ class Replay:
             mismatch = None
             if judgement.failed:
                 mismatch = Mismatch(judgement.expected, observed[name], run.inputs(segment), judgement.grid, segment)
-            outcome = Outcome(segment, judgement.deviation, index, mismatch)
+            outcome = Outcome(segment, judgement.deviation, index, mismatch, judgement.as_a_whole)
             self._outcomes[segment] = max(self._outcomes.get(segment, outcome), outcome, key=lambda o: o.severity)
 
 
@@ -69,20 +71,20 @@ class _Run:
     def __init__(self, judge: Judge, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
         self._judge, self._graph, self._observed = judge, judge.graph, observed
         self._given = {node.name: value for node, value in zip(judge.graph.inputs, sample, strict=True)}
-        self._judgements: dict[tuple[Segment, frozenset[str]], Judgement | None] = {}
+        self._judgements: dict[tuple[Segment, frozenset[str], str | None], Judgement | None] = {}
         self._believed: dict[Segment, frozenset[str]] = {}
 
-    def judged(self, end: str, seen: Collection[str]) -> tuple[Segment, Judgement | None]:
+    def judged(self, end: str, seen: Collection[str], holder: str | None = None) -> tuple[Segment, Judgement | None]:
+        """Of the segment that ends in this value, against the value's own tensor or that of the holder."""
         nodes = self._graph.ancestors([end], stop=seen.__contains__)
         inside = dict.fromkeys(node.name for node in nodes if node.target != INPUT)
         inputs = dict.fromkeys(name for node in nodes for name in node.reads if name not in inside)
         segment = Segment(end, tuple(inside), tuple(inputs) if inside else (end,))
         self._believed[segment] = believed = frozenset(n for n in segment.inputs if n in seen and n != end)
-        if (segment, believed) not in self._judgements:
-            opaque = any(node.target == DELEGATE for node in nodes)
-            judgement = None if opaque else self._judge.judge(segment, self.inputs(segment), self._observed[end])
-            self._judgements[segment, believed] = judgement
-        return segment, self._judgements[segment, believed]
+        if (key := (segment, believed, holder)) not in self._judgements:
+            opaque, actual = any(node.target == DELEGATE for node in nodes), self._observed[holder or end]
+            self._judgements[key] = None if opaque else self._judge.judge(segment, self.inputs(segment), actual)
+        return segment, self._judgements[key]
 
     def inputs(self, segment: Segment) -> dict[str, Any]:
         return {n: (self._observed if n in self._believed[segment] else self._given)[n] for n in segment.inputs}
@@ -99,10 +101,9 @@ class _Run:
         a pass changed what the tensor means.
         """
         doubted = {name}
-        if readers := self._readers(doubted, seen):
-            fused = any(reader.origin and reader.name not in seen for reader in self._graph.readers[name])
-            if not (fused or any(self.fails(reader, seen) for reader in readers)):
-                return set()
+        readers = self._readers(doubted, seen)
+        if readers and not any(self.fails(reader, seen) for reader in readers) and not self._fused(name, seen):
+            return set()
         for _ in range(_MOST_MISREAD_IN_A_ROW):
             readers = self._readers(doubted, seen)
             if not readers or any(self.judged(reader, seen - doubted)[1] is None for reader in readers):
@@ -116,6 +117,33 @@ class _Run:
                 break
             doubted |= wrong
         return set()
+
+    def _fused(self, name: str, seen: set[str]) -> bool:
+        """Whether the tensor can be the result of an unseen operator after it, such as a clamp.
+
+        The next segment may be within its tolerance with and without a wrong tensor. If it is clearly closer
+        with it, the error did travel on, and only a tensor that equals the unseen result is excused.
+        """
+        if not (unseen := self._unseen_after(name, seen)):
+            return False
+        others = seen - {name}
+        pairs = [(self.judged(end, seen)[1], self.judged(end, others)[1]) for end in self._readers({name}, seen)]
+        if not any(on and off and on.deviation.sqnr_db > off.deviation.sqnr_db + _CLOSER_DB for on, off in pairs):
+            return True
+        alike = (node for node in unseen if node.spec and node.spec.admits(tuple(self._observed[name].shape)))
+        judgements = (self.judged(node.name, others, holder=name)[1] for node in alike)
+        return any(judgement and not judgement.failed for judgement in judgements)
+
+    def _unseen_after(self, name: str, seen: Collection[str]) -> list[Node]:
+        """The operators that follow a value, up to the next tensor or quantization."""
+        found: dict[Node, None] = {}
+        pending = [name]
+        while pending:
+            for reader in self._graph.readers[pending.pop()]:
+                if reader.origin and reader.name not in seen and reader not in found:
+                    found[reader] = None
+                    pending.append(reader.name)
+        return list(found)
 
     def _readers(self, names: set[str], seen: Collection[str]) -> set[str]:
         """The ends of the segments that read these values."""

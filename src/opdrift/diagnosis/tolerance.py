@@ -1,5 +1,6 @@
 """Decides whether rounding explains a segment's error. docs/tolerances.md gives the reasoning."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from opdrift.backends.protocol import Arithmetic
-from opdrift.diagnosis import metrics
+from opdrift.diagnosis import gain, metrics
 from opdrift.diagnosis.case import Segment
 from opdrift.graph import operators
 from opdrift.graph.interpreter import Interpreter
@@ -30,6 +31,8 @@ _SLACK_FLOAT32 = 1024
 _SLACK_NARROW = 8
 _RANDOM_TRIALS = 4
 _EXACT = frozenset({"round", "floor", "ceil", "trunc"})
+# The input times a gate between 0 and 1. A gate such as 1 + erf(x) cancels, so its rounding scales with the input.
+_GATED = frozenset({"gelu", "silu", "mish", "hardswish"})
 
 Pattern = Callable[[torch.Tensor], torch.Tensor]
 """Gives each element a direction between -1 and 1."""
@@ -41,6 +44,8 @@ class Judgement:
     failed: bool
     expected: torch.Tensor
     grid: Grid | None
+    as_a_whole: bool = False
+    """Whether the deviation is the tensor's gain, and not its worst element."""
 
 
 class Judge:
@@ -76,12 +81,17 @@ class Judge:
         actual = torch.where(_undefined(expected, inputs), expected.to(actual.dtype), actual)
         error = metrics.difference(expected, actual)
         overridden = (self._tolerances.max_lsb if grid else self._tolerances.rtol) is not None
-        if (error > allowed).any() and not overridden:
+        narrowest = self.narrowest(segment)
+        proportional = unit == "relative" and narrowest.bits < 32 and not overridden and gain.applies(nodes, self.graph)
+        drift = functools.partial(gain.unexplained, expected, actual, self._slack(segment), narrowest.tiny)
+        if ((error > allowed).any() and not overridden) or (proportional and drift(allowed)):
             if metrics.difference(expected, self.expected(segment, inputs)).any():
                 return None
             allowed = allowed + self._envelope(segment, nodes, inputs, expected, self._roundoff(segment))
         beyond = error > allowed
         failed = bool(beyond.any())
+        if proportional and not failed and (deviation := drift(allowed)):
+            return Judgement(deviation, True, expected, grid, as_a_whole=True)
         error, allowed = (error / size).flatten(), (allowed / size).flatten()
         if grid:
             error, allowed = error.round(), (allowed - 0.5).round()
@@ -124,10 +134,13 @@ class Judge:
         """The relative error that the segment's narrowest float explains."""
         if self._tolerances.rtol is not None:
             return self._tolerances.rtol
-        narrowest = self.narrowest(segment)
         terms = max((operators.terms(node, self.graph) for node in self._calls(segment)), default=1)
-        slack = _SLACK_FLOAT32 if narrowest.bits >= 32 else _SLACK_NARROW
-        return narrowest.eps / 2 * (slack + 2 * math.sqrt(terms))
+        return self._slack(segment) + self.narrowest(segment).eps * math.sqrt(terms)
+
+    def _slack(self, segment: Segment) -> float:
+        """The part of that which does not grow with the length of a sum."""
+        narrowest = self.narrowest(segment)
+        return narrowest.eps / 2 * (_SLACK_FLOAT32 if narrowest.bits >= 32 else _SLACK_NARROW)
 
     def _envelope(
         self, segment: Segment, nodes: list[Node], inputs: Mapping[str, Any], expected: torch.Tensor, roundoff: float
@@ -180,6 +193,10 @@ class _Nudged(Interpreter):
         value = value.double()
         # The tiny term breaks ties between zeros.
         return value + self._pattern(value) * (value.abs().nan_to_num(0, 0, 0) * self._roundoff + 1e-300)
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        value = super().call(node, args, kwargs)
+        return value + self.nudge(args[0]) - args[0] if operators.stem(node.target) in _GATED else value
 
     def keep(self, node: Node, value: Any) -> Any:
         # Between two CPU operators, a lowering may drop the quantization and hand the float on.
