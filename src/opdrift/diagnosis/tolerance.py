@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +11,14 @@ import torch
 from opdrift.backends.protocol import Arithmetic
 from opdrift.diagnosis import gain, metrics
 from opdrift.diagnosis.case import Segment
+from opdrift.diagnosis.nudging import Nudged, off_grid, patterns
 from opdrift.graph import operators
 from opdrift.graph.interpreter import Interpreter
 from opdrift.graph.ir import CONSTANT, Graph, Node
 from opdrift.graph.quantization import (
     Grid,
-    before_conversions,
     grid_after,
-    grid_of,
     is_conversion,
-    is_dequantize,
-    is_quantize,
 )
 from opdrift.recipe import Tolerances
 from opdrift.report import Deviation
@@ -29,13 +26,7 @@ from opdrift.report import Deviation
 # Units of roundoff allowed: float32 kernels approximate functions to about 14 bits, narrower ones to a few units.
 _SLACK_FLOAT32 = 1024
 _SLACK_NARROW = 8
-_RANDOM_TRIALS = 4
 _EXACT = frozenset({"round", "floor", "ceil", "trunc"})
-# The input times a gate between 0 and 1. A gate such as 1 + erf(x) cancels, so its rounding scales with the input.
-_GATED = frozenset({"gelu", "silu", "mish", "hardswish"})
-
-Pattern = Callable[[torch.Tensor], torch.Tensor]
-"""Gives each element a direction between -1 and 1."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +68,7 @@ class Judge:
         unit, size = metrics.unit_of(expected, grid)
         allowed = self.allowance(segment, expected)
         # A result that is still float is judged as the reference's next operators would see it.
-        actual = grid.snap(actual) if grid and _off_grid(actual, grid) else actual
+        actual = grid.snap(actual) if grid and off_grid(actual, grid) else actual
         actual = torch.where(_undefined(expected, inputs), expected.to(actual.dtype), actual)
         error = metrics.difference(expected, actual)
         overridden = (self._tolerances.max_lsb if grid else self._tolerances.rtol) is not None
@@ -152,9 +143,9 @@ class Judge:
         computing = [node.target for node in nodes if not is_conversion(node.target)]
         fused = self._arithmetic.fuses_pointwise and bool(computing) and all(map(operators.is_pointwise, computing))
         grids = {name: grid_after(self.graph, name) for name in inputs if name != segment.end}
-        unrounded = {name: inputs[name] for name, grid in grids.items() if grid and _off_grid(inputs[name], grid)}
-        for pattern in [] if exact else _patterns():
-            nudged = _Nudged(self.graph, segment, pattern, roundoff, fused, unrounded)
+        unrounded = {name: inputs[name] for name, grid in grids.items() if grid and off_grid(inputs[name], grid)}
+        for pattern in [] if exact else patterns():
+            nudged = Nudged(self.graph, segment, pattern, roundoff, fused, unrounded)
             try:
                 result = self.expected(segment, {n: nudged.nudge(value) for n, value in inputs.items()}, nudged)
             except (RuntimeError, IndexError):
@@ -166,71 +157,6 @@ class Judge:
         # A few trials understate some elements, so each also gets the typical movement.
         typical = spread.nan_to_num(0, 0, 0).median()
         return spread + typical
-
-
-class _Nudged(Interpreter):
-    """Moves every float by the roundoff, and every integer that was quantized inside the segment by one."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        segment: Segment,
-        pattern: Pattern,
-        roundoff: float,
-        fused: bool,
-        unrounded: Mapping[str, Any],
-    ) -> None:
-        super().__init__(graph, torch.float64)
-        self._fused = fused
-        self._unrounded = unrounded
-        self._segment = segment
-        self._pattern = pattern
-        self._roundoff = roundoff
-
-    def nudge(self, value: Any) -> Any:
-        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
-            return value
-        value = value.double()
-        # The tiny term breaks ties between zeros.
-        return value + self._pattern(value) * (value.abs().nan_to_num(0, 0, 0) * self._roundoff + 1e-300)
-
-    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        value = super().call(node, args, kwargs)
-        return value + self.nudge(args[0]) - args[0] if operators.stem(node.target) in _GATED else value
-
-    def keep(self, node: Node, value: Any) -> Any:
-        # Between two CPU operators, a lowering may drop the quantization and hand the float on.
-        if is_dequantize(node.target) and (source := before_conversions(self.graph, node.name).name) in self._unrounded:
-            return self.nudge(self._unrounded[source])
-        if node.name == self._segment.end or operators.is_move(node.target):
-            return value
-        if is_quantize(node.target) and (grid := grid_of(node)) and self._rounds_anew(node):
-            return (value + self._pattern(value).round()).clamp(grid.low, grid.high).to(value.dtype)
-        # A backend may choose a dynamic scale in another way, say for each row, and so round every element anew.
-        if is_quantize(node.target) and grid_of(node) is None and node.name in self.graph.varying:
-            limits = torch.iinfo(value.dtype)
-            return (value + self._pattern(value).round()).clamp(limits.min, limits.max).to(value.dtype)
-        return self.nudge(value)
-
-    def _rounds_anew(self, node: Node) -> bool:
-        """False for the quantizer before the segment's result and, unless it is fused away, for an input's."""
-        source = self.graph.nodes[node.reads[0]]
-        if source.name in self._segment.inputs:
-            return self._fused
-        return not operators.is_move(source.target) and self.graph.nodes[self._segment.end].reads != (node.name,)
-
-
-def _off_grid(tensor: torch.Tensor, grid: Grid) -> bool:
-    return bool(((grid.snap(tensor) - tensor).abs() > grid.scale / 8).any())
-
-
-def _patterns() -> Iterator[Pattern]:
-    generator = torch.Generator().manual_seed(0)
-    for sign in (1.0, -1.0):
-        yield lambda tensor, sign=sign: torch.full(tensor.shape, sign)  # type: ignore[misc]
-        yield lambda tensor, sign=sign: torch.linspace(sign, -sign, tensor.numel()).reshape(tensor.shape)  # type: ignore[misc]
-    for _ in range(_RANDOM_TRIALS):
-        yield lambda tensor: torch.randint(2, tensor.shape, generator=generator) * 2.0 - 1
 
 
 def _undefined(expected: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
