@@ -1,14 +1,17 @@
-"""What a check costs beside lowering and running the model plainly, as a ratio taken in one run.
+"""What a check costs beside a plain lowering and run, and beside ExecuTorch's own debugger, as ratios of one run.
 
 python benchmarks/overhead.py tests/models/resnet18.py --target xnnpack tosa --precision fp32 int8
 """
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from opdrift import backends
 
@@ -16,14 +19,32 @@ PLAIN = Path(__file__).parent / "plain"
 
 
 def cost(command, environment):
-    """CPU seconds of the whole process tree, and the peak memory of its largest process in MB."""
+    """CPU seconds of the whole process tree, and the peak of its summed resident memory in MB."""
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
-        _, status, usage = os.wait4(process.pid, 0)
+        process = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
+        peak = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            peak = max(peak, resident(process))
+            time.sleep(0.05)
+        _, status, usage = ended
         if os.waitstatus_to_exitcode(status) not in (0, 1) or (command[2] != "opdrift" and status):
             log.seek(0)
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read().decode()[-2000:]}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    # The kernel knows the largest process's peak exactly, where sampling may miss it.
+    return usage.ru_utime + usage.ru_stime, max(peak / 1e6, usage.ru_maxrss * 1024 / 1e6)
+
+
+def resident(process):
+    """A child that is about to start another program shares all of its parent's memory, and counts as nothing."""
+    with suppress(psutil.Error):
+        children = [child for child in process.children(recursive=True) if child.cmdline() != child.parent().cmdline()]
+        return sum(each.memory_info().rss for each in (process, *children))
+    return 0
+
+
+def check(model, *flags, environment=None):
+    with tempfile.TemporaryDirectory() as out:
+        return cost([sys.executable, "-m", "opdrift", "check", model, *flags, "--out", out], environment or {})
 
 
 def main():
@@ -36,15 +57,15 @@ def main():
         # Idle OpenMP threads would count against the plain run, since opdrift's worker lets them sleep.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **backends.find(target).environment()}
         for precision in arguments.precision:
-            plain = cost([sys.executable, PLAIN / f"{target}.py", arguments.model, precision], environment)
-            with tempfile.TemporaryDirectory() as out:
-                flags = ["--target", target, "--precision", precision, "--out", out, "--no-cache"]
-                check = cost([sys.executable, "-m", "opdrift", "check", arguments.model, *flags], {})
-            print(
-                f"{target} {precision}: plain {plain[0]:.1f} s, {plain[1]:.0f} MB; check {check[0]:.1f} s, "
-                f"{check[1]:.0f} MB; time {check[0] / plain[0]:.2f}x, memory {check[1] / plain[1]:.2f}x",
-                flush=True,
-            )
+            own = check(arguments.model, "--target", target, "--precision", precision, "--no-cache")
+            print(f"{target} {precision}: check {own[0]:.1f} s, {own[1]:.0f} MB", flush=True)
+            for script in sorted(PLAIN.glob(f"{target}*.py")):
+                seconds, memory = cost([sys.executable, script, arguments.model, precision], environment)
+                print(
+                    f"  {script.name}: {seconds:.1f} s, {memory:.0f} MB; "
+                    f"the check takes {own[0] / seconds:.2f}x its time and {own[1] / memory:.2f}x its memory",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Models as users have them: other kinds of inputs and outputs, several methods, control flow, their own quantization."""
+"""Models as users have them: nested inputs and outputs, several methods, control flow, their own quantization."""
 
 import textwrap
 from dataclasses import dataclass

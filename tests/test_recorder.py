@@ -146,3 +146,13 @@ def test_xnnpack_s_private_constants_are_as_assumed():
     constants = import_module("executorch.backends.xnnpack.utils.xnnpack_constants")
     assert passes.ChannelsLastTaggedReshapePass.XNN_NHWC_NODE == internals._NHWC_TAG
     assert constants.XNN_VALUE_FLAG_EXTERNAL_OUTPUT == internals._EXTERNAL_OUTPUT
+
+
+def test_the_quick_parser_reads_executorch_s_table_of_operators_alike():
+    from executorch.exir.dialects.edge import _ops
+
+    from opdrift.hooks import hooked
+    from opdrift.worker import startup
+
+    with hooked(startup.LOAD_YAML, startup.load_quickly):
+        assert _ops._load_edge_dialect_info() == _ops._edge_dialect_info

@@ -34,7 +34,7 @@ def handed_over(
 ) -> Iterator[checking.Job]:
     """The job with the module and data in temporary files."""
     from opdrift.diagnosis.export_stage import check_export
-    from opdrift.inputs import decoding, extent, model
+    from opdrift.inputs import archive, decoding, extent, model
     from opdrift.inputs.samples import Samples
 
     name, reading = type(module).__name__, job.recipe.reading
@@ -46,7 +46,7 @@ def handed_over(
         sample_path, calibration_path = _saved(samples, folder / "samples"), _saved(calibration, folder / "calibration")
         try:
             program = eager.export()
-            (folder / "model.pt2").write_bytes(model.archived(program))
+            (folder / "model.pt2").write_bytes(archive.archived(program))
         except Exception as error:
             raise BadInput(f"{name}: torch.export fails ({one_line(error)}). Make the model exportable.") from error
         given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading)
@@ -79,7 +79,7 @@ def _quantized(
 
     from opdrift import lowering
     from opdrift.graph.quantization import precision_of
-    from opdrift.inputs import model
+    from opdrift.inputs import archive
     from opdrift.recording.recorder import Recorder
 
     assert job.history is not None
@@ -89,10 +89,10 @@ def _quantized(
             converted = lowering.quantized(program, quantizer, data, sequence=job.sequence or job.decode > 0)
         except Exception as error:
             raise BadInput(
-                f"{job.name}: the quantizer fails ({one_line(error)}). Check that prepare_pt2e and convert_pt2e take it."
+                f"{job.name}: the quantizer fails ({one_line(error)}). Try it with prepare_pt2e and convert_pt2e."
             ) from error
         known = recorder.programs.add(converted)
-    job.history.with_suffix(".pt2").write_bytes(model.archived(converted))
+    job.history.with_suffix(".pt2").write_bytes(archive.archived(converted))
     torch.save(known.history, job.history, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return replace(job, recipe=backends.at_precision(job.recipe, precision_of(known.graph)))
 

@@ -20,7 +20,7 @@ from opdrift.diagnosis import device_stage, metrics
 from opdrift.diagnosis.case import Fault, Mismatch
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.errors import BadInput
-from opdrift.inputs import model
+from opdrift.inputs import archive
 from opdrift.render.words import decibels
 from opdrift.report import MAX_SQNR, Finding, OutputQuality, Report, StageQuality
 from opdrift.worker.messages import Progress
@@ -147,7 +147,7 @@ class Judgement:
 
     @functools.cached_property
     def _program(self) -> Any:
-        return model.from_archive(self._trial.program)
+        return archive.from_archive(self._trial.program)
 
     def _rerun(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
         try:

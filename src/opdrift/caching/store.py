@@ -7,8 +7,8 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 
@@ -86,8 +86,8 @@ class Store:
                 path.unlink(missing_ok=True)
 
 
-def _name(key: str, file: BinaryIO) -> str:
+def _name(key: str, file: BufferedReader) -> str:
     signer = trust.signer()
     assert signer is not None
     signer.update(key.encode())
-    return f"{key}-{hashlib.file_digest(file, lambda: signer).hexdigest()[:32]}{_ENTRY}"  # type: ignore[arg-type, return-value]
+    return f"{key}-{hashlib.file_digest(file, lambda: signer).hexdigest()[:32]}{_ENTRY}"

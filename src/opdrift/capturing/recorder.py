@@ -25,7 +25,7 @@ from opdrift.capturing.original import Original
 from opdrift.diagnosis.strides import is_unlike
 from opdrift.errors import one_line
 from opdrift.hooks import hooked, if_there
-from opdrift.inputs import extent, model
+from opdrift.inputs import archive, extent
 from opdrift.inputs.samples import Signature
 from opdrift.recipe import Recipe
 from opdrift.recording import provenance, sites
@@ -98,8 +98,8 @@ class ScriptRecorder(Recorder):
             if known.root == known.number:
                 if wraps:
                     self._originals[known.root] = Original(module)
-                with suppress(*model.UNSAVABLE):  # the report says so
-                    folder.program(self._root, known.root).write_bytes(model.archived(program))
+                with suppress(*archive.UNSAVABLE):  # the report says so
+                    folder.program(self._root, known.root).write_bytes(archive.archived(program))
         for node in (n for m in program.graph_module.modules() if isinstance(m, fx.GraphModule) for n in m.graph.nodes):
             if node.meta.get("stack_trace") in self._usual_stacks:
                 node.meta["stack_trace"] = self._usual_stacks[node.meta["stack_trace"]]

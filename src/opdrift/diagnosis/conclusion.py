@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Each costs two more lowerings, so only the worst faults are narrowed.
 _MOST_NARROWED = 5
 _MOST_EXPLAINED = 20
+_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop", "higher_order.map_impl", "higher_order.scan")
 
 
 def concluded(report: Report, ladder: "Ladder", export: ExportResult, evidence: Evidence) -> Report:
@@ -35,6 +36,10 @@ def concluded(report: Report, ladder: "Ladder", export: ExportResult, evidence: 
     unchecked["backend"] = bool(not_run)
     notes = (*report.notes, *export.notes, *recording.notes, *ladder.watching.notes)
     notes += ladder.device.notes if ladder.device else ()
+    if case.ignored:
+        notes += ("Only the operators in the chosen modules were compared.",)
+    if any(row.op in _CONTROL_FLOW for row in operators):
+        notes += ("A branch or loop was compared as one operator, and only on the paths that the samples take.",)
     if not recording.partitions:
         notes += ("The backend took no operator of this model: all of it runs on the CPU.",)
     failed = [ladder.device.failure] if ladder.device and ladder.device.failure else []

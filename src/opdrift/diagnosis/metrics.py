@@ -9,6 +9,8 @@ import torch
 from opdrift.graph.quantization import Grid
 from opdrift.report import MAX_SQNR, Deviation, Unit
 
+_SAFE_ENERGIES = (1e-20, 1e30)
+
 
 def as_tensor(value: Any) -> torch.Tensor:
     """Outputs can also be plain numbers, or None."""
@@ -32,7 +34,9 @@ def sqnr(expected: Any, actual: Any) -> float:
         return -MAX_SQNR
     if expected.is_complex():
         expected, actual = torch.view_as_real(expected), torch.view_as_real(actual)
-    if expected.is_floating_point():
+    if quick := _float32_energies(expected, actual):
+        signal, noise = quick
+    elif expected.is_floating_point():
         signal = float(expected.double().nan_to_num(0, 0, 0).square().sum())
         noise = float(difference(expected, actual).square().sum())
     else:
@@ -42,6 +46,17 @@ def sqnr(expected: Any, actual: Any) -> float:
     if signal == 0 or math.isinf(noise):
         return -MAX_SQNR
     return max(-MAX_SQNR, min(MAX_SQNR, round(10 * math.log10(signal / noise), 2)))
+
+
+def _float32_energies(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, float] | None:
+    """Signal and noise without widening, which costs several times as much. None where float32 may not hold them."""
+    if expected.dtype != torch.float32 or actual.dtype != torch.float32:
+        return None
+    signal, noise = (float(torch.dot(flat, flat)) for flat in (expected.reshape(-1), (expected - actual).reshape(-1)))
+    if not _SAFE_ENERGIES[0] < signal < _SAFE_ENERGIES[1]:
+        return None
+    exact = noise == 0 and torch.equal(expected, actual)
+    return (signal, noise) if exact or _SAFE_ENERGIES[0] < noise < _SAFE_ENERGIES[1] else None
 
 
 def worst_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:

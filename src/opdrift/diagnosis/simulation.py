@@ -20,12 +20,12 @@ def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both") 
     scale, zero_point = group.scale.reshape(shape), group.zero_point.reshape(shape)
     steps = tensor / scale
     if effect != "clipping":
-        steps = steps.round()
+        steps.round_()
     if effect != "rounding":
         # What lies less than a step outside the range is lost to the coarse steps, not to the range's end.
         margin = effect == "clipping"
-        steps = steps.clamp(group.low - zero_point - int(margin), group.high - zero_point + int(margin))
-    return (steps * scale).to(tensor.dtype)
+        steps.clamp_(group.low - zero_point - int(margin), group.high - zero_point + int(margin))
+    return steps.mul_(scale).to(tensor.dtype)
 
 
 def refitted(group: ScaleGroup, tensors: Sequence[torch.Tensor]) -> ScaleGroup:

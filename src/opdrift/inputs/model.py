@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import io
 import sys
 import traceback
 import types
@@ -22,9 +21,6 @@ from opdrift.hooks import if_there
 from opdrift.lowering import state_keeper
 from opdrift.recording import sites
 from opdrift.recording.labelling import with_plain_weights
-
-UNSAVABLE = (RuntimeError, ValueError, TypeError, NotImplementedError)
-"""What `archived` raises for a program that torch cannot save."""
 
 
 @dataclass(frozen=True)
@@ -177,41 +173,6 @@ def _of_script(path: Path, names: Mapping[str, Any], method: str) -> Eager:
         keywords, dynamic = names.get("ModelKwargs"), names.get("ModelDynamicShapes")
         model = eager(str(path), module, names["ModelInputs"], keywords, dynamic)
     return replace(model, others=tuple(name for name in others if name != "forward"))
-
-
-def from_archive(path: Path) -> ExportedProgram:
-    try:
-        program = torch.export.load(io.BytesIO(path.read_bytes()))
-    except Exception as error:
-        raise BadInput(
-            f"{path}: torch.export.load cannot open it ({one_line(error)}). "
-            "Save it again with torch.export.save, or give a .py file that also registers any custom operators."
-        ) from None
-    if program.example_inputs is None:
-        raise BadInput(f"{path}: holds no example inputs. Save the result of torch.export.export as it is.")
-    return with_plain_weights(program)
-
-
-def archived(program: ExportedProgram) -> bytes:
-    """The program as a .pt2 that loads without the model's own classes."""
-    buffer, signature, example = io.BytesIO(), program.module_call_graph[0].signature, program.example_inputs
-    assert signature is not None
-    own = dict(vars(signature))
-    try:
-        if not _is_plain(signature.in_spec):
-            program._example_inputs = (tuple(pytree.tree_leaves(example)), {})
-            signature.in_spec, signature.forward_arg_names = pytree.tree_structure(program.example_inputs), None
-        if not _is_plain(signature.out_spec):
-            signature.out_spec = pytree.tree_structure((0,) * signature.out_spec.num_leaves)
-        torch.export.save(program, buffer)
-    finally:
-        vars(signature).update(own)
-        program._example_inputs = example
-    return buffer.getvalue()
-
-
-def _is_plain(spec: Any) -> bool:
-    return spec.type in (None, tuple, list, dict) and all(map(_is_plain, spec.children()))
 
 
 def _located(error: BaseException) -> str:

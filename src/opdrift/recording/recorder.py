@@ -14,11 +14,12 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
 from opdrift.errors import one_line
-from opdrift.graph.ir import DELEGATE, Graph, Ref
+from opdrift.graph.ir import Graph
 from opdrift.hooks import HookMoved, hooked
 from opdrift.recording import labelling, provenance, sites, snapshot
 from opdrift.recording.data import Emitted, History, Interior, Partition, Recording, Site
 from opdrift.recording.programs import Program, Programs
+from opdrift.recording.retyping import as_emitted
 
 Sighting = Callable[[bytes, Callable[[], Interior]], None]
 """Takes a partition's blob and a function that describes its interior. That function may fail."""
@@ -149,7 +150,7 @@ class Recorder:
             self._emitting = {}
         content = bytes(built.buffer)
         for method, recording in lowering.recordings.items():
-            lowering.recordings[method] = _as_emitted(replace(recording, pte=content, emitted=emitted[method]))
+            lowering.recordings[method] = as_emitted(replace(recording, pte=content, emitted=emitted[method]))
         lowering.emitted = True
         return built
 
@@ -215,30 +216,6 @@ class Recorder:
             interior=next((interior for interior in seen if interior.method in (None, method)), None),
             method=method,
         )
-
-
-def _as_emitted(recording: Recording) -> Recording:
-    """Qualcomm's lowering gives quantized inputs and outputs their integer types only as the .pte is written."""
-    graph = recording.lowered
-    changed = {
-        name: replace(node, spec=replace(node.spec, dtype=place.dtype))
-        for name, place in recording.emitted.items()
-        if (node := graph.nodes.get(name)) and node.spec and node.spec.dtype.is_floating_point
-        if place.dtype and not place.dtype.is_floating_point
-    }
-    if not changed:
-        return recording
-    partitions = list(recording.partitions)
-    for call in (node for node in graph.calls if node.target == DELEGATE):
-        partition = partitions[graph.constants[call.reads[0]]]
-        inputs, outputs = list(partition.inputs), list(partition.outputs)
-        for position, argument in enumerate(call.args[1:]):
-            if isinstance(argument, Ref) and argument.name in changed:
-                inputs[position] = changed[argument.name].spec
-        for reader in (reader for reader in graph.readers[call.name] if reader.name in changed):
-            outputs[reader.args[1]] = changed[reader.name].spec
-        partitions[partition.index] = replace(partition, inputs=tuple(inputs), outputs=tuple(outputs))
-    return replace(recording, lowered=replace(graph, nodes={**graph.nodes, **changed}), partitions=tuple(partitions))
 
 
 def _lowered_modules(module: fx.GraphModule) -> list[Any]:

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from opdrift.errors import BadInput, one_line
 from opdrift.worker.isolation import die_with_parent
 from opdrift.worker.messages import Request, Result, Step
+from opdrift.worker.startup import import_executorch
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -41,6 +42,7 @@ def _answer(request: Request, connection: Connection) -> Result:
         with request.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
+        import_executorch()
         function = pkgutil.resolve_name(request.function)
         return Result(function(request.job, lambda stage, doing: connection.send(Step(stage, doing))))
     except BadInput as error:

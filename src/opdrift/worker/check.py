@@ -22,7 +22,7 @@ from opdrift.diagnosis.export_stage import ExportResult, check_export
 from opdrift.errors import BadInput, one_line
 from opdrift.gathering.gatherer import Gatherer
 from opdrift.graph.quantization import precision_of
-from opdrift.inputs import decoding, extent, model
+from opdrift.inputs import archive, decoding, extent, model
 from opdrift.inputs.samples import Sample, Samples
 from opdrift.recording import provenance, sites, snapshot
 from opdrift.recording.data import Recording
@@ -94,7 +94,7 @@ def _lowered(job: Job, subject: Subject, progress: Progress) -> Recording:
     program, history = subject.program, None
     if job.history is not None:
         program, history = (
-            model.from_archive(job.history.with_suffix(".pt2")),
+            archive.from_archive(job.history.with_suffix(".pt2")),
             torch.load(job.history, weights_only=False),
         )
     sequence = job.sequence or job.decode > 0
@@ -141,9 +141,10 @@ def exported(job: Job, subject: Subject, evidence: Evidence, progress: Progress)
     else:
         export = check_export(subject.eager, subject.program, subject.samples)
     try:
-        if evidence.artifact(Path(PROGRAM).name, model.archived(subject.program)) == PROGRAM:
+        saved = job.model.read_bytes() if job.export_result else archive.archived(subject.program)
+        if evidence.artifact(Path(PROGRAM).name, saved) == PROGRAM:
             trust.mark(job.folder, [PROGRAM])
-    except model.UNSAVABLE as error:
+    except archive.UNSAVABLE as error:
         report = replace(report, notes=(*report.notes, f"The exported program was not saved: {one_line(error)}"))
     return report, export
 
@@ -167,7 +168,7 @@ def loaded(job: Job, progress: Progress, example: object = None) -> Iterator[Sub
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
     if job.model.suffix.lower() == ".pt2":
-        program = model.from_archive(job.model)
+        program = archive.from_archive(job.model)
         if halve and any(value.dtype == torch.float32 for value in program.state_dict.values()):
             raise BadInput(
                 f"{job.model}: holds float32 weights, and on {job.recipe.target} fp16 means `model.half()`. "

@@ -16,7 +16,7 @@ from opdrift.diagnosis import coverage
 from opdrift.errors import BadInput, one_line
 from opdrift.graph import operators
 from opdrift.graph.interpreter import Interpreter
-from opdrift.inputs import model, tensor_files
+from opdrift.inputs import archive, tensor_files
 from opdrift.inputs.samples import Sample
 from opdrift.recording.data import Recording
 from opdrift.worker import check
@@ -85,7 +85,7 @@ class Flow:
 
     def _save_exported(self, subject: Subject) -> None:
         try:
-            archive = model.archived(subject.program)
+            archive = archive.archived(subject.program)
         except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
             self.notes.append(f"The exported program was not saved: {one_line(error)}")
         else:

@@ -1,0 +1,116 @@
+"""How a check grows: its memory with the samples, and opdrift's own time with the operators.
+
+python benchmarks/scaling.py samples tests/models/resnet18.py --target xnnpack --precision int8
+python benchmarks/scaling.py operators --target xnnpack --precision fp32
+"""
+
+import argparse
+import gc
+import os
+import runpy
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from overhead import check
+
+from opdrift import backends, checking, hooks, staging
+
+CHAIN = """
+import torch
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return x + torch.tanh(super().forward(x)) * 0.1
+
+ModelUnderTest = torch.nn.Sequential(*(Block(16, 16) for _ in range({operators} // 4))).eval()
+ModelInputs = (torch.randn(4, 16),)
+"""
+spent = Counter()
+
+
+def by_samples(arguments, folder):
+    (example,) = runpy.run_path(arguments.model)["ModelInputs"]
+    random, peaks = np.random.default_rng(0), []
+    for count in (10, 100):
+        (data := folder / str(count)).mkdir()
+        for index in range(count):
+            np.save(data / f"{index}.npy", example.numpy() + random.normal(0, 0.1, example.shape).astype(np.float32))
+        flags = ("--target", arguments.target, "--precision", arguments.precision, "--inputs", data, "--no-cache")
+        seconds, peak = check(arguments.model, *flags)
+        peaks.append(peak)
+        print(f"{count} samples: {seconds:.1f} s, {peak:.0f} MB, {peak / peaks[0]:.3f}x", flush=True)
+
+
+def cpu_seconds():
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
+def counted(function, account):
+    def call(*args, **kwargs):
+        start = cpu_seconds()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            spent[account] += cpu_seconds() - start
+
+    return call
+
+
+def by_operators(arguments, folder):
+    """opdrift's share is all but export, quantizing and lowering, and what its hooks do inside those."""
+    hooked = hooks.hooked
+
+    def counting(path, wrapper):
+        def wrap(original, *args, **kwargs):
+            return wrapper(counted(original, "theirs"), *args, **kwargs)
+
+        return hooked(path, counted(wrap, "ours"))
+
+    hooks.hooked = counting
+    from opdrift import lowering
+    from opdrift.inputs.model import Eager
+    from opdrift.recording.recorder import Recorder
+    from opdrift.worker import check as worker
+
+    lowering.lower, Eager.export = counted(lowering.lower, "theirs"), counted(Eager.export, "theirs")
+    Recorder.adopt = counted(Recorder.adopt, "ours")
+    gc.set_threshold(100_000, 50, 100)  # as in the worker
+
+    def measured(operators):
+        (model := folder / f"chain{operators}.py").write_text(CHAIN.format(operators=operators))
+        spent.clear()
+        start, recipe = cpu_seconds(), backends.recipe_for(arguments.target, arguments.precision)
+        with staging.staged(folder / "out") as bundle:
+            job = checking.Job(model, recipe, folder=bundle, cache=False)
+            report = staging.seal(bundle, worker.run(job, lambda stage, doing: None))
+        assert report.coverage.compared == operators
+        whole = cpu_seconds() - start
+        return whole, whole - spent["theirs"] + spent["ours"]
+
+    measured(8)  # the imports count for neither size
+    first = None
+    for operators in (200, 2000):
+        whole, own = measured(operators)
+        first = first or own
+        print(
+            f"{operators} operators: {whole:.1f} s, of which opdrift's own {own:.1f} s, {own / first:.1f}x", flush=True
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=("samples", "operators"))
+    parser.add_argument("model", nargs="?", help="for samples: a model file with one input")
+    parser.add_argument("--target", required=True)
+    parser.add_argument("--precision", default="int8")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        (by_samples if arguments.what == "samples" else by_operators)(arguments, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

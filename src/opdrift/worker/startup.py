@@ -1,0 +1,30 @@
+"""Imports ExecuTorch in less time than a plain import takes."""
+
+import functools
+import gc
+import importlib
+from typing import Any
+
+import yaml
+
+from opdrift.hooks import hooked, if_there
+
+LOAD_YAML = "ruamel.yaml:YAML.load"
+
+
+@functools.cache
+def import_executorch() -> None:
+    """Its table of edge operators takes a third of the import in a pure-Python parser, and no time in PyYAML's."""
+    gc.disable()
+    try:
+        with if_there(hooked(LOAD_YAML, load_quickly)):
+            importlib.import_module("executorch.exir")
+    finally:
+        gc.freeze()  # no later collection needs to walk the modules' objects
+        gc.enable()
+
+
+def load_quickly(original: Any, parser: Any, stream: Any) -> Any:
+    if parser.typ != ["safe"] or not hasattr(yaml, "CSafeLoader"):
+        return original(parser, stream)
+    return yaml.load(stream, yaml.CSafeLoader)
