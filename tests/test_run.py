@@ -245,3 +245,15 @@ def test_every_hooked_name_is_in_this_release(module):
     assert paths
     for path in paths:
         assert callable(getattr(*locate(path))), path
+
+
+def test_cortex_m_kernels_run_in_python_and_the_runtime_is_not_checked(tmp_path):
+    from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import ReplaceQuantNodesPass
+    from executorch.exir import EdgeCompileConfig
+
+    with opdrift.capture(tmp_path) as reports:
+        program = torch.export.export(converted(exported(), xnnpack_quantizer()), (IMAGE,))
+        edge = to_edge(program, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+        edge.transform([ReplaceQuantNodesPass()]).to_executorch()
+    assert (reports[0].verdict, reports[0].not_checked, reports[0].coverage.compared) == ("clean", ("runtime",), 3)
+    assert any("no kernel for cortex_m::" in note for note in reports[0].notes)

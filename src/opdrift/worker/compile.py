@@ -85,8 +85,8 @@ class Flow:
 
     def _save_exported(self, subject: Subject) -> None:
         try:
-            archive = archive.archived(subject.program)
-        except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
+            saved = archive.archived(subject.program)
+        except archive.UNSAVABLE as error:
             self.notes.append(f"The exported program was not saved: {one_line(error)}")
         else:
             self.stage(compiling.INTERMEDIATES, {f"{self.job.name}_exported_program.pt2": archive})
