@@ -43,6 +43,12 @@ def test_whatever_a_lowering_depends_on_makes_it_anew(cache):
     assert [cached(**change) for change in changes] == [False] * 5 + [True]
 
 
+def test_an_axis_without_a_bound_is_planned_for_its_own_example(cache):
+    model, shapes = torch.nn.Linear(8, 8).eval(), ({0: torch.export.Dim.AUTO},)
+    reports = [opdrift.check(model, torch.ones(rows, 8), target="xnnpack", dynamic_shapes=shapes) for rows in (4, 32)]
+    assert [(report.cached, report.notes) for report in reports] == [(False, ())] * 2
+
+
 def test_a_line_that_moved_is_named_where_it_now_is(cache, model_file, check):
     check(model_file(RESIZE), "xnnpack", "fp32")
     moved = model_file("\n    pass" + RESIZE)

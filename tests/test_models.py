@@ -74,6 +74,15 @@ def test_a_model_that_was_exported_channels_last(factor, findings):
     assert (found(report), report.samples) == (findings, 2)
 
 
+def test_samples_for_one_dictionary_argument():
+    class Batched(torch.nn.Module):
+        def forward(self, batch):
+            return batch["image"] - batch["mask"]
+
+    batch = {"image": IMAGE, "mask": -IMAGE}
+    assert opdrift.check(Batched(), (batch,), target="xnnpack", samples=[batch, batch]).samples == 2
+
+
 def test_each_sample_runs_at_its_own_size(model_file, check, tmp_path):
     model = model_file("return self.mix(torch.relu(self.stem(x)))")
     extend(model, 'ModelDynamicShapes = {"x": {2: torch.export.Dim("height", min=3, max=20)}}')
@@ -85,7 +94,8 @@ def test_each_sample_runs_at_its_own_size(model_file, check, tmp_path):
 
 def test_a_fault_in_a_second_method_names_that_method(model_file, check, cli):
     model = model_file("return self.stem(x)")
-    code = f"def shrink(self, x):{RESIZE}\nModel.shrink = shrink\nModelMethods = {{'shrink': ModelInputs}}\n"
+    body = RESIZE.replace("self.stem", "self")
+    code = f"def shrink(self, x):{body}\nModel.shrink = shrink\nModelMethods = {{'shrink': ModelInputs}}\n"
     report = check(extend(model, code), "xnnpack", "fp32")
     assert blamed(report) == [("backend", marked(model), "argument-ignored")]
     assert report.findings[0].nodes[0].method == "shrink"

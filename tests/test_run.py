@@ -257,3 +257,94 @@ def test_cortex_m_kernels_run_in_python_and_the_runtime_is_not_checked(tmp_path)
         edge.transform([ReplaceQuantNodesPass()]).to_executorch()
     assert (reports[0].verdict, reports[0].not_checked, reports[0].coverage.compared) == ("clean", ("runtime",), 3)
     assert any("no kernel for cortex_m::" in note for note in reports[0].notes)
+
+
+def test_what_partitions_and_a_smoke_run_are_given_is_no_sample_of_the_data(tmp_path):
+    from executorch.runtime import Runtime
+
+    class Split(torch.nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).cumsum(-1))
+
+    torch.manual_seed(0)
+    model, data, example = (
+        Split(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).eval(),
+        torch.rand(4, 8),
+        torch.randn(4, 8) * 9,
+    )
+    with opdrift.capture(tmp_path) as reports:
+        module = converted(torch.export.export(model, (example,)), xnnpack_quantizer(), [data])
+        edge = to_edge_transform_and_lower(torch.export.export(module, (example,)), partitioner=[XnnpackPartitioner()])
+        edge.exported_program().module()(data)
+        loaded = Runtime.get().load_program(edge.to_executorch().buffer)
+        loaded.load_method("forward").execute([example])
+    assert (reports[0].findings, reports[0].samples) == ((), 2)
+
+
+def test_weights_that_change_after_lowering_refuse_that_lowering_alone(tmp_path):
+    with (
+        pytest.raises(opdrift.BadInput, match=r"lowering 2 .* changed the weights"),
+        opdrift.capture(tmp_path) as reports,
+    ):
+        lowered(exported())
+        to_edge(torch.export.export(model := Resizing(2.0).eval(), (IMAGE,))).to_backend(XnnpackPartitioner())
+        model.stem.weight.data.mul_(2)
+    assert [report.verdict for report in reports] == ["clean"]
+
+    with opdrift.capture(tmp_path):
+        lowered(exported())
+    assert (tmp_path / "report.json").exists() and not (tmp_path / "lowering-1").exists()
+
+
+def test_a_model_made_of_lowered_modules_is_refused_and_the_old_bundle_stays(tmp_path):
+    from executorch.exir.backend.backend_api import to_backend
+
+    class Composed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            part = to_edge(torch.export.export(torch.nn.Sigmoid(), (IMAGE,))).exported_program()
+            self.part = to_backend("XnnpackBackend", part, [])
+
+        def forward(self, x):
+            return self.part(x)[0] * 2
+
+    with opdrift.capture(tmp_path):
+        lowered(exported())
+    with pytest.raises(opdrift.BadInput, match="lowered before"), opdrift.capture(tmp_path):
+        to_edge(torch.export.export(Composed(), (IMAGE,))).to_executorch()
+    assert opdrift.load(tmp_path).coverage.compared == 3
+
+
+def test_a_model_that_exports_otherwise_than_it_runs_is_found_and_left_untouched(tmp_path):
+    class TwoFaced(torch.nn.Module):
+        def forward(self, x):
+            calls.append(1)
+            return x.sin() if torch.compiler.is_exporting() else x.cos()
+
+    calls = []
+    with opdrift.capture(tmp_path) as reports:
+        lowered(torch.export.export(TwoFaced(), (IMAGE,)))
+        before = len(calls)
+    assert (found(reports[0]), len(calls)) == ([("export", "aten.sin.default")], before)
+
+
+def test_weights_in_a_ptd_file_leave_only_the_runtime_unchecked(tmp_path):
+    from executorch.exir import ExecutorchBackendConfig
+
+    with opdrift.capture(tmp_path) as reports:
+        to_edge(exported()).to_executorch(ExecutorchBackendConfig(external_constants=True))
+    assert (reports[0].verdict, reports[0].not_checked) == ("clean", ("runtime",))
+
+
+def test_torchao_s_dynamic_quantization_in_a_script(tmp_path):
+    from test_models import ROWS, perceptron
+    from torchao import quantization as ao
+
+    config = ao.Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=ao.PerGroup(32))
+    ao.quantize_(model := perceptron(), config)
+    with opdrift.capture(tmp_path) as reports:
+        lowered(torch.export.export(model, (ROWS,)))
+    assert [(row.op, row.compared) for row in reports[0].operators] == [
+        (f"aten.{op}.default", True) for op in ("linear", "relu", "linear")
+    ]
+    assert reports[0].findings == ()

@@ -82,7 +82,7 @@ def check(
 def capture(
     out: str | os.PathLike[str] = "opdrift-out/capture",
     *,
-    max_samples: int = folder.DEFAULT_MAX_SAMPLES,
+    max_samples: int | None = None,
     sequence: bool = False,
     modules: Iterable[str] = (),
     min_sqnr: float = Tolerances.min_sqnr,
@@ -108,15 +108,17 @@ def capture(
     diagnosing.require_room(Path(out))
     reports: list[Report] = []
     with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
-        with ScriptRecorder(Path(root), max_samples) as recorder:
+        with ScriptRecorder(Path(root), folder.most_samples(max_samples, sequence)) as recorder:
             yield reports
         recorder.finish(sequence)
         del recorder
         if not (lowerings := folder.lowerings(Path(root))):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
-        for captured, place in diagnosing.places(Path(out), lowerings):
-            diagnosing.diagnose(job, captured, place, Task())
-            reports.append(bundle.load(place))
+        outcomes = diagnosing.diagnose(job, lowerings, Path(out), Task())
+    reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
+    for _, result in outcomes:
+        if isinstance(result, BadInput):
+            raise result
 
 
 def _names(modules: Iterable[str]) -> tuple[str, ...]:

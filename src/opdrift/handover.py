@@ -43,7 +43,8 @@ def handed_over(
         eager = eager.halved()
     with tempfile.TemporaryDirectory(prefix="opdrift-") as temporary:
         folder = Path(temporary)
-        sample_path, calibration_path = _saved(samples, folder / "samples"), _saved(calibration, folder / "calibration")
+        sample_path = _saved(samples, folder / "samples", by_name=not eager.args)
+        calibration_path = _saved(calibration, folder / "calibration", by_name=not eager.args)
         try:
             program = eager.export()
             (folder / "model.pt2").write_bytes(archive.archived(program))
@@ -101,7 +102,7 @@ def _is_path(data: object) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _saved(data: Data | None, folder: Path) -> Path | None:
+def _saved(data: Data | None, folder: Path, by_name: bool) -> Path | None:
     import numpy as np
     import torch
     from torch.utils import _pytree as pytree
@@ -112,7 +113,11 @@ def _saved(data: Data | None, folder: Path) -> Path | None:
         return checking.require_data(Path(data))
     folder.mkdir()
     for index, sample in enumerate([data] if isinstance(data, torch.Tensor | np.ndarray) else data):
-        if isinstance(sample, Mapping) and all(isinstance(v, torch.Tensor | np.ndarray) for v in sample.values()):
+        if (
+            by_name
+            and isinstance(sample, Mapping)
+            and all(isinstance(v, torch.Tensor | np.ndarray) for v in sample.values())
+        ):
             torch.save(
                 {name: torch.as_tensor(v).detach().clone() for name, v in sample.items()}, folder / f"{index}.pt"
             )

@@ -32,6 +32,9 @@ class Mixed(Backend):
         notes = [self._note(partition, recording) for partition in used.values()]
         if recording.pte is None:
             notes.append("The script wrote no .pte of this lowering.")
+        elif self.runs_pte and _has_external_data(recording):
+            self.runs_pte = False
+            notes.append("The .pte was not run, since its weights are in a .ptd file.")
         elif self.runs_pte and (missing := pte.missing_kernels(recording.pte, recording.method)):
             self.runs_pte = False
             notes.append(
@@ -97,3 +100,11 @@ class Mixed(Backend):
 
     def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
         return backend_for(self.recipe).watch(sighting)
+
+
+def _has_external_data(recording: Recording) -> bool:
+    assert recording.pte is not None
+    in_delegates = any(
+        partition.named_data and partition.named_data.external_data for partition in recording.partitions
+    )
+    return in_delegates or pte.has_external_tensors(recording.pte, recording.method)

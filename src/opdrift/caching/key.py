@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import itertools
 import os
 import sys
 import types
@@ -45,7 +46,7 @@ def of(
     )
     files = [*sources, *(Path(value) for value in recipe.options.values() if Path(value).is_file())]
     code = [_installed(name) for name in (*_EDITED, *target.modules, target.backend.partition(".")[0])]
-    for part in (settings, code, *(file.read_bytes() for file in files), *_described(program), *calibration):
+    for part in itertools.chain([settings, code], map(Path.read_bytes, files), _described(program), calibration):
         for leaf in part if type(part) is tuple else [part]:
             if isinstance(leaf, torch.Tensor):
                 digest.update(repr((leaf.dtype, leaf.shape, leaf.stride())).encode())
@@ -57,6 +58,10 @@ def of(
 
 def _described(program: ExportedProgram) -> Iterator[Any]:
     yield str(program.graph_signature), str(program.range_constraints), str(program.call_spec)
+    # An axis without a bound is planned at the example's size.
+    yield [
+        (v.shape, v.stride()) if isinstance(v, torch.Tensor) else v for v in pytree.tree_leaves(program.example_inputs)
+    ]
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
             traced = pytree.tree_leaves(node.meta.get("val"))

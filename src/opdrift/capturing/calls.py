@@ -12,18 +12,22 @@ from opdrift.graph.ir import TensorSpec
 from opdrift.inputs.samples import Sample
 from opdrift.recording.data import Recording
 
+_LEFT_OUT = "left-out.txt"
+
 
 class Keeper:
     """Keeps the first calls, and the first in each other layout."""
 
     def __init__(self, folder: Path, most: int) -> None:
         self._folder, self._most = folder, most
-        self._kept = 0
+        self._kept = self._left_out = 0
         self._layouts: set[object] = set()
 
     def add(self, leaves: Sequence[Any]) -> None:
         layout = tuple(value.dim_order() for value in leaves if isinstance(value, torch.Tensor))
         if self._kept >= self._most and layout in self._layouts:
+            self._left_out += 1
+            (self._folder / _LEFT_OUT).write_text(str(self._left_out))
             return
         self._layouts.add(layout)
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -39,18 +43,23 @@ def _detached(value: Any) -> Any:
 class ScriptSamples:
     """What one method was calibrated and run on, and then its example. Each pass reads them anew."""
 
-    def __init__(self, recording: Recording, example: Sample, folders: Sequence[Path], sequence: bool) -> None:
+    def __init__(self, recording: Recording, example: Sample, calls: Path, runs: Path, sequence: bool) -> None:
         self._recording, self._example = recording, example
         self._files: list[Path] = []
-        self.passed_over = 0
-        digests = set()
+        # Calibration and the runtime each have buffers of their own, so their calls are not one sequence.
+        folders = [runs if runs.exists() else calls] if sequence else [calls, runs]
+        self.left_out = sum(int((f / _LEFT_OUT).read_text()) for f in folders if (f / _LEFT_OUT).exists())
+        self.unfit = 0
+        own, digests = _digest(example), set()
         for file in (file for folder in folders for file in sorted(folder.glob("*.pt"))):
-            if (sample := self._read(file)) is None:
-                self.passed_over += 1
-            elif (digest := _digest(sample)) not in digests or sequence:
-                digests.add(digest)
+            if (sample := self._read(file)) is None or (sequence and self.unfit):
+                self.unfit += 1
+            # A run on the example says no more about the data than exporting with it does.
+            elif sequence or (_digest(sample) not in digests and (_digest(sample) != own or file.parent == calls)):
+                digests.add(_digest(sample))
                 self._files.append(file)
-        self._with_example = not (digests and sequence) and _digest(example) not in digests
+        self.calibrated = any(file.parent == calls for file in self._files)
+        self._with_example = not (digests and sequence) and own not in digests
         self.stand_ins = frozenset([len(self._files)] if self._files and self._with_example else [])
 
     def __iter__(self) -> Iterator[Sample]:

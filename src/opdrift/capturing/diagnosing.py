@@ -1,44 +1,61 @@
 """Makes a bundle of each lowering that was captured. Nothing here imports torch."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from opdrift import backends, bundle, checking, listing, staging
 from opdrift.capturing.folder import Captured
+from opdrift.errors import BadInput
 from opdrift.report import Report
 from opdrift.task import Task
 from opdrift.worker import client
 from opdrift.worker.messages import Progress, quietly
 
+Outcome = tuple[Path, Report | BadInput]
+
+
+def _listed(out: Path) -> Iterable[str]:
+    if (out / bundle.REPORT).exists():
+        return bundle.load(out).files
+    return [f"{each.name}/{name}" for each in out.glob("lowering-*") for name in bundle.load(each).files]
+
+
+_BUNDLES = staging.Kind("a bundle", _listed)
+
 
 def require_room(out: Path) -> None:
-    """Refuse before the script runs: `out` may become one bundle, or the parent of several."""
-    if not _holds_bundles(out):
-        staging.refuse_unless_replaceable(out)
+    staging.refuse_unless_replaceable(out, _BUNDLES)
 
 
-def places(out: Path, lowerings: list[Captured]) -> Iterator[tuple[Captured, Path]]:
-    """A single lowering's bundle is `out` itself, unless that holds those of an earlier run with several."""
-    if len(lowerings) == 1 and not _holds_bundles(out):
-        yield lowerings[0], out
-        return
-    if (out / bundle.REPORT).exists():
-        with staging.staged(out):
-            pass  # the earlier run's single bundle gives way
-    for number, captured in enumerate(lowerings, 1):
-        yield captured, out / f"lowering-{number}"
+def diagnose(
+    job: checking.Job, lowerings: list[Captured], out: Path, task: Task, progress: Progress = quietly
+) -> list[Outcome]:
+    """`out` becomes the one lowering's bundle, or the parent of several. With none to write, it stays as it is."""
+    outcomes: list[Outcome] = []
+    with suppress(_NoBundle), staging.staged(out, _BUNDLES) as parent:
+        for captured in lowerings:
+            name = captured.folder.name if lowerings[1:] else ""
+            (folder := parent / name).mkdir(exist_ok=True)
+            try:
+                if captured.refusal is not None:
+                    raise BadInput(f"{job.name}: lowering {captured.number} cannot be diagnosed: {captured.refusal}")
+                recipe = replace(captured.manifest().recipe, reading=job.recipe.reading)
+                report = _examine(replace(job, recipe=recipe, folder=folder), captured, progress)
+                report = task.measured(replace(report, listing=listing.around(report)), folder)
+                outcomes.append((out / name, staging.seal(folder, report)))
+            except BadInput as refusal:
+                shutil.rmtree(folder)
+                outcomes.append((out / name, refusal))
+        if not any(isinstance(result, Report) for _, result in outcomes):
+            raise _NoBundle
+    return outcomes
 
 
-def _holds_bundles(out: Path) -> bool:
-    return (out / "lowering-1" / bundle.REPORT).exists()
-
-
-def diagnose(job: checking.Job, captured: Captured, out: Path, task: Task, progress: Progress = quietly) -> Report:
-    recipe = replace(captured.manifest().recipe, reading=job.recipe.reading)
-    with staging.staged(out) as folder:
-        report = _examine(replace(job, recipe=recipe, folder=folder), captured, progress)
-        return staging.seal(folder, task.measured(replace(report, listing=listing.around(report)), folder))
+class _NoBundle(Exception):
+    pass
 
 
 def _examine(job: checking.Job, captured: Captured, progress: Progress) -> Report:

@@ -8,6 +8,7 @@ import msgspec
 from opdrift.recipe import Recipe
 
 DEFAULT_MAX_SAMPLES = 8
+DEFAULT_MAX_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,16 @@ class Captured:
     def export_result(self, position: int) -> Path:
         return self.folder / f"export-{position}.pickle"
 
+    @property
+    def refusal(self) -> str | None:
+        """Why it cannot be diagnosed, as the end of a sentence."""
+        if (self.folder / "refusal.txt").exists():
+            return (self.folder / "refusal.txt").read_text(encoding="utf-8")
+        return None if (self.folder / "manifest.json").exists() else "the script ended while it was being recorded."
+
+    def refuse(self, reason: str) -> None:
+        (self.folder / "refusal.txt").write_text(reason, encoding="utf-8")
+
     def manifest(self) -> Manifest:
         return msgspec.json.decode((self.folder / "manifest.json").read_bytes(), type=Manifest)
 
@@ -54,9 +65,12 @@ class Captured:
         (self.folder / "manifest.json").write_bytes(msgspec.json.encode(manifest))
 
 
+def most_samples(given: int | None, sequence: bool) -> int:
+    return given or (DEFAULT_MAX_STEPS if sequence else DEFAULT_MAX_SAMPLES)
+
+
 def lowerings(root: Path) -> list[Captured]:
-    """Those that were written whole, in order."""
-    numbers = (int(file.parent.name.rpartition("-")[2]) for file in root.glob("lowering-*/manifest.json"))
+    numbers = (int(place.name.rpartition("-")[2]) for place in root.glob("lowering-*"))
     return [Captured(root, number) for number in sorted(numbers)]
 
 

@@ -4,6 +4,7 @@ import runpy
 import sys
 import traceback
 import types
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from opdrift.capturing.recorder import ScriptRecorder
@@ -26,8 +27,21 @@ def main(root: str, most_samples: str, sequence: str, *command: str) -> int:
         return 1
     finally:
         if not isinstance(sys.exception(), KeyboardInterrupt):
+            _warn_if_shadowed()
             recorder.finish(bool(int(sequence)))
     return 0
+
+
+def _warn_if_shadowed() -> None:
+    loaded = sys.modules["executorch.exir"].__file__
+    package = PathFinder.find_spec("executorch")
+    wanted = package and PathFinder.find_spec("executorch.exir", list(package.submodule_search_locations or ()))
+    if wanted and wanted.origin != loaded:
+        print(
+            f"opdrift: the script asks for the ExecuTorch of {wanted.origin}, but got that of {loaded}, "
+            "which is loaded first. Put the other on PYTHONPATH.",
+            file=sys.stderr,
+        )
 
 
 def _run(first: str, *rest: str) -> None:

@@ -1,17 +1,23 @@
 """The user's eager module. It is called only after their code has ended, since a call could change what that does."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
+from opdrift.diagnosis import metrics
 from opdrift.diagnosis.export_stage import ExportResult, check_graph
 from opdrift.errors import BadInput
+from opdrift.graph.interpreter import Interpreter
+from opdrift.graph.ir import Graph
 from opdrift.inputs.model import Eager
 from opdrift.inputs.samples import Sample, Signature
 from opdrift.lowering import arguments
+from opdrift.recording import snapshot
 from opdrift.recording.programs import Program
 
+_ALIKE_DB = 100.0
 _CHANGED = "The script changed the model after exporting it, so the two were not compared."
 
 
@@ -25,18 +31,22 @@ class Original:
                 eager, program.graph, program.history.sites, lambda s: arguments(program.source, s), given
             )
 
-        eager = Eager(type(self._module).__name__, self._module, ())
-        try:
-            # Export traced this very input, so a difference on it comes from a change that left no other sign.
-            if (
-                _fingerprint(self._module) == self._then
-                and not result(eager, [Signature.of(program.source).example]).faults
-            ):
-                return result(eager, samples)
-        except BadInput:
-            pass
+        example = Signature.of(program.source).example
+        eager = Eager(type(self._module).__name__, self._module, *arguments(program.source, example))
+        with suppress(BadInput):
+            if _fingerprint(self._module) == self._then:
+                found = result(eager, samples)
+                if not found.faults or found.in_training or _exports_alike(eager, program.graph, example):
+                    return found
         bare = result(None, ())
         return bare if bare.in_training else replace(bare, notes=(_CHANGED,))
+
+
+def _exports_alike(eager: Eager, graph: Graph, example: Sample) -> bool:
+    """A change can leave no sign on the module, as one of its configuration. Exporting it again shows that."""
+    runs = Interpreter(graph), Interpreter(snapshot.of_program(eager.export()))
+    then, now = (run.outputs(run.run(example, wanted=())) for run in runs)
+    return metrics.worst_sqnr(then, now) >= _ALIKE_DB
 
 
 def _fingerprint(module: torch.nn.Module) -> list[object]:

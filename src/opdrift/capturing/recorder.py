@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -19,17 +18,20 @@ from torch.utils import _pytree as pytree
 
 from opdrift import backends
 from opdrift.backends.protocol import backend_for
-from opdrift.capturing import describing, folder, runs
-from opdrift.capturing.calls import Keeper, ScriptSamples
+from opdrift.capturing import folder, runs
+from opdrift.capturing.calls import Keeper
 from opdrift.capturing.original import Original
+from opdrift.capturing.outbox import Outbox
 from opdrift.diagnosis.strides import is_unlike
 from opdrift.errors import one_line
+from opdrift.graph.operators import name_of
 from opdrift.hooks import hooked, if_there
-from opdrift.inputs import archive, extent
-from opdrift.inputs.samples import Signature
+from opdrift.inputs import archive
 from opdrift.recipe import Recipe
 from opdrift.recording import provenance, sites
+from opdrift.recording.programs import Program
 from opdrift.recording.recorder import Lowering, Recorder, Watcher, inside_lowering
+from opdrift.recording.snapshot import DELEGATE_CALL
 
 GRAPH_CALL = "torch.fx.graph_module:_WrappedCall.__call__"
 AS_MODULE = "torch.export:ExportedProgram.module"
@@ -38,6 +40,11 @@ SAVE_NODE = "torch._export.serde.serialize:GraphModuleSerializer.serialize_metad
 RECORD_NODE = "executorch.exir.serde.export_serialize:GraphModuleSerializer.serialize_metadata"
 
 _TO_EDGE = ("to_edge", "_gen_edge_manager_for_partitioners")
+_COMPOSED = "opdrift_composed"
+_UNSEEN = (
+    "it was not followed from its export. If it holds modules that were lowered before, "
+    "lower the whole model with `to_edge_transform_and_lower` instead."
+)
 
 
 class ScriptRecorder(Recorder):
@@ -45,9 +52,10 @@ class ScriptRecorder(Recorder):
         super().__init__()
         self._root, self._most, self._process = root, most_samples, os.getpid()
         self._usual_stacks: dict[str, str] = {}
-        self._originals: dict[str, Original] = {}
+        self._outbox = Outbox(root, self.programs)
+        self._lasting_notes = 0
+        self._in_graph = False
         self._keepers: dict[Path, Keeper] = {}
-        self._written: dict[Lowering, folder.Captured] = {}
         self._busy = False
 
     def __enter__(self) -> Self:
@@ -57,20 +65,20 @@ class ScriptRecorder(Recorder):
         optional: dict[str, Any] = {AS_MODULE: self._on_module, DECOMPOSE: self._on_decompose}
         for path, wrapper in (optional | {SAVE_NODE: _untagged, RECORD_NODE: _untagged}).items():
             self._hooks.enter_context(if_there(hooked(path, wrapper)))
+        self._lasting_notes = len(self._notes)
         return self
 
     def finish(self, sequence: bool) -> None:
-        """Once the hooks are gone: write the lowerings that got no .pte, and compare each model with its graph."""
-        for lowering in self.lowerings:
-            with self._quietly("Handing the lowering over"):
-                captured = self._written.get(lowering) or self._write(lowering)
-                for position, (method, program) in enumerate(lowering.programs.items()):
-                    if original := self._originals.get(program.root):
-                        folders = [folder.calls(self._root, program.root), captured.runs(position)]
-                        example = Signature.of(program.source).example
-                        samples = ScriptSamples(lowering.recordings[method], example, folders, sequence)
-                        result = original.compared(self.programs.by_number[program.root], samples)
-                        captured.export_result(position).write_bytes(pickle.dumps(result))
+        """Once the hooks are gone: hand over the lowerings that got no .pte, and compare each model with its graph."""
+        self._hand_over(self.lowerings)
+        with self._quietly("Comparing the model with its graph"):
+            self._outbox.compare_originals(sequence)
+
+    def _hand_over(self, lowerings: Sequence[Lowering]) -> None:
+        for lowering in (each for each in lowerings if each not in self._outbox.written):
+            with self._quietly("Handing a lowering over"):
+                self._outbox.write(lowering, [self.noted(recording) for recording in lowering.recordings.values()])
+            del self._notes[self._lasting_notes :]
 
     @contextmanager
     def _quietly(self, doing: str) -> Iterator[None]:
@@ -92,12 +100,16 @@ class ScriptRecorder(Recorder):
         return sites.whole_stacks(self._usual_stacks)
 
     def _exported(self, program: ExportedProgram, module: Any) -> None:
+        if any(map(_is_delegate, program.graph.nodes)):
+            for node in program.graph.nodes:
+                provenance.write_tag(node, _COMPOSED, ["yes"])
+            return
         with self._quietly("Recording an exported program"):
             wraps = module is not None and not isinstance(module, fx.GraphModule)
             known = self.programs.add(program, wraps=wraps)
             if known.root == known.number:
                 if wraps:
-                    self._originals[known.root] = Original(module)
+                    self._outbox.originals[known.root] = Original(module)
                 with suppress(*archive.UNSAVABLE):  # the report says so
                     folder.program(self._root, known.root).write_bytes(archive.archived(program))
         for node in (n for m in program.graph_module.modules() if isinstance(m, fx.GraphModule) for n in m.graph.nodes):
@@ -119,6 +131,7 @@ class ScriptRecorder(Recorder):
     def _on_convert(self, original: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         with self._quietly("Reading the calibrated scales"):
             self.programs.converting(module)
+            self._outbox.converting(self.programs.parent(module.graph))
         return original(module, *args, **kwargs)
 
     def _on_to_backend(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,41 +140,47 @@ class ScriptRecorder(Recorder):
                 self._watch(hooks, _watchers())
             return super()._on_to_backend(original, manager, *args, **kwargs)
 
-    def _record(self, manager: Any, parents: Any) -> Lowering:
+    def _settle(self, manager: Any) -> dict[str, Program]:
+        nodes = (node for method in manager.methods for node in manager.exported_program(method).graph.nodes)
+        if not any(provenance.read_tag(node, _COMPOSED) for node in nodes):
+            with self._quietly("Following a model into its lowering"):
+                return super()._settle(manager)
+        return {}
+
+    def _record(self, manager: Any, parents: dict[str, Program]) -> Lowering:
+        before = list(self.lowerings)
         with self._quietly("Recording a lowering"):
-            return super()._record(manager, parents)
+            lowering = super()._record(manager, parents)
+            self._outbox.lowered(lowering, [each for each in before if each not in self.lowerings])
+            return lowering
         return Lowering({}, {})
 
     def _on_to_executorch(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
         built = super()._on_to_executorch(original, manager, *args, **kwargs)
         # The script may yet die, say in its own run of the .pte.
-        for lowering in (each for each in self.lowerings if each.emitted and each not in self._written):
-            with self._quietly("Handing the lowering over"):
-                self._write(lowering)
+        if fresh := [each for each in self.lowerings if each.emitted and each not in self._outbox.written]:
+            self._hand_over(fresh)
+        elif manager.methods:
+            self._outbox.refuse(_UNSEEN)
         return built
 
-    def _write(self, lowering: Lowering) -> folder.Captured:
-        self._written[lowering] = captured = folder.Captured(self._root, len(self._written) + 1)
-        for program in lowering.programs.values():
-            extent.require_within_limits("the model", program.source, self._most)
-        recordings = [self.noted(recording) for recording in lowering.recordings.values()]
-        signatures = [Signature.of(program.source) for program in lowering.programs.values()]
-        captured.folder.mkdir()
-        torch.save((recordings, signatures), captured.recordings, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-        captured.finish(describing.manifest(recordings, {m: p.root for m, p in lowering.programs.items()}))
-        return captured
-
     def _on_graph_call(self, original: Any, call: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        if self._listening and not torch.compiler.is_compiling():
-            leaves = _leaves(module, args, kwargs)
-            if _are_real(leaves) and (program := self.programs.parent(module.graph)) and not inside_lowering():
-                self._keep(folder.calls(self._root, program.root), leaves)
-        return original(call, module, *args, **kwargs)
+        # The graphs that a graph calls, as its partitions and branches, have other inputs than the model.
+        if self._in_graph or not self._listening or torch.compiler.is_compiling():
+            return original(call, module, *args, **kwargs)
+        leaves = _leaves(module, args, kwargs)
+        if _are_real(leaves) and (program := self.programs.parent(module.graph)) and not inside_lowering():
+            self._keep(folder.calls(self._root, program.root), leaves)
+        self._in_graph = True
+        try:
+            return original(call, module, *args, **kwargs)
+        finally:
+            self._in_graph = False
 
     def _on_run(self, method: str, inputs: Sequence[Any]) -> None:
         """The run counts for the last lowering that takes these inputs, in their layout if there is one."""
         leaves, takers = pytree.tree_leaves(inputs), []
-        for lowering, captured in self._written.items() if self._listening and _are_real(leaves) else ():
+        for lowering, captured in self._outbox.written.items() if self._listening and _are_real(leaves) else ():
             nodes = lowering.recordings[method].lowered.inputs if method in lowering.recordings else ()
             pairs = [(v, node.spec) for v, node in zip(leaves, nodes, strict=False) if isinstance(v, torch.Tensor)]
             if len(nodes) == len(leaves) and all(
@@ -175,6 +194,10 @@ class ScriptRecorder(Recorder):
     def _keep(self, place: Path, leaves: Sequence[Any]) -> None:
         with self._quietly("Keeping a sample"):
             self._keepers.setdefault(place, Keeper(place, self._most)).add(leaves)
+
+
+def _is_delegate(node: fx.Node) -> bool:
+    return node.op == "call_function" and name_of(node.target) == DELEGATE_CALL
 
 
 def _leaves(module: fx.GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

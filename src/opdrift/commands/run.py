@@ -33,9 +33,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-samples",
         type=options.count,
-        default=folder.DEFAULT_MAX_SAMPLES,
         metavar="N",
-        help="how many of the script's calibration calls, and of its runs, to keep as samples (default: %(default)d)",
+        help="how many of the script's calibration calls, and of its runs, to keep as samples "
+        f"(default: {folder.DEFAULT_MAX_SAMPLES}; in a sequence {folder.DEFAULT_MAX_STEPS})",
     )
     stepping.add(parser, decode=False)
     options.add_tolerances(parser)
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     job = stepping.applied(arguments, job)
     diagnosing.require_room(out)
     with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
-        settings = [root, str(arguments.max_samples), str(int(job.sequence))]
+        settings = [root, str(folder.most_samples(arguments.max_samples, job.sequence)), str(int(job.sequence))]
         status = subprocess.call(
             [sys.executable, "-P", "-m", "opdrift.capturing.launch", *settings, *command],
             env=os.environ | _environment(),
@@ -85,18 +85,18 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{name}: made no lowering in its own process. opdrift records `to_edge_transform_and_lower`, "
                 "`to_backend` and `to_executorch`; give the script the arguments with which it gets there."
             )
-        statuses, reports = [EXIT_STATUS["error"] if status else 0], list[Report]()
-        for captured, place in diagnosing.places(out, lowerings) if lowerings else ():
-            try:
-                with options.showing_progress(str(place)) as progress:
-                    reports.append(diagnosing.diagnose(job, captured, place, task, progress))
-            except BadInput as error:
-                statuses.append(refuse(error))
-                continue
-            statuses.append(EXIT_STATUS[reports[-1].verdict])
-            if not arguments.json:
-                print(flush=True)
-                terminal.show(terminal.console(), reports[-1], str(place))
+        with options.showing_progress(name) as progress:
+            outcomes = diagnosing.diagnose(job, lowerings, out, task, progress)
+    statuses, reports = [EXIT_STATUS["error"] if status else 0], list[Report]()
+    for place, result in outcomes:
+        if isinstance(result, BadInput):
+            statuses.append(refuse(result))
+            continue
+        statuses.append(EXIT_STATUS[result.verdict])
+        reports.append(result)
+        if not arguments.json:
+            print(flush=True)
+            terminal.show(terminal.console(), result, str(place))
     if arguments.json:
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(reports)) + b"\n")
     return max(statuses)

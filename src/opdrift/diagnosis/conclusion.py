@@ -78,7 +78,8 @@ def _examined(ladder: "Ladder") -> list[Fault]:
     faults = blame.distinct(
         instances.narrowed_alike(f, narrowing.narrowed(case, f)) if any(f is g for g in local) else f for f in faults
     )
-    faults = [ladder.explained(fault) for fault in faults[:_MOST_EXPLAINED]] + faults[_MOST_EXPLAINED:]
+    explained = (instances.by_cause(case.recording, fault, ladder.explained) for fault in faults[:_MOST_EXPLAINED])
+    faults = blame.distinct([*(fault for parts in explained for fault in parts), *faults[_MOST_EXPLAINED:]])
     return [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated(case.tolerances.min_sqnr)]
 
 

@@ -75,8 +75,9 @@ def check_graph(
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
             if sqnr < worst and not _same(wanted, actual) and not _is_rounding(graph, sample, number, actual, sqnr):
+                args, kwargs = nested(sample)
                 with lines:
-                    eager.call(*nested(sample), f"sample {index}")
+                    eager.call(args, kwargs, f"sample {index}")
                 with torch.random.fork_rng(devices=[]):
                     values = interpreter.run(sample)
                 wanted, actual = metrics.as_tensor(wanted), metrics.as_tensor(actual)

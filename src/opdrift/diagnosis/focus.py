@@ -1,7 +1,7 @@
 """Leaves a part of the model out of the comparison: what `--modules` does not name, or what cannot be run."""
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -19,21 +19,21 @@ from opdrift.recording.data import Recording, Site
 _MOST_IGNORED_IN_A_SEGMENT = 3
 
 
-def outside(patterns: Sequence[str], sites: Mapping[str, Site]) -> frozenset[str]:
-    """The operators in none of the modules that the patterns name, or in none of their children."""
-    inside: set[str] = set()
+def require(patterns: Sequence[str], modules: Iterable[str]) -> None:
+    known = sorted(set(filter(None, modules)))
     for pattern in patterns:
-        found = {
-            s.id for s in sites.values() if fnmatchcase(s.module, pattern) or fnmatchcase(s.module, f"{pattern}.*")
-        }
-        if not found:
-            known = sorted({site.module for site in sites.values() if site.module})
-            near = difflib.get_close_matches(pattern, known, n=3, cutoff=0)
-            raise BadInput(
-                f"--modules {pattern}: no module has such a name. The nearest are: {', '.join(near) or 'none'}."
-            )
-        inside |= found
-    return frozenset(sites.keys() - inside if patterns else ())
+        if not any(_names(pattern, module) for module in known):
+            near = ", ".join(difflib.get_close_matches(pattern, known, n=3, cutoff=0)) or "none"
+            raise BadInput(f"--modules {pattern}: no module has such a name. The nearest are: {near}.")
+
+
+def outside(patterns: Sequence[str], sites: Mapping[str, Site]) -> frozenset[str]:
+    """The operators in none of the modules that the patterns name."""
+    return frozenset(s.id for s in sites.values() if patterns and not any(_names(p, s.module) for p in patterns))
+
+
+def _names(pattern: str, module: str) -> bool:
+    return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
 
 
 def needed(graph: Graph, ignored: Collection[str]) -> set[str] | None:

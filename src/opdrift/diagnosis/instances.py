@@ -1,11 +1,14 @@
 """One fault that repeats, say in every layer, is one finding."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from opdrift.diagnosis.case import Fault
 from opdrift.graph.ir import Ref, mapped
 from opdrift.recording.data import Recording
+
+_MOST_TESTED = 8
 
 
 def merged(recording: Recording, faults: list[Fault]) -> list[Fault]:
@@ -29,6 +32,16 @@ def _joined(worst: Fault, *others: Fault) -> Fault:
     step = min((fault.step for fault in (worst, *others) if fault.step is not None), default=None)
     group = tuple(dict.fromkeys(name for fault in (worst, *others) for name in fault.group))
     return replace(worst, others=others, step=step, group=group)
+
+
+def by_cause(recording: Recording, fault: Fault, explained: Callable[[Fault], Fault]) -> list[Fault]:
+    """The fault with its cause. A repetition that turns out to have another is a fault of its own."""
+    worst = explained(fault)
+    if fault.cause is not None:  # it was part of the key, or narrowing found it
+        return [worst]
+    tested = [explained(other) for other in fault.others[:_MOST_TESTED]]
+    alike = (*(other for other in tested if other.cause == worst.cause), *fault.others[_MOST_TESTED:])
+    return [replace(worst, others=alike), *merged(recording, [other for other in tested if other.cause != worst.cause])]
 
 
 def narrowed_alike(before: Fault, after: Fault) -> Fault:

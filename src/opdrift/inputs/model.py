@@ -99,8 +99,13 @@ def _with_method(module: torch.nn.Module, method: str) -> torch.nn.Module:
     function = getattr(type(module), method)
 
     @functools.wraps(function)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # The method may call the real `forward`.
+        kind, self.__class__ = type(self), type(module)
+        try:
+            return function(self, *args, **kwargs)
+        finally:
+            self.__class__ = kind
 
     twin = copy.copy(module)
     twin.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})

@@ -53,6 +53,13 @@ def has_backend(delegate: str) -> bool:
     return delegate in registry.registered_backend_names and bool(registry.is_available(delegate))
 
 
+def has_external_tensors(pte: bytes, method: str) -> bool:
+    infos = (
+        getattr(value.val, "extra_tensor_info", None) for value in _plan(deserialize_pte_binary(pte), method).values
+    )
+    return any(info and info.location == schema.TensorDataLocation.EXTERNAL for info in infos)
+
+
 def missing_kernels(pte: bytes, method: str) -> list[str]:
     """The method's operators that the runtime on this machine does not have."""
     from executorch.runtime import Runtime
@@ -106,7 +113,10 @@ def of_partition(partition: Partition, blob: bytes | None = None, more_outputs: 
     plan.chains = [schema.Chain(plan.inputs, plan.outputs, [call], None)]
     inline = [schema.BackendDelegateInlineData(partition.blob if blob is None else blob)]
     program = schema.Program(0, [plan], [schema.Buffer(b"")], inline, [], schema.SubsegmentOffsets(0, []))
-    return _serialized(PTEFile(program, None, partition.named_data))
+    if (store := partition.named_data) and store.external_data:
+        external = {key: entry for file in store.external_data.values() for key, entry in file.items()}
+        store = replace(store, pte_data={**store.pte_data, **external}, external_data={})
+    return _serialized(PTEFile(program, None, store))
 
 
 def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:

@@ -14,7 +14,7 @@ from opdrift.graph import operators
 from opdrift.graph.ir import CONSTANT, DELEGATE, INPUT, OBSERVER, Graph, Node, Ref, TensorSpec, mapped, refs
 from opdrift.recording import provenance
 
-_DELEGATE_CALL = "higher_order.executorch_call_delegate"
+DELEGATE_CALL = "higher_order.executorch_call_delegate"
 
 
 class Numbering(dict[Any, int]):
@@ -88,8 +88,8 @@ def of_module(
                 nodes[node.name] = Node(node.name, OBSERVER, (args[0], index), spec=nodes[args[0].name].spec)
         else:
             target = operators.name_of(node.target)
-            origin = () if provenance.converts(node) or target == _DELEGATE_CALL else origins[node]
-            target = DELEGATE if target == _DELEGATE_CALL else target
+            origin = () if provenance.converts(node) or target == DELEGATE_CALL else origins[node]
+            target = DELEGATE if target == DELEGATE_CALL else target
             nodes[node.name] = Node(
                 node.name, target, args, kwargs, spec_of(node.meta.get("val")), origin, _holds(node)
             )

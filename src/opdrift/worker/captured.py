@@ -15,13 +15,14 @@ from opdrift.backends.mixed import Mixed
 from opdrift.capturing import describing, folder
 from opdrift.capturing.calls import ScriptSamples
 from opdrift.checking import PROGRAM, Job, blank_report
-from opdrift.diagnosis import conclusion, ladder
+from opdrift.diagnosis import conclusion, focus, ladder
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.diagnosis.export_stage import ExportResult, check_graph
 from opdrift.errors import BadInput, one_line
 from opdrift.graph import operators
 from opdrift.inputs.samples import Sample, Samples, Signature
 from opdrift.recording.data import Recording
+from opdrift.render.words import counted
 from opdrift.report import Report
 from opdrift.worker import check
 from opdrift.worker.messages import Progress
@@ -35,6 +36,7 @@ def run(task: tuple[Job, folder.Captured], progress: Progress) -> Report:
         recordings, signatures = torch.load(captured.recordings, weights_only=False, mmap=True)
         for target in sorted(describing.targets(recordings)):
             _require(job, target)
+        focus.require(job.modules, (site.module for recording in recordings for site in recording.sites.values()))
         return methods.merged(
             [
                 _method(job, captured, n, *pair, progress)
@@ -64,13 +66,15 @@ def _method(
     if given := check.for_method(job.inputs, method, list(manifest.models)):
         (samples := Samples(signature, given, reading=job.recipe.reading)).count()
     else:
-        folders = [folder.calls(captured.root, manifest.models[method]), captured.runs(position)]
-        samples = ScriptSamples(recording, signature.example, folders, job.sequence)
+        folders = folder.calls(captured.root, manifest.models[method]), captured.runs(position)
+        samples = ScriptSamples(recording, signature.example, *folders, job.sequence)
         stand_ins = samples.stand_ins
-        if samples.passed_over:
-            notes.append(
-                f"{samples.passed_over} of the script's calls do not fit the inputs of {method}, and were left out."
-            )
+        if samples.unfit:
+            notes.append(f"Left out {counted(samples.unfit, 'call')} of the script that {method} cannot be given.")
+        if samples.left_out:
+            notes.append(f"Left out the script's {counted(samples.left_out, 'later call')}; --max-samples keeps more.")
+        if samples.calibrated and recording.scale_groups:
+            notes.append("Samples that also calibrated the quantizer flatter it. Give other data with --inputs.")
     export: ExportResult = pickle.loads(result.read_bytes()) if result.exists() else ExportResult(recording.sites)
     if given and export.sqnr_db is not None:
         notes.append("The `export` stage was checked on the script's own samples.")

@@ -197,7 +197,8 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None) ->
     count = count if calibration is samples else samples.count()
     extent.require_within_limits(job.name or job.model, program, count + job.decode)
     if job.modules:
-        focus.outside(job.modules, sites.of_program(program))
+        elsewhere = [name for name, _ in eager.module.named_modules()] if eager and eager.others else []
+        focus.require(job.modules, [*elsewhere, *(site.module for site in sites.of_program(program).values())])
     if not job.decode:
         return Subject(program, eager, samples, calibration, backend)
     decoded = decoding.Decoded(job.name or str(job.model), program, samples, job.decode)

@@ -89,7 +89,7 @@ class Flow:
         except archive.UNSAVABLE as error:
             self.notes.append(f"The exported program was not saved: {one_line(error)}")
         else:
-            self.stage(compiling.INTERMEDIATES, {f"{self.job.name}_exported_program.pt2": archive})
+            self.stage(compiling.INTERMEDIATES, {f"{self.job.name}_exported_program.pt2": saved})
 
     def _save_program(self, recording: Recording, samples: Iterable[Sample]) -> None:
         pte, target = recording.pte, self.job.subject.recipe.target
