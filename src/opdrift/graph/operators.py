@@ -21,6 +21,7 @@ _MOVES = _RESHAPES | (
     | {"expand_as", "split", "split_with_sizes", "chunk", "unbind", "cat", "concat", "concatenate", "stack", "repeat"}
     | {"tile", "flip", "roll", "pixel_shuffle", "pixel_unshuffle", "index", "index_select", "gather", "embedding"}
 )
+_BOOKKEEPING = ("sym_", "choose_qparams", "access_subclass")
 _CASTS = frozenset({"to", "_to", "type_as"})
 _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ("softmax", ("softmax", "attention")),
@@ -94,9 +95,9 @@ def in_training_mode(node: Node) -> bool:
 
 
 def is_computing(node: Node, graph: Graph) -> bool:
-    """False for what only renames, reshapes, unpacks or asserts."""
+    """False for what only renames, reshapes, unpacks, asserts or picks a dynamic scale."""
     name = stem(node.target)
-    if not node.is_call or ":" in node.target or "assert" in name or name.startswith("sym_"):
+    if not node.is_call or ":" in node.target or "assert" in name or name.startswith(_BOOKKEEPING):
         return False
     if name in _CASTS and isinstance(node.args[0], Ref):
         before = graph.nodes[node.args[0].name].spec
