@@ -104,6 +104,18 @@ def test_a_fault_in_a_second_method_names_that_method(model_file, check, cli):
     assert "of the method shrink" in cli("show", "out").out
 
 
+@pytest.mark.slow
+def test_a_crash_in_a_second_method_is_located_there(model_file, check):
+    code = """
+        def shifted(self, x):
+            return self(x) + x.sum()  # FAULT
+        Model.shifted, ModelMethods = shifted, {"shifted": ModelInputs}
+    """
+    model = extend(model_file("return self.stem(x)"), code)
+    report = check(model, "xnnpack", "int8")
+    assert (blamed(report), report.findings[0].nodes[0].method) == ([("backend", marked(model), "crash")], "shifted")
+
+
 CONTROL_FLOW = ("--tosa_spec", "TOSA-1.0+FP+cf")
 
 

@@ -25,12 +25,14 @@ def frames(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["xnnpack", "tosa"])
-def test_a_fault_that_needs_an_earlier_call_names_its_step(model_file, check, frames, target):
+def test_a_fault_that_needs_an_earlier_call_names_its_step(model_file, check, cli, frames, target):
     model = model_file(**DELAYED)
     report = check(model, target, "fp32", *frames, "--sequence")
     assert (blamed(report), report.findings[0].step) == ([("backend", marked(model), "argument-ignored")], 1)
     assert [step.sqnr_db > 80 for step in report.steps] == [True, False, False]
     assert all(step.buffer == "last" and step.buffer_sqnr_db > 80 for step in report.steps)
+    for form in ([], ["--html"]):
+        assert "It first shows at step 1." in (shown := cli("show", "out", *form).out) and "step 2: output" in shown
 
 
 def test_from_fresh_state_that_fault_does_not_show(model_file, check, frames):

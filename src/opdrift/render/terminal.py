@@ -50,6 +50,8 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
         for tensor in report.noisiest:
             where = "  ".join(filter(None, (tensor.op, tensor.module, words.place(tensor.source))))
             out.print(line(f"   {words.decibels(tensor.sqnr_db):>9}  {where}"))
+    for step in report.steps if whole else ():
+        out.print(line(words.step(step)))
     for text in placement.lines(report.operators, None if whole else _MOST_PLACED):
         out.print(line(text))
     out.print()

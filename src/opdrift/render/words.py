@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from opdrift.report import MAX_SQNR, Deviation, Finding, Measure, NodeId, Operator, Report, Source
+from opdrift.report import MAX_SQNR, Deviation, Finding, Measure, NodeId, Operator, Report, Source, Step
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PLACES = 6
@@ -127,16 +127,26 @@ def _measure(measure: Measure) -> str:
     return f"{measure.name[:1].upper()}{measure.name[1:]}: {measure.target:.4g}{beside} (of {measure.count})."
 
 
+def step(call: Step) -> str:
+    parts = [f"step {call.index}: output {decibels(call.sqnr_db)}"]
+    if call.buffer_sqnr_db is not None:
+        parts.append(f"worst buffer {call.buffer} {decibels(call.buffer_sqnr_db)}")
+    if call.tokens:
+        right, own = call.tokens
+        parts.append(f"token {own}" + (f" in place of {right}" if own != right else ""))
+    return ", ".join(parts)
+
+
 def _sequence(report: Report) -> list[str]:
     lines = []
-    if buffers := [step for step in report.steps if step.buffer_sqnr_db is not None]:
-        worst = min(buffers, key=lambda step: step.buffer_sqnr_db or 0)
+    if buffers := [call for call in report.steps if call.buffer_sqnr_db is not None]:
+        worst = min(buffers, key=lambda call: call.buffer_sqnr_db or 0)
         lines.append(
             f"The worst buffer is {worst.buffer} after step {worst.index}: {decibels(worst.buffer_sqnr_db or 0)}."
         )
     if report.token_change:
         lines.append(report.token_change.summary)
-    elif report.steps and all(step.tokens for step in report.steps):
+    elif report.steps and all(call.tokens for call in report.steps):
         lines.append(f"All {counted(len(report.steps), 'step')} give PyTorch's token.")
     return lines
 

@@ -25,20 +25,21 @@ from opdrift.report import STAGES, Report, StageQuality
 from opdrift.worker import check
 from opdrift.worker.isolation import Died
 from opdrift.worker.messages import Progress
+from opdrift.worker.subject import Subject, loaded
 
 
 def reference(task: tuple[Job, Path, str], progress: Progress) -> Reference:
     """Of the named method if the model file has one of that name, and else of `forward`."""
     job, scratch, method = task
-    with check.loaded(job, progress) as subject:
+    with loaded(job, progress) as subject:
         if not (subject.eager and method in subject.eager.others):
             return _reference(job, subject, scratch, progress)
     job = replace(job, method=method)
-    with check.loaded(job, progress) as subject:
+    with loaded(job, progress) as subject:
         return _reference(job, subject, scratch, progress)
 
 
-def _reference(job: Job, subject: check.Subject, scratch: Path, progress: Progress) -> Reference:
+def _reference(job: Job, subject: Subject, scratch: Path, progress: Progress) -> Reference:
     """Check the `export` stage, and keep what the exported graph gives for each sample."""
     evidence = Evidence(job.folder)
     report, export = check.exported(job, subject, evidence, progress)

@@ -26,6 +26,7 @@ from opdrift.render.words import counted
 from opdrift.report import Report
 from opdrift.worker import check
 from opdrift.worker.messages import Progress
+from opdrift.worker.subject import for_method
 
 
 def run(task: tuple[Job, folder.Captured], progress: Progress) -> Report:
@@ -63,7 +64,7 @@ def _method(
 
     samples: Iterable[Sample]
     stand_ins, result = frozenset[int](), captured.export_result(position)
-    if given := check.for_method(job.inputs, method, list(manifest.models)):
+    if given := for_method(job.inputs, method, list(manifest.models)):
         (samples := Samples(signature, given, reading=job.recipe.reading)).count()
     else:
         folders = folder.calls(captured.root, manifest.models[method]), captured.runs(position)

@@ -1,16 +1,14 @@
-"""A check, inside the worker: load, export, lower, diagnose, and fill the bundle."""
+"""A check, inside the worker: lower, diagnose, and fill the bundle."""
 
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch.export import ExportedProgram
 
-from opdrift import backends, lowering, methods, trust
-from opdrift.backends.protocol import Backend, backend_for
+from opdrift import lowering, methods, trust
+from opdrift.backends.protocol import Backend
 from opdrift.backends.target import DEVICE_OPTION
 from opdrift.caching import key
 from opdrift.caching.store import Store
@@ -19,26 +17,14 @@ from opdrift.diagnosis import conclusion, focus, ladder
 from opdrift.diagnosis.case import Case
 from opdrift.diagnosis.evidence import Evidence
 from opdrift.diagnosis.export_stage import ExportResult, check_export
-from opdrift.errors import BadInput, one_line
+from opdrift.errors import one_line
 from opdrift.gathering.gatherer import Gatherer
-from opdrift.graph.quantization import precision_of
-from opdrift.inputs import archive, decoding, extent, model
-from opdrift.inputs.samples import Sample, Samples
-from opdrift.recording import provenance, sites, snapshot
+from opdrift.inputs import archive
+from opdrift.inputs.samples import Sample
 from opdrift.recording.data import Recording
 from opdrift.report import Report
 from opdrift.worker.messages import Progress
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A job's model, exported, with its data."""
-
-    program: ExportedProgram
-    eager: model.Eager | None
-    samples: Iterable[Sample]
-    calibration: Iterable[Sample]
-    backend: Backend
+from opdrift.worker.subject import Subject, loaded
 
 
 def run(job: Job, progress: Progress) -> Report:
@@ -47,7 +33,7 @@ def run(job: Job, progress: Progress) -> Report:
 
         return device.run(job, progress)
     first, others = _method(job, 0, progress)
-    rest = (_method(replace(job, method=name), n, progress)[0] for n, name in enumerate(others, 1))
+    rest = (_method(replace(job, method=name, decode=0), n, progress)[0] for n, name in enumerate(others, 1))
     return methods.merged([first, *rest])
 
 
@@ -118,15 +104,6 @@ def case_for(job: Job, recording: Recording, backend: Backend, samples: Iterable
     )
 
 
-def for_method(data: Path | None, method: str, names: Sequence[str]) -> Path | None:
-    """For several methods, the data has a folder for each."""
-    if data is None or len(names) == 1:
-        return data
-    if not any((data / name).is_dir() for name in names):
-        raise BadInput(f"{data}: the model has several methods. Give a folder with one for each of {', '.join(names)}.")
-    return data / method if (data / method).is_dir() else None
-
-
 def evidence_for(job: Job, subject: Subject) -> Evidence:
     gatherer = Gatherer(job.folder, subject.samples, subject.calibration) if job.gather else None
     return Evidence(job.folder, job.keep_tensors, gatherer)
@@ -154,55 +131,6 @@ def with_calibration_note(report: Report, job: Job, recording: Recording) -> Rep
         return report
     note = "The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."
     return replace(report, notes=(*report.notes, note))
-
-
-@contextmanager
-def loaded(job: Job, progress: Progress, example: object = None) -> Iterator[Subject]:
-    """Load and export the job's model, and refuse bad data before anything is lowered.
-
-    An example takes the place of a script's `ModelInputs`.
-    """
-    progress("export", "loading the model")
-    halve = backends.halves_model(job.recipe)
-    torch.manual_seed(0)
-    torch.set_default_dtype(torch.float32)
-    torch.set_grad_enabled(True)
-    if job.model.suffix.lower() == ".pt2":
-        program = archive.from_archive(job.model)
-        if halve and any(value.dtype == torch.float32 for value in program.state_dict.values()):
-            raise BadInput(
-                f"{job.model}: holds float32 weights, and on {job.recipe.target} fp16 means `model.half()`. "
-                "Export that, or give the model as a .py file."
-            )
-        yield _with_data(job, program, None)
-        return
-    with model.from_script(job.model, example, job.method) as eager:
-        progress("export", "exporting")
-        eager = eager.halved() if halve else eager
-        yield _with_data(job, eager.export(), eager)
-
-
-def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None) -> Subject:
-    converted = any(map(provenance.converts, program.graph.nodes))
-    precision = precision_of(snapshot.of_program(program)) if converted else job.recipe.precision
-    backend = backend_for(backends.at_precision(job.recipe, precision))
-    named = {override.node for override in job.recipe.overrides}
-    for unknown in sorted(named - {name for name, _ in sites.calls(program.graph_module)}):
-        raise BadInput(f"{job.model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
-    names = ["forward", *eager.others] if eager else [job.method]
-    inputs, calibrating = (for_method(data, job.method, names) for data in (job.inputs, job.calibration))
-    samples = Samples(program, inputs, reading=job.recipe.reading)
-    calibration = samples if calibrating is None else Samples(program, calibrating, reading=job.recipe.reading)
-    count = calibration.count(calibrating=not job.recipe.precision.startswith("fp"))
-    count = count if calibration is samples else samples.count()
-    extent.require_within_limits(job.name or job.model, program, count + job.decode)
-    if job.modules:
-        elsewhere = [name for name, _ in eager.module.named_modules()] if eager and eager.others else []
-        focus.require(job.modules, [*elsewhere, *(site.module for site in sites.of_program(program).values())])
-    if not job.decode:
-        return Subject(program, eager, samples, calibration, backend)
-    decoded = decoding.Decoded(job.name or str(job.model), program, samples, job.decode)
-    return Subject(program, eager, decoded, decoded if calibration is samples else calibration, backend)
 
 
 def save_artifacts(recording: Recording, backend: Backend, evidence: Evidence) -> None:

@@ -19,9 +19,8 @@ from opdrift.graph.interpreter import Interpreter
 from opdrift.inputs import archive, tensor_files
 from opdrift.inputs.samples import Sample
 from opdrift.recording.data import Recording
-from opdrift.worker import check
-from opdrift.worker.check import Subject
 from opdrift.worker.messages import Progress
+from opdrift.worker.subject import Subject, loaded
 
 Files = Mapping[str, bytes]
 
@@ -56,7 +55,7 @@ class Flow:
         return Compilation(str(job.subject.model), recipe, len(recording.partitions), rows, notes)
 
     def loaded(self) -> AbstractContextManager[Subject]:
-        return check.loaded(self.job.subject, self.progress, self.example())
+        return loaded(self.job.subject, self.progress, self.example())
 
     def example(self) -> Any:
         """The inputs to export with, if they are not the model's own."""

@@ -21,6 +21,7 @@ from opdrift.recording.data import Recording
 from opdrift.report import FORMAT, Finding, Report
 from opdrift.worker import check
 from opdrift.worker.messages import Progress
+from opdrift.worker.subject import loaded
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _KitSamples:
 
 def write_kit(job: Job, progress: Progress) -> Kit:
     backend = _backend(job, stamped=True)
-    with check.loaded(job, progress) as subject:
+    with loaded(job, progress) as subject:
         report, export = check.exported(job, subject, Evidence(job.folder), progress)
         if export.in_training:
             raise BadInput(f"{job.model}: is in training mode, so no dump could be judged. Call `.eval()` on it.")
@@ -78,9 +79,13 @@ def ingest(task: tuple[Job, Kit, list[Path]], progress: Progress) -> Report:
 
 def run(job: Job, progress: Progress) -> Report:
     """A check on the recipe's device. Each sample's dump is fetched, judged and dropped in turn."""
+    if job.sequence or job.decode or job.modules:
+        raise BadInput(
+            "--device runs each sample whole and from fresh state. Leave --sequence, --decode and --modules out."
+        )
     backend = _backend(job)
     progress("export", "looking for the device")
-    with backend.connect() as link, check.loaded(job, progress) as subject:
+    with backend.connect() as link, loaded(job, progress) as subject:
         evidence = check.evidence_for(job, subject)
         report, export = check.exported(job, subject, evidence, progress)
         report = replace(report, executed_on=link.name, on_device=True)

@@ -24,6 +24,7 @@ from opdrift.report import FORMAT
 from opdrift.tensor_index import Entry, Format, Index, Selection
 from opdrift.worker import check
 from opdrift.worker.messages import Progress
+from opdrift.worker.subject import loaded
 
 Array = np.ndarray[Any, Any]
 
@@ -32,7 +33,7 @@ def run(task: tuple[Job, Selection], progress: Progress) -> Index:
     job, chosen = task
     # Where the .pte itself can dump, its dump is kept too, for the vendor's and ExecuTorch's tools.
     dumping = dumping_backend_for(job.recipe)
-    with dumping.connect() if dumping else nullcontext() as link, check.loaded(job, progress) as subject:
+    with dumping.connect() if dumping else nullcontext() as link, loaded(job, progress) as subject:
         count = sum(1 for _ in subject.samples)
         for stray in sorted(chosen.samples - set(range(count))):
             raise BadInput(f"There is no sample {stray}: --sample takes 0 to {count - 1}.")

@@ -26,11 +26,12 @@ from opdrift.report import Finding, Fix, Report
 from opdrift.worker import check
 from opdrift.worker.isolation import Died, isolated
 from opdrift.worker.messages import Progress
+from opdrift.worker.subject import Subject, loaded
 
 
 @dataclass(frozen=True)
 class _Bench:
-    subject: check.Subject
+    subject: Subject
     graph: Graph
     sites: Mapping[str, Site]
     lab: Lab
@@ -50,7 +51,7 @@ class _Bench:
 
 @contextmanager
 def _bench(job: Job, progress: Progress) -> Iterator[_Bench]:
-    with check.loaded(job, progress) as subject:
+    with loaded(job, progress) as subject:
         graph, sites = Recorder().adopt(subject.program)
         progress("backend", "trying the backend on a trivial model")
         lab = Lab(job.recipe, job.tolerances, job.timeout / 2)
@@ -66,14 +67,18 @@ def locate(task: tuple[Job, Report], progress: Progress) -> Finding | None:
         fault = Fault(
             failure.stage, (), failure.summary, sample=failure.sample, cause="crash", evidence=failure.evidence
         )
-        evidence, count = Evidence(job.folder), 0
+        evidence, count = Evidence(job.folder).for_method(job.method != "forward", job.method), 0
         for count, sample in enumerate(bench.subject.samples):
             if count >= (failure.sample or 0):
                 evidence.tensors(f"sample-{count}", {f"input.{n}": value for n, value in enumerate(sample)})
         fault = replace(fault, sample=min(failure.sample or 0, count))
         sample, budget = bench.sample(fault.sample), Budget(job.budget)
         located = crash.locate(fault, bench.graph, bench.sites, sample, bench.lab, budget, progress)
-        return located.finding("forward", bench.sites, None) if located else None
+        others = bench.subject.eager.others if bench.subject.eager and job.method == "forward" else ()
+    if located:
+        return located.finding(job.method, bench.sites, None)
+    first = replace(report, findings=(replace(failure, sample=0),))
+    return next(filter(None, (locate((replace(job, method=name, decode=0), first), progress) for name in others)), None)
 
 
 def reduce(task: tuple[Job, Report], progress: Progress) -> Report:

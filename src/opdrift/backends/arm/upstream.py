@@ -19,8 +19,8 @@ from opdrift.errors import BadInput, one_line
 from opdrift.inputs import model, tensor_files
 from opdrift.inputs.samples import Sample, Samples
 from opdrift.recording.data import Recording
-from opdrift.worker.check import Subject
 from opdrift.worker.compile import Files, Flow
+from opdrift.worker.subject import Subject
 
 _MOST_CALIBRATION_FILES = 1000
 # Arm's compiler gives these to every partition in turn, so they can be kept only where there is one.
