@@ -136,3 +136,26 @@ def test_a_float_may_be_handed_on_unrounded():
 def test_a_quantized_result_may_be_two_steps_off(steps, accused):
     fault = diagnosed(lambda x: grid(x.sin()), lambda x: edited(grid(x.sin()), (0, 0, 0, 0), 0.1 * steps))
     assert (fault is not None) == accused
+
+
+def test_integers_that_are_handed_on_to_another_scale():
+    rescaled = lambda x: grid(grid(x, 0.1, 3).flip(-1), 0.08, -9)  # noqa: E731
+    graph, sites = Recorder().adopt(torch.export.export(Function(rescaled), (X,)))
+    replay = Replay(Judge(graph, Arithmetic(), Tolerances()))
+    replay.add(0, (X,), {"x": grid(X), "flip": ((grid(X) / 0.1 + 3).round().flip(-1) + 9) * 0.08})
+    fault = causes.explained(Fault("backend", tuple(sites), "", mismatch=replay.outcomes[-1].mismatch), replay.judge)
+    assert (fault.cause, "integers were on the result's scale" in fault.evidence[0]) == ("wrong-scale", True)
+
+
+@pytest.mark.parametrize(("gain", "accused"), [(1.0, False), (1.3, True)])
+def test_a_dynamic_scale_may_be_chosen_for_each_row(gain, accused):
+    operators, rows, weight = torch.ops.quantized_decomposed, X.reshape(-1, 9), WEIGHT.reshape(-1, 9)
+
+    def dynamic(x):
+        scale = (*operators.choose_qparams.tensor(x, -128, 127, 1e-8, torch.int8), -128, 127, torch.int8)
+        return operators.dequantize_per_tensor.tensor(operators.quantize_per_tensor.tensor(x, *scale), *scale)
+
+    fault = diagnosed(
+        lambda x: F.linear(dynamic(x), weight), lambda x: F.linear(torch.stack([*map(dynamic, x)]), weight) * gain, rows
+    )
+    assert (fault is not None) == accused

@@ -108,3 +108,19 @@ def test_a_sample_in_another_memory_layout_is_read_right():
     report = opdrift.check(model, (example,), target="xnnpack", samples=[(sample,)])
     assert (report.verdict, report.not_checked) == ("clean", ())
     assert report.outputs[0].sqnr_db > 100
+
+
+@pytest.mark.parametrize(("offset", "findings"), [(1e-7, 0), (1e-5, 1)])
+def test_export_may_differ_by_what_a_model_makes_of_its_last_bits(offset, findings):
+    import torch
+
+    from opdrift.diagnosis.export_stage import check_export
+    from opdrift.inputs import model
+
+    class Touchy(torch.nn.Module):
+        def forward(self, x):
+            return (x.exp() * (1 if torch.compiler.is_exporting() else 1 + offset) * 700).sin()
+
+    eager = model.eager("touchy", Touchy().eval(), torch.linspace(0, 1, 500))
+    result = check_export(eager, eager.export(), [eager.args])
+    assert (35 < result.sqnr_db < 80, len(result.faults)) == (True, findings)

@@ -27,7 +27,9 @@ from opdrift.report import MAX_SQNR, Source
 _SAME_DB = {torch.float16: 40.0, torch.bfloat16: 25.0}
 _SAME_DB_FLOAT32 = 80.0
 _NEVER_ROUNDING_DB = 40.0
-_MARGIN_DB = 12.0
+# A kernel's sums are off by several last bits, and one random run may happen to move little.
+_MARGIN_DB = 20.0
+_JITTERED_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ def _is_rounding(graph: Graph, sample: Sample, output: int, actual: Any, sqnr: f
     if sqnr < _NEVER_ROUNDING_DB:
         return False
     jittered = _Jittered(graph)
-    return sqnr >= metrics.sqnr(actual, jittered.outputs(jittered.run(sample, wanted=()))[output]) - _MARGIN_DB
+    runs = (jittered.outputs(jittered.run(sample, wanted=()))[output] for _ in range(_JITTERED_RUNS))
+    return any(sqnr >= metrics.sqnr(actual, result) - _MARGIN_DB for result in runs)
 
 
 class _Jittered(Interpreter):
