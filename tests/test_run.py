@@ -18,7 +18,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 
 import opdrift
 from opdrift import backends
-from opdrift.capturing import recorder, runs
+from opdrift.capturing import recorder, runs, untagging
 from opdrift.hooks import locate
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -64,9 +64,9 @@ def test_arm_s_own_compiler_runs_as_a_module(cli, model_file):
     from stories import RESIZE
 
     model, compiler = model_file(RESIZE), "executorch.backends.arm.scripts.aot_arm_compiler"
-    result = cli("run", "--json", "-m", compiler, "-m", model, "--delegate", "--quantize", "--output", "model.pte")
+    result = cli("run", "--json", "-m", compiler, "-m", model, "-t", "ethos-u85-256", "-d", "-q", "-o", "model.pte")
     (report,) = json.loads(result.out)
-    assert (result.status, report["recipe"]["target"], Path("model.pte").exists()) == (1, "ethos-u55-128", True)
+    assert (result.status, report["recipe"]["target"], Path("model.pte").exists()) == (1, "ethos-u85-256", True)
     assert blamed(opdrift.load("opdrift-out/aot_arm_compiler")) == [("backend", marked(model), "argument-ignored")]
 
 
@@ -237,7 +237,7 @@ def test_a_block_without_a_lowering_says_so(tmp_path):
         exported()
 
 
-@pytest.mark.parametrize("module", [recorder, runs], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [recorder, runs, untagging], ids=lambda module: module.__name__)
 def test_every_hooked_name_is_in_this_release(module):
     paths = [
         value for name, value in vars(module).items() if name.isupper() and isinstance(value, str) and ":" in value

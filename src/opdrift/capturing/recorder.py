@@ -1,6 +1,5 @@
 """Records in the user's own process. Whatever goes wrong here, their code goes on as it would without it."""
 
-import json
 import logging
 import os
 import sys
@@ -18,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from opdrift import backends
 from opdrift.backends.protocol import backend_for
-from opdrift.capturing import folder, runs
+from opdrift.capturing import folder, runs, untagging
 from opdrift.capturing.calls import Keeper
 from opdrift.capturing.original import Original
 from opdrift.capturing.outbox import Outbox
@@ -36,8 +35,6 @@ from opdrift.recording.snapshot import DELEGATE_CALL
 GRAPH_CALL = "torch.fx.graph_module:_WrappedCall.__call__"
 AS_MODULE = "torch.export:ExportedProgram.module"
 DECOMPOSE = "torch.export:ExportedProgram.run_decompositions"
-SAVE_NODE = "torch._export.serde.serialize:GraphModuleSerializer.serialize_metadata"
-RECORD_NODE = "executorch.exir.serde.export_serialize:GraphModuleSerializer.serialize_metadata"
 
 _TO_EDGE = ("to_edge", "_gen_edge_manager_for_partitioners")
 _COMPOSED = "opdrift_composed"
@@ -63,7 +60,7 @@ class ScriptRecorder(Recorder):
         self._enter(self._hooks, hooked(GRAPH_CALL, self._on_graph_call), "calibration data was not recorded")
         self._hooks.enter_context(runs.watching(self._on_run))
         optional: dict[str, Any] = {AS_MODULE: self._on_module, DECOMPOSE: self._on_decompose}
-        for path, wrapper in (optional | {SAVE_NODE: _untagged, RECORD_NODE: _untagged}).items():
+        for path, wrapper in (optional | untagging.WRAPPERS).items():
             self._hooks.enter_context(if_there(hooked(path, wrapper)))
         self._lasting_notes = len(self._notes)
         return self
@@ -224,14 +221,3 @@ def _watchers() -> Iterator[Watcher]:
 
 def _family(kind: Any) -> list[Any]:
     return [member for child in kind.__subclasses__() for member in (child, *_family(child))]
-
-
-def _untagged(original: Any, serializer: Any, node: fx.Node) -> Any:
-    """A program that the script saves has none of opdrift's tags."""
-    fields = original(serializer, node)
-    if "custom" in fields:
-        custom = provenance.without_tags(node.meta["custom"])
-        fields = {
-            key: json.dumps(custom) if key == "custom" else v for key, v in fields.items() if custom or key != "custom"
-        }
-    return fields
