@@ -39,7 +39,7 @@ def run_plainly(script, folder):
     ("script", "target"),
     [
         ("xnnpack", "xnnpack"),
-        pytest.param("ethos_u", "ethos-u85-256", marks=pytest.mark.slow),
+        ("ethos_u", "ethos-u85-256"),
         pytest.param("qnn", "qnn", marks=pytest.mark.slow),
     ],
 )
@@ -60,6 +60,7 @@ def test_a_script_makes_its_own_files_and_the_planted_resize_is_found(cli, tmp_p
         assert [name for name in differing if again[name] == plain[name]] == []
 
 
+@pytest.mark.slow
 def test_arm_s_own_compiler_runs_as_a_module(cli, model_file):
     from stories import RESIZE
 

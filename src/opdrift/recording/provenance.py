@@ -33,7 +33,9 @@ def write_tag(node: fx.Node, key: str, names: Iterable[str]) -> None:
 
 
 def without_tags(custom: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in custom.items() if not str(key).startswith("opdrift_")}
+    # While torch works out a result's shape, it writes into any such dictionary that is there, and so into the tags'.
+    strays = ("_torchdynamo_disable",) if custom.get("_torchdynamo_disable_method") == "_ref" else ()
+    return {key: value for key, value in custom.items() if not str(key).startswith(("opdrift_", *strays))}
 
 
 def converts(node: fx.Node) -> bool:
