@@ -27,6 +27,11 @@ def timed(work):
     return tree_seconds() - cpu, time.perf_counter() - clock
 
 
+def command(*words):
+    clock = time.perf_counter()
+    return check(*words)[0], time.perf_counter() - clock
+
+
 def show(what, cold, cached):
     print(
         f"{what}: cold {cold[0]:.1f} s of CPU, cached {cached[0]:.1f} s, {cold[0] / cached[0]:.1f}x; "
@@ -44,7 +49,7 @@ def main():
     flags = ("--target", arguments.target, "--precision", arguments.precision)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["OPDRIFT_CACHE"] = f"{folder}/command"
-        show("command", *(timed(lambda: check(arguments.model, *flags)) for _ in range(2)))
+        show("command", *(command(arguments.model, *flags) for _ in range(2)))
 
         script = runpy.run_path(arguments.model)
 
@@ -56,7 +61,9 @@ def main():
         os.environ["OPDRIFT_CACHE"] = f"{folder}/first"
         call(cached=False)
         os.environ["OPDRIFT_CACHE"] = f"{folder}/warm"
-        show("warm process", timed(lambda: call(cached=False)), timed(lambda: call(cached=True)))
+        cold = timed(lambda: call(cached=False))
+        for number in (1, 2, 3):
+            show(f"warm process, re-check {number}", cold, timed(lambda: call(cached=True)))
 
 
 if __name__ == "__main__":

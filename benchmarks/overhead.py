@@ -25,7 +25,7 @@ def cost(command, environment):
         peak = 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             peak = max(peak, resident(process))
-            time.sleep(0.05)
+            time.sleep(0.2)
         _, status, usage = ended
         if os.waitstatus_to_exitcode(status) not in (0, 1) or (command[2] != "opdrift" and status):
             log.seek(0)

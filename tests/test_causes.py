@@ -159,3 +159,17 @@ def test_a_dynamic_scale_may_be_chosen_for_each_row(gain, accused):
         lambda x: F.linear(dynamic(x), weight), lambda x: F.linear(torch.stack([*map(dynamic, x)]), weight) * gain, rows
     )
     assert (fault is not None) == accused
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_quick_dequantization_of_weights_gives_torch_s_very_bits(axis):
+    from opdrift.graph.quantization import dequantized_per_channel
+
+    integers = torch.randint(-128, 128, (64, 64, 3), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+    scales = torch.linspace(1e-4, 3, 64)
+    for given in (scales, scales.double()):
+        arguments = (integers, given, torch.arange(64) - 9, axis, -128, 127, torch.int8)
+        assert torch.equal(
+            dequantized_per_channel(*arguments), torch.ops.quantized_decomposed.dequantize_per_channel(*arguments)
+        )
+    assert dequantized_per_channel(integers, scales.double() / 3, None, axis) is None

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opdrift import backends, checking
+from opdrift import backends, checking, memory
 from opdrift.errors import BadInput, one_line
 
 if TYPE_CHECKING:
@@ -46,8 +46,9 @@ def handed_over(
         sample_path = _saved(samples, folder / "samples", by_name=not eager.args)
         calibration_path = _saved(calibration, folder / "calibration", by_name=not eager.args)
         try:
-            program = eager.export()
-            (folder / "model.pt2").write_bytes(archive.archived(program))
+            with memory.collector_paused():
+                program = eager.export()
+                (folder / "model.pt2").write_bytes(archive.archived(program))
         except Exception as error:
             raise BadInput(f"{name}: torch.export fails ({one_line(error)}). Make the model exportable.") from error
         given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading)

@@ -17,6 +17,8 @@ from opdrift.render import program, terminal, words
 from opdrift.report import EXIT_STATUS
 from opdrift.worker.client import WorkerFailed
 
+_NO_DEVICE = "--device is for `opdrift check`. Here, --runner or --outputs stands for the device."
+
 
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -79,11 +81,13 @@ def _stored(text: str) -> interface.Stored:
 def _comparison(arguments: argparse.Namespace) -> Comparison:
     checking.require_model(arguments.model)
     simulate = bool(arguments.target or arguments.recipe)
+    if vars(arguments).get(f"option_{DEVICE_OPTION}"):
+        raise BadInput(_NO_DEVICE)
     _refuse_contradictions(arguments, simulate)
     unlowered = Recipe(backends.OTHER.name, backends.OTHER.precisions[0], reading=options.reading(arguments))
     recipe = options.recipe(arguments) if simulate else unlowered
     if DEVICE_OPTION in recipe.options:
-        raise BadInput("--device is for `opdrift check`. Here, --runner or --outputs stands for the device.")
+        raise BadInput(_NO_DEVICE)
     job = checking.Job(
         arguments.model,
         recipe,

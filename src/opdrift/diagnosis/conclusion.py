@@ -37,7 +37,7 @@ def concluded(report: Report, ladder: "Ladder", export: ExportResult, evidence: 
     notes = (*report.notes, *export.notes, *recording.notes, *ladder.watching.notes)
     notes += ladder.device.notes if ladder.device else ()
     if case.ignored:
-        notes += ("Only the operators in the chosen modules were compared.",)
+        notes += ("Only the operators in the chosen modules were compared. For a fault outside them, widen --modules.",)
     if any(row.op in _CONTROL_FLOW for row in operators):
         notes += ("A branch or loop was compared as one operator, and only on the paths that the samples take.",)
     if not recording.partitions:

@@ -24,7 +24,7 @@ from opdrift.diagnosis.trace import Trace, Tracer
 from opdrift.diagnosis.watching import Watching
 from opdrift.graph.interpreter import Interpreter, Values
 from opdrift.graph.ir import Graph
-from opdrift.graph.quantization import is_quantized
+from opdrift.graph.quantization import is_conversion, is_quantized
 from opdrift.inputs.samples import Sample
 from opdrift.report import STAGES, Report, Stage
 
@@ -45,6 +45,7 @@ class Ladder:
         self._misread: list[Fault] = []
         self._first_steps: dict[tuple[Stage, tuple[str, ...]], int] = {}
         self._wanted = focus.needed(recording.reference, case.ignored)
+        self._compared = _results(recording.reference) if self._wanted is None else self._wanted
         self._in_reference, self._on_target = sequence.Carried(recording.reference), sequence.Carried(recording.lowered)
         self._tracer = Tracer(recording, case.backend, wanted=self._wanted)
         self._plain = Tracer(recording, case.backend, watched=False)
@@ -105,7 +106,7 @@ class Ladder:
         if self.quantize:
             progress("quantize", f"running sample {index + 1} on the quantized graph")
             floats = values
-            values, converted = _run(recording.reference, self._in_reference.given(sample), self._wanted)
+            values, converted = _run(recording.reference, self._in_reference.given(sample), self._compared)
             self._in_reference.keep(values)
             if self._quantized:
                 outputs["quantize"] = converted
@@ -195,6 +196,12 @@ class Ladder:
         for name, value in trace.observed.items() if evidence.keep_all else ():
             tensors |= {f"value.{name}.reference": values.get(name), f"value.{name}.target": value}
         evidence.tensors(f"sample-{index}", tensors)
+
+
+def _results(graph: Graph) -> set[str]:
+    """The operators' results and the quantized inputs. No other conversion is compared or gathered."""
+    quantized = {reader.name for node in graph.inputs for reader in graph.readers[node.name]}
+    return quantized | {node.name for node in graph.calls if not is_conversion(node.target)}
 
 
 def _run(graph: Graph, sample: Sample, wanted: Collection[str] | None) -> tuple[Values, list[Any]]:

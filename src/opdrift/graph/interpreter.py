@@ -4,19 +4,16 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
 from opdrift.graph import operators
-from opdrift.graph.ir import CONSTANT, OBSERVER, Graph, Node, Ref, copied, mapped, refs, resolved
-from opdrift.graph.quantization import is_conversion, is_dequantize
+from opdrift.graph.ir import CONSTANT, OBSERVER, Graph, Node, copied, mapped, refs, resolved
+from opdrift.graph.quantization import PER_CHANNEL, dequantized_per_channel, is_conversion
 
 Values = dict[str, Any]
 
 _VIEWS, _RESHAPE = ("aten.view.default", "aten._unsafe_view.default"), "aten.reshape.default"
-_MOST_KEPT_BYTES = 128 << 20
-_DEQUANTIZED: WeakKeyDictionary[Graph, Values] = WeakKeyDictionary()
 
 
 class Interpreter:
@@ -72,8 +69,8 @@ class Interpreter:
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target == OBSERVER:
             return args[0]
-        if self._reads_only_constants(node, args):
-            return self._weights(node, args, kwargs)
+        if node.target == PER_CHANNEL and not kwargs and (weights := dequantized_per_channel(*args)) is not None:
+            return weights
         # A backend's tensor may have other strides than those that made a view possible.
         function = operators.function(_RESHAPE if node.target in _VIEWS else node.target)
         if operators.mutates(node.target) and not self.graph.aliased:
@@ -87,22 +84,6 @@ class Interpreter:
                 pass  # the operator has no kernel for the wide dtype
         narrow = next((s.dtype for n in node.reads if (s := self.graph.nodes[n].spec) and _is_float(s.dtype)), None)
         return function(*(args if narrow is None else (_cast(args[0], narrow), *args[1:])), **kwargs)
-
-    def _reads_only_constants(self, node: Node, args: tuple[Any, ...]) -> bool:
-        if not is_dequantize(node.target) or node.name in self.graph.varying or self.graph.aliased:
-            return False
-        own = (self.graph.constants.get(a.name) if isinstance(a, Ref) else a for a in node.args)
-        return all(given is kept or not isinstance(given, torch.Tensor) for given, kept in zip(args, own, strict=True))
-
-    def _weights(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Dequantizing a weight takes longer than using it, and every run and replay would do it again."""
-        kept = _DEQUANTIZED.setdefault(self.graph, {})
-        if node.name in kept:
-            return kept[node.name]
-        value = operators.function(node.target)(*args, **kwargs)
-        if value.nbytes + sum(each.nbytes for each in kept.values()) <= _MOST_KEPT_BYTES:
-            kept[node.name] = value
-        return value
 
     def widened(self, argument: Any) -> Any:
         return argument if self.wide is None else _cast(argument, self.wide)

@@ -7,6 +7,8 @@ import torch
 from opdrift.graph.ir import Graph, Node, Ref
 from opdrift.graph.operators import stem
 
+PER_CHANNEL = "quantized_decomposed.dequantize_per_channel.default"
+
 _SIGNED = {torch.uint8: torch.int8, torch.uint16: torch.int16}
 
 
@@ -39,6 +41,17 @@ class Grid:
         """The nearest values on the grid."""
         steps = (values * (1 / self.scale)).round().clamp(self.low - self.zero_point, self.high - self.zero_point)
         return steps * self.scale
+
+
+def dequantized_per_channel(
+    integers: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor | None, axis: int, *_: object
+) -> torch.Tensor | None:
+    """torch's very result without its 64-bit copies of the weight; None where float32 would round otherwise."""
+    if integers.itemsize > 2 or not torch.equal(scales.float().to(scales.dtype), scales):
+        return None
+    shape = [-1 if number == axis % integers.dim() else 1 for number in range(integers.dim())]
+    steps = integers.float() if zero_points is None else integers.float().sub_(zero_points.float().reshape(shape))
+    return steps.mul_(scales.float().reshape(shape))
 
 
 def is_quantize(target: str) -> bool:

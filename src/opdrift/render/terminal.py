@@ -1,5 +1,7 @@
 """The report in a terminal."""
 
+from pathlib import Path
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -40,8 +42,9 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
         out.print()
         for sentence in words.fix_lines(report):
             out.print(line(sentence))
-        if report.fix.recipe:
-            out.print(line(f"Use it with --recipe {bundle}/recipe.json, or in your export script:"))
+        if report.fix.recipe and "recipe.json" in report.files:
+            recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
+            out.print(line(f"Use it with --recipe {recipe}, or in your export script:"))
             for code in report.fix.snippet.splitlines():
                 out.print(line("   ", (code, "cyan")))
     elif report.noisiest:

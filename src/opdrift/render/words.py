@@ -124,7 +124,7 @@ def fix_lines(report: Report) -> list[str]:
 
 def _measure(measure: Measure) -> str:
     beside = "" if measure.pytorch is None else f" on the target, {measure.pytorch:.4g} in PyTorch"
-    return f"{measure.name[:1].upper()}{measure.name[1:]}: {measure.target:.4g}{beside} (of {measure.count})."
+    return f"Measured {measure.name}: {measure.target:.4g}{beside} (of {measure.count})."
 
 
 def step(call: Step) -> str:
@@ -165,10 +165,10 @@ def scope(report: Report) -> list[str]:
             f"{report.recipe.precision}, {counted(report.samples, 'step' if report.steps else 'sample')}."
         )
     if report.cached:
-        lines.append("The lowering came from the cache; --no-cache makes it anew.")
+        lines.append("The lowering came from the cache; OPDRIFT_CACHE=off makes it anew.")
     if coverage.compared < coverage.operators:
         lines.append(
-            f"The other {coverage.operators - coverage.compared} could be seen only in larger segments, or not at all: "
+            f"The other {coverage.operators - coverage.compared} were left out, or seen only in larger segments: "
             "`opdrift show --operators` lists them."
         )
     lines.append(

@@ -79,7 +79,9 @@ def _of_model(
     for precision in settings.precision or ():
         if precision not in offered:
             names = ", ".join(target.name for target in targets)
-            raise BadInput(f"None of {names} has the precision {precision!r}. Choose from {', '.join(offered)}.")
+            raise BadInput(
+                f"No chosen target ({names}) has the precision {precision!r}. Choose from {', '.join(offered)}."
+            )
     inputs, calibration = (_data(path) if path else None for path in (settings.inputs, settings.calibration))
     include, reading = tuple(map(_data, settings.include or ())), options.reading(settings)
     given = {key: _option(value) for key in option_names if (value := getattr(settings, key)) is not None}

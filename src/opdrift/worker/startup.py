@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from opdrift.hooks import hooked, if_there
+from opdrift.memory import collector_paused
 
 LOAD_YAML = "ruamel.yaml:YAML.load"
 
@@ -15,13 +16,9 @@ LOAD_YAML = "ruamel.yaml:YAML.load"
 @functools.cache
 def import_executorch() -> None:
     """Its table of edge operators takes a third of the import in a pure-Python parser, and no time in PyYAML's."""
-    gc.disable()
-    try:
-        with if_there(hooked(LOAD_YAML, load_quickly)):
-            importlib.import_module("executorch.exir")
-    finally:
+    with collector_paused(), if_there(hooked(LOAD_YAML, load_quickly)):
+        importlib.import_module("executorch.exir")
         gc.freeze()  # no later collection needs to walk the modules' objects
-        gc.enable()
 
 
 def load_quickly(original: Any, parser: Any, stream: Any) -> Any:
