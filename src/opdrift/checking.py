@@ -64,6 +64,11 @@ class Job:
     history: Path | None = None
     """Where the caller's process ran its own quantizer: the converted program, beside its pickled `History`."""
 
+    @property
+    def consecutive(self) -> bool:
+        """Whether the calls share their buffers. Decoding implies that."""
+        return self.sequence or self.decode > 0
+
 
 def check(job: Job, out: Path, progress: Progress = quietly, task: Task | None = None) -> Report:
     """Check the model in a worker and write its bundle. A failure to lower or run is a report too."""

@@ -88,7 +88,7 @@ def _quantized(
     with torch.no_grad(), Recorder() as recorder:
         recorder.adopt(program)
         try:
-            converted = lowering.quantized(program, quantizer, data, sequence=job.sequence or job.decode > 0)
+            converted = lowering.quantized(program, quantizer, data, sequence=job.consecutive)
         except Exception as error:
             raise BadInput(
                 f"{job.name}: the quantizer fails ({one_line(error)}). Try it with prepare_pt2e and convert_pt2e."

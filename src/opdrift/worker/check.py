@@ -67,7 +67,7 @@ def _from_cache_or_lowered(job: Job, subject: Subject, report: Report, progress:
         return _lowered(job, subject, progress), False
     recipe, sources = subject.backend.recipe, subject.eager.sources if subject.eager else ()
     calibration = () if recipe.precision.startswith("fp") else subject.calibration
-    name = key.of(subject.program, recipe, calibration, report.versions, sources, job.sequence or job.decode > 0)
+    name = key.of(subject.program, recipe, calibration, report.versions, sources, job.consecutive)
     if (recording := store.get(name)) is not None:
         return recording, True
     recording = _lowered(job, subject, progress)
@@ -83,7 +83,7 @@ def _lowered(job: Job, subject: Subject, progress: Progress) -> Recording:
             archive.from_archive(job.history.with_suffix(".pt2")),
             torch.load(job.history, weights_only=False),
         )
-    sequence = job.sequence or job.decode > 0
+    sequence = job.consecutive
     return lowering.lower(program, subject.backend, subject.calibration, progress, sequence=sequence, history=history)
 
 
@@ -97,7 +97,7 @@ def case_for(job: Job, recording: Recording, backend: Backend, samples: Iterable
         lowering.lower_again if job.narrow else None,
         progress,
         job.repeat,
-        sequence=job.sequence or job.decode > 0,
+        sequence=job.consecutive,
         decoding=job.decode > 0,
         ignored=focus.outside(job.modules, recording.sites),
         scripted=job.history is not None,

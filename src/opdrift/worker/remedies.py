@@ -56,7 +56,7 @@ def _bench(job: Job, progress: Progress) -> Iterator[_Bench]:
         progress("backend", "trying the backend on a trivial model")
         lab = Lab(job.recipe, job.tolerances, job.timeout / 2)
         lab.warm_up()
-        yield _Bench(subject, graph, sites, lab, job.sequence or job.decode > 0)
+        yield _Bench(subject, graph, sites, lab, job.consecutive)
 
 
 def locate(task: tuple[Job, Report], progress: Progress) -> Finding | None:
