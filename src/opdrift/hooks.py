@@ -56,3 +56,10 @@ def if_there(hook: AbstractContextManager[Any]) -> Iterator[None]:
         with suppress(HookMoved):
             hooks.enter_context(hook)
         yield
+
+
+def family(kind: Any) -> Iterator[type]:
+    """A class and all that have been derived from it so far."""
+    yield kind
+    for child in kind.__subclasses__():
+        yield from family(child)

@@ -24,7 +24,7 @@ from opdrift.capturing.outbox import Outbox
 from opdrift.diagnosis.strides import is_unlike
 from opdrift.errors import one_line
 from opdrift.graph.operators import name_of
-from opdrift.hooks import hooked, if_there
+from opdrift.hooks import family, hooked, if_there
 from opdrift.inputs import archive
 from opdrift.recipe import Recipe
 from opdrift.recording import provenance, sites
@@ -213,11 +213,7 @@ def _are_real(leaves: Sequence[Any]) -> bool:
 
 def _watchers() -> Iterator[Watcher]:
     """Those of the backends that the script has imported."""
-    for kind in _family(BackendDetails):
+    for kind in family(BackendDetails):
         target = backends.for_delegate(kind.__name__)
         if target is not backends.OTHER and target.obstacle(running=False) is None:
             yield backend_for(Recipe(target.name, target.precisions[0])).watch
-
-
-def _family(kind: Any) -> list[Any]:
-    return [member for child in kind.__subclasses__() for member in (child, *_family(child))]

@@ -11,7 +11,7 @@ from torch.fx.passes.infra.pass_base import PassBase
 from opdrift.diagnosis import metrics
 from opdrift.graph.interpreter import Interpreter, Values
 from opdrift.graph.ir import Graph
-from opdrift.hooks import HookMoved, hooked
+from opdrift.hooks import HookMoved, family, hooked
 from opdrift.recording import snapshot
 
 # A graph gives a result when it is this much closer to it than the right and wrong results are to each other.
@@ -37,7 +37,7 @@ def logging_rewrites() -> Iterator[list[Rewrite]]:
         return result
 
     with ExitStack() as hooks:
-        for kind in {kind for kind in _family(PassBase) if "__call__" in vars(kind)}:
+        for kind in {kind for kind in family(PassBase) if "__call__" in vars(kind)}:
             with suppress(HookMoved):
                 hooks.enter_context(hooked(f"{kind.__module__}:{kind.__qualname__}.__call__", log))
         yield rewrites
@@ -57,12 +57,6 @@ def faulty_pass(rewrites: list[Rewrite], values: Values, expected: list[Any], ac
 
     first = next((rewrite for rewrite in rewrites if gives(rewrite.after, actual)), None)
     return first.name if first and gives(first.before, expected) else None
-
-
-def _family(kind: Any) -> Iterator[type]:
-    yield kind
-    for child in kind.__subclasses__():
-        yield from _family(child)
 
 
 def _plain(module: Any) -> Graph | None:
