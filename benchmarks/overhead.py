@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from opdrift import backends
+from opdrift.core import targets
 
 PLAIN = Path(__file__).parent / "plain"
 
@@ -55,7 +55,7 @@ def main():
     arguments = parser.parse_args()
     for target in arguments.target:
         # Idle OpenMP threads would count against the plain run, since opdrift's worker lets them sleep.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **backends.find(target).environment()}
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **targets.find(target).environment()}
         for precision in arguments.precision:
             own = check(arguments.model, "--target", target, "--precision", precision, "--no-cache")
             print(f"{target} {precision}: check {own[0]:.1f} s, {own[1]:.0f} MB", flush=True)

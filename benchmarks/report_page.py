@@ -16,19 +16,19 @@ from overhead import cost
 from playwright.sync_api import sync_playwright
 
 import opdrift
+from opdrift.core.report import Source
 from opdrift.render import html
-from opdrift.report import Source
 
 RUNS = 5
 # In a new process, so that the imports which only the page needs are counted.
 WRITE = """
-import pathlib, sys, time, opdrift.commands.check
+import pathlib, sys, time, opdrift.commands
 folder = pathlib.Path(sys.argv[1])
 report = opdrift.load(folder)
 start = time.process_time()
-from opdrift import listing
+from opdrift.driver import finishing
 from opdrift.render import html
-listing.around(report)
+finishing.listing(report)
 html.write(folder, report)
 assert "torch" not in sys.modules
 print(time.process_time() - start)

@@ -16,7 +16,11 @@ from pathlib import Path
 import numpy as np
 from overhead import check
 
-from opdrift import backends, checking, hooks, staging
+from opdrift.bundle import staging
+from opdrift.core import targets
+from opdrift.core.job import Job
+from opdrift.driver import finishing
+from opdrift.engine import hooks
 
 CHAIN = """
 import torch
@@ -71,10 +75,10 @@ def by_operators(arguments, folder):
         return hooked(path, counted(wrap, "ours"))
 
     hooks.hooked = counting
-    from opdrift import lowering
-    from opdrift.inputs.model import Eager
-    from opdrift.recording.recorder import Recorder
-    from opdrift.worker import check as worker
+    from opdrift.engine.jobs import pipeline
+    from opdrift.engine.load.model import Eager
+    from opdrift.engine.lower import lowering
+    from opdrift.engine.record.recorder import Recorder
 
     lowering.lower, Eager.export = counted(lowering.lower, "theirs"), counted(Eager.export, "theirs")
     Recorder.adopt = counted(Recorder.adopt, "ours")
@@ -83,10 +87,10 @@ def by_operators(arguments, folder):
     def measured(operators):
         (model := folder / f"chain{operators}.py").write_text(CHAIN.format(operators=operators))
         spent.clear()
-        start, recipe = cpu_seconds(), backends.recipe_for(arguments.target, arguments.precision)
+        start, recipe = cpu_seconds(), targets.recipe_for(arguments.target, arguments.precision)
         with staging.staged(folder / "out") as bundle:
-            job = checking.Job(model, recipe, folder=bundle, cache=False)
-            report = staging.seal(bundle, worker.run(job, lambda stage, doing: None))
+            job = Job(model, recipe, folder=bundle, cache=False)
+            report = finishing.seal(bundle, pipeline.run(job, lambda stage, doing: None))
         assert report.coverage.compared == operators
         whole = cpu_seconds() - start
         return whole, whole - spent["theirs"] + spent["ours"]

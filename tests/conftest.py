@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 import opdrift
-from opdrift import backends
 from opdrift.commands import main
+from opdrift.core import targets
 
 # A test must not pass on what an earlier one left behind.
 os.environ["OPDRIFT_CACHE"] = "off"
@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
     if "browser" in item.fixturenames and not any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))):
         pytest.skip("needs Chromium: run .ci/install-browser")
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if parameters.get("target") == "vgf" and backends.find("vgf").obstacle():
+    if parameters.get("target") == "vgf" and targets.find("vgf").obstacle():
         pytest.skip("needs a Vulkan driver: run .ci/install-vgf")
 
 

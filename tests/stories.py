@@ -1,5 +1,10 @@
 """Model bodies with a real fault of ExecuTorch 1.6, and a short way to state the finding expected."""
 
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+RELEASED = TESTS / "released/format-1"
+
 HEALTHY = """
     x = self.mix(torch.relu(self.stem(x)))
     return x + torch.sigmoid(x)

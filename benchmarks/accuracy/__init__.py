@@ -1,1 +1,1 @@
-"""The accuracy benchmark. docs/accuracy.md has its method and figures."""
+"""The accuracy benchmark. docs/measurements.md has its method and figures."""

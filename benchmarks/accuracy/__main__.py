@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from opdrift import backends
-from opdrift.worker import client
+from opdrift.core import targets, worker
+from opdrift.core.job import Workspace
 
 from . import plan, results, tables
 
@@ -30,7 +30,7 @@ def main() -> int:
         parser.error(f"--only matches none of {', '.join(map(str, known))}")
     folder = (arguments.out or Path(tempfile.mkdtemp(prefix="opdrift-accuracy-"))).absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    environment = {name: value for each in chosen for name, value in backends.find(each.target).environment().items()}
+    environment = {name: value for each in chosen for name, value in targets.find(each.target).environment().items()}
     search = (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     runs = []
@@ -38,8 +38,8 @@ def main() -> int:
         file = folder / f"{configuration}.seed-{arguments.seed}.jsonl"
         print(file, file=sys.stderr)
         if not file.exists():
-            job, log = (configuration, arguments.seed), file.with_suffix(".log")
-            results.write(file, client.call(f"{__package__}.running:run", job, log=log, environment=environment))
+            how = {"log": file.with_suffix(".log"), "environment": environment, "timeout": Workspace.timeout}
+            results.write(file, worker.call(f"{__package__}.running:run", configuration, arguments.seed, **how))
         runs += results.read(file)
     print(tables.report(runs))
     return 0 if tables.holds(runs) else 1

@@ -15,12 +15,12 @@ from executorch.devtools.etrecord import parse_etrecord
 from executorch.devtools.inspector.numerical_comparator import comparator_class_for_metric
 from executorch.runtime import Runtime
 
-from opdrift import lowering
-from opdrift.backends.protocol import Backend
-from opdrift.hooks import hooked
-from opdrift.inputs.samples import Sample
-from opdrift.recording import provenance
-from opdrift.recording.data import Recording
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.hooks import hooked
+from opdrift.engine.lower import lowering
+from opdrift.engine.protocol import Backend
+from opdrift.engine.record import provenance
+from opdrift.engine.record.data import Recording
 
 from .results import Row
 from .subject import relinked
@@ -45,7 +45,8 @@ class Peer(ABC):
             hooked(self.entry, lambda original, *args, **kwargs: original(*args, **kwargs, generate_etrecord=True)),
             hooked(_TO_EXECUTORCH, emit),
         ):
-            self._healthy = lowering.lower(torch.export.export(module, calibration[0]), backend, calibration)
+            program = torch.export.export(module, calibration[0])
+            self._healthy = lowering.lower({"forward": (program, calibration)}, backend)["forward"]
         record = managers[-1].get_etrecord()
         self._edge = (record.graph_map or {}).get("edge_after_transform/forward", record.edge_dialect_program)
         self._origins: dict[int, set[str]] = {}

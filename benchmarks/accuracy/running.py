@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from opdrift import backends
-from opdrift.backends.protocol import backend_for
-from opdrift.inputs.samples import Sample
-from opdrift.recording.data import Recording
-from opdrift.worker.messages import Progress
+from opdrift.core import targets
+from opdrift.core.isolation import Progress
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.record.data import Recording
 
 from . import trials
 from .models import MODELS, Model
@@ -23,10 +23,9 @@ from .subject import Subject, healthy_sample, lowered, sample_of
 CALIBRATION_SAMPLES = 16
 
 
-def run(job: tuple[Configuration, int], progress: Progress) -> list[Run]:
-    configuration, seed = job
+def run(configuration: Configuration, seed: int, progress: Progress) -> list[Run]:
     model = MODELS[configuration.model]()
-    backend = backend_for(backends.recipe_for(configuration.target, configuration.precision))
+    backend = backend_for(targets.recipe_for(configuration.target, configuration.precision))
     random = _random(configuration, seed)
     calibration = [sample_of(model, backend, random) for _ in range(CALIBRATION_SAMPLES)]
     subject = lowered(model, backend, calibration)

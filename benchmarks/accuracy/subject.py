@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 
-from opdrift import backends, lowering
-from opdrift.backends.protocol import Backend
-from opdrift.graph.interpreter import Interpreter
-from opdrift.inputs.samples import Sample
-from opdrift.recording.data import Partition, Recording
+from opdrift.core import targets
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.lower import lowering
+from opdrift.engine.protocol import Backend
+from opdrift.engine.record.data import Partition, Recording
 
 from .editors import Editor
 from .models import Model
@@ -45,12 +46,12 @@ class Subject:
 
 
 def lowered(model: Model, backend: Backend, calibration: list[Sample]) -> Subject:
-    module = model.module.half() if backends.halves_model(backend.recipe) else model.module
+    module = model.module.half() if targets.halves_model(backend.recipe) else model.module
     with torch.no_grad():
         program = torch.export.export(module, calibration[0])
     captured: dict[bytes, Any] = {}
     with _editor_class(backend).capturing(captured):
-        return Subject(backend, lowering.lower(program, backend, calibration), captured)
+        return Subject(backend, lowering.lower({"forward": (program, calibration)}, backend)["forward"], captured)
 
 
 def healthy_sample(model: Model, subject: Subject, random: np.random.Generator) -> Sample:
@@ -65,7 +66,7 @@ def healthy_sample(model: Model, subject: Subject, random: np.random.Generator) 
 
 
 def sample_of(model: Model, backend: Backend, random: np.random.Generator) -> Sample:
-    return (model.draw(random).to(torch.float16 if backends.halves_model(backend.recipe) else torch.float32),)
+    return (model.draw(random).to(torch.float16 if targets.halves_model(backend.recipe) else torch.float32),)
 
 
 def relinked(program: bytes, old: bytes, new: bytes, named_data: Any) -> bytes:

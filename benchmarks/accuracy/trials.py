@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from opdrift.checking import Job, blank_report
-from opdrift.diagnosis import ladder
-from opdrift.diagnosis.case import Case
-from opdrift.diagnosis.evidence import Evidence
-from opdrift.diagnosis.export_stage import ExportResult
-from opdrift.diagnosis.trace import Tracer
-from opdrift.graph.ir import DELEGATE, Graph, resolved
-from opdrift.graph.operators import is_move, stem
-from opdrift.inputs.samples import Sample
-from opdrift.recording.data import Partition, Recording
-from opdrift.report import Report
+from opdrift.core import job
+from opdrift.core.report import Report
+from opdrift.engine.diagnose import ladder
+from opdrift.engine.diagnose.case import Case
+from opdrift.engine.diagnose.conclusion import with_diagnosis
+from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.execute.executor import Executor
+from opdrift.engine.execute.trace import Tracer
+from opdrift.engine.graph.ir import DELEGATE, Graph, Sample, resolved
+from opdrift.engine.graph.operators import is_move, stem
+from opdrift.engine.record.data import Partition, Recording
 
 from .editors import Editor, Operator
 from .faults import FAULTS, Fault
@@ -88,7 +88,7 @@ def inject(
 def _inputs(subject: Subject, partition: int, sample: Sample) -> list[torch.Tensor]:
     graph = subject.recording.lowered
     (call,) = (node for node in graph.calls if node.target == DELEGATE and graph.constants[node.reads[0]] == partition)
-    tracer = Tracer(subject.recording, subject.backend, watched=False)
+    tracer = Tracer(subject.recording, Executor.of(subject.backend), watched=False)
     earlier = [node for node in graph.ancestors(call.reads) if node.is_call]
     values = tracer.run_nodes(earlier, {graph.inputs[0].name: sample[0], **graph.constants})
     specs = subject.recording.partitions[partition].inputs
@@ -117,10 +117,11 @@ def _values(raw: torch.Tensor, operator: Operator) -> torch.Tensor:
 
 def diagnose(subject: Subject, recording: Recording, sample: Sample) -> Report:
     """As `check` does, with its defaults. Nothing is lowered again, since that would not have the fault."""
-    blank = blank_report(Job(Path("model.py"), subject.backend.recipe))
+    case = Case(recording, Executor.of(subject.backend), [sample], job.Settings(subject.backend.recipe))
+    blank = job.blank_report(job.Job(job.Subject(Path("model.py")), case.settings))
     with tempfile.TemporaryDirectory() as folder:
-        case = Case(recording, subject.backend, [sample])
-        return ladder.climb(blank, case, ExportResult(recording.sites), Evidence(Path(folder)))
+        evidence = Evidence(Path(folder))
+        return with_diagnosis(blank, ladder.climb(case, evidence), recording, evidence)
 
 
 def accusations(report: Report) -> tuple[Accusation, ...]:

@@ -1,4 +1,7 @@
-"""A numerical debugger for ExecuTorch. Only the names exported here, and `opdrift.comparators`, are public."""
+"""A numerical debugger for ExecuTorch.
+
+Public are the names exported here, `opdrift.comparators` and, provisionally, `opdrift.backend`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -6,16 +9,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from opdrift.api import capture, check
     from opdrift.bundle import load
-    from opdrift.errors import BadInput
-    from opdrift.report import Finding, Report
+    from opdrift.core.errors import BadInput
+    from opdrift.core.report import Finding, Report
 
 __all__ = ["BadInput", "Finding", "Report", "capture", "check", "load"]
 
 # Every pytest run imports this package for its plugin, so each name is loaded on first use.
 _HOMES = {
-    "BadInput": "errors",
-    "Finding": "report",
-    "Report": "report",
+    "BadInput": "core.errors",
+    "Finding": "core.report",
+    "Report": "core.report",
     "capture": "api",
     "check": "api",
     "load": "bundle",

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opdrift import backends, bundle, checking
-from opdrift.capturing import diagnosing, folder
-from opdrift.errors import BadInput
-from opdrift.handover import Data, handed_over
-from opdrift.recipe import Reading, Recipe, Tolerances
-from opdrift.report import Report
-from opdrift.task import Task
-from opdrift.worker.client import DEFAULT_TIMEOUT
+from opdrift import bundle
+from opdrift.bundle.measures import Measures
+from opdrift.core import capture_folder, targets
+from opdrift.core.errors import BadInput
+from opdrift.core.job import Data, Job, Settings, Subject, Workspace
+from opdrift.core.recipe import Reading, Recipe, Tolerances
+from opdrift.core.report import Report
+from opdrift.driver import pipeline, script
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +36,7 @@ def check(
     rtol: float | None = None,
     verify: bool = False,
     keep_tensors: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = Workspace.timeout,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     quantizer: Any = None,
@@ -57,24 +57,16 @@ def check(
 
     Raises `BadInput` where the command exits with status 2. A failure to lower or run is the verdict `error`.
     """
-    recipe = replace(backends.recipe_for(target, precision, options), reading=Reading.of(reading or {}))
-    task = Task.of(top_k, labels, measure, samples)
-    job = checking.Job(
-        Path(),
-        recipe,
-        tolerances=Tolerances(min_sqnr, max_lsb, rtol),
-        verify=verify,
-        keep_tensors=keep_tensors,
-        timeout=timeout,
-        sequence=sequence,
-        decode=decode,
-        cache=cache,
-        modules=_names(modules),
-    )
+    from opdrift.engine.capture.handover import handed_over
+
+    recipe = replace(targets.recipe_for(target, precision, options), reading=Reading.of(reading or {}))
+    measures = Measures.of(top_k, labels, measure, samples)
+    settings = Settings(recipe, Tolerances(min_sqnr, max_lsb, rtol), verify, 1, sequence, decode, _names(modules))
+    job = Job(Subject(), settings, Workspace(keep_tensors=keep_tensors, cache=cache, timeout=timeout))
     with handed_over(job, module, inputs, samples, calibration, kwargs, dynamic_shapes, quantizer) as job:
         if out is None:
-            return checking.check(job, job.model.parent / "bundle", task=task)
-        checking.check(job, Path(out), task=task)
+            return pipeline.check(job, job.subject.model.parent / "bundle", measures=measures)
+        pipeline.check(job, Path(out), measures=measures)
         return bundle.load(out)
 
 
@@ -88,33 +80,27 @@ def capture(
     min_sqnr: float = Tolerances.min_sqnr,
     max_lsb: float | None = None,
     rtol: float | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = Workspace.timeout,
 ) -> Iterator[list[Report]]:
     """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
     The list that it gives then holds a report for each. The arguments are the flags of `opdrift run`.
     """
-    from opdrift.capturing.recorder import ScriptRecorder
+    from opdrift.engine.capture.recorder import ScriptRecorder
 
-    job = checking.Job(
-        Path(),
-        Recipe(backends.OTHER.name, ""),
-        tolerances=Tolerances(min_sqnr, max_lsb, rtol),
-        timeout=timeout,
-        name="captured lowering",
-        sequence=sequence,
-        modules=_names(modules),
-    )
-    diagnosing.require_room(Path(out))
+    recipe, tolerances = Recipe(targets.OTHER.name, ""), Tolerances(min_sqnr, max_lsb, rtol)
+    settings = Settings(recipe, tolerances, sequence=sequence, modules=_names(modules))
+    job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout))
+    script.require_room(Path(out))
     reports: list[Report] = []
     with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
-        with ScriptRecorder(Path(root), folder.most_samples(max_samples, sequence)) as recorder:
+        with ScriptRecorder(Path(root), capture_folder.most_samples(max_samples, sequence)) as recorder:
             yield reports
-        recorder.finish(sequence)
+        recorder.finish(sequence, job.workspace.experiment_seconds)
         del recorder
-        if not (lowerings := folder.lowerings(Path(root))):
+        if not (lowerings := capture_folder.lowerings(Path(root))):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
-        outcomes = diagnosing.diagnose(job, lowerings, Path(out), Task())
+        outcomes = script.diagnose(job, lowerings, Path(out), Measures())
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
     for _, result in outcomes:
         if isinstance(result, BadInput):

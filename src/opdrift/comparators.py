@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from opdrift import scores
-from opdrift.errors import BadInput
-from opdrift.gathering.layout import Array, Result, difference
-from opdrift.render.words import counted
-from opdrift.report import Report
+from opdrift.bundle import measures
+from opdrift.bundle.gathered import Array, Result, difference
+from opdrift.core.errors import BadInput
+from opdrift.core.report import Report
+from opdrift.core.words import counted
 
 __all__ = ["Accuracy", "AllClose", "Derived", "ErrorStats", "TopK"]
 
@@ -89,7 +89,7 @@ class TopK(Comparator):
         agreed, total, samples = 0, 0, []
         for sample, cpu, npu in _scores(self, self.output, results):
             _require(self, self.k < cpu.shape[1], f"the output has {cpu.shape[1]} classes, so choose a smaller k")
-            same = scores.agreeing(cpu, npu, self.k)
+            same = measures.agreeing(cpu, npu, self.k)
             agreed, total = agreed + int(same.sum()), total + same.size
             samples += [] if same.all() else [str(sample)]
         if agreed / total < self.min_agreement:
@@ -119,8 +119,8 @@ class Accuracy(Comparator):
             _require(self, known, f"the output has {cpu.shape[1]} classes, so labels run from 0 to {cpu.shape[1] - 1}")
             own, total = self.labels[total : total + len(cpu)], total + len(cpu)
             if len(own) == len(cpu):
-                before += int(scores.right(cpu, own).sum())
-                after += int(scores.right(npu, own).sum())
+                before += int(measures.is_right(cpu, own).sum())
+                after += int(measures.is_right(npu, own).sum())
         _require(self, total == len(self.labels), f"give {counted(total, 'label')}, one for each prediction")
         if after / total < self.minimum or (before - after) / total > self.max_drop:
             yield f"of {counted(total, 'prediction')}, the target gets {after} right and the CPU {before}"
@@ -149,5 +149,5 @@ def _scores(comparator: Comparator, output: int, results: Iterable[Result]) -> I
         _require(
             comparator, bool(shape) and shape[-1] > 1 and 0 not in shape, f"output {output} has no axis of classes"
         )
-        yield result.sample, scores.rows(result.cpu), scores.rows(result.npu)
+        yield result.sample, measures.rows(result.cpu), measures.rows(result.npu)
     _require(comparator, found, f"the model has no output {output}")

@@ -16,7 +16,7 @@ flags = parser.parse_args()
 
 size = flags.debug_buffer_size * flags.dump_intermediate_outputs
 program = Runtime.get().load_program(flags.model_path, enable_etdump=True, debug_buffer_size=size)
-method = program.load_method("forward")
+method = program.load_method(min(program.method_names))  # the real one runs the first
 for index, line in enumerate(Path(flags.input_list_path).read_text().splitlines()):
     files = [bytearray(Path(name).read_bytes()) for name in line.split(" ")]
     shapes = [method.metadata.input_tensor_meta(number).sizes() for number in range(len(files))]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from opdrift.backends.protocol import Backend
-from opdrift.graph.quantization import Grid
-from opdrift.recording.data import Partition, Tap
+from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.protocol import Backend
+from opdrift.engine.record.data import Partition, Tap
 
 
 @dataclass(eq=False)

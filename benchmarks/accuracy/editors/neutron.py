@@ -10,10 +10,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as tflite
 
 from opdrift.backends.neutron import internals
-from opdrift.graph.quantization import Grid
-from opdrift.hooks import hooked
-from opdrift.recording import provenance
-from opdrift.recording.data import Partition
+from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.hooks import hooked
+from opdrift.engine.record import provenance
+from opdrift.engine.record.data import Partition
 
 from . import Editor, Operator, bias_offset
 

@@ -14,12 +14,12 @@ from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as qnn
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext, get_current_qnn_manager
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
-from opdrift.backends.protocol import Backend
 from opdrift.backends.qnn import internals
-from opdrift.graph.quantization import Grid
-from opdrift.hooks import hooked
-from opdrift.recording import provenance
-from opdrift.recording.data import Partition
+from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.hooks import hooked
+from opdrift.engine.protocol import Backend
+from opdrift.engine.record import provenance
+from opdrift.engine.record.data import Partition
 
 from . import Editor, Operator, bias_offset
 

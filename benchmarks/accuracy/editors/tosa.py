@@ -8,8 +8,8 @@ import numpy as np
 from tosa.DType import DType
 
 from opdrift.backends.arm import flatbuffer
-from opdrift.graph.quantization import Grid
-from opdrift.recording.data import Partition
+from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.record.data import Partition
 
 from . import Editor, Operator
 

@@ -13,13 +13,13 @@ import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import serialize_xnnpack_binary
 
-from opdrift.backends.protocol import Backend
 from opdrift.backends.xnnpack import internals
-from opdrift.graph.ir import TensorSpec
-from opdrift.graph.quantization import Grid
-from opdrift.hooks import hooked
-from opdrift.recording import provenance, pte
-from opdrift.recording.data import Partition
+from opdrift.engine.graph.ir import TensorSpec
+from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.hooks import hooked
+from opdrift.engine.protocol import Backend
+from opdrift.engine.record import provenance, pte
+from opdrift.engine.record.data import Partition
 
 from . import Editor, Operator, bias_offset
 
@@ -76,7 +76,7 @@ class XnnpackEditor(Editor):
         if value.flags & _EXTERNAL_OUTPUT:
             return backend.open(partition, False)(inputs).outputs[value.external_id - len(inputs)]
         spec = TensorSpec(tuple(value.dims), getattr(torch, _dtype(value)), tuple(range(len(value.dims))))
-        return pte.Method(pte.of_partition(partition, self._serialized([tensor]), [spec]))(inputs)[-1]
+        return pte.LoadedMethod(pte.pte_of(partition, self._serialized([tensor]), [spec]))(inputs)[-1]
 
     def _serialized(self, further_outputs: Sequence[str]) -> bytes:
         graph = copy.deepcopy(self._graph)

@@ -1,20 +1,45 @@
-"""The command line: it imports no torch.
-
-A subcommand is a module here with `describe(parser)` and `run(arguments) -> status`. Its docstring is its help.
-"""
+"""The command line: it parses arguments, calls the driver and prints. It imports no torch."""
 
 import argparse
-import importlib
 import os
-import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
-from opdrift.errors import BadInput
+from opdrift.commands import (
+    check,
+    compare,
+    compile,
+    diff,
+    dump,
+    kit,
+    output,
+    pack,
+    remedies,
+    run,
+    show,
+    sweep,
+    target_list,
+)
+from opdrift.core import targets
+from opdrift.core.errors import BadInput
 
-BAD_INPUT = 2
+_COMMANDS = {
+    "check": (check.describe, check.run),
+    "run": (run.describe, run.run),
+    "compare": (compare.describe, compare.run),
+    "sweep": (sweep.describe, sweep.run),
+    "reduce": (remedies.describe, remedies.reduce),
+    "fix": (remedies.describe, remedies.fix),
+    "compile": (compile.describe, compile.run),
+    "ingest": (kit.describe, kit.run),
+    "dump": (dump.describe, dump.run),
+    "show": (show.describe, show.run),
+    "diff": (diff.describe, diff.run),
+    "pack": (pack.describe, pack.run),
+    "targets": (target_list.describe, target_list.run),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,14 +50,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"opdrift {metadata.version('opdrift')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in (found.name for found in pkgutil.iter_modules(__path__)):
-        module = importlib.import_module(f"{__name__}.{name}")
-        if not hasattr(module, "describe"):
-            continue
+
+    def add(name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a flag is added.
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.describe(command)
-        command.set_defaults(run=module.run)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        return command
+
+    for name, (describe, function) in _COMMANDS.items():
+        describe(add(name, function.__doc__ or "", function))
+    for vendor in targets.command_lines():
+        vendor.add_commands(add)
     arguments = parser.parse_args(argv)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
@@ -43,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BadInput as error:
-        return refuse(error)
+        return output.refuse(error)
     except KeyboardInterrupt:
         print("opdrift: interrupted.", file=sys.stderr)
         return 130
@@ -51,10 +79,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status
-
-
-def refuse(error: BadInput) -> int:
-    from opdrift.render.words import printable
-
-    print(f"opdrift: {printable(str(error))}", file=sys.stderr)
-    return BAD_INPUT

@@ -1,29 +1,20 @@
-"""Lower models, run them, and name the operators that went wrong."""
+"""`opdrift check`."""
 
 import argparse
-import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from opdrift import bundle, checking
-from opdrift.commands import options, refuse, stepping, task_options
-from opdrift.errors import BadInput
-from opdrift.gathering import publishing
+from opdrift import bundle
+from opdrift.commands import options, output
+from opdrift.core.errors import BadInput
+from opdrift.core.job import require_model
+from opdrift.core.report import EXIT_STATUS, Report
+from opdrift.driver import pipeline
 from opdrift.render import terminal
-from opdrift.report import EXIT_STATUS, Report
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "models",
-        nargs="+",
-        type=Path,
-        metavar="MODEL",
-        help="a .py file with ModelUnderTest and ModelInputs, or a .pt2",
-    )
+    options.add_model(parser, "models", "+")
     options.add_recipe(parser)
     options.add_inputs(parser)
     parser.add_argument(
@@ -32,12 +23,14 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help=f"the bundle's folder; for several models, its parent (default: {options.DEFAULT_OUT}/<model>)",
     )
-    stepping.add(parser)
+    options.add_stepping(parser)
     options.add_tolerances(parser)
-    task_options.add(parser)
+    options.add_measures(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
-    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache of lowerings")
+    parser.add_argument(
+        "--no-cache", dest="cache", action="store_false", help="neither read nor write the cache of lowerings"
+    )
     parser.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
     parser.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
     parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
@@ -48,33 +41,19 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipe = options.recipe(arguments)
-    job = checking.Job(
-        Path(),
-        recipe,
-        inputs=arguments.inputs and checking.require_data(arguments.inputs),
-        calibration=Path(recipe.calibration) if recipe.calibration else None,
-        tolerances=options.tolerances(arguments),
-        verify=arguments.verify,
-        keep_tensors=arguments.keep_tensors,
-        timeout=arguments.timeout,
-        repeat=arguments.repeat,
-        reduce=arguments.reduce,
-        fix=arguments.fix,
-        budget=arguments.budget,
-        cache=not arguments.no_cache,
-    )
-    job, task = stepping.applied(arguments, job), task_options.task(arguments)
-    check = publishing.check if arguments.gather else checking.check
+    """Lower models, run them, and name the operators that went wrong."""
+    job, measures = options.job(arguments, Path(), options.recipe(arguments)), options.measures(arguments)
+    remedies = [*[pipeline.reduced] * arguments.reduce, *[pipeline.fixed] * arguments.fix]
     several = len(arguments.models) > 1
     statuses: list[int] = []
     reports: list[Report] = []
     for model, out in zip(arguments.models, _folders(arguments.models, arguments.out), strict=True):
         try:
-            with options.showing_progress(str(model)) as progress:
-                report = check(replace(job, model=model), out, progress, task)
+            require_model(model)
+            with output.progress(str(model)) as progress:
+                report = pipeline.check(job.with_subject(model=model), out, progress, measures, remedies=remedies)
         except BadInput as error:
-            statuses.append(refuse(error))
+            statuses.append(output.refuse(error))
             continue
         statuses.append(EXIT_STATUS[report.verdict])
         if arguments.json:
@@ -83,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
             terminal.show(terminal.console(), report, str(out), named=several)
             print(end="\n" * several, flush=True)
     if arguments.json and (several or reports):
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(reports if several else reports[0])) + b"\n")
+        output.print_json(reports if several else reports[0])
     elif several:
         names = {0: "clean", 1: "diverged", 2: "refused", 3: "failed"}
         print(", ".join(f"{count} {names[status]}" for status, count in sorted(Counter(statuses).items())) + ".")

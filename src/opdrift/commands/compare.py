@@ -1,43 +1,42 @@
-"""Compare a built .pte, or your board's outputs, with PyTorch and with a target's simulator."""
+"""`opdrift compare`."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from opdrift import backends, bundle, checking
-from opdrift.backends.target import DEVICE_OPTION
-from opdrift.board import comparing, interface, output_files
-from opdrift.board.comparing import Comparison
-from opdrift.board.runner import PLACEHOLDERS, Runner
-from opdrift.board.trial import INPUT_LIST
-from opdrift.commands import options
-from opdrift.errors import BadInput
-from opdrift.recipe import Recipe
-from opdrift.render import program, terminal, words
-from opdrift.report import EXIT_STATUS
-from opdrift.worker.client import WorkerFailed
+from opdrift.bundle import manifests
+from opdrift.bundle.data import output_files
+from opdrift.bundle.manifests import INPUT_LIST
+from opdrift.commands import options, output
+from opdrift.core import targets, words
+from opdrift.core.board import Board, Stored, parse_stored
+from opdrift.core.errors import BadInput
+from opdrift.core.job import Job, Route, require_model
+from opdrift.core.recipe import AS_BUILT, Recipe
+from opdrift.core.runner import PLACEHOLDERS, RunnerCommand
+from opdrift.core.targets import DEVICE_OPTION
+from opdrift.core.worker import WorkerFailed
+from opdrift.driver import pipeline, pte
+from opdrift.render import program
 
 _NO_DEVICE = "--device is for `opdrift check`. Here, --runner or --outputs stands for the device."
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", type=Path, metavar="MODEL", help="a .py file with ModelUnderTest and ModelInputs, or a .pt2"
-    )
+    options.add_model(parser)
     options.add_recipe(parser)
     options.add_inputs(parser)
     # A target's own --runner belongs to `check --device`, and gives way here.
-    board = parser.add_argument_group("what to compare", conflict_handler="resolve")
+    group = parser.add_argument_group("what to compare", conflict_handler="resolve")
     parser.set_defaults(option_runner=None)
-    board.add_argument("--pte", type=Path, metavar="FILE", help="the program that you built; alone, it is run here")
-    board.add_argument("--method", metavar="NAME", help="the method to compare (default: forward)")
-    board.add_argument("--outputs", type=Path, metavar="DIR", help="the .bin, .raw or .npy files that the board wrote")
-    board.add_argument(
+    group.add_argument("--pte", type=Path, metavar="FILE", help="the program that you built; alone, it is run here")
+    group.add_argument("--method", metavar="NAME", help="the method to compare (default: forward)")
+    group.add_argument("--outputs", type=Path, metavar="DIR", help="the .bin, .raw or .npy files that the board wrote")
+    group.add_argument(
         "--runner",
         metavar="CMD",
         help="a command that runs one sample, with " + ", ".join(f"{{{name}}}" for name in (*PLACEHOLDERS, "input0")),
     )
-    board.add_argument(
+    group.add_argument(
         "--stored",
         type=_stored,
         action="append",
@@ -45,7 +44,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="output0=DTYPE[,SCALE,ZERO_POINT]",
         help="how the board holds an input or output, where no .pte says so",
     )
-    board.add_argument("--write-inputs", type=Path, metavar="DIR", help="only write the samples as raw files")
+    group.add_argument("--write-inputs", type=Path, metavar="DIR", help="only write the samples as raw files")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help=f"the bundle's folder (default: {options.DEFAULT_OUT}/<model>-compare)"
     )
@@ -55,57 +54,57 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    comparison = _comparison(arguments)
-    if arguments.write_inputs:
-        return _write_inputs(comparison, arguments.write_inputs)
+    """Compare a built .pte, or your board's outputs, with PyTorch and with a target's simulator."""
+    simulate = bool(arguments.target or arguments.recipe)
+    job = _job(arguments, simulate)
     out = arguments.out or options.DEFAULT_OUT / f"{arguments.model.stem}-compare"
     for given in filter(None, (arguments.pte, arguments.outputs)):
-        if given.resolve().is_relative_to(out.resolve()):
+        if given.resolve().is_relative_to(out.resolve()) and not arguments.write_inputs:
             raise BadInput(f"{given}: lies in {out}, which the new bundle would replace. Choose another --out.")
-    with options.showing_progress(str(arguments.model)) as progress:
-        report = comparing.compare(comparison, out, progress)
-    if arguments.json:
-        sys.stdout.buffer.write(bundle.encode(report))
-    else:
-        terminal.show(terminal.console(), report, str(out))
-    return EXIT_STATUS[report.verdict]
+    board = _board(arguments, job, simulate)
+    if arguments.write_inputs:
+        return _write_inputs(job, board, arguments.write_inputs)
+    with output.progress(str(arguments.model)) as progress:
+        report = pipeline.check(job, out, progress, route=Route(board=board, lowers=simulate))
+    return output.reported(report, out, arguments.json)
 
 
-def _stored(text: str) -> interface.Stored:
+def _stored(text: str) -> Stored:
     try:
-        return interface.parse_stored(text)
+        return parse_stored(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text} is not like output0=int8,0.05,-3 or input1=float16") from None
 
 
-def _comparison(arguments: argparse.Namespace) -> Comparison:
-    checking.require_model(arguments.model)
-    simulate = bool(arguments.target or arguments.recipe)
+def _job(arguments: argparse.Namespace, simulate: bool) -> Job:
+    require_model(arguments.model)
     if vars(arguments).get(f"option_{DEVICE_OPTION}"):
         raise BadInput(_NO_DEVICE)
     _refuse_contradictions(arguments, simulate)
-    unlowered = Recipe(backends.OTHER.name, backends.OTHER.precisions[0], reading=options.reading(arguments))
+    unlowered = Recipe(targets.OTHER.name, AS_BUILT, reading=options.reading(arguments))
     recipe = options.recipe(arguments) if simulate else unlowered
     if DEVICE_OPTION in recipe.options:
         raise BadInput(_NO_DEVICE)
-    job = checking.Job(
-        arguments.model,
-        recipe,
-        inputs=arguments.inputs and checking.require_data(arguments.inputs),
-        calibration=Path(recipe.calibration) if recipe.calibration else None,
-        tolerances=options.tolerances(arguments),
-        verify=True,  # the board is held against a plain run
-        timeout=arguments.timeout,
-    )
+    # The board is held against a plain run.
+    return options.job(arguments, arguments.model, recipe).with_settings(verify=True)
+
+
+def _board(arguments: argparse.Namespace, job: Job, simulate: bool) -> Board:
     if arguments.outputs:
         output_files.listed(arguments.outputs)
-    runner = None if arguments.runner is None else Runner.parse(arguments.runner)
+    runner = None if arguments.runner is None else RunnerCommand.parse(arguments.runner)
     if runner and "pte" in runner.placeholders and not (arguments.pte or simulate):
         raise BadInput(
             "--runner has {pte}, but there is no program. Give yours with --pte, or build one with --target."
         )
-    stored = tuple(arguments.stored)
-    return Comparison(job, simulate, arguments.pte, arguments.method, arguments.outputs, runner, stored)
+    built = arguments.pte and pte.read(arguments.pte, job.recipe.target).choose(arguments.method, arguments.pte)
+    if built and built.obstacle and not (runner or arguments.outputs or arguments.write_inputs):
+        raise BadInput(
+            f"{built.file}: {built.obstacle}. Run it on your simulator or board with --runner, "
+            "or give its outputs with --outputs."
+        )
+    method = built.method.name if built else arguments.method or "forward"
+    return Board(built, method, arguments.outputs, runner, tuple(arguments.stored))
 
 
 def _refuse_contradictions(arguments: argparse.Namespace, simulate: bool) -> None:
@@ -121,19 +120,16 @@ def _refuse_contradictions(arguments: argparse.Namespace, simulate: bool) -> Non
             raise BadInput(f"--{flag} is for the check on a simulator. Add --target, or leave it out.")
 
 
-def _write_inputs(comparison: Comparison, out: Path) -> int:
-    console, model = terminal.console(), comparison.job.model
+def _write_inputs(job: Job, board: Board, out: Path) -> int:
     try:
-        with options.showing_progress(str(model)) as progress:
-            written = comparing.write_inputs(comparison, out, progress)
+        with output.progress(str(job.subject)) as progress:
+            written = pipeline.write(manifests.INPUTS, out, "write_inputs", job, board, progress=progress)
     except WorkerFailed as failure:
-        console.print(terminal.line(("ERROR", "bold yellow"), f"  {model}: {failure} `opdrift check` keeps the log."))
-        return EXIT_STATUS["error"]
-    samples = words.counted(written.samples, "sample")
-    console.print(terminal.line(("WROTE", "bold green"), f"  {samples}, listed in {out / INPUT_LIST}"))
-    for text in program.ports("input", written.inputs):
-        console.print(text)
-    console.print(
-        terminal.line("Run them on the board, then repeat this command with --outputs in place of --write-inputs.")
+        return output.failed(job.subject.model, failure)
+    return output.done(
+        "WROTE",
+        f"{words.counted(written.samples, 'sample')}, listed in {out / INPUT_LIST}",
+        map(str, program.ports("input", written.inputs)),
+        (),
+        "Run them on the board, then repeat this command with --outputs in place of --write-inputs.",
     )
-    return 0

@@ -1,25 +1,24 @@
-"""Compile a model ahead of time into a .pte. Nothing is run on the target."""
+"""`opdrift compile`."""
 
 import argparse
-import importlib
+from dataclasses import replace
 from pathlib import Path
 
-from opdrift import checking, compiling
-from opdrift.backends.arm import command_line
-from opdrift.commands import options
-from opdrift.compiling import Compilation, Job
-from opdrift.errors import BadInput
-from opdrift.render import placement, terminal, words
-from opdrift.report import EXIT_STATUS
-from opdrift.worker.client import WorkerFailed
+from opdrift.bundle.manifests import Compilation
+from opdrift.commands import kit, options, output
+from opdrift.core import targets, words
+from opdrift.core.errors import BadInput
+from opdrift.core.job import Build, Job, require_data, require_model
+from opdrift.core.targets import VendorBuild
+from opdrift.core.worker import WorkerFailed
+from opdrift.driver.compile import compile_model
+from opdrift.render import terminal
 
 _MOST_SHOWN = 10
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", nargs="?", type=Path, metavar="MODEL", help="a .py file with ModelUnderTest and ModelInputs, or a .pt2"
-    )
+    options.add_model(parser, nargs="?")
     options.add_recipe(parser)
     options.add_inputs(parser)
     parser.add_argument(
@@ -37,53 +36,55 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--dump_intermediate_outputs", action="store_true", help="build a kit that dumps every tensor on a device"
     )
     options.add_timeout(parser)
-    command_line.describe(parser)
+    parser.add_argument("--model_input", type=Path, metavar="FILE", help="a .pt file of example inputs")
+    for vendor in targets.command_lines():
+        vendor.add_compile_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command_line.refuse_misuse(arguments)
-    if arguments.model_name is not None:
-        job = command_line.job(arguments)
-    else:
-        command_line.translate(arguments)
-        if arguments.dump_intermediate_outputs:
-            status: int = importlib.import_module("opdrift.commands.dump_kit").run(arguments)
-            return status
-        job = _job(arguments)
-    out = terminal.console()
+    """Compile a model ahead of time into a .pte. Nothing is run on the target."""
+    asked = next(filter(None, (vendor.read_compile_flags(arguments) for vendor in targets.command_lines())), None)
+    if asked is None and arguments.model is None:
+        raise BadInput("No model was given. Give MODEL, or name it as your vendor's compiler does: see --help.")
+    if asked is None and arguments.dump_intermediate_outputs:
+        return kit.compile_kit(arguments)
+    job, build = _as_vendor(arguments, asked) if asked else _as_usual(arguments)
+    model_input = arguments.model_input and require_data(arguments.model_input)
+    build = replace(build, intermediates=arguments.intermediates, model_input=model_input)
     try:
-        with options.showing_progress(str(job.subject.model)) as progress:
-            compilation, files = compiling.compile_model(job, progress)
+        with output.progress(str(job.subject)) as progress:
+            compilation, files = compile_model(job, build, progress)
     except WorkerFailed as failure:
-        out.print(terminal.line(("ERROR", "bold yellow"), f"  {job.subject.model}: {failure}"))
-        out.print(terminal.line(f"The log is {job.log}. `opdrift check` looks for the operator behind a failure."))
-        return EXIT_STATUS["error"]
-    out.print(terminal.line(("COMPILED", "bold green"), "  ", _headline(compilation)))
-    for text in placement.lines(compilation.operators, _MOST_SHOWN):
-        out.print(terminal.line(text))
-    out.print()
-    for note in compilation.notes:
-        out.print(terminal.line(("Note: ", "yellow"), note))
-    for path in files:
-        out.print(terminal.line(f"Wrote {path}"))
-    return 0
+        return output.failed(job.subject.model, failure)
+    placement = (*terminal.placement(compilation.operators, _MOST_SHOWN), "")
+    return output.done("COMPILED", _headline(compilation), placement, compilation.notes, *(f"Wrote {f}" for f in files))
 
 
-def _job(arguments: argparse.Namespace) -> Job:
-    checking.require_model(arguments.model)
+def _as_usual(arguments: argparse.Namespace) -> tuple[Job, Build]:
+    require_model(arguments.model)
     recipe, name = options.recipe(arguments, running=False), arguments.model.stem
     if arguments.model_input and arguments.model.suffix.lower() != ".py":
         raise BadInput(f"{arguments.model}: is exported already, so --model_input cannot change it. Leave that out.")
-    subject = checking.Job(
-        arguments.model,
-        recipe,
-        inputs=arguments.inputs and checking.require_data(arguments.inputs),
-        calibration=Path(recipe.calibration) if recipe.calibration else None,
-        timeout=arguments.timeout,
-    )
-    output = command_line.output_file(arguments, options.DEFAULT_OUT / f"{name}-{recipe.target}", name)
-    model_input = arguments.model_input and checking.require_data(arguments.model_input)
-    return Job(subject, name, output, arguments.intermediates, model_input)
+    file = _output_file(arguments, options.DEFAULT_OUT / f"{name}-{recipe.target}", name)
+    return options.job(arguments, arguments.model, recipe), Build(name, file)
+
+
+def _as_vendor(arguments: argparse.Namespace, asked: VendorBuild) -> tuple[Job, Build]:
+    if asked.recipe.calibration:
+        require_data(Path(asked.recipe.calibration))
+    build = Build(asked.model.stem, _output_file(arguments, Path(), asked.stem), compiler=asked.compiler)
+    return options.job(arguments, asked.model, asked.recipe), build
+
+
+def _output_file(arguments: argparse.Namespace, default_folder: Path, stem: str) -> Path:
+    """--output is a file if it ends like a program, else a folder."""
+    given: Path | None = arguments.output
+    suffix = ".bpte" if arguments.bundleio else ".pte"
+    if given is None or given.suffix not in (".pte", ".bpte"):
+        return (given or default_folder) / f"{stem}{suffix}"
+    if given.suffix != suffix:
+        raise BadInput(f"{given}: with --bundleio the output is a .bpte, and without it a .pte. Change one of them.")
+    return given
 
 
 def _headline(compilation: Compilation) -> str:

@@ -1,15 +1,13 @@
-"""Compare two bundles of one model. Exits with 1 if the second is worse."""
+"""`opdrift diff`."""
 
 import argparse
-import sys
 from pathlib import Path
 
-import msgspec
-
 from opdrift import bundle
-from opdrift.difference import changes
-from opdrift.errors import BadInput
-from opdrift.render import difference, terminal
+from opdrift.bundle import changes
+from opdrift.commands import output
+from opdrift.core.errors import BadInput
+from opdrift.render import diff, terminal
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +25,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Compare two bundles of one model. Exits with 1 if the second is worse."""
     if arguments.max_drop is not None and not arguments.max_drop >= 0:
         raise BadInput(f"--max-drop {arguments.max_drop:g}: is no loss of SQNR. Give 0 or more dB.")
     before, after = bundle.load(arguments.before), bundle.load(arguments.after)
@@ -38,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
             "Give two checks of one model."
         ) from None
     if arguments.json:
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(found)) + b"\n")
+        output.print_json(found)
     else:
         sides = [(str(arguments.before), before), (str(arguments.after), after)]
-        difference.show(terminal.console(), found, sides, whole=arguments.operators)
+        diff.show(terminal.console(), found, sides, whole=arguments.operators)
     return 1 if found.regressions else 0

@@ -1,24 +1,26 @@
-"""Flags and behaviour that several commands share."""
+"""Flags that several commands share, and the job that they describe."""
 
 import argparse
 import json
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import sys
+import types
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import fields, replace
+from functools import wraps
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import msgspec
 
-from opdrift import backends, checking
-from opdrift.backends.target import Option
-from opdrift.errors import BadInput
-from opdrift.recipe import AxisOrder, RawDtype, Reading, Recipe, Tolerances
-from opdrift.render import terminal
-from opdrift.worker.client import DEFAULT_TIMEOUT
-from opdrift.worker.messages import Progress, quietly
+from opdrift.bundle.measures import Measures
+from opdrift.core import targets
+from opdrift.core.errors import BadInput, one_line
+from opdrift.core.job import Job, Settings, Subject, Workspace, require_data
+from opdrift.core.recipe import AxisOrder, RawDtype, Reading, Recipe, Tolerances
+from opdrift.core.targets import Option
 
 DEFAULT_OUT = Path("opdrift-out")
 
@@ -35,8 +37,29 @@ def amount(text: str) -> float:
     return value
 
 
+def job(arguments: argparse.Namespace, model: Path, recipe: Recipe, name: str | None = None) -> Job:
+    """The job that the flags ask for. Where a command lacks a flag, the default holds."""
+
+    def given(kind: Any) -> dict[str, Any]:
+        names = {field.name for field in fields(kind)} - {"recipe"}
+        return {name: value for name, value in vars(arguments).items() if name in names}
+
+    inputs = require_data(arguments.inputs) if vars(arguments).get("inputs") else None
+    settings = Settings(recipe, Tolerances(**given(Tolerances)), **given(Settings))
+    return Job(
+        Subject(model, inputs, Path(recipe.calibration) if recipe.calibration else None, name),
+        replace(settings, modules=tuple(settings.modules)),
+        Workspace(**given(Workspace)),
+    )
+
+
+def add_model(parser: argparse.ArgumentParser, name: str = "model", nargs: str | None = None) -> None:
+    text = "a .py file with ModelUnderTest and ModelInputs, or a .pt2"
+    parser.add_argument(name, nargs=nargs, type=Path, metavar="MODEL", help=text)
+
+
 def _target_options() -> dict[str, Option]:
-    return {option.name: option for target in backends.targets().values() for option in target.options}
+    return {option.name: option for target in targets.installed().values() for option in target.options}
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
@@ -56,9 +79,9 @@ def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
     base = _read_recipe(arguments.recipe) if arguments.recipe else Recipe(arguments.target, "")
     target = arguments.target or base.target
     inherited = base.options if target == base.target else {}
-    chosen = backends.recipe_for(target, arguments.precision or base.precision or None, inherited | given, running)
+    chosen = targets.recipe_for(target, arguments.precision or base.precision or None, inherited | given, running)
     data = arguments.calibration or (base.calibration and arguments.recipe.parent / base.calibration)
-    calibration = str(checking.require_data(data).resolve()) if data else None
+    calibration = str(require_data(data).resolve()) if data else None
     base = replace(base, calibration=calibration, reading=reading(arguments, base.reading))
     return replace(base, target=target, precision=chosen.precision, options=chosen.options)
 
@@ -124,7 +147,7 @@ def add_budget(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget",
         type=amount,
-        default=checking.DEFAULT_BUDGET,
+        default=Workspace.budget,
         metavar="SECONDS",
         help="how long a search may take before it returns its best (default: %(default)g)",
     )
@@ -148,26 +171,79 @@ def add_tolerances(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rtol", type=amount, metavar="R", help="relative local error allowed on float tensors")
 
 
-def tolerances(arguments: argparse.Namespace) -> Tolerances:
-    return Tolerances(arguments.min_sqnr, arguments.max_lsb, arguments.rtol)
-
-
 def add_timeout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=amount,
-        default=DEFAULT_TIMEOUT,
+        default=Workspace.timeout,
         metavar="SECONDS",
         help="how long one step may take before the worker counts as hung (default: %(default)g)",
     )
 
 
-@contextmanager
-def showing_progress(subject: str) -> Iterator[Progress]:
-    """A status line on a terminal's standard error."""
-    console = terminal.console(stderr=True)
-    if not console.is_terminal:
-        yield quietly
-        return
-    with console.status(terminal.line(subject)) as status:
-        yield lambda _, doing: status.update(terminal.line(f"{subject}: {doing}"))
+def add_stepping(parser: argparse.ArgumentParser, decode: bool = True) -> None:
+    parser.add_argument(
+        "--sequence", action="store_true", help="the samples are consecutive calls, which share buffers"
+    )
+    if decode:
+        parser.add_argument(
+            "--decode",
+            type=count,
+            default=0,
+            metavar="N",
+            help="a causal language model: decode N tokens after the samples",
+        )
+    parser.add_argument(
+        "--modules",
+        action="extend",
+        type=lambda text: text.split(","),
+        default=[],
+        metavar="NAMES",
+        help="compare only inside these modules, such as 'layers.0,layers.1*'",
+    )
+
+
+def add_measures(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the task's own measures", "They are reported, and do not decide the verdict.")
+    group.add_argument("--top-k", type=count, metavar="K", help="how often the K best classes are PyTorch's")
+    group.add_argument(
+        "--labels", type=Path, metavar="PATH", help="accuracy against a file of class numbers, or a folder of classes"
+    )
+    group.add_argument(
+        "--measure", metavar="FILE.py:FUNCTION", help="the mean of function(target, pytorch) over the samples"
+    )
+
+
+def measures(arguments: argparse.Namespace) -> Measures:
+    function = None if arguments.measure is None else _function(arguments.measure)
+    return Measures.of(arguments.top_k, arguments.labels, function, arguments.inputs)
+
+
+def _function(given: str) -> Callable[..., Any]:
+    file, _, name = given.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise BadInput(f"--measure {given}: names no function. Give it as FILE.py:FUNCTION.")
+    if not (path := Path(file)).is_file():
+        raise BadInput(f"{path}: no such file for --measure. Check the path.")
+    module = sys.modules["opdrift_measure"] = types.ModuleType("opdrift_measure")
+    module.__file__ = str(path.resolve())
+    neighbours = str(path.resolve().parent)
+    sys.path.insert(0, neighbours)
+    try:
+        # What the user's code prints must not end up in the output of --json.
+        with redirect_stdout(sys.stderr):
+            exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise BadInput(f"{path}: cannot be run ({one_line(error)}). Check that `python {path}` works.") from None
+    finally:
+        sys.path.remove(neighbours)
+    if not callable(function := getattr(module, name, None)):
+        raise BadInput(f"{path}: defines no function {name}. Name one of `(target, pytorch)`.")
+
+    @wraps(function)
+    def quiet(*sides: Any, **keywords: Any) -> Any:
+        with redirect_stdout(sys.stderr):
+            return function(*sides, **keywords)
+
+    quiet.__name__ = name
+    return quiet

@@ -1,10 +1,12 @@
-"""Zip a bundle for a bug report, if need be without the model and its data."""
+"""`opdrift pack`."""
 
 import argparse
 from pathlib import Path
 
-from opdrift import bundle, packing, redaction
-from opdrift.render.words import counted, printable
+from opdrift import bundle
+from opdrift.bundle import redaction
+from opdrift.core.words import counted, printable
+from opdrift.driver import packing
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +20,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Zip a bundle for a bug report, if need be without the model and its data."""
     path = bundle.Bundle(arguments.bundle).path
     out = arguments.out or packing.beside(path, "-redacted" if arguments.redact else "")
     sizes = packing.pack(path, out, arguments.redact)

@@ -1,4 +1,4 @@
-"""Run your own export script unchanged, and diagnose each lowering that it makes."""
+"""`opdrift run`."""
 
 import argparse
 import importlib.util
@@ -8,16 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import msgspec
-
-from opdrift import backends, checking
-from opdrift.capturing import diagnosing, folder
-from opdrift.commands import options, refuse, stepping, task_options
-from opdrift.errors import BadInput
-from opdrift.recipe import Recipe
+from opdrift.commands import options, output
+from opdrift.core import capture_folder, targets
+from opdrift.core.errors import BadInput
+from opdrift.core.isolation import cause_of_death
+from opdrift.core.recipe import Recipe
+from opdrift.core.report import EXIT_STATUS, Report
+from opdrift.driver import script
 from opdrift.render import terminal
-from opdrift.report import EXIT_STATUS, Report
-from opdrift.worker.isolation import cause_of_death
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +33,11 @@ def describe(parser: argparse.ArgumentParser) -> None:
         type=options.count,
         metavar="N",
         help="how many of the script's calibration calls, and of its runs, to keep as samples "
-        f"(default: {folder.DEFAULT_MAX_SAMPLES}; in a sequence {folder.DEFAULT_MAX_STEPS})",
+        f"(default: {capture_folder.DEFAULT_MAX_SAMPLES}; in a sequence {capture_folder.DEFAULT_MAX_STEPS})",
     )
-    stepping.add(parser, decode=False)
+    options.add_stepping(parser, decode=False)
     options.add_tolerances(parser)
-    task_options.add(parser)
+    options.add_measures(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     options.add_timeout(parser)
@@ -51,28 +49,20 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run your own export script unchanged, and diagnose each lowering that it makes."""
     command, name, stem = _command(arguments)
-    out, task = arguments.out or options.DEFAULT_OUT / stem, task_options.task(arguments)
-    job = checking.Job(
-        Path(name),
-        Recipe(backends.OTHER.name, "", reading=options.reading(arguments)),
-        inputs=arguments.inputs and checking.require_data(arguments.inputs),
-        tolerances=options.tolerances(arguments),
-        verify=arguments.verify,
-        keep_tensors=arguments.keep_tensors,
-        timeout=arguments.timeout,
-        name=name,
-    )
-    job = stepping.applied(arguments, job)
-    diagnosing.require_room(out)
+    out, measures = arguments.out or options.DEFAULT_OUT / stem, options.measures(arguments)
+    job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=options.reading(arguments)), name)
+    script.require_room(out)
     with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
-        settings = [root, str(folder.most_samples(arguments.max_samples, job.sequence)), str(int(job.sequence))]
+        most = capture_folder.most_samples(arguments.max_samples, arguments.sequence)
+        settings = map(str, (root, most, int(arguments.sequence), job.workspace.experiment_seconds))
         status = subprocess.call(
-            [sys.executable, "-P", "-m", "opdrift.capturing.launch", *settings, *command],
+            [sys.executable, "-P", "-m", "opdrift.engine.capture.launch", *settings, *command],
             env=os.environ | _environment(),
             stdout=2 if arguments.json else None,
         )
-        lowerings = folder.lowerings(Path(root))
+        lowerings = capture_folder.lowerings(Path(root))
         if status:
             left = (
                 "Its finished lowerings are diagnosed."
@@ -85,12 +75,12 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{name}: made no lowering in its own process. opdrift records `to_edge_transform_and_lower`, "
                 "`to_backend` and `to_executorch`; give the script the arguments with which it gets there."
             )
-        with options.showing_progress(name) as progress:
-            outcomes = diagnosing.diagnose(job, lowerings, out, task, progress)
+        with output.progress(name) as progress:
+            outcomes = script.diagnose(job, lowerings, out, measures, progress)
     statuses, reports = [EXIT_STATUS["error"] if status else 0], list[Report]()
     for place, result in outcomes:
         if isinstance(result, BadInput):
-            statuses.append(refuse(result))
+            statuses.append(output.refuse(result))
             continue
         statuses.append(EXIT_STATUS[result.verdict])
         reports.append(result)
@@ -98,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(flush=True)
             terminal.show(terminal.console(), result, str(place))
     if arguments.json:
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(reports)) + b"\n")
+        output.print_json(reports)
     return max(statuses)
 
 
@@ -119,6 +109,6 @@ def _command(arguments: argparse.Namespace) -> tuple[list[str], str, str]:
 def _environment() -> dict[str, str]:
     """A vendor's libraries have to be on the path as the process starts."""
     usable = (
-        target for target in backends.targets().values() if target.delegate and not target.obstacle(running=False)
+        target for target in targets.installed().values() if target.delegate and not target.obstacle(running=False)
     )
     return {name: value for target in usable for name, value in target.environment().items()}

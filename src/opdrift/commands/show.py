@@ -1,14 +1,13 @@
-"""Print a bundle's findings, or what a .pte takes and gives."""
+"""`opdrift show`."""
 
 import argparse
 import sys
 from pathlib import Path
 
-import msgspec
-
 from opdrift import bundle
-from opdrift.board import programs
-from opdrift.errors import BadInput
+from opdrift.commands import output
+from opdrift.core.errors import BadInput
+from opdrift.driver import pte
 from opdrift.render import html, markdown, program, spreadsheet, terminal
 
 
@@ -23,12 +22,13 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if programs.is_program(arguments.bundle):
+    """Print a bundle's findings, or what a .pte takes and gives."""
+    if pte.is_program(arguments.bundle):
         return _show_program(arguments)
     source = bundle.Bundle(arguments.bundle)
     report = source.report()
     if arguments.json:
-        sys.stdout.buffer.write(bundle.encode(report))
+        output.print_json(report)
     elif arguments.markdown:
         sys.stdout.buffer.write(markdown.encode(report, arguments.operators).encode())
     elif arguments.csv:
@@ -49,9 +49,9 @@ def _show_program(arguments: argparse.Namespace) -> int:
             raise BadInput(
                 f"{arguments.bundle}: is a program, and --{flag} is for bundles. Leave it out, or use --json."
             )
-    found = programs.read(arguments.bundle)
+    found = pte.read(arguments.bundle)
     if arguments.json:
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(found)) + b"\n")
+        output.print_json(found)
     else:
         console = terminal.console()
         for text in program.lines(str(arguments.bundle), found):

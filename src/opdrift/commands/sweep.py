@@ -1,21 +1,32 @@
-"""Check many models on many targets and precisions, here or on a Dask cluster, and resume where it stopped."""
+"""`opdrift sweep`."""
 
 import argparse
+import os
 import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from opdrift import backends
-from opdrift.backends.target import Option
-from opdrift.commands import options, stepping
-from opdrift.errors import BadInput
+from opdrift.bundle import sweep_folder
+from opdrift.bundle.sweep_folder import Row
+from opdrift.commands import options
+from opdrift.commands.sweep_file import SweepFile, SweepModel, Values
+from opdrift.core import targets, words
+from opdrift.core.errors import BadInput
+from opdrift.core.job import require_data, require_model
+from opdrift.core.recipe import Recipe
+from opdrift.core.targets import Option, find
+from opdrift.driver.sweep import running
+from opdrift.driver.sweep.cells import Cell
+from opdrift.driver.sweep.cluster import Cluster
+from opdrift.driver.sweep.lanes import Local
+from opdrift.driver.sweep.running import Plan
 from opdrift.render import sweep_table, terminal
-from opdrift.sweeping import planning, running, table
-from opdrift.sweeping.cluster import Cluster
-from opdrift.sweeping.lanes import Local
-from opdrift.sweeping.sweep_file import Entry, Settings, SweepFile
-from opdrift.sweeping.table import Row
+
+MAX_CELLS = 5000
+_LONGEST_NAME = 255
 
 # One phone cannot serve checks that run side by side.
 _FOR_A_DEVICE = ("device", "runner")
@@ -25,7 +36,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="model files, and at most one .toml file")
     _add_settings(parser)
     parser.add_argument("--fresh", action="store_true", help="keep no result of an earlier sweep")
-    parser.add_argument("--json", action="store_true", help=f"print {table.TABLE}")
+    parser.add_argument("--json", action="store_true", help=f"print {sweep_folder.TABLE}")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +52,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     for name, option in _target_options().items():
         parser.add_argument(f"--{name}", choices=option.choices or None, metavar="VALUE", help=option.help)
     options.add_reading(parser)
-    stepping.add(parser)
+    options.add_stepping(parser)
     options.add_tolerances(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     options.add_timeout(parser)
@@ -55,40 +66,41 @@ def _names(text: str) -> list[str]:
 
 
 def _target_options() -> dict[str, Option]:
-    known = (option for target in backends.targets().values() for option in target.options)
+    known = (option for target in targets.installed().values() for option in target.options)
     return {option.name: option for option in known if option.name not in _FOR_A_DEVICE}
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Check many models on many targets and precisions, here or on a Dask cluster, and resume where it stopped."""
     entries, settings = _read(arguments)
-    plan = planning.plan(entries, list(_target_options()), local=settings["scheduler"] is None)
+    plan = _plan(entries, list(_target_options()), local=settings["scheduler"] is None)
     out = settings["out"] or options.DEFAULT_OUT / "sweep"
     status = terminal.console(stderr=True)
 
     def told(row: Row, number: int, count: int) -> None:
         status.print(terminal.line(f"[{number}/{count}] {row.model} on {row.target}, {row.precision}: {row.verdict}"))
 
-    with closing(_place(settings)) as place, table.claimed(out):
+    with closing(_machines(settings)) as machines, sweep_folder.claimed(out):
         try:
-            rows = running.sweep(plan, place, out, arguments.fresh, told)
+            rows = running.sweep(plan, machines, out, arguments.fresh, told)
         except KeyboardInterrupt:
             again = "without --fresh" if arguments.fresh else "again"
             status.print(terminal.line(f"What has finished is in {out}. Run the command {again} to resume."))
             raise
     if arguments.json:
-        sys.stdout.buffer.write(table.encode(rows))
+        sys.stdout.buffer.write(sweep_folder.encode(rows))
     else:
-        sweep_table.show(terminal.console(), rows, str(out / table.PAGE))
+        sweep_table.show(terminal.console(), rows, str(out / sweep_folder.PAGE))
     return max(row.status for row in rows)
 
 
-def _place(settings: Settings) -> running.Place:
+def _machines(settings: Values) -> running.Machines:
     if settings["scheduler"] is None:
         return Local(settings["jobs"])
     return Cluster(settings["scheduler"], settings["jobs"], settings["timeout"])
 
 
-def _read(arguments: argparse.Namespace) -> tuple[list[Entry], Settings]:
+def _read(arguments: argparse.Namespace) -> tuple[list[SweepModel], Values]:
     """Each model with all its settings, and those of the whole sweep. Flags win over the file."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     _add_settings(parser)
@@ -97,7 +109,7 @@ def _read(arguments: argparse.Namespace) -> tuple[list[Entry], Settings]:
     given = {name: value for name, usual in defaults.items() if (value := getattr(arguments, name)) is not usual}
     given = {name: value for name, value in given.items() if value != []}
     files = [path for path in arguments.models if path.suffix.lower() == ".toml"]
-    entries = [Entry(path, None, {}) for path in arguments.models if path not in files]
+    entries = [SweepModel(path, None, {}) for path in arguments.models if path not in files]
     if len(files) > 1:
         raise BadInput(f"{files[0]} and {files[1]} are two sweeps. Run them apart.")
     for path in files:
@@ -105,3 +117,88 @@ def _read(arguments: argparse.Namespace) -> tuple[list[Entry], Settings]:
         read = SweepFile(path, parser, {n: f"--{n if n in own else n.replace('_', '-')}" for n in defaults})
         entries, defaults = read.entries + entries, defaults | read.settings
     return [replace(entry, settings=defaults | entry.settings | given) for entry in entries], defaults | given
+
+
+def _plan(entries: Sequence[SweepModel], option_names: Sequence[str], local: bool) -> Plan:
+    """From models, each with all its settings, to cells. All that can be refused is refused before any check."""
+    if not entries:
+        raise BadInput('There is no model. Give model files, or list them in the TOML file as models = ["model.py"].')
+    for entry in entries:
+        require_model(entry.model)
+    planned = [
+        pair
+        for entry, name in zip(entries, _model_names(entries), strict=True)
+        for pair in _of_model(entry.model, name, argparse.Namespace(**entry.settings), option_names)
+    ]
+    if len(planned) > MAX_CELLS:
+        raise BadInput(f"The sweep has {len(planned):,} checks; the limit is {MAX_CELLS:,}. Split it.")
+    recipes = {repr(cell.job.recipe): cell.job.recipe for _, cell in planned if cell}.values()
+    for name in option_names:
+        if any(entry.settings[name] for entry in entries) and not any(name in r.options for r in recipes):
+            raise BadInput(f"No target of the sweep takes --{name}. Leave it out.")
+    for recipe in recipes if local else ():
+        targets.recipe_for(recipe.target, recipe.precision, recipe.options)
+    return planned
+
+
+def _model_names(entries: Sequence[SweepModel]) -> list[str]:
+    stems = Counter(entry.model.stem.casefold() for entry in entries if entry.name is None)
+    names = []
+    for entry in entries:
+        shared, folder = stems[entry.model.stem.casefold()] > 1, entry.model.resolve().parent.name
+        name = entry.name or (f"{folder}-{entry.model.stem}" if shared else entry.model.stem)
+        if not _fits_a_folder(name):
+            raise BadInput(f"{entry.model}: {name!r} cannot be a folder's name. Give it another name in a TOML file.")
+        names.append(name)
+    for name, count in Counter(map(str.casefold, names)).items():
+        if count > 1:
+            raise BadInput(
+                f"{count} models would be called {name}. List each once, or give each a name in a TOML file."
+            )
+    return names
+
+
+def _fits_a_folder(name: str) -> bool:
+    try:
+        short = len(os.fsencode(name)) <= _LONGEST_NAME
+    except UnicodeEncodeError:
+        return False
+    reserved = name.startswith(".") or name in (sweep_folder.TABLE, sweep_folder.PAGE)
+    return short and not reserved and "/" not in name and words.printable(name) == name
+
+
+def _of_model(
+    model: Path, name: str, settings: argparse.Namespace, option_names: Sequence[str]
+) -> Iterator[tuple[Row, Cell | None]]:
+    if not settings.target:
+        raise BadInput(f"No target is given for {model}. Add --target (`opdrift targets` lists them).")
+    targets = [find(target) for target in dict.fromkeys(settings.target)]
+    offered = dict.fromkeys(precision for target in targets for precision in target.precisions)
+    for precision in settings.precision or ():
+        if precision not in offered:
+            names = ", ".join(target.name for target in targets)
+            raise BadInput(
+                f"No chosen target ({names}) has the precision {precision!r}. Choose from {', '.join(offered)}."
+            )
+    inputs, calibration = (_data(path) if path else None for path in (settings.inputs, settings.calibration))
+    include, reading = tuple(map(_data, settings.include or ())), options.reading(settings)
+    given = {key: _option(value) for key in option_names if (value := getattr(settings, key)) is not None}
+    for target in targets:
+        own = {option.name: given[option.name] for option in target.options if option.name in given}
+        for precision in dict.fromkeys(settings.precision or target.precisions[:1]):
+            if precision not in target.precisions:
+                yield Row(name, target.name, precision, "unsupported"), None
+                continue
+            recipe = Recipe(
+                target.name, precision, str(calibration) if calibration else None, options=own, reading=reading
+            )
+            job = options.job(settings, model.resolve(), recipe, str(model)).with_subject(inputs=inputs)
+            yield Row(name, target.name, precision), Cell(name, job, include)
+
+
+def _data(path: Path) -> Path:
+    return require_data(path).resolve()
+
+
+def _option(value: str) -> str:
+    return str(Path(value).resolve()) if Path(value).is_file() else value

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from opdrift.pytest_plugin.index import Index
-from opdrift.pytest_plugin.names import Names
+from opdrift.pytest_plugin.index import FolderNames, Index
 
 if TYPE_CHECKING:
     from opdrift.pytest_plugin.fixture import Opdrift
@@ -16,7 +15,7 @@ _FIXTURE = "opdrift"
 _TARGET = "_opdrift_target"
 _WHEN = ("failed", "always", "never")
 
-_NAMES = pytest.StashKey[Names]()
+_NAMES = pytest.StashKey[FolderNames]()
 _CHECKER = pytest.StashKey["Opdrift"]()
 
 
@@ -42,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getini("opdrift_gather") not in ("", *_WHEN):
         raise pytest.UsageError(f"opdrift_gather must be one of {', '.join(_WHEN)}.")
     _targets(config)
-    config.stash[_NAMES] = Names()
+    config.stash[_NAMES] = FolderNames()
     if not hasattr(config, "workerinput"):  # under xdist, only the controller writes shared files
         config.pluginmanager.register(Index(config), "opdrift-index")
 
@@ -61,9 +60,9 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     # Before any fixture, so that a test's weights do not depend on the tests before it, and its own seed wins.
     if _TARGET in getattr(item, "fixturenames", ()):
-        import torch
+        from opdrift.engine.capture import handover
 
-        torch.manual_seed(item.config.getoption("opdrift_seed"))
+        handover.seed(item.config.getoption("opdrift_seed"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -109,11 +108,12 @@ def _when(config: pytest.Config) -> str:
 def _targets(config: pytest.Config) -> list[str]:
     given = [part.strip() for value in config.getoption("opdrift_target") for part in value.split(",")]
     if given:
-        from opdrift import BadInput, backends
+        from opdrift.core import targets
+        from opdrift.core.errors import BadInput
 
         try:
             for target, _, precision in (entry.partition(":") for entry in given):
-                backends.recipe_for(target, precision or None)
+                targets.recipe_for(target, precision or None)
         except BadInput as error:
             raise pytest.UsageError(f"--opdrift-target: {error}") from None
     return list(dict.fromkeys(given))

@@ -7,22 +7,27 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
-import torch
 from rich.console import Console
 
-from opdrift import backends, checking, comparators, handover, packing
+from opdrift import comparators
+from opdrift.bundle import gathered
 from opdrift.comparators import Comparator
-from opdrift.errors import BadInput
-from opdrift.gathering import layout, publishing
+from opdrift.core import targets
+from opdrift.core.errors import BadInput
+from opdrift.core.job import Data, Job, Settings, Subject, Workspace
+from opdrift.core.recipe import Recipe, Tolerances
+from opdrift.core.report import Report
+from opdrift.core.words import counted
+from opdrift.driver import gathering, packing, pipeline
+from opdrift.engine.capture import handover
 from opdrift.pytest_plugin import index
-from opdrift.recipe import Recipe, Tolerances
 from opdrift.render import terminal
-from opdrift.render.words import counted
-from opdrift.report import Report
-from opdrift.worker.client import DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    import torch
 
 _PROPERTY = "opdrift_bundle"
 _MOST_OBJECTIONS = 20
@@ -35,7 +40,7 @@ class _Check:
     name: str
     folder: Path
     report: Report
-    occasion: publishing.Occasion
+    provenance: gathering.Provenance
     wanted: str
 
 
@@ -51,24 +56,24 @@ class Opdrift:
         self._item, self._name, self._target, self._when = item, name, target, when
         self._calls = 0
         self._passed: list[_Check] = []
-        self._entries: list[index.Entry] = []
+        self._entries: list[index.IndexRow] = []
 
     def assert_matches(
         self,
-        model: torch.nn.Module,
-        inputs: tuple[Any, ...] | torch.Tensor,
+        model: "torch.nn.Module",
+        inputs: "tuple[Any, ...] | torch.Tensor",
         *,
         target: str | None = None,
         precision: str | None = None,
         compare: Comparator | Sequence[Comparator] = Derived(),  # noqa: B008
-        samples: handover.Data | None = None,
-        calibration: handover.Data | None = None,
+        samples: Data | None = None,
+        calibration: Data | None = None,
         options: Mapping[str, str] | None = None,
         min_sqnr: float = Tolerances.min_sqnr,
         max_lsb: float | None = None,
         rtol: float | None = None,
         verify: bool = False,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float = Workspace.timeout,
     ) -> Report:
         """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
 
@@ -80,27 +85,27 @@ class Opdrift:
         if not chosen or judges != chosen:
             raise BadInput(f"compare={compare!r}: give a comparator such as opdrift.AllClose(atol=0.1), or a list.")
         recipe, tolerances = self._recipe(target, precision, options or {}), Tolerances(min_sqnr, max_lsb, rtol)
-        occasion = publishing.Occasion(
-            self._item.name, self._item.path.parent, torch.initial_seed(), ", ".join(map(str, judges)), passed=True
+        provenance = gathering.Provenance(
+            self._item.name, self._item.path.parent, handover.seed(), ", ".join(map(str, judges)), passed=True
         )
         self._calls += 1
         name = self._name if self._calls == 1 else f"{self._name}.{self._calls}"
         folder = Path(tempfile.mkdtemp(prefix="opdrift-"))
         try:
-            job = checking.Job(Path(), recipe, None, None, tolerances, verify, timeout=timeout, gather=True)
-            with handover.handed_over(replace(job, folder=folder), model, inputs, samples, calibration) as job:
-                report = checking.examine(job)
+            job = Job(Subject(), Settings(recipe, tolerances, verify), Workspace(folder, gather=True, timeout=timeout))
+            with handover.handed_over(job, model, inputs, samples, calibration) as job:
+                report = pipeline.examine(job)
             objections = list(_objections(report, folder, judges))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        check = _Check(name, folder, report, occasion, self._when())
+        check = _Check(name, folder, report, provenance, self._when())
         if objections:
             raise AssertionError(_message(report, objections, self._finish(check, failed=True)))
         # Whether its bundle is wanted, and what outcome it records, depends on the rest of the test.
         self._passed.append(check)
         if report.findings:
-            self._warn(f"{occasion.comparator} holds, but the diagnosis has findings.\n{_message(report, [], None)}")
+            self._warn(f"{provenance.comparator} holds, but the diagnosis has findings.\n{_message(report, [], None)}")
         return report
 
     def settle(self, phase: pytest.TestReport) -> None:
@@ -119,20 +124,20 @@ class Opdrift:
         if self._target is None:
             if target is None:
                 raise BadInput("assert_matches has no target. Give target=..., or run pytest with --opdrift-target.")
-            return backends.recipe_for(target, precision, options)
+            return targets.recipe_for(target, precision, options)
         target, _, asked = self._target.partition(":")
-        known = backends.find(target)
+        known = targets.find(target)
         if not asked and precision not in (None, *known.precisions):
-            if not any(precision in other.precisions for other in backends.targets().values()):
-                backends.recipe_for(target, precision)  # a slip of the pen must not pass for a skip
+            if not any(precision in other.precisions for other in targets.installed().values()):
+                targets.recipe_for(target, precision)  # a slip of the pen must not pass for a skip
             pytest.skip(f"{target} has no precision {precision}")
         own = {option.name: options[option.name] for option in known.options if option.name in options}
-        return backends.recipe_for(target, asked or precision, own)
+        return targets.recipe_for(target, asked or precision, own)
 
     def _finish(self, check: _Check, failed: bool) -> Path | None:
         """Gather the check if that is wanted, and return its bundle. No trouble here changes the test's result."""
         out, report = index.out_folder(self._item.config) / check.name, check.report
-        entry = index.Entry(
+        entry = index.IndexRow(
             test=self._item.nodeid,
             outcome="failed" if failed else "passed",
             target=report.recipe.target,
@@ -143,7 +148,7 @@ class Opdrift:
         )
         try:
             if check.wanted == "always" or (check.wanted == "failed" and failed):
-                publishing.publish(check.folder, report, replace(check.occasion, passed=not failed), out)
+                gathering.publish(check.folder, report, replace(check.provenance, passed=not failed), out)
                 self._entries.append(entry)
                 packing.pack(out, packing.beside(out))
                 entry["zip"] = packing.beside(out).name
@@ -168,12 +173,12 @@ def _objections(report: Report, folder: Path, judges: Sequence[Comparator]) -> I
         return
     misshapen = [
         f"Sample {r.sample}, output {r.output}: has the shape {list(r.npu.shape)}, not {list(r.cpu.shape)}."
-        for r in layout.results(folder)
+        for r in gathered.results(folder)
         if r.cpu.shape != r.npu.shape
     ]
     yield from misshapen
     for judge in () if misshapen else judges:
-        yield from (f"{judge}: {objection}." for objection in judge.objections(report, layout.results(folder)))
+        yield from (f"{judge}: {objection}." for objection in judge.objections(report, gathered.results(folder)))
 
 
 def _message(report: Report, objections: Sequence[str], bundle: Path | None) -> str:

@@ -1,7 +1,11 @@
-"""The list of all bundles of a run. Entries reach it on the tests' reports, also from xdist's workers."""
+"""The folders of a run: each test's own, and the index that lists them all."""
 
+import hashlib
 import json
 import os
+import re
+import unicodedata
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
@@ -11,8 +15,10 @@ import pytest
 INDEX = "index.json"
 ATTRIBUTE = "opdrift_bundles"
 
+_LONGEST_BYTES = 100
 
-class Entry(TypedDict):
+
+class IndexRow(TypedDict):
     test: str
     outcome: str
     target: str
@@ -31,9 +37,11 @@ def out_folder(config: pytest.Config) -> Path:
 
 
 class Index:
+    """Rows reach it on the tests' reports, also from xdist's workers."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, IndexRow] = {}
         self._message = ""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -64,3 +72,30 @@ class Index:
 def _is_index(file: Path) -> bool:
     with file.open("rb") as stream:
         return b'"opdrift_bundles"' in stream.read(64)
+
+
+class FolderNames:
+    """Every xdist worker collects the same tests, and so arrives at the same names."""
+
+    def __init__(self) -> None:
+        self._tests: dict[str, list[pytest.Item]] = defaultdict(list)
+
+    def expect(self, item: pytest.Item) -> None:
+        # Some file systems ignore case.
+        self._tests[_plain(item.name).casefold()].append(item)
+
+    def of(self, item: pytest.Item) -> str:
+        """The test's own name where that is short and unique, else with a digest of its id."""
+        name = _plain(item.name)
+        namesakes = self._tests[name.casefold()]
+        if name and namesakes == [item] and len(name.encode()) <= _LONGEST_BYTES:
+            return name
+        twins = [other for other in namesakes if other.nodeid == item.nodeid]
+        identity = f"{item.nodeid} {twins.index(item) if item in twins else 0}"
+        digest = hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest()[:10]
+        return f"{name.encode()[:_LONGEST_BYTES].decode(errors='ignore')}+{digest}"
+
+
+def _plain(name: str) -> str:
+    """With no dot or plus sign, it can be neither a path, nor another test's zip, nor a name with a digest."""
+    return re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFC", name.removesuffix("]")))

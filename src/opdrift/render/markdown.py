@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from opdrift.render import words
-from opdrift.render.standing import standings
-from opdrift.report import Finding, Report
+from opdrift.bundle.status import statuses
+from opdrift.core import words
+from opdrift.core.report import Finding, Report
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$]")
 _LIST_MARK = re.compile(r"^(\d*)([-+]|(?<=\d)[.)](?= |$))")
@@ -34,7 +34,7 @@ def _blocks(report: Report, operators: bool) -> Iterator[str]:
         rows = ((s.stage, words.decibels(s.sqnr_db), words.decibels(s.own_sqnr_db)) for s in report.stages)
         yield _table(("after stage", "SQNR against PyTorch", "against the stage before"), rows)
     yield _list([*words.scope(report), *(f"Note: {note}" for note in report.notes)])
-    if operators and (listed := standings(report)):
+    if operators and (listed := statuses(report)):
         yield "### Operators"
         headings = ("id", "operator", "module", "line", "local", "allowed", "cumulative", "status")
         yield _table(
@@ -42,9 +42,9 @@ def _blocks(report: Report, operators: bool) -> Iterator[str]:
             (
                 (
                     *(_cell(name) for name in (row.id, row.op, row.module, words.place(row.source))),
-                    *(words.error(row.local), words.tolerance(row.local), words.error(row.cumulative), standing.label),
+                    *(words.error(row.local), words.tolerance(row.local), words.error(row.cumulative), status.label),
                 )
-                for standing, row in ((standing, standing.operator) for standing in listed)
+                for status, row in ((status, status.operator) for status in listed)
             ),
         )
     if report.versions:

@@ -2,9 +2,9 @@
 
 import json
 
-from opdrift.render import words
-from opdrift.render.standing import Level, Standing, standings
-from opdrift.report import Report
+from opdrift.bundle.status import Level, OperatorStatus, statuses
+from opdrift.core import words
+from opdrift.core.report import Report
 
 FILE = "model-explorer.json"
 
@@ -21,25 +21,25 @@ _COLOURS = {
 
 
 def encode(report: Report) -> str:
-    rows = standings(report)
+    rows = statuses(report)
     results = {
-        standing.operator.id: {
-            "value": _value(standing),
-            "bgColor": _COLOURS[standing.level],
-            "textColor": "#ffffff" if standing.level is Level.BLAMED else "#000000",
+        status.operator.id: {
+            "value": _value(status),
+            "bgColor": _COLOURS[status.level],
+            "textColor": "#ffffff" if status.level is Level.BLAMED else "#000000",
         }
-        for standing in rows
+        for status in rows
         # The bundle has the program of the first method.
-        if standing.operator.method == rows[0].operator.method
+        if status.operator.method == rows[0].operator.method
     }
     # Model Explorer would show the sum of these texts as 0.
     data = {"name": "opdrift: local error", "results": results, "hideInAggregatedStatsTable": True}
     return json.dumps({_GRAPH: data}, indent=1) + "\n"
 
 
-def _value(standing: Standing) -> str:
+def _value(status: OperatorStatus) -> str:
     """Text, since one graph has errors in several units, and operators with none."""
-    error = words.error(standing.operator.local)
-    if not error or standing.level in (Level.EXACT, Level.UNSEEN):
-        return standing.label
-    return f"{standing.label}: {error}"
+    error = words.error(status.operator.local)
+    if not error or status.level in (Level.EXACT, Level.UNSEEN):
+        return status.label
+    return f"{status.label}: {error}"

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
-from opdrift.board.interface import Port, Program, Side
+from opdrift.core.board import Port, PteContents, Side
+from opdrift.core.words import counted
 from opdrift.render.terminal import line
-from opdrift.render.words import counted
 
 
-def lines(name: str, program: Program) -> Iterator[Text]:
+def lines(name: str, program: PteContents) -> Iterator[Text]:
     yield line((name, "bold"), f"  {program.size_bytes:,} bytes, {counted(len(program.methods), 'method')}")
     for method in program.methods:
         yield line()

@@ -4,9 +4,9 @@ import csv
 import io
 from collections.abc import Iterator
 
-from opdrift.render import words
-from opdrift.render.standing import Standing, standings
-from opdrift.report import Deviation, Finding, Report, Source
+from opdrift.bundle.status import OperatorStatus, statuses
+from opdrift.core import words
+from opdrift.core.report import Deviation, Finding, Report, Source
 
 Row = dict[str, str | float | None]
 
@@ -29,10 +29,10 @@ def encode(report: Report) -> str:
 
 
 def _rows(report: Report) -> Iterator[Row]:
-    for position, standing in enumerate(standings(report)):
-        runs_on = words.runs_on(standing.operator) if position < len(report.operators) else ""
-        finding = _finding(report.findings[standing.findings[0] - 1]) if standing.findings else {}
-        yield {**_operator(standing), "runs_on": runs_on, **finding}
+    for position, status in enumerate(statuses(report)):
+        runs_on = words.runs_on(status.operator) if position < len(report.operators) else ""
+        finding = _finding(report.findings[status.findings[0] - 1]) if status.findings else {}
+        yield {**_operator(status), "runs_on": runs_on, **finding}
     # Without these rows, a failed run's table would be as empty of findings as a clean one's.
     for number, unlocated in enumerate(report.findings, 1):
         if not unlocated.nodes:
@@ -40,8 +40,8 @@ def _rows(report: Report) -> Iterator[Row]:
             yield {"status": f"finding {number}", **source, **_finding(unlocated)}
 
 
-def _operator(standing: Standing) -> Row:
-    operator = standing.operator
+def _operator(status: OperatorStatus) -> Row:
+    operator = status.operator
     return {
         **operator.metrics,
         "method": operator.method,
@@ -51,7 +51,7 @@ def _operator(standing: Standing) -> Row:
         **_source(operator.source),
         "became": " ".join(operator.became),
         "cpu_reason": operator.cpu_reason,
-        "status": standing.label,
+        "status": status.label,
         "segment_size": operator.segment_size,
         "tolerance": operator.local.tolerance if operator.local else None,
         **_deviation("local", operator.local),

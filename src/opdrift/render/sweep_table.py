@@ -1,16 +1,26 @@
-"""A sweep's results in a terminal, and the wording that its page shares."""
+"""A sweep's results: in a terminal, and as index.html, which links to each report and has no script."""
 
-from collections import Counter
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from rich.cells import cell_len
 from rich.console import Console
 
-from opdrift.render import words
+from opdrift.bundle.sweep_folder import Blame, Row
+from opdrift.core import words
+from opdrift.render import html
 from opdrift.render.terminal import line
-from opdrift.sweeping.table import Row
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "refused": "yellow"}
+
+if TYPE_CHECKING:
+    import jinja2
+
+_HERE = Path(__file__).parent
 _HEADINGS = ("model", "target", "precision", "verdict", "SQNR", "compared", "first finding")
 
 
@@ -59,3 +69,42 @@ def _cells(row: Row) -> tuple[str, ...]:
         what = first.summary if row.verdict == "error" else first.title
         last = "  ".join(filter(None, (first.stage, what, first.place, f"(+{more})" * bool(more))))
     return row.model, row.target, row.precision, row.verdict, quality(row), compared(row), last
+
+
+def page(rows: Sequence[Row]) -> bytes:
+    columns: dict[str, dict[str, None]] = defaultdict(dict)
+    # What goes wrong in one place on several targets is one entry.
+    blamed: dict[tuple[str, str, str, str], list[tuple[Row, int, Blame]]] = defaultdict(list)
+    for row in rows:
+        if row.verdict != "unsupported":
+            columns[row.target][row.precision] = None
+        for number, blame in enumerate(row.findings, 1):
+            blamed[row.model, blame.stage, blame.title, blame.place].append((row, number, blame))
+    page = _template().render(
+        columns=columns,
+        models=dict.fromkeys(row.model for row in rows),
+        cells={(row.model, row.target, row.precision): row for row in rows},
+        blamed=blamed,
+        unreported=[row for row in rows if row.message],
+        tally=tally(rows),
+        quality=quality,
+        compared=compared,
+        counted=words.counted,
+        link=lambda row: quote(f"{row.bundle}/{html.FILE}", errors="surrogateescape"),
+    )
+    return page.encode(errors="backslashreplace")
+
+
+@functools.cache
+def _template() -> "jinja2.Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: words.printable(value) if type(value) is str else value,
+    )
+    return environment.get_template("sweep_page.html")

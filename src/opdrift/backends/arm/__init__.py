@@ -1,15 +1,17 @@
 """Arm's backends, which all lower through TOSA."""
 
+from opdrift.backend import Option, Target
 from opdrift.backends.arm import vulkan
-from opdrift.backends.target import Option, Target
 
 _TOSA_MODULES = ("tosa_reference_model", "tosa_serializer", "tosa")
+_COMMAND_LINE = "opdrift.backends.arm.command_line:ArmCommandLine"
 _ETHOS_U = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 
 DEBUG_MODE = Option(
     "enable_debug_mode",
     "Arm: write each TOSA operator's record beside the flatbuffer (json) or into it (tosa)",
     choices=("json", "tosa"),
+    debug=True,
 )
 SPECIFICATION = Option("tosa_spec", "tosa: the specification, such as TOSA-1.1+INT (default: by the precision)")
 VELA_OPTIONS = (
@@ -29,6 +31,7 @@ TARGETS = (
         packages=("tosa-tools",),
         options=(DEBUG_MODE, SPECIFICATION),
         delegate="TOSABackend",
+        command_line=_COMMAND_LINE,
     ),
     *(
         Target(
@@ -41,6 +44,7 @@ TARGETS = (
             packages=("tosa-tools", "ethos-u-vela"),
             options=(DEBUG_MODE, *VELA_OPTIONS),
             delegate="EthosUBackend",
+            command_line=_COMMAND_LINE,
             notes=(
                 "The numbers come from the TOSA given to Vela, not from an NPU. "
                 "The command stream was not run, and cycles and memory are Vela's estimates.",
@@ -65,5 +69,6 @@ TARGETS = (
         options=(DEBUG_MODE,),
         lacks_to_run=vulkan.lacks,
         delegate="VgfBackend",
+        command_line=_COMMAND_LINE,
     ),
 )

@@ -12,21 +12,34 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.operator_support import create_op_support
 
+from opdrift.backend import (
+    Arithmetic,
+    Backend,
+    BadInput,
+    OnCompiled,
+    Partition,
+    Recipe,
+    Runner,
+    Script,
+    Site,
+    one_line,
+    operators,
+    provenance,
+)
 from opdrift.backends.arm import DEBUG_MODE, SPECIFICATION, debug_mode, internals, reference_model
-from opdrift.backends.arm.compiled import compiled
-from opdrift.backends.partitioning import decompose_too
-from opdrift.backends.protocol import Arithmetic, Backend, Runner, Script
-from opdrift.errors import BadInput, one_line
-from opdrift.graph.operators import Kind, kind
-from opdrift.recipe import Recipe
-from opdrift.recording import provenance
-from opdrift.recording.data import Partition, Site
-from opdrift.recording.recorder import Sighting
+from opdrift.backends.arm.interior import compiled
 
 EDGE_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
 
 # docs/arm.md derives these. At 16 bits a function is a table of 513 entries, and a scale may have only 15 bits.
-_STEPS_16: dict[Kind, float] = {"function": 256, "softmax": 256, "norm": 256, "linear": 8, "reduce": 8, "resize": 8}
+_STEPS_16: dict[operators.Kind, float] = {
+    "function": 256,
+    "softmax": 256,
+    "norm": 256,
+    "linear": 8,
+    "reduce": 8,
+    "resize": 8,
+}
 _CONFIGS = {"int8": "get_symmetric_quantization_config", "16a8w": "get_symmetric_a16w8_quantization_config"}
 _IMPORTS = """\
 from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
@@ -66,18 +79,15 @@ class TosaBackend(Backend):
     entry: ClassVar[str] = internals.TOSA
     partitioner_class: ClassVar[Any] = TOSAPartitioner
     quantizer_class: ClassVar[str] = "TOSAQuantizer"
+    arithmetic = Arithmetic(steps={(16, family): steps for family, steps in _STEPS_16.items()})
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.as_upstream = False
         """Whether to take the defaults of Arm's compiler, and its leniency."""
 
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return Arithmetic(steps={(16, family): steps for family, steps in _STEPS_16.items()})
-
-    def remarks(self, operators: Sequence[str]) -> Sequence[str]:
-        if self.recipe.precision != "16a8w" or "function" not in map(kind, operators):
+    def remarks(self, blamed: Sequence[str]) -> Sequence[str]:
+        if self.recipe.precision != "16a8w" or "function" not in map(operators.kind, blamed):
             return ()
         return (
             "At 16 bits, TOSA computes a function by interpolating between 513 points of its input's range, "
@@ -121,13 +131,13 @@ class TosaBackend(Backend):
         limits = {"quant_min": spec.quant_min, "quant_max": spec.quant_max}
         return spec.observer_or_fake_quant_ctr(dtype=spec.dtype, qscheme=spec.qscheme, **limits)
 
-    def lower(self, program: ExportedProgram) -> Any:
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         allowed = create_op_support(lambda _, node: not self.kept_on_cpu(node))
-        partitioner = decompose_too(self.partitioner_class(self.compile_spec(), [allowed]), self.kept_on_cpu)
-        return to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=EDGE_CONFIG)
+        partitioner = self.decomposing(self.partitioner_class(self.compile_spec(), [allowed]))
+        return to_edge_transform_and_lower(programs, partitioner=[partitioner], compile_config=EDGE_CONFIG)
 
-    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
-        return internals.watch(sighting, self.entry)
+    def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
+        return internals.watch(on_compiled, self.entry)
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         taps = partition.interior.taps if watched and partition.interior else ()
@@ -142,10 +152,8 @@ class TosaBackend(Backend):
         quantizer, run = _QUANTIZER.format(spec=spec, config=config), _RUN.format(spec=spec)
         return Script(_IMPORTS, quantizer, run, _KEEP_OFF, keep_float="quantizer.set_node_name(floats, None)")
 
-    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
-        return {".tosa": self.tosa(partition)}
-
-    def records(self, partition: Partition, sites: Mapping[str, Site]) -> Mapping[str, bytes]:
-        if partition.interior is None:
-            return {}
-        return debug_mode.files(compiled(partition), sites, self.recipe.options.get(DEBUG_MODE.name) == "tosa")
+    def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
+        embedded = self.recipe.options.get(DEBUG_MODE.name) == "tosa"
+        traced = sites is not None and partition.interior is not None
+        records = debug_mode.files(compiled(partition), sites or {}, embedded) if traced else {}
+        return {".tosa": self.tosa(partition), **records}

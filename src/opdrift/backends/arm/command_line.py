@@ -1,16 +1,15 @@
-"""The command line of Arm's AOT compiler, as `opdrift compile` accepts it. Nothing here imports torch."""
+"""Arm's commands: `where`, and the flags of its AOT compiler as `opdrift compile` accepts them. It imports no torch."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from opdrift import backends, checking
-from opdrift.backends.arm import VELA_OPTIONS
-from opdrift.compiling import DEBUG_OPTION, Job
-from opdrift.errors import BadInput
+from opdrift.backend import BadInput, CommandLine, VendorBuild, find
+from opdrift.backends.arm import DEBUG_MODE, VELA_OPTIONS, where
 
 DEFAULT_TARGET = "ethos-u55-128"
-_FLOW = "opdrift.backends.arm.upstream:"
+_COMPILER = "opdrift.backends.arm.upstream:"
 _UNSUPPORTED = {
     ("--etrecord",): "use Arm's compiler for an ETRecord",
     ("--cortex-m-explicit-layout",): "opdrift has no Cortex-M target",
@@ -35,20 +34,36 @@ _OPDRIFT_ONLY = (
 )
 
 
-def describe(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "Arm's AOT compiler",
-        "With --model_name in place of MODEL, its defaults and file names apply: nothing is delegated or "
-        f"quantized unless asked, the target is {DEFAULT_TARGET}, and the output goes to the working directory.",
-    )
-    group.add_argument("-m", "--model_name", metavar="NAME", help="a .py, .pt or .pth file, or an example model's name")
-    group.add_argument("--model_input", type=Path, metavar="FILE", help="a .pt file of example inputs")
-    group.add_argument("-t", dest="target", metavar="T", help="--target, which may be a specification: TOSA-1.0+INT")
-    group.add_argument("-d", "--delegate", action="store_true", help="delegate to the target")
-    group.add_argument("-q", "--quantize", action="store_true", help="quantize the model")
-    group.add_argument("--calibration_data", type=Path, metavar="PATH", help="a file or folder to calibrate on")
-    for flags in _UNSUPPORTED:
-        group.add_argument(*flags, nargs="?", action=_Unsupported, help=argparse.SUPPRESS)
+class ArmCommandLine(CommandLine):
+    def add_commands(
+        self, add: Callable[[str, str, Callable[[argparse.Namespace], int]], argparse.ArgumentParser]
+    ) -> None:
+        where.describe(add("where", where.run.__doc__ or "", where.run))
+
+    def add_compile_flags(self, parser: argparse.ArgumentParser) -> None:
+        group = parser.add_argument_group(
+            "Arm's AOT compiler",
+            "With --model_name in place of MODEL, its defaults and file names apply: nothing is delegated or "
+            f"quantized unless asked, the target is {DEFAULT_TARGET}, and the output goes to the working directory.",
+        )
+        group.add_argument(
+            "-m", "--model_name", metavar="NAME", help="a .py, .pt or .pth file, or an example model's name"
+        )
+        group.add_argument(
+            "-t", dest="target", metavar="T", help="--target, which may be a specification: TOSA-1.0+INT"
+        )
+        group.add_argument("-d", "--delegate", action="store_true", help="delegate to the target")
+        group.add_argument("-q", "--quantize", action="store_true", help="quantize the model")
+        group.add_argument("--calibration_data", type=Path, metavar="PATH", help="a file or folder to calibrate on")
+        for flags in _UNSUPPORTED:
+            group.add_argument(*flags, nargs="?", action=_Unsupported, help=argparse.SUPPRESS)
+
+    def read_compile_flags(self, arguments: argparse.Namespace) -> VendorBuild | None:
+        _refuse_misuse(arguments)
+        if arguments.model_name is not None:
+            return _build(arguments)
+        _translate(arguments)
+        return None
 
 
 class _Unsupported(argparse.Action):
@@ -56,9 +71,7 @@ class _Unsupported(argparse.Action):
         parser.error(f"{flag} of Arm's compiler is unsupported: {_UNSUPPORTED[tuple(self.option_strings)]}.")
 
 
-def refuse_misuse(arguments: argparse.Namespace) -> None:
-    if arguments.model is None and arguments.model_name is None:
-        raise BadInput("No model was given. Give MODEL, or --model_name as for Arm's compiler.")
+def _refuse_misuse(arguments: argparse.Namespace) -> None:
     if arguments.model_name is not None:
         mixed = [f"--{name.removeprefix('option_')}" for name in _OPDRIFT_ONLY if getattr(arguments, name)]
         for other in ["a positional MODEL"] * (arguments.model is not None) + mixed:
@@ -70,7 +83,7 @@ def refuse_misuse(arguments: argparse.Namespace) -> None:
         raise BadInput("--calibration and --calibration_data mean the same. Give one.")
 
 
-def translate(arguments: argparse.Namespace) -> None:
+def _translate(arguments: argparse.Namespace) -> None:
     """Put what Arm's flags say beside a positional MODEL into opdrift's own."""
     arguments.calibration = arguments.calibration or arguments.calibration_data
     if arguments.target is None:
@@ -79,30 +92,30 @@ def translate(arguments: argparse.Namespace) -> None:
         arguments.option_tosa_spec, arguments.target = arguments.target, "tosa"
         arguments.precision = arguments.precision or _precision_of(arguments.option_tosa_spec)
     if arguments.quantize:
-        quantized = [name for name in backends.find(arguments.target).precisions if not name.startswith("fp")]
+        quantized = [name for name in find(arguments.target).precisions if not name.startswith("fp")]
         arguments.precision = arguments.precision or next(iter(quantized), "int8")
         if arguments.precision.startswith("fp"):
             raise BadInput(f"--quantize contradicts the precision {arguments.precision}. Leave one of them out.")
 
 
-def job(arguments: argparse.Namespace) -> Job:
-    """The job for a command line that has --model_name."""
+def _build(arguments: argparse.Namespace) -> VendorBuild:
+    """For a command line that has --model_name."""
     given = arguments.target or DEFAULT_TARGET
     if given.startswith("cortex-m"):
         raise BadInput(f"The target {given} of Arm's compiler is unsupported: opdrift has no Cortex-M target.")
-    target = backends.find("tosa" if _is_specification(given) else given)
+    target = find("tosa" if _is_specification(given) else given)
     if not target.backend.startswith(f"{__package__}."):
         raise BadInput(f"--model_name is for Arm's targets. For {given}, give the model as a positional MODEL.")
     if arguments.calibration_data and not arguments.quantize:
         raise BadInput("--calibration_data has no effect without --quantize. Add that, or leave it out.")
     # Arm's compiler ignores Vela's settings on the other targets.
-    names = [DEBUG_OPTION, *(option.name for option in VELA_OPTIONS if option in target.options)]
+    names = [DEBUG_MODE.name, *(option.name for option in VELA_OPTIONS if option in target.options)]
     settings = {name: value for name in names if (value := getattr(arguments, f"option_{name}")) is not None}
     settings |= {"tosa_spec": given} if _is_specification(given) else {}
     recipe = replace(
-        backends.recipe_for(target.name, None, settings, running=False),
+        target.recipe(None, settings, running=False),
         precision="fp32" if not arguments.quantize else "16a8w" if "int16" in given else "int8",
-        calibration=arguments.calibration_data and str(checking.require_data(arguments.calibration_data)),
+        calibration=arguments.calibration_data and str(arguments.calibration_data),
     )
     model = Path(arguments.model_name)
     if model.suffix and not model.is_file():
@@ -110,25 +123,7 @@ def job(arguments: argparse.Namespace) -> Job:
     if model.suffix in (".pt", ".pth") and arguments.model_input is None:
         raise BadInput(f"{model}: holds no example inputs. Give them with --model_input FILE.pt.")
     stem = f"{model.stem}_arm_{'delegate_' * arguments.delegate}{given}"
-    return Job(
-        checking.Job(model, recipe, timeout=arguments.timeout),
-        model.stem,
-        output_file(arguments, Path(), stem),
-        arguments.intermediates,
-        arguments.model_input and checking.require_data(arguments.model_input),
-        _FLOW + ("Delegating" if arguments.delegate else "NotDelegating"),
-    )
-
-
-def output_file(arguments: argparse.Namespace, default_folder: Path, stem: str) -> Path:
-    """--output is a file if it ends like a program, else a folder."""
-    output: Path | None = arguments.output
-    suffix = ".bpte" if arguments.bundleio else ".pte"
-    if output is None or output.suffix not in (".pte", ".bpte"):
-        return (output or default_folder) / f"{stem}{suffix}"
-    if output.suffix != suffix:
-        raise BadInput(f"{output}: with --bundleio the output is a .bpte, and without it a .pte. Change one of them.")
-    return output
+    return VendorBuild(model, recipe, stem, _COMPILER + ("Delegating" if arguments.delegate else "NotDelegating"))
 
 
 def _is_specification(target: str) -> bool:

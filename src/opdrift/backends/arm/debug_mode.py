@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from opdrift.backend import Site
 from opdrift.backends.arm import flatbuffer, records, vela
-from opdrift.backends.arm.compiled import Compiled, Emission
+from opdrift.backends.arm.interior import Compiled, Emission
 from opdrift.backends.arm.records import Exported, Record
-from opdrift.recording.data import Site
 
 
 def files(compiled: Compiled, sites: Mapping[str, Site], embedded: bool) -> dict[str, bytes]:

@@ -13,14 +13,10 @@ from ethosu.vela.errors import VelaError
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from torch.export import ExportedProgram
 
-from opdrift import backends
-from opdrift.backends.arm import internals, vela
+from opdrift.backend import BadInput, Interior, OnCompiled, Partition, Recipe, Site, one_line
+from opdrift.backends.arm import TARGETS, internals, vela
 from opdrift.backends.arm.backend import TosaBackend
-from opdrift.backends.arm.compiled import compiled
-from opdrift.errors import BadInput, one_line
-from opdrift.recipe import Recipe
-from opdrift.recording.data import Interior, Partition
-from opdrift.recording.recorder import Sighting
+from opdrift.backends.arm.interior import compiled
 
 _ARMS_CONFIG = "Arm/vela.ini"
 # Arm's compiler holds the default U55 system to the SRAM of its test platform, Corstone-300.
@@ -50,7 +46,8 @@ class EthosUBackend(TosaBackend):
     @classmethod
     def recognized(cls, partition: Partition, guess: Recipe) -> Recipe:
         found = re.search(rb"--accelerator-config=([\w-]+)", b" ".join(value for _, value in partition.compile_specs))
-        return replace(guess, target=found[1].decode()) if found and found[1].decode() in backends.targets() else guess
+        known = found and any(target.name == found[1].decode() for target in TARGETS)
+        return replace(guess, target=found[1].decode()) if found and known else guess
 
     def compile_spec(self) -> Any:
         capped = self.as_upstream and (self._system, self._memory, self._config) == _CORSTONE_300
@@ -62,9 +59,9 @@ class EthosUBackend(TosaBackend):
             max_scratch_size=_CORSTONE_300_SCRATCH if capped else None,
         )
 
-    def lower(self, program: ExportedProgram) -> Any:
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         try:
-            return super().lower(program)
+            return super().lower(programs)
         except RuntimeError as error:
             if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
                 raise
@@ -74,23 +71,23 @@ class EthosUBackend(TosaBackend):
                 "Choose another --system_config, --memory_mode or --config, or make the model smaller."
             ) from None
 
-    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
+    def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
         def remembered(blob: bytes, interior: Interior) -> Interior:
             self._given_to_vela[blob] = interior.detail.tosa
             return interior
 
-        return super().watch(lambda blob, describe: sighting(blob, lambda: remembered(blob, describe())))
+        return super().watch(lambda blob, describe: on_compiled(blob, lambda: remembered(blob, describe())))
 
     def tosa(self, partition: Partition) -> bytes:
         # A check that compares only boundaries drops the interior, and a command stream cannot be run.
         known = None if partition.interior else self._given_to_vela.get(partition.blob)
         return known or super().tosa(partition)
 
-    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+    def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         if partition.interior is None:
             return {".bin": partition.blob}
         files = {suffix: data for suffix, data in compiled(partition).vela_files.items() if suffix != vela.DATABASE}
-        return {**super().artifacts(partition), **files}
+        return {**super().artifacts(partition, sites), **files}
 
     def _refuse_unless_valid(self) -> None:
         # Vela itself takes another family's system, and estimates for hardware that does not exist.

@@ -2,19 +2,49 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx
 
+from opdrift.backend import Interior, Partition, Tap, provenance
 from opdrift.backends.arm import flatbuffer, vela
-from opdrift.backends.arm.compiled import Compiled, Emission
 from opdrift.backends.arm.flatbuffer import TosaOperator
-from opdrift.recording import provenance
-from opdrift.recording.data import Interior, Tap
 
 Modules = Sequence[tuple[fx.GraphModule, fx.GraphModule]]
 """Each graph before and after Arm's passes: the top graph, then the bodies of control flow."""
+
+
+@dataclass(frozen=True)
+class Emission:
+    """A computing TOSA operator, and the node after Arm's passes that emitted it."""
+
+    operator: TosaOperator
+    origin: tuple[str, ...]
+    """The ids of the exported operators that it was made of, its own first."""
+    aten_info: Mapping[str, Any]
+    torch_info: Mapping[str, Any]
+    """These two are the fields of Arm's debug record."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What the hooks keep of one partition's compilation: its `Interior.detail`."""
+
+    tosa: bytes
+    tag: str
+    """The partitioner's name for the partition."""
+    specification: str
+    emissions: tuple[Emission, ...] = ()
+    vela_files: Mapping[str, bytes] = field(default_factory=dict)
+    """By suffix."""
+
+
+def compiled(partition: Partition) -> Compiled:
+    if partition.interior is None:
+        raise RuntimeError(f"this release of ExecuTorch does not show the TOSA behind partition {partition.index}")
+    detail: Compiled = partition.interior.detail
+    return detail
 
 
 def describe(

@@ -8,12 +8,10 @@ from typing import Any
 
 from torch import fx
 
+from opdrift.backend import Interior, OnCompiled, hooked, locate
 from opdrift.backends.arm import interior, vela
-from opdrift.backends.arm.compiled import Compiled
+from opdrift.backends.arm.interior import Compiled
 from opdrift.backends.arm.layouts import Waypoint
-from opdrift.hooks import hooked, locate
-from opdrift.recording.data import Interior
-from opdrift.recording.recorder import Sighting
 
 TOSA = "executorch.backends.arm.tosa.backend:TOSABackend.preprocess"
 ETHOS_U = "executorch.backends.arm.ethosu.backend:EthosUBackend.preprocess"
@@ -55,7 +53,7 @@ class _Build:
 
 
 @contextmanager
-def watch(sighting: Sighting, entry: str) -> Iterator[None]:
+def watch(on_compiled: OnCompiled, entry: str) -> Iterator[None]:
     """Report the partitions that pass through one of `TOSA`, `ETHOS_U` and `VGF`."""
     builds: list[_Build] = []  # empty while another of the three is at work
 
@@ -92,9 +90,9 @@ def watch(sighting: Sighting, entry: str) -> Iterator[None]:
         finally:
             builds.clear()
         bare = Compiled(build.tosa, build.tag, build.specification, vela_files=build.vela_files)
-        sighting(result.processed_bytes, lambda: _interior(build, bare))
-        # Should that fail, the TOSA is still needed to run the partition. The first sighting of a blob counts.
-        sighting(result.processed_bytes, lambda: Interior(detail=bare))
+        on_compiled(result.processed_bytes, lambda: _interior(build, bare))
+        # Should that fail, the TOSA is still needed to run the partition. The first call for a blob counts.
+        on_compiled(result.processed_bytes, lambda: Interior(detail=bare))
         return result
 
     wrappers = {FIRST_MOVE: first_move, PIPELINE: pipeline, TO_TOSA: to_tosa, entry: preprocess}

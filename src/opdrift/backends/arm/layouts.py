@@ -12,10 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from opdrift.graph.layout import Layout
-from opdrift.graph.operators import is_pointwise, name_of, stem
-from opdrift.recording import provenance, snapshot
-from opdrift.recording.data import Tap
+from opdrift.backend import Layout, Tap, operators, provenance, spec_of
 
 _TWIN = "opdrift_waypoint"
 _ELEMENTWISE = ("RESCALE", "TABLE", "clone", "_to_dim_order", "_clone_dim_order")
@@ -55,8 +52,8 @@ class Waypoint:
         self._operators: dict[str, _Operator] = {}
         for node in (node for node, view in views.items() if view.root is node):
             provenance.write_tag(node, _TWIN, [node.name])
-            target = name_of(node.target) if node.op == "call_function" else ""
-            elementwise = bool(target) and (stem(target) in _ELEMENTWISE or is_pointwise(target))
+            target = operators.name_of(node.target) if node.op == "call_function" else ""
+            elementwise = bool(target) and (operators.stem(target) in _ELEMENTWISE or operators.is_pointwise(target))
             fixed = not target or (target.startswith("tosa.") and not elementwise)
             inputs = {root.name: layout for root, layout in _reads(node, views).items()}
             self._operators[node.name] = _Operator(views[node].layout.shape, inputs, elementwise, fixed)
@@ -135,10 +132,10 @@ def _carried(operand: Layout, shape: tuple[int, ...], before: _Operator) -> Layo
 def _views(graph: fx.Graph) -> dict[fx.Node, _View]:
     views: dict[fx.Node, _View] = {}
     for node in graph.nodes:
-        spec = snapshot.spec_of(node.meta.get("val"))
+        spec = spec_of(node.meta.get("val"))
         if spec is None or spec.dynamic or node.op == "output":
             continue
-        action = stem(name_of(node.target)).lower() if node.op == "call_function" else ""
+        action = operators.stem(operators.name_of(node.target)).lower() if node.op == "call_function" else ""
         source = views.get(node.all_input_nodes[0]) if node.all_input_nodes else None
         if source and action in ("permute", "transpose"):
             order = node.args[1] if len(node.args) > 1 else node.kwargs["perms"]

@@ -1,7 +1,6 @@
 """Reads what a lowering became from a bundle, a folder or one flatbuffer. It runs no code and imports no torch."""
 
-import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,12 +8,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from opdrift import bundle, compiling
+from opdrift.backend import Artifacts, BadInput, Operator, artifacts_at, install_command
 from opdrift.backends.arm import records, vela
 from opdrift.backends.arm.records import Exported, Record
-from opdrift.backends.target import install_command
-from opdrift.errors import BadInput
-from opdrift.report import Operator
 
 if TYPE_CHECKING:
     from opdrift.backends.arm.flatbuffer import TosaOperator
@@ -48,63 +44,33 @@ class Listing:
     notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Files:
-    place: Path
-    names: frozenset[str]
-    read: Callable[[str], bytes]
-
-
 def load(path: Path) -> Listing:
     if not path.exists():
         raise BadInput(f"{path}: no such file or folder. Give a bundle, an --intermediates folder or a .tosa file.")
-    zipped = path.is_file() and path.suffix != ".tosa" and zipfile.is_zipfile(path)
-    if zipped or path.name == bundle.REPORT or (path / bundle.REPORT).exists():
-        return _from_bundle(bundle.Bundle(path))
-    files = _folder(path if path.is_dir() else path.parent)
-    if not path.is_dir():
-        return _with_flatbuffers(Listing(), files, [path.name], path)
-    manifests = [compiling.read_manifest(path / n) for n in sorted(files.names) if n.endswith(compiling.MANIFEST)]
-    listing = Listing(tuple(operator for manifest in manifests for operator in manifest.operators))
-    if flatbuffers := _flatbuffers(files):
-        return _with_flatbuffers(listing, files, flatbuffers, path)
-    if not listing.operators:
-        raise BadInput(
-            f"{path}: holds no bundle and no partition's files. "
-            "Compile with --intermediates DIR, and for an Arm target with --enable_debug_mode json."
-        )
-    return listing
-
-
-def _from_bundle(opened: bundle.Bundle) -> Listing:
-    report = opened.report()
-    listing, files = Listing(report.operators), _Files(opened.path, frozenset(report.files), opened.read)
-    if (flatbuffers := _flatbuffers(files)) and find_spec("tosa") is None:
+    files = artifacts_at(path)
+    listing, flatbuffers = Listing(files.operators), _flatbuffers(files)
+    if not (files.in_bundle or path.is_dir()):
+        return _with_flatbuffers(listing, files, [path.name], path)
+    if flatbuffers and files.in_bundle and find_spec("tosa") is None:
         listing.notes.append(f"Its TOSA was not read. Install the reader with: {install_command('tosa')}")
     elif flatbuffers:
-        _with_flatbuffers(listing, files, flatbuffers, opened.path)
-    if not listing.operators and not listing.traced:
-        raise BadInput(f"{opened.path}: lists no operators, since its check stopped early. `opdrift show` says why.")
-    return listing
+        return _with_flatbuffers(listing, files, flatbuffers, files.place)
+    if listing.operators:
+        return listing
+    if files.in_bundle:
+        raise BadInput(f"{files.place}: lists no operators, since its check stopped early. `opdrift show` says why.")
+    raise BadInput(
+        f"{path}: holds no bundle and no partition's files. "
+        "Compile with --intermediates DIR, and for an Arm target with --enable_debug_mode json."
+    )
 
 
-def _folder(folder: Path) -> _Files:
-    def read(name: str) -> bytes:
-        try:
-            return (folder / name).read_bytes()
-        except OSError as error:
-            raise BadInput(f"{folder / name}: cannot be read: {error.strerror}.") from None
-
-    paths = (*folder.glob("[!.]*"), folder / _LAST_DATABASE)
-    return _Files(folder, frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file()), read)
-
-
-def _flatbuffers(files: _Files) -> list[str]:
+def _flatbuffers(files: Artifacts) -> list[str]:
     names = sorted((name for name in files.names if name.endswith(".tosa")), key=lambda name: (len(name), name))
     return [name for name in names if name != _LAST_TOSA] or names
 
 
-def _with_flatbuffers(listing: Listing, files: _Files, names: Sequence[str], subject: Path) -> Listing:
+def _with_flatbuffers(listing: Listing, files: Artifacts, names: Sequence[str], subject: Path) -> Listing:
     graphs = {name: _operators(files, name) for name in names}
     recorded = False
     for name, operators in graphs.items():
@@ -134,7 +100,7 @@ def _with_flatbuffers(listing: Listing, files: _Files, names: Sequence[str], sub
     return listing
 
 
-def _operators(files: _Files, name: str) -> list["TosaOperator"]:
+def _operators(files: Artifacts, name: str) -> list["TosaOperator"]:
     if find_spec("tosa") is None:
         raise BadInput(f"{files.place / name}: reading TOSA needs the module tosa: {install_command('tosa')}")
     from opdrift.backends.arm import flatbuffer
@@ -153,7 +119,7 @@ def _embedded(location: str) -> Record | None:
         return None
 
 
-def _records(files: _Files, name: str) -> list[Record]:
+def _records(files: Artifacts, name: str) -> list[Record]:
     try:
         return msgspec.json.decode(files.read(name).removeprefix(b"\xef\xbb\xbf"), type=list[Record])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -167,7 +133,7 @@ def _paired(operators: Sequence["TosaOperator"], listed: Sequence[Record]) -> di
     return {keys[name]: r for name, r in zip(names, listed, strict=True)} if keys.keys() >= set(names) else {}
 
 
-def _owner_of_last_records(files: _Files, known: Mapping[str, Sequence["TosaOperator"]]) -> str | None:
+def _owner_of_last_records(files: Artifacts, known: Mapping[str, Sequence["TosaOperator"]]) -> str | None:
     """Partitions share tensor names, so the records must fit one of them better than any other."""
     listed, misfits = _records(files, _LAST_RECORDS), {}
     for name in _flatbuffers(files):
@@ -179,15 +145,15 @@ def _owner_of_last_records(files: _Files, known: Mapping[str, Sequence["TosaOper
     return best[0] if len(best) == 1 else None
 
 
-def _given_to_vela_last(files: _Files, name: str) -> bool:
+def _given_to_vela_last(files: Artifacts, name: str) -> bool:
     return _LAST_TOSA in files.names and files.read(_LAST_TOSA) == files.read(name)
 
 
-def _database(files: _Files, name: str) -> str | None:
+def _database(files: Artifacts, name: str) -> str | None:
     if (own := name.removesuffix(".tosa") + vela.DATABASE) in files.names:
         return own
     alone = _LAST_TOSA not in files.names and _flatbuffers(files) == [name]
-    return _LAST_DATABASE if _LAST_DATABASE in files.names and (alone or _given_to_vela_last(files, name)) else None
+    return _LAST_DATABASE if files.has(_LAST_DATABASE) and (alone or _given_to_vela_last(files, name)) else None
 
 
 def _traced(

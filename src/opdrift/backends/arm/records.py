@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from opdrift.report import Source
+from opdrift.backend import Source
 
 JSON = ".debug.json"
 

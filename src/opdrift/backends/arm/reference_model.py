@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
+from opdrift.backend import Dump, Partition, Runner, TensorSpec
 from opdrift.backends.arm.flatbuffer import output_names, with_outputs
-from opdrift.backends.protocol import Dump, Runner
-from opdrift.graph.ir import TensorSpec
-from opdrift.recording.data import Partition
 
 
 def runner(flatbuffer: bytes, partition: Partition, tensors: Sequence[str]) -> Runner:
@@ -41,5 +39,4 @@ def in_memory_order(tensor: torch.Tensor, spec: TensorSpec | None) -> torch.Tens
 def from_memory_order(tensor: torch.Tensor, spec: TensorSpec | None) -> torch.Tensor:
     if spec is None or tensor.numel() != math.prod(spec.shape):
         raise RuntimeError(f"a TOSA output has the shape {tuple(tensor.shape)}, unlike the graph's")
-    stored = tensor.reshape([spec.shape[axis] for axis in spec.dim_order])
-    return stored.permute([spec.dim_order.index(axis) for axis in range(len(spec.shape))]).to(spec.dtype)
+    return spec.arranged(tensor)

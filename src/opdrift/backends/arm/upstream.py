@@ -1,8 +1,7 @@
 """Compiles as Arm's AOT compiler does: its ways to name a model, its steps and its file names."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,17 +9,10 @@ import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
-from opdrift import lowering
+from opdrift.backend import Backend, BadInput, Compiler, Partition, Recording, Sample, one_line
 from opdrift.backends.arm import internals
 from opdrift.backends.arm.backend import EDGE_CONFIG, TosaBackend
-from opdrift.backends.arm.compiled import compiled
-from opdrift.backends.protocol import Backend, backend_for
-from opdrift.errors import BadInput, one_line
-from opdrift.inputs import model, tensor_files
-from opdrift.inputs.samples import Sample, Samples
-from opdrift.recording.data import Recording
-from opdrift.worker.compile import Files, Flow
-from opdrift.worker.subject import Subject
+from opdrift.backends.arm.interior import compiled
 
 _MOST_CALIBRATION_FILES = 1000
 # Arm's compiler gives these to every partition in turn, so they can be kept only where there is one.
@@ -32,70 +24,61 @@ _SHARED_NAMES = {
 }
 
 
-class Delegating(Flow):
-    @contextmanager
-    def loaded(self) -> Iterator[Subject]:
-        self.progress("export", "loading the model")
-        torch.manual_seed(0)
-        backend = cast(TosaBackend, backend_for(self.job.subject.recipe))
+class Delegating(Compiler):
+    delegates = True
+
+    def __init__(self, backend: TosaBackend) -> None:
         backend.as_upstream = True
-        with self._eager() as eager:
-            self.progress("export", "exporting")
-            eager.module.eval().requires_grad_(False)
-            program = eager.export()
-            examples = Samples(program, None)
-            yield Subject(program, eager, examples, examples, backend)
+        self._steps = _Steps(backend, self.delegates)
+        super().__init__(cast(Backend, self._steps))
 
-    def lowered(self, subject: Subject) -> Recording:
-        backend, data = cast(TosaBackend, subject.backend), self.job.subject.recipe.calibration
-        calibration = list(_calibration(subject.program, Path(data))) if data else subject.calibration
-        steps = _Steps(backend, delegate=not isinstance(self, NotDelegating))
-        recording = lowering.lower(subject.program, cast(Backend, steps), calibration, self.progress)
-        # This comes after the recording, in which the CPU's own quantize kernels would pass for the model's.
-        manager = internals.with_cortex_m_conversions(steps.manager) if backend.on_cortex_m else steps.manager
-        pte = bytes(manager.to_executorch(ExecutorchBackendConfig(extract_delegate_segments=False)).buffer)
-        return replace(recording, pte=pte)
-
-    def named(self, recording: Recording, partitions: list[Files]) -> Files:
-        named = {}
-        for partition, files in zip(recording.partitions, partitions, strict=True):
-            detail = compiled(partition)
-            for suffix, content in files.items():
-                if suffix == ".vgf":
-                    name = f"output_{detail.tag}.tosa.vgf"
-                elif len(partitions) == 1 and suffix in _SHARED_NAMES:
-                    name = _SHARED_NAMES[suffix]
-                else:
-                    name = f"output_{detail.tag}_{detail.specification}{suffix}"
-                named[name] = content
-        return named
-
-    def beside_program(self, suffix: str, backend: Backend) -> bool:
-        return not self.job.intermediates and super().beside_program(suffix, backend)
-
-    @contextmanager
-    def _eager(self) -> Iterator[model.Eager]:
-        path, example = self.job.subject.model, self.example()
+    def model(self, path: Path) -> tuple[torch.nn.Module, Any] | None:
         if path.suffix == ".py":
-            with model.from_script(path, example) as eager:
-                yield eager
-            return
+            return None
         try:
-            module, inputs = (
-                (torch.load(path, map_location="cpu", weights_only=False), None)
-                if path.suffix in (".pt", ".pth")
-                else internals.example_model(str(path))
-            )
+            if path.suffix in (".pt", ".pth"):
+                return torch.load(path, map_location="cpu", weights_only=False), None
+            return internals.example_model(str(path))
         except Exception as error:
             raise BadInput(
                 f"{path}: cannot be loaded ({one_line(error)}). Give a .py file that defines ModelUnderTest, "
                 "a whole module saved by torch.save, or the name of one of ExecuTorch's example models."
             ) from None
-        yield model.eager(str(path), module, inputs if example is None else example)
+
+    def before_export(self, module: torch.nn.Module) -> None:
+        module.eval().requires_grad_(False)
+
+    def calibration(self, path: Path) -> Iterator[Path | Sample]:
+        """One file, or the .pt and .pth files anywhere under a folder."""
+        found = sorted(str(f) for f in path.rglob("*") if f.suffix.lower() in (".pt", ".pth") and f.is_file())
+        for file in map(Path, found[:_MOST_CALIBRATION_FILES] or [str(path)]):
+            content = None
+            with suppress(Exception):  # opdrift's own reader then says what is wrong with the file
+                content = torch.load(file, map_location="cpu", weights_only=True)
+            yield (content["pixel_values"],) if isinstance(content, dict) and "pixel_values" in content else file
+
+    def pte(self, recording: Recording) -> bytes:
+        # This comes after the recording, in which the CPU's own quantize kernels would pass for the model's.
+        steps = self._steps
+        manager = internals.with_cortex_m_conversions(steps.manager) if steps.on_cortex_m else steps.manager
+        return bytes(manager.to_executorch(ExecutorchBackendConfig(extract_delegate_segments=False)).buffer)
+
+    def file_name(self, recording: Recording, partition: Partition, suffix: str) -> str:
+        detail = compiled(partition)
+        if suffix == ".vgf":
+            return f"output_{detail.tag}.tosa.vgf"
+        if len(recording.partitions) == 1 and suffix in _SHARED_NAMES:
+            return _SHARED_NAMES[suffix]
+        return f"output_{detail.tag}_{detail.specification}{suffix}"
+
+    def delivers(self, intermediates: bool) -> bool:
+        return not intermediates
 
 
 class NotDelegating(Delegating):
     """Without --delegate, the target only decides how the model is quantized."""
+
+    delegates = False
 
 
 class _Steps:
@@ -108,23 +91,10 @@ class _Steps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    def lower(self, program: ExportedProgram) -> Any:
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         if self._delegate:
-            return self._backend.lower(program)
-        return to_edge_transform_and_lower(program, compile_config=EDGE_CONFIG).to_backend({})
+            return self._backend.lower(programs)
+        return to_edge_transform_and_lower(programs, compile_config=EDGE_CONFIG).to_backend({})
 
     def to_executorch(self, manager: Any) -> None:
         self.manager = manager
-
-
-def _calibration(program: ExportedProgram, path: Path) -> Iterator[Sample]:
-    """One file, or the .pt and .pth files anywhere under a folder."""
-    found = sorted(str(file) for file in path.rglob("*") if file.suffix.lower() in (".pt", ".pth") and file.is_file())
-    for file in map(Path, found[:_MOST_CALIBRATION_FILES] or [str(path)]):
-        content = tensor_files.read(file) if file.is_file() else None
-        if isinstance(content, dict) and "pixel_values" in content:
-            yield (content["pixel_values"],)
-        else:
-            samples = Samples(program, file)
-            samples.count(calibrating=True)
-            yield from samples

@@ -11,13 +11,11 @@ import numpy as np
 import torch
 from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
 
+from opdrift.backend import Dump, Partition, Runner, Site, cause_of_death
 from opdrift.backends.arm import flatbuffer, internals, vulkan
 from opdrift.backends.arm.backend import TosaBackend
-from opdrift.backends.arm.compiled import compiled
+from opdrift.backends.arm.interior import compiled
 from opdrift.backends.arm.reference_model import from_memory_order, in_memory_order
-from opdrift.backends.protocol import Dump, Runner
-from opdrift.recording.data import Partition
-from opdrift.worker.isolation import cause_of_death
 
 
 class VgfBackend(TosaBackend):
@@ -34,8 +32,8 @@ class VgfBackend(TosaBackend):
         taps = partition.interior.taps if watched and partition.interior else ()
         return _Emulation(partition, [tap.tensor for tap in taps]).run
 
-    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
-        return {**(super().artifacts(partition) if partition.interior else {}), ".vgf": partition.blob}
+    def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
+        return {**(super().artifacts(partition, sites) if partition.interior else {}), ".vgf": partition.blob}
 
 
 class _Emulation:

@@ -1,7 +1,7 @@
 """NXP's Neutron backend: its IR on LiteRT, and with NXP's SDK also the compiled model on NSYS."""
 
+from opdrift.backend import Target
 from opdrift.backends.neutron import sdk
-from opdrift.backends.target import Target
 
 TARGETS = (
     Target(

@@ -5,18 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 
+from opdrift.backend import Backend, Device, OnCompiled, Partition, Recipe, Runner, Script, Site, operators
 from opdrift.backends.neutron import internals, ir, nsys, sdk
 from opdrift.backends.neutron.script import SCRIPT
-from opdrift.backends.partitioning import decompose_too
-from opdrift.backends.protocol import Backend, Device, Runner, Script
-from opdrift.graph.operators import stem
-from opdrift.recipe import Recipe
-from opdrift.recording.data import Partition
-from opdrift.recording.recorder import Sighting
 
 PURE, COMPILED = "_pure.et.tflite", "_neutron.et.tflite"
 
@@ -42,11 +37,11 @@ class IrBackend(Backend):
     def before_calibration(self, prepared: fx.GraphModule) -> None:
         internals.observe_integers(prepared)
 
-    def lower(self, program: ExportedProgram) -> Any:
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         with internals.without_compiler():
-            return self.partitioned(program)
+            return self.partitioned(programs)
 
-    def partitioned(self, program: ExportedProgram) -> Any:
+    def partitioned(self, programs: dict[str, ExportedProgram]) -> Any:
         from executorch.backends.nxp import nxp_backend
         from executorch.backends.nxp.edge_passes import remove_additional_quantize_dequantize_nodes_pass as tidying
         from executorch.backends.nxp.edge_passes.neutron_edge_pass_manager import NeutronEdgePassManager
@@ -55,7 +50,7 @@ class IrBackend(Backend):
         partitioner = NeutronPartitioner(
             nxp_backend.generate_neutron_compile_spec(sdk.CHIP),
             self.chip(),
-            post_quantization_state_dict=dict(program.state_dict),
+            post_quantization_state_dict={k: v for program in programs.values() for k, v in program.state_dict.items()},
             preserve_ops=nxp_backend.default_preserve_ops,
         )
         config = EdgeCompileConfig(
@@ -63,20 +58,20 @@ class IrBackend(Backend):
         )
         with internals.withholding(self.kept_on_cpu) if self.off_backend else nullcontext():
             manager = to_edge_transform_and_lower(
-                program,
+                programs,
                 transform_passes=NeutronEdgePassManager(),
-                partitioner=[decompose_too(partitioner, self.kept_on_cpu)],
+                partitioner=[self.decomposing(partitioner)],
                 compile_config=config,
             )
         return manager.transform(NeutronEdgePassManager([tidying.RemoveAdditionalQDQClustersPass()]))
 
-    def to_executorch(self, manager: Any) -> Any:
+    def to_executorch(self, manager: Any, **config: Any) -> Any:
         # No runtime could load a .pte that holds IR in place of microcode, so none is written. This call
         # changes nothing, and lets the recorder see the graph as NXP's last pass left it.
         return manager.to_backend({})
 
-    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
-        return internals.watch(sighting)
+    def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
+        return internals.watch(on_compiled)
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         taps = partition.interior.taps if watched and partition.interior else ()
@@ -88,12 +83,12 @@ class IrBackend(Backend):
     def script(self) -> Script:
         return SCRIPT
 
-    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+    def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         found = self.ir_of(partition)
         return {PURE: found.flatbuffer} | ({COMPILED: found.compiled} if found.compiled else {})
 
-    def remarks(self, operators: Sequence[str]) -> Sequence[str]:
-        stems = set(map(stem, operators))
+    def remarks(self, blamed: Sequence[str]) -> Sequence[str]:
+        stems = set(map(operators.stem, blamed))
         return [
             f"The IR gives the tensor before {activation} the scale of {activation}'s output, so LiteRT clips it. "
             "NXP's compiler is meant to fuse the two operators, so the NPU may not share this error."
@@ -110,10 +105,10 @@ class SdkBackend(IrBackend):
         self._converted: list[ir.Ir] = []
         self._payloads: list[bytes] = []
 
-    def lower(self, program: ExportedProgram) -> Any:
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         self._converted, self._payloads = [], []
         with internals.converting(self._converted.append), internals.packing(self._payloads.append):
-            return self.partitioned(program)
+            return self.partitioned(programs)
 
     def ir_of(self, partition: Partition) -> ir.Ir:
         if partition.interior is None and partition.blob in self._payloads:
@@ -123,13 +118,11 @@ class SdkBackend(IrBackend):
     def salvaged(self) -> Mapping[str, bytes]:
         return {f"partition-{index}{PURE}": made.flatbuffer for index, made in enumerate(self._converted)}
 
-    def to_executorch(self, manager: Any) -> Any:
+    def to_executorch(self, manager: Any, **config: Any) -> Any:
         # The quantizing and dequantizing around each delegate needs these kernels, and they need the runtime.
         for module in ("executorch.extension.pybindings.portable_lib", "executorch.kernels.quantized"):
             importlib.import_module(module)
-        config = ExecutorchBackendConfig(passes=self.state_passes(), extract_delegate_segments=False)
-        return manager.to_executorch(config)
+        return Backend.to_executorch(self, manager, extract_delegate_segments=False)
 
-    def device(self) -> Device:
-        between = "NXP's compiler, the simulated NPU, or the runner's CPU kernels"
-        return Device(nsys.run, name="NSYS", simulation="the IR", between=between)
+    def device(self) -> AbstractContextManager[Device]:
+        return nullcontext(nsys.Nsys())

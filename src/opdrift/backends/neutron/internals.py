@@ -17,14 +17,9 @@ from typing import Any
 import msgspec
 from torch import fx
 
-from opdrift.backends.neutron.ir import Ir, Port
+from opdrift.backend import Grid, Interior, Layout, OnCompiled, Tap, hooked, locate, provenance
+from opdrift.backends.neutron.ir import Ir, IrPort
 from opdrift.backends.neutron.sdk import CHIP, MODULE
-from opdrift.graph.layout import Layout
-from opdrift.graph.quantization import Grid
-from opdrift.hooks import hooked, locate
-from opdrift.recording import provenance
-from opdrift.recording.data import Interior, Tap
-from opdrift.recording.recorder import Sighting
 
 _NXP = "executorch.backends.nxp"
 PREPROCESS = f"{_NXP}.nxp_backend:NeutronBackend.preprocess"
@@ -76,8 +71,8 @@ def converting(made: Callable[[Ir], None]) -> AbstractContextManager[None]:
     def convert(original: Any, converter: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(converter, program, *args, **kwargs)
         signature, formats = program.graph_signature, result[1]
-        inputs = tuple(Port(name, formats["inputs"][name].is_channels_last()) for name in signature.user_inputs)
-        outputs = tuple(Port(name, formats["outputs"][name].is_channels_last()) for name in signature.user_outputs)
+        inputs = tuple(IrPort(name, formats["inputs"][name].is_channels_last()) for name in signature.user_inputs)
+        outputs = tuple(IrPort(name, formats["outputs"][name].is_channels_last()) for name in signature.user_outputs)
         made(Ir(bytes(result[0]), inputs, outputs))
         return result
 
@@ -124,7 +119,7 @@ class _Build:
 
 
 @contextmanager
-def watch(sighting: Sighting) -> Iterator[None]:
+def watch(on_compiled: OnCompiled) -> Iterator[None]:
     build = _Build()
 
     def append(original: Any, nodes: Any, context: Any) -> Any:
@@ -147,7 +142,7 @@ def watch(sighting: Sighting) -> Iterator[None]:
 
     def preprocess(original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        sighting(result.processed_bytes, lambda: _interior(build))
+        on_compiled(result.processed_bytes, lambda: _interior(build))
         return result
 
     with (

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from opdrift.backends.protocol import Dump, Runner
+from opdrift.backend import Dump, Runner
 
 
 @dataclass(frozen=True)
-class Port:
+class IrPort:
     """An input or output of the IR."""
 
     name: str
@@ -21,9 +21,9 @@ class Port:
 @dataclass(frozen=True)
 class Ir:
     flatbuffer: bytes
-    inputs: tuple[Port, ...]
+    inputs: tuple[IrPort, ...]
     """In the order of the delegate's arguments."""
-    outputs: tuple[Port, ...]
+    outputs: tuple[IrPort, ...]
     compiled: bytes | None = None
     """What NXP's compiler made of it."""
 

@@ -1,69 +1,72 @@
 """Runs a .pte on NXP's simulator, through `nxp_executor_runner`."""
 
 import itertools
-import math
 import subprocess
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from opdrift.backend import Device, DeviceFailed, Graph, Recording, Run, Sample, TensorSpec, cause_of_death
 from opdrift.backends.neutron import sdk
-from opdrift.gathering import layout
-from opdrift.graph.ir import Graph, Ref, TensorSpec
-from opdrift.inputs.samples import Sample
-from opdrift.recording.data import Recording
-from opdrift.worker.isolation import cause_of_death
 
 # One run is one step of the worker's time limit.
 _SAMPLES_A_RUN = 8
 
 
-def run(recording: Recording, samples: Iterable[Sample]) -> Iterator[list[Any]]:
-    assert recording.pte is not None
-    graph, pending = recording.lowered, iter(samples)
-    # The runner carries state over from one sample to the next.
-    while batch := list(itertools.islice(pending, 1 if graph.state else _SAMPLES_A_RUN)):
-        with tempfile.TemporaryDirectory() as temporary:
-            results = _run(Path(temporary), recording.pte, graph, batch)
-        yield from results
+class Nsys(Device):
+    name = "NSYS"
+    simulation = "the IR"
+    between = "NXP's compiler, the simulated NPU, or the runner's CPU kernels"
+
+    def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
+        self._recording, self._pending = recording, iter(samples)
+        self._results: list[list[Any]] = []
+
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        """Starting the simulator is slow, so the next samples run with this one."""
+        graph, pte = self._recording.lowered, self._recording.pte or b""
+        if not self._results:
+            # The runner carries state over from one sample to the next.
+            batch = list(itertools.islice(self._pending, 1 if graph.state else _SAMPLES_A_RUN))
+            try:
+                self._results = _run(folder, pte, graph, batch)
+            except (ValueError, OSError) as error:
+                raise DeviceFailed(
+                    f"Failed while running on NSYS: {error}", "The log is artifacts/worker.log."
+                ) from None
+        return Run(self._results.pop(0))
 
 
 def _run(folder: Path, pte: bytes, graph: Graph, samples: Sequence[Sample]) -> list[list[Any]]:
-    inputs = [_static(node.spec) for node in graph.inputs]
-    outputs = [_static(graph.nodes[out.name].spec if isinstance(out, Ref) else None) for out in graph.outputs]
+    inputs, outputs = [_static(node.spec) for node in graph.inputs], list(map(_static, graph.output_specs))
     (folder / "model.pte").write_bytes(pte)
-    for index, sample in enumerate(samples):
-        for name, value, spec in zip(layout.input_files(index, len(inputs)), sample, inputs, strict=True):
-            (folder / "dataset" / name).parent.mkdir(parents=True, exist_ok=True)
-            value.permute(spec.dim_order).contiguous().numpy().tofile(folder / "dataset" / name)
-    names, tools = [layout.sample_name(index, len(inputs)) for index in range(len(samples))], sdk.tools()
+    # A sample is a file, or a folder if the model has several inputs. Its results' folder has the same name.
+    names, tools = [f"{index:04}" + ".bin" * (len(inputs) == 1) for index in range(len(samples))], sdk.tools()
+    for name, sample in zip(names, samples, strict=True):
+        for number, (value, spec) in enumerate(zip(sample, inputs, strict=True)):
+            file = folder / "dataset" / (name if len(inputs) == 1 else f"{name}/{number:02}.bin")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(spec.encode(value))
     data = ["--dataset", "dataset"] if len(inputs) == 1 else ["--inputs", ",".join(f"dataset/{n}" for n in names)]
     command: list[str | Path] = [tools.runner, "--model", "model.pte", *data, "--output", "results"]
     command += ["--firmware", tools.firmware, "--nsys", tools.nsys, "--nsys_config", tools.config]
     if status := subprocess.run(command, cwd=folder, check=False).returncode:
-        raise RuntimeError(f"nxp_executor_runner failed: {cause_of_death(status)}")
+        raise ValueError(f"nxp_executor_runner failed: {cause_of_death(status)}")
     return [_results(folder / "results" / name, outputs) for name in names]
 
 
 def _results(folder: Path, specs: Sequence[TensorSpec]) -> list[Any]:
     files = sorted(folder.glob("*.bin"))
     if len(files) < len(specs):
-        raise RuntimeError(f"nxp_executor_runner wrote {len(files)} of the {len(specs)} outputs for {folder.name}")
-    tensors = []
-    for file, spec in zip(files[len(files) - len(specs) :], specs, strict=True):  # mutated inputs come first
-        raw, size = bytearray(file.read_bytes()), math.prod(spec.shape) * spec.dtype.itemsize
-        if len(raw) != size:
-            raise RuntimeError(f"nxp_executor_runner wrote {len(raw)} bytes for an output of {size}")
-        flat = torch.frombuffer(raw, dtype=spec.dtype) if raw else torch.empty(0, dtype=spec.dtype)
-        stored = flat.reshape([spec.shape[axis] for axis in spec.dim_order])
-        tensors.append(stored.permute([spec.dim_order.index(axis) for axis in range(len(spec.shape))]))
-    return tensors
+        raise ValueError(f"nxp_executor_runner wrote {len(files)} of the {len(specs)} outputs for {folder.name}")
+    pairs = zip(files[len(files) - len(specs) :], specs, strict=True)  # mutated inputs come first
+    try:
+        return [spec.decode(file.read_bytes()) for file, spec in pairs]
+    except ValueError as error:
+        raise ValueError(f"nxp_executor_runner wrote an output of another size: {error}") from None
 
 
 def _static(spec: TensorSpec | None) -> TensorSpec:
     if spec is None or spec.dynamic:
-        raise RuntimeError("nxp_executor_runner takes and gives only tensors of fixed shapes; use neutron-ir")
+        raise ValueError("nxp_executor_runner takes and gives only tensors of fixed shapes; use neutron-ir")
     return spec

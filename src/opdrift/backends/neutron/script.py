@@ -1,9 +1,10 @@
 """The lowering to NXP's IR, and its run on LiteRT, as source text."""
 
+from opdrift.backend import Script
+
 # A reproducer has few lines, so they are long.
 # ruff: noqa: E501
 
-from opdrift.backends.protocol import Script
 
 SCRIPT = Script(
     setup="""\

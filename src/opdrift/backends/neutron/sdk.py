@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from opdrift.errors import BadInput
+from opdrift.backend import BadInput
 
 CHIP = "imxrt700"
 MODULE = "eiq_neutron_sdk"

@@ -1,7 +1,7 @@
 """Qualcomm's QNN HTP backend."""
 
+from opdrift.backend import DEVICE_OPTION, Option, Target
 from opdrift.backends.qnn import sdk
-from opdrift.backends.target import DEVICE_OPTION, Option, Target
 
 TARGETS = (
     Target(

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from opdrift.errors import BadInput
+from opdrift.backend import BadInput
 
 _CLEAN_UP_SECONDS = 30
 

@@ -1,7 +1,6 @@
 """Lowers with Qualcomm's quantizer and partitioner, and runs each partition on the HTP emulator."""
 
 import difflib
-import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,20 +12,27 @@ import torch
 from executorch.backends.qualcomm.utils import utils as qualcomm
 from torch.export import ExportedProgram
 
-from opdrift import backends
-from opdrift.backends.protocol import Arithmetic, Backend, Dump, Runner, Script
-from opdrift.backends.qnn import etdump, internals, script
-from opdrift.backends.target import DEVICE_OPTION
-from opdrift.errors import BadInput
-from opdrift.graph.operators import Kind
-from opdrift.recipe import Recipe
-from opdrift.recording import pte
-from opdrift.recording.data import Partition
-from opdrift.recording.recorder import Sighting
+from opdrift.backend import (
+    DEVICE_OPTION,
+    Arithmetic,
+    Backend,
+    BadInput,
+    Dump,
+    LoadedMethod,
+    OnCompiled,
+    Partition,
+    Recipe,
+    Runner,
+    Script,
+    Site,
+    operators,
+    pte_of,
+)
+from opdrift.backends.qnn import etdump, internals
 
 _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
-# The HTP computes 16-bit results to fewer than 16 bits. docs/qualcomm.md has the measurements behind these.
-_STEPS: dict[tuple[int, Kind], float] = {
+# The HTP computes 16-bit results to fewer than 16 bits. docs/measurements.md has the measurements behind these.
+_STEPS: dict[tuple[int, operators.Kind], float] = {
     (16, "move"): 32,
     (16, "reduce"): 128,
     (16, "resize"): 128,
@@ -36,10 +42,39 @@ _STEPS: dict[tuple[int, Kind], float] = {
     (16, "softmax"): 1024,
 }
 
+_SETUP = """\
+if not os.environ.get("QNN_SDK_ROOT"):  # use the wheel's emulator; the loader reads its path only at start-up
+    import onnxruntime_qnn, tempfile
+    os.mkdir((sdk := tempfile.mkdtemp()) + "/lib")
+    os.symlink(lib := os.path.dirname(onnxruntime_qnn.__file__), sdk + "/lib/x86_64-linux-clang")
+    os.execve(sys.executable, sys.orig_argv, {**os.environ, "QNN_SDK_ROOT": sdk, "LD_LIBRARY_PATH": lib})"""
+
+_IMPORTS = """\
+from executorch.backends.qualcomm.utils import utils as qnn
+from executorch.runtime import Runtime"""
+
+_QUANTIZER = """\
+from executorch.backends.qualcomm.quantizer.quantizer import QcomChipset, QnnQuantizer, QuantDtype
+quantizer = QnnQuantizer(soc_model=QcomChipset.{soc})
+quantizer.set_default_quant_config(QuantDtype.{dtype}, is_conv_per_channel=True, is_linear_per_channel=True)"""
+
+_RUN = """\
+specs = qnn.generate_qnn_executorch_compiler_spec(qnn.QcomChipset.{soc}, qnn.generate_htp_compiler_spec({fp16}))
+loaded = Runtime.get().load_program(qnn.to_edge_transform_and_lower_to_qnn(program, None, specs).to_executorch().buffer)
+outputs = loaded.load_method("forward").execute(inputs)"""
+
+# Qualcomm's lowering makes its partitioner itself, so the classes are changed.
+_KEEP_OFF = """\
+from executorch.backends.qualcomm.partition import qnn_partitioner as qp
+supports, preserves = qp.QnnOperatorSupport.is_node_supported, qp.filter_fn
+qp.QnnOperatorSupport.is_node_supported = lambda self, _, node: not off_backend(node) and supports(self, _, node)
+qp.filter_fn = lambda node: not off_backend(node) and preserves(node)"""
+
 
 class QnnBackend(Backend):
     runs_pte = True
     stays_loaded = False
+    arithmetic = Arithmetic(floats=torch.float16, steps=_STEPS, fuses_pointwise=True)
     dumps: ClassVar[bool] = False
     """Whether the .pte itself is compiled to dump."""
 
@@ -56,15 +91,11 @@ class QnnBackend(Backend):
         self.arch = internals.htp_versions()[self.soc.name]
 
     @classmethod
-    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe:
+    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe | None:
         if (soc := internals.htp_soc(partition.compile_specs)) is None:
-            return replace(guess, target=backends.OTHER.name)
+            return None
         precision = guess.precision if guess.precision in _QUANT_DTYPES else "fp16"
         return replace(guess, precision=precision, options={"soc": soc})
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return Arithmetic(floats=torch.float16, steps=_STEPS, fuses_pointwise=True)
 
     def quantizer(self) -> Any | None:
         if self.recipe.precision == "fp16":
@@ -76,26 +107,26 @@ class QnnBackend(Backend):
         quantizer.set_default_quant_config(dtype, is_conv_per_channel=True, is_linear_per_channel=True)
         return quantizer
 
-    def lower(self, program: ExportedProgram) -> Any:
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         options = qualcomm.generate_htp_compiler_spec(use_fp16=self.recipe.precision == "fp16")
         specs = qualcomm.generate_qnn_executorch_compiler_spec(self.soc, options, dump_intermediate_outputs=self.dumps)
         if not self.off_backend:
-            return qualcomm.to_edge_transform_and_lower_to_qnn(program, None, specs)
-        with internals.withholding(self.kept_on_cpu):
-            return qualcomm.to_edge_transform_and_lower_to_qnn(program, None, specs)
+            return qualcomm.to_edge_transform_and_lower_to_qnn(programs, None, specs)
+        with internals.withholding(self):
+            return qualcomm.to_edge_transform_and_lower_to_qnn(programs, None, specs)
 
-    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
-        return internals.watch(sighting)
+    def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
+        return internals.watch(on_compiled)
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         if not (partition.interior and (watched or self.only_watched(partition))):
-            plain = pte.of_partition(partition)
-            return lambda inputs: Dump(pte.Method(plain)(inputs))
+            plain = pte_of(partition)
+            return lambda inputs: Dump(LoadedMethod(plain)(inputs))
         twin: internals.Dumping = partition.interior.detail
-        program = pte.of_partition(replace(partition, compile_specs=twin.compile_specs), twin.blob)
+        program = pte_of(replace(partition, compile_specs=twin.compile_specs), twin.blob)
         # The runtime logs a delegate's arguments too, and the outputs once more.
         specs = (*partition.inputs, *partition.outputs, *partition.outputs)
-        size = etdump.buffer_size([*twin.sizes.values(), *(math.prod(s.shape) * s.dtype.itemsize for s in specs if s)])
+        size = etdump.buffer_size([*twin.sizes.values(), *(spec.nbytes for spec in specs if spec)])
 
         def run(inputs: Sequence[Any]) -> Dump:
             with tempfile.TemporaryDirectory() as folder:
@@ -110,7 +141,13 @@ class QnnBackend(Backend):
         return "The emulator cannot load a blob with shared weights, so each method was compiled once more on its own."
 
     def script(self) -> Script:
-        return script.lowering(self.soc.name, _QUANT_DTYPES.get(self.recipe.precision))
+        return _script(self.soc.name, _QUANT_DTYPES.get(self.recipe.precision))
 
-    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+    def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".qnn": partition.blob}
+
+
+def _script(soc: str, quant_dtype: str | None) -> Script:
+    quantizer = _QUANTIZER.format(soc=soc, dtype=quant_dtype) if quant_dtype else ""
+    run = _RUN.format(soc=soc, fp16=quant_dtype is None)
+    return Script(_IMPORTS, quantizer, run, _KEEP_OFF, setup=_SETUP, hides_partitioner=True)

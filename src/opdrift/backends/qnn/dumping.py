@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,34 +10,40 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opdrift import backends
-from opdrift.backends.dumping import DumpingBackend, Link, Run, RunnerFailed
+from opdrift.backend import (
+    DEVICE_OPTION,
+    BadInput,
+    Device,
+    DeviceFailed,
+    DumpingBackend,
+    Recording,
+    Run,
+    Sample,
+    TensorSpec,
+    find,
+)
 from opdrift.backends.qnn import etdump, internals, runner, sdk
 from opdrift.backends.qnn.adb import Adb
 from opdrift.backends.qnn.backend import QnnBackend
-from opdrift.backends.qnn.program import Program
-from opdrift.backends.target import DEVICE_OPTION
-from opdrift.errors import BadInput
-from opdrift.inputs.samples import Sample
-from opdrift.recording.data import Recording
+from opdrift.backends.qnn.program import DumpingPte
 
 
 class QnnDumping(DumpingBackend, QnnBackend):
     dumps = True
-    _program: Program | None = None
+    _program: DumpingPte | None = None
 
-    def lower(self, program: ExportedProgram) -> Any:
-        with internals.stamping(self._stamp(program)) if self.stamped else nullcontext():
-            return super().lower(program)
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
+        with internals.stamping(self._stamp(programs["forward"])) if self.stamped else nullcontext():
+            return super().lower(programs)
 
     @contextmanager
-    def connect(self) -> Iterator[Link]:
+    def device(self) -> Iterator[Device]:
         if DEVICE_OPTION not in self.recipe.options:
             yield _Emulator(self)
             return
         adb = Adb(self.recipe.options[DEVICE_OPTION])
         try:
-            yield _Device(self, adb)
+            yield _Phone(self, adb)
         finally:
             adb.clean_up()
 
@@ -45,15 +51,15 @@ class QnnDumping(DumpingBackend, QnnBackend):
         program = self.program(recording)
         return runner.write(folder, program.pte, recording.lowered, samples, program.buffer_size, self.arch)
 
-    def kit_samples(self, recording: Recording, folder: Path, count: int) -> Iterator[Sample]:
-        return runner.samples(folder, recording.lowered, count)
+    def kit_sample(self, recording: Recording, folder: Path, index: int) -> Sample:
+        return runner.read_sample(folder, recording.lowered, index)
 
     def read(self, recording: Recording, sample: Sample, folder: Path) -> Run:
         return self.program(recording).read(sample, folder)
 
-    def program(self, recording: Recording) -> Program:
+    def program(self, recording: Recording) -> DumpingPte:
         if self._program is None or self._program.recording is not recording:
-            self._program = Program(recording)
+            self._program = DumpingPte(recording)
         return self._program
 
     def _stamp(self, program: ExportedProgram) -> str:
@@ -62,25 +68,30 @@ class QnnDumping(DumpingBackend, QnnBackend):
         digest = hashlib.sha256(f"{program.graph} {self.recipe.precision} {options} {self.recipe.overrides}".encode())
         for value in (*program.state_dict.values(), *program.constants.values()):
             if isinstance(value, torch.Tensor):
-                digest.update(value.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+                digest.update(TensorSpec.plain(value.shape, value.dtype).encode(value))
         return digest.hexdigest()[:8]
 
 
-class _Emulator(Link):
+class _Emulator(Device):
+    shows_tensors = True
+
     def __init__(self, backend: QnnDumping) -> None:
-        self.name = backends.find(backend.recipe.target).executed_on
+        self.name = find(backend.recipe.target).executed_on
         self._backend = backend
 
     def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
         self._program = self._backend.program(recording)
 
-    def run(self, index: int, sample: Sequence[Any], folder: Path) -> None:
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
         nodes = self._program.recording.lowered.inputs
         inputs = [node.spec.laid_out(value) if node.spec else value for node, value in zip(nodes, sample, strict=True)]
         etdump.run(self._program.pte, inputs, self._program.buffer_size, folder)
+        return self._program.read(sample, folder)
 
 
-class _Device(Link):
+class _Phone(Device):
+    shows_tensors = True
+
     def __init__(self, backend: QnnDumping, adb: Adb) -> None:
         self._backend, self._adb = backend, adb
         soc, compiled_for = adb.property("ro.soc.model").upper(), backend.soc.name
@@ -90,11 +101,12 @@ class _Device(Link):
         self._programs = [*_build_files(backend.recipe.options.get("runner")), *_sdk_files(backend.arch)]
 
     def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
+        self._recording = recording
         with tempfile.TemporaryDirectory() as folder:
             self._backend.write_kit(recording, samples, Path(folder))
             self._adb.push([*self._programs, *((path, path.name) for path in sorted(Path(folder).iterdir()))])
 
-    def run(self, index: int, sample: Sequence[Any], folder: Path) -> None:
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
         remote = runner.dump_folder(index)
         ran = self._adb.shell(f"running sample {index}", f"sh {runner.SCRIPT} {index}")
         # A folder that is pulled into an existing one keeps its name.
@@ -105,7 +117,8 @@ class _Device(Link):
         pulled.rmdir()
         self._adb.shell("cleaning up", f"rm -rf {remote}")
         if not ran:
-            raise RunnerFailed(f"{runner.NAME} failed on sample {index} on the {self.name}. {runner.failure(folder)}")
+            raise DeviceFailed(f"{runner.NAME} failed on sample {index} on the {self.name}. {runner.failure(folder)}")
+        return self._backend.read(self._recording, sample, folder)
 
 
 def _build_files(given: str | None) -> list[tuple[Path, str]]:

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from executorch.exir.tensor import get_scalar_type
 
-from opdrift.errors import BadInput
-from opdrift.graph.ir import copied
+from opdrift.backend import BadInput
 
 ETDUMP = "etdump.etdp"
 BUFFER = "debug_output.bin"
@@ -41,7 +40,11 @@ def run(pte: bytes, inputs: Sequence[Any], size: int, folder: Path) -> list[Any]
     from executorch.runtime import Runtime
 
     program = Runtime.get().load_program(pte, enable_etdump=True, debug_buffer_size=size)
-    outputs = list(program.load_method(min(program.method_names)).execute(copied(list(inputs))))
+    outputs = list(
+        program.load_method(min(program.method_names)).execute(
+            [v.clone() if isinstance(v, torch.Tensor) else v for v in inputs]
+        )
+    )
     program.write_etdump_result_to_file(str(folder / ETDUMP), str(folder / BUFFER))
     return outputs
 

@@ -8,9 +8,10 @@ import copy
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from operator import getitem
 from typing import Any
 
 from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
@@ -19,15 +20,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
 
-from opdrift.backends.partitioning import decompose_too
-from opdrift.graph.ir import GETITEM
-from opdrift.graph.layout import Layout
-from opdrift.graph.operators import name_of
-from opdrift.graph.quantization import Grid
-from opdrift.hooks import hooked
-from opdrift.recording import provenance
-from opdrift.recording.data import Interior, Tap
-from opdrift.recording.recorder import Sighting
+from opdrift.backend import Backend, Grid, Interior, Layout, OnCompiled, Tap, hooked, provenance
 
 PREPROCESS_ALL = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend.preprocess_multimethod"
 BUILD = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend._build_op_wrappers"
@@ -68,7 +61,7 @@ class _Build:
 
 
 @contextmanager
-def watch(sighting: Sighting) -> Iterator[None]:
+def watch(on_compiled: OnCompiled) -> Iterator[None]:
     builds: list[_Build] = []
 
     def build(original: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +93,7 @@ def watch(sighting: Sighting) -> Iterator[None]:
             ):
                 blob = result.processed_bytes
                 describe = functools.partial(_interior, seen, blob, specs)
-                sighting(blob, describe if dumps else functools.partial(twin, original, method, spare, specs))
+                on_compiled(blob, describe if dumps else functools.partial(twin, original, method, spare, specs))
         builds.clear()
         return results
 
@@ -179,7 +172,7 @@ def _described(tensor: Any) -> _Tensor:
 
 def _layout(node: fx.Node, shape: tuple[int, ...]) -> Layout | None:
     """A tensor has the order of axes that the operator which makes it works in."""
-    maker = node.all_input_nodes[0] if name_of(node.target) == GETITEM else node
+    maker = node.all_input_nodes[0] if node.target is getitem else node
     order = maker.meta.get(_AXIS_ORDER)
     if order is None or len(shape) < 2:
         return None
@@ -187,14 +180,14 @@ def _layout(node: fx.Node, shape: tuple[int, ...]) -> Layout | None:
 
 
 @contextmanager
-def withholding(unwanted: Callable[[fx.Node], bool]) -> Iterator[None]:
+def withholding(backend: Backend) -> Iterator[None]:
     """Make Qualcomm's lowering pass over some nodes. Its own list of nodes to skip takes names that passes change."""
 
     def supports(original: Any, support: Any, modules: Any, node: fx.Node) -> bool:
-        return not unwanted(node) and original(support, modules, node)
+        return not backend.kept_on_cpu(node) and original(support, modules, node)
 
     def partitioner(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return decompose_too(original(*args, **kwargs), unwanted)
+        return backend.decomposing(original(*args, **kwargs))
 
     with hooked(SUPPORTS, supports), hooked(PARTITIONER, partitioner):
         yield

@@ -9,16 +9,11 @@ import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
-from opdrift.backends.dumping import Run
-from opdrift.backends.protocol import Dump
+from opdrift.backend import BadInput, Dump, Partition, Recording, Run, Sample
 from opdrift.backends.qnn import etdump, internals, runner
-from opdrift.errors import BadInput
-from opdrift.graph.ir import DELEGATE
-from opdrift.inputs.samples import Sample
-from opdrift.recording.data import Partition, Recording
 
 
-class Program:
+class DumpingPte:
     def __init__(self, recording: Recording) -> None:
         assert recording.pte is not None
         self.recording, self.pte = recording, recording.pte
@@ -45,12 +40,13 @@ class Program:
         runner.require_dump(folder)
         logged = etdump.read(folder)
         graph = self.recording.lowered
-        always = {graph.constants[node.reads[0]] for node in graph.calls if node.target == DELEGATE}
         values: dict[int, torch.Tensor] = {}
         dumps: dict[int, Dump] = {}
         for number, call in enumerate(self._calls):
             entry = logged.get(number, etdump.Logged())
-            if (partition := self._partitions.get(number)) and (partition.index in always or entry.values):
+            if (partition := self._partitions.get(number)) and (
+                partition.index in self.recording.always_called or entry.values
+            ):
                 arguments = self._arguments(partition, call, entry, folder)
                 values = dict(zip(call.args, arguments, strict=True)) | values
                 dumps[partition.index] = Dump(arguments[len(arguments) - len(partition.outputs) :], entry.inside)
@@ -67,7 +63,8 @@ class Program:
         # An operator that works in place gives a later name to the same value.
         names = {place.value_index: name for name, place in reversed(list(self.recording.emitted.items()))}
         known = {names[index]: tensor for index, tensor in values.items() if index in names}
-        return Run({name: t for name, t in known.items() if name in graph.varying and graph.nodes[name].is_call}, dumps)
+        computed = {name: t for name, t in known.items() if name in graph.varying and graph.nodes[name].is_call}
+        return Run(values=computed, dumps=dumps)
 
     def _arguments(self, partition: Partition, call: Any, entry: etdump.Logged, folder: Path) -> list[torch.Tensor]:
         tensors = [tensor for tensor in entry.values[: len(call.args)] if tensor is not None]

@@ -5,11 +5,8 @@ from pathlib import Path
 
 import torch
 
-from opdrift import kit
+from opdrift.backend import BadInput, Graph, Sample, TensorSpec
 from opdrift.backends.qnn import etdump, sdk
-from opdrift.errors import BadInput
-from opdrift.graph.ir import Graph, TensorSpec
-from opdrift.inputs.samples import Sample
 
 NAME = "qnn_executor_runner"
 SCRIPT = "run.sh"
@@ -67,8 +64,7 @@ def write(folder: Path, pte: bytes, graph: Graph, samples: Iterable[Sample], buf
                     f"Sample {index} has the shape {list(value.shape)}, and {NAME} is run with the model's "
                     f"largest, {list(spec.shape)}. Give samples of that shape."
                 )
-            stored = value.permute(spec.dim_order).contiguous().reshape(-1)
-            (folder / name).write_bytes(stored.view(torch.uint8).numpy().tobytes())
+            (folder / name).write_bytes(spec.encode(value))
         (folder / f"inputs/list_{index}.txt").write_text(" ".join(names) + "\n")
         count += 1
     script = _SCRIPT.format(
@@ -89,13 +85,12 @@ def write(folder: Path, pte: bytes, graph: Graph, samples: Iterable[Sample], buf
     return count
 
 
-def samples(folder: Path, graph: Graph, count: int) -> Iterator[Sample]:
-    for index in range(count):
-        yield tuple(_input(folder / _input_file(index, n), spec) for n, spec in enumerate(_specs(graph)))
+def read_sample(folder: Path, graph: Graph, index: int) -> Sample:
+    return tuple(_input(folder / _input_file(index, number), spec) for number, spec in enumerate(_specs(graph)))
 
 
 def dump_folder(index: int) -> str:
-    return f"{DUMPS}/{kit.sample_folder(index)}"
+    return f"{DUMPS}/sample-{index}"
 
 
 def require_dump(folder: Path) -> None:
@@ -134,9 +129,9 @@ def _specs(graph: Graph) -> Iterator[TensorSpec]:
 
 
 def _input(file: Path, spec: TensorSpec) -> torch.Tensor:
-    stored = torch.empty([spec.shape[axis] for axis in spec.dim_order], dtype=spec.dtype)
-    if not file.is_file() or file.stat().st_size != stored.nbytes:
-        raise BadInput(f"{file}: is missing, or has not the {stored.nbytes:,} bytes of its input. Copy the whole kit.")
-    if stored.numel():
-        stored = torch.frombuffer(bytearray(file.read_bytes()), dtype=spec.dtype).view(stored.shape)
-    return stored.permute([spec.dim_order.index(axis) for axis in range(stored.dim())])
+    try:
+        return spec.decode(file.read_bytes())
+    except (OSError, ValueError):
+        raise BadInput(
+            f"{file}: is missing, or has not the {spec.nbytes:,} bytes of its input. Copy the whole kit."
+        ) from None

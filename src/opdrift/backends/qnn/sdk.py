@@ -12,7 +12,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from opdrift.backends.target import install_command
+from opdrift.backend import install_command
 
 HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
 TESTED = "2.51"

@@ -1,6 +1,6 @@
 """XNNPACK, on the ExecuTorch runtime."""
 
-from opdrift.backends.target import Target
+from opdrift.backend import Target
 
 TARGETS = (
     Target(

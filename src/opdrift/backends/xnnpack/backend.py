@@ -8,12 +8,8 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
-from opdrift.backends.partitioning import decompose_too
-from opdrift.backends.protocol import Backend, Dump, Runner, Script
+from opdrift.backend import Backend, Dump, LoadedMethod, OnCompiled, Partition, Runner, Script, Site, pte_of
 from opdrift.backends.xnnpack import internals
-from opdrift.recording import pte
-from opdrift.recording.data import Partition
-from opdrift.recording.recorder import Sighting
 
 SCRIPT = Script(
     imports="""\
@@ -47,19 +43,19 @@ class XnnpackBackend(Backend):
         config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
         return xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
 
-    def lower(self, program: ExportedProgram) -> Any:
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         partitioner = XnnpackPartitioner()
         if self.off_backend:
-            internals.withhold(decompose_too(partitioner, self.kept_on_cpu), self.kept_on_cpu)
-        return to_edge_transform_and_lower(program, partitioner=[partitioner])
+            internals.withhold(self.decomposing(partitioner), self.kept_on_cpu)
+        return to_edge_transform_and_lower(programs, partitioner=[partitioner])
 
-    def watch(self, sighting: Sighting) -> AbstractContextManager[Any]:
-        return internals.watch(sighting)
+    def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
+        return internals.watch(on_compiled)
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         exposed = partition.interior.detail if watched and partition.interior else None
         specs = exposed.outputs if exposed else {}
-        method = pte.Method(pte.of_partition(partition, exposed.blob if exposed else None, list(specs.values())))
+        method = LoadedMethod(pte_of(partition, exposed.blob if exposed else None, list(specs.values())))
         count = len(partition.outputs)
 
         def run(inputs: Sequence[Any]) -> Dump:
@@ -71,5 +67,5 @@ class XnnpackBackend(Backend):
     def script(self) -> Script:
         return SCRIPT
 
-    def artifacts(self, partition: Partition) -> Mapping[str, bytes]:
+    def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".xnn": partition.blob}

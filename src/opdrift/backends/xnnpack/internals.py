@@ -14,14 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from opdrift.graph.ir import TensorSpec
-from opdrift.graph.layout import Layout
-from opdrift.graph.operators import name_of, stem
-from opdrift.graph.quantization import Grid
-from opdrift.hooks import hooked
-from opdrift.recording import provenance, snapshot
-from opdrift.recording.data import Interior, Tap
-from opdrift.recording.recorder import Sighting
+from opdrift.backend import Grid, Interior, Layout, OnCompiled, Tap, TensorSpec, hooked, operators, provenance, spec_of
 
 SERIALIZE = "executorch.backends.xnnpack.xnnpack_preprocess:serialize_xnnpack_binary"
 DEFINE_TENSOR = "executorch.backends.xnnpack.operators.node_visitor:NodeVisitor.define_tensor"
@@ -52,7 +45,7 @@ class _Build:
 
 
 @contextmanager
-def watch(sighting: Sighting) -> Iterator[None]:
+def watch(on_compiled: OnCompiled) -> Iterator[None]:
     build = _Build()
 
     def define(original: Any, visitor: Any, node: fx.Node, graph: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +60,7 @@ def watch(sighting: Sighting) -> Iterator[None]:
 
     def serialize(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         blob = original(graph, *args, **kwargs)
-        sighting(blob, lambda: _expose(copy.deepcopy(graph), build, lambda g: original(g, *args, **kwargs)))
+        on_compiled(blob, lambda: _expose(copy.deepcopy(graph), build, lambda g: original(g, *args, **kwargs)))
         return blob
 
     with hooked(DEFINE_TENSOR, define), hooked(SERIALIZE, serialize):
@@ -84,7 +77,7 @@ def _expose(graph: Any, build: _Build, serialize: Callable[[Any], bytes]) -> Int
             continue
         union = graph.xvalues[build.ids[node]].xvalue_union
         tensor, name = getattr(union, "tensor_value", union), str(build.ids[node])
-        spec, dtype = snapshot.spec_of(node.meta.get("val")), _DTYPES.get(tensor.datatype.name)
+        spec, dtype = spec_of(node.meta.get("val")), _DTYPES.get(tensor.datatype.name)
         if spec is None or dtype is None or tensor.constant_buffer_idx or (tensor.flags and name not in outputs):
             continue
         order = (0, 2, 3, 1) if tensor.id_out in build.channels_last else tuple(range(len(spec.shape)))
@@ -104,7 +97,11 @@ def _expose(graph: Any, build: _Build, serialize: Callable[[Any], bytes]) -> Int
 
 def _as_read(node: fx.Node) -> fx.Node:
     """The quantized form of a value, where its readers get one. A change of layout may come between."""
-    copies = [user for user in node.users if user.op == "call_function" and stem(name_of(user.target)) == "_to"]
+    copies = [
+        user
+        for user in node.users
+        if user.op == "call_function" and operators.stem(operators.name_of(user.target)) == "_to"
+    ]
     candidates = [node, *(user for user in copies if "memory_format" in user.kwargs and not provenance.labels(user))]
     quantizers = filter(None, map(provenance.quantizer_after, candidates))
     # A dynamically quantized tensor cannot be an output.

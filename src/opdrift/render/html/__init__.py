@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from opdrift.bundle import Bundle
+from opdrift.core.report import Report
 from opdrift.render import overlay
-from opdrift.report import Report
 
 FILE = "report.html"
 

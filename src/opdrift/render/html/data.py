@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from opdrift.bundle import Bundle
-from opdrift.errors import BadInput
-from opdrift.render import words
-from opdrift.render.standing import Standing
-from opdrift.report import Deviation, Finding, Report, Source
+from opdrift.bundle.status import OperatorStatus
+from opdrift.core import words
+from opdrift.core.errors import BadInput
+from opdrift.core.report import Deviation, Finding, Report, Source
 
 MOST_PLOTTED = 12
 _LONGEST_LINE = 300
@@ -30,9 +30,9 @@ class Lines:
         return self.numbers[key]
 
 
-def collect(report: Report, standings: list[Standing], bundle: Bundle) -> dict[str, Any]:
+def collect(report: Report, statuses: list[OperatorStatus], bundle: Bundle) -> dict[str, Any]:
     lines = Lines()
-    index = {standing.node: number for number, standing in enumerate(standings)}
+    index = {status.node: number for number, status in enumerate(statuses)}
     findings = [
         {
             "stage": finding.stage,
@@ -43,7 +43,7 @@ def collect(report: Report, standings: list[Standing], bundle: Bundle) -> dict[s
         for number, finding in enumerate(report.findings)
     ]
     metrics = sorted({name for operator in report.operators for name in operator.metrics})
-    rows = [_row(standing, number < len(report.operators), lines, metrics) for number, standing in enumerate(standings)]
+    rows = [_row(status, number < len(report.operators), lines, metrics) for number, status in enumerate(statuses)]
     for source in report.listing:
         lines.sources[lines.number(source)] = source
     files = {file: number for number, file in enumerate(dict.fromkeys(source.file for source in lines.sources))}
@@ -60,21 +60,21 @@ def _cut(text: str) -> str:
     return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…"
 
 
-def _row(standing: Standing, listed: bool, lines: Lines, metrics: list[str]) -> tuple[Any, ...]:
+def _row(status: OperatorStatus, listed: bool, lines: Lines, metrics: list[str]) -> tuple[Any, ...]:
     """In the order that model.js unpacks. Keys would double the size of a large model's page."""
-    operator = standing.operator
+    operator = status.operator
     stack = [frame for frame in operator.stack if frame != operator.source]
     return (
-        *map(words.printable, (words.name(standing.node), operator.op, operator.module)),
+        *map(words.printable, (words.name(status.node), operator.op, operator.module)),
         lines.number(operator.source) if operator.source else None,
         [lines.number(frame) for frame in stack],
         words.runs_on(operator) if listed else "",
         listed and (operator.on_cpu or not operator.partitions),
         words.printable(_cut(operator.cpu_reason or "")),
         words.printable(", ".join(_runs(operator.became))),
-        standing.level,
-        standing.label,
-        standing.findings,
+        status.level,
+        status.label,
+        status.findings,
         operator.segment_size,
         _deviation(operator.local),
         _deviation(operator.cumulative),
@@ -101,7 +101,7 @@ def _plots(finding: Finding, bundle: Bundle) -> object:
         return None
     import safetensors.numpy
 
-    from opdrift.render import tensors
+    from opdrift.render.html import tensors
 
     try:
         group = safetensors.numpy.load(bundle.read(f"tensors/{finding.tensors}.safetensors"))

@@ -14,11 +14,12 @@ import msgspec
 from markupsafe import Markup, escape
 
 from opdrift.bundle import Bundle
-from opdrift.errors import BadInput
-from opdrift.render import overlay, words
+from opdrift.bundle.status import Level, statuses
+from opdrift.core import words
+from opdrift.core.errors import BadInput
+from opdrift.core.report import STAGES, Report, Stage, StageQuality
+from opdrift.render import overlay
 from opdrift.render.html import data
-from opdrift.render.standing import Level, standings
-from opdrift.report import STAGES, Report, Stage, StageQuality
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("model.js", "selection.js", "source.js", "table.js", "charts.js", "along.js", "tensors.js", "main.js")
@@ -47,7 +48,7 @@ class Rung:
 
 
 def render(report: Report, bundle: Bundle) -> str:
-    rows = standings(report)
+    rows = statuses(report)
     content = data.collect(report, rows, bundle)
     plotted = [number for number, finding in enumerate(content["findings"], 1) if finding["plots"]]
     measured = any(operator.local for operator in report.operators)

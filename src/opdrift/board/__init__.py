@@ -1,1 +1,0 @@
-"""`opdrift compare`: outputs that were made elsewhere, against PyTorch and a simulator."""

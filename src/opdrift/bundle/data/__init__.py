@@ -1,0 +1,1 @@
+"""Users' data files, as far as they can be read without torch."""

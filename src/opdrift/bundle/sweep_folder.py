@@ -1,0 +1,109 @@
+"""A sweep's results, and the folder that holds them."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from opdrift.bundle import encode as encode_json
+from opdrift.bundle import staging
+from opdrift.core import words
+from opdrift.core.errors import BadInput
+from opdrift.core.report import EXIT_STATUS, Coverage, Report
+
+TABLE = "sweep.json"
+PAGE = "index.html"
+
+Outcome = Literal["clean", "diverged", "error", "refused", "pending", "unsupported"]
+_STATUS: dict[str, int] = dict([*EXIT_STATUS.items(), ("refused", 2)])
+
+
+@dataclass(frozen=True)
+class Blame:
+    stage: str
+    title: str
+    place: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    target: str
+    precision: str
+    verdict: Outcome = "pending"
+    bundle: str | None = None
+    """Relative to the sweep's folder."""
+    sqnr_db: float | None = None
+    """Of the worst output."""
+    findings: tuple[Blame, ...] = ()
+    coverage: Coverage | None = None
+    message: str = ""
+    """Why there is no bundle."""
+    reused: bool = False
+    attempts: int = 0
+
+    @property
+    def status(self) -> int:
+        return _STATUS.get(self.verdict, 0)
+
+    def filled(self, report: Report, bundle: str) -> "Row":
+        findings = tuple(
+            Blame(f.stage, words.title(f), words.place(f.source[0] if f.source else None), f.summary)
+            for f in report.findings
+        )
+        sqnr = min((output.sqnr_db for output in report.outputs), default=None)
+        return replace(
+            self, verdict=report.verdict, bundle=bundle, sqnr_db=sqnr, findings=findings, coverage=report.coverage
+        )
+
+
+def encode(rows: Sequence[Row]) -> bytes:
+    return encode_json({"opdrift_sweep": rows})
+
+
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Only a new folder, an empty one or an earlier sweep's, and only for one sweep at a time."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        handle = os.open(out, os.O_RDONLY)
+    except OSError as error:
+        raise BadInput(f"{out}: cannot be a sweep's folder: {error.strerror}. Choose another --out.") from None
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput(f"{out}: another sweep is writing there. Wait for it, or choose another --out.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        if not _is_sweep(out) and (foreign := sorted(staging.files(out))):
+            raise BadInput(f"{out}: holds {foreign[0]}, and no earlier sweep. Choose another --out, or move it away.")
+        for left_by_a_kill in out.glob("*/.opdrift-*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        yield
+    finally:
+        os.close(handle)
+
+
+def write(out: Path, name: str, content: bytes) -> None:
+    draft = out / f".{name}"
+    try:
+        draft.write_bytes(content)
+        draft.replace(out / name)
+    except OSError as error:
+        raise BadInput(
+            f"{out}: cannot write there: {error.strerror}. Free some space or choose another --out."
+        ) from None
+
+
+def _is_sweep(out: Path) -> bool:
+    try:
+        with (out / TABLE).open("rb") as stream:
+            return b'"opdrift_sweep"' in stream.read(64)
+    except OSError:
+        return False

@@ -1,0 +1,63 @@
+"""Tells files that this user's opdrift wrote from ones made elsewhere: loading a program can run code."""
+
+import hashlib
+import hmac
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from opdrift.core.errors import BadInput
+
+SIGNATURES = "artifacts/signatures.json"
+
+
+def mark(folder: Path, names: Iterable[str]) -> None:
+    """Sign these files of the folder. Without a place for the key, they count as made elsewhere."""
+    if key := _key():
+        signed = {name: _signature(key, (folder / name).read_bytes()) for name in names}
+        (folder / SIGNATURES).parent.mkdir(exist_ok=True)
+        (folder / SIGNATURES).write_text(json.dumps(signed, indent=2))
+
+
+def require(path: Path, read: Callable[[str], bytes], names: Iterable[str], trusted: bool) -> None:
+    """Refuse unless the user passed --trust or the files are as they were signed. `read` gives a file by name."""
+    if trusted:
+        return
+    signed, key = {}, _key()
+    with suppress(BadInput, OSError, ValueError, TypeError):
+        signed = dict(json.loads(read(SIGNATURES)))
+    for name in names:
+        content = read(name)
+        if not key or signed.get(name) != _signature(key, content):
+            raise BadInput(
+                f"{path}: {name} was made elsewhere or has changed, and loading it can run any code. "
+                "If you trust whoever made it, add --trust."
+            )
+
+
+def signer() -> hmac.HMAC | None:
+    """For signing a stream with this user's key; None without a place for that."""
+    return hmac.new(key, digestmod=hashlib.sha256) if (key := _key()) else None
+
+
+def _signature(key: bytes, content: bytes) -> str:
+    return hmac.new(key, content, hashlib.sha256).hexdigest()
+
+
+def _key() -> bytes | None:
+    try:
+        path = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "opdrift/key"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            draft = path.with_name(secrets.token_hex(8))
+            draft.touch(mode=0o600)
+            draft.write_bytes(secrets.token_bytes(32))
+            with suppress(FileExistsError):  # another run came first
+                path.hardlink_to(draft)
+            draft.unlink()
+        return path.read_bytes()
+    except (OSError, RuntimeError):
+        return None

@@ -1,0 +1,64 @@
+"""What several commands print alike."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from opdrift import bundle
+from opdrift.core.errors import BadInput
+from opdrift.core.isolation import Progress, quietly
+from opdrift.core.report import EXIT_STATUS, Report
+from opdrift.core.words import printable
+from opdrift.core.worker import WorkerFailed
+from opdrift.render import terminal
+
+BAD_INPUT = 2
+
+
+@contextmanager
+def progress(subject: str) -> Iterator[Progress]:
+    """A status line on a terminal's standard error."""
+    console = terminal.console(stderr=True)
+    if not console.is_terminal:
+        yield quietly
+        return
+    with console.status(terminal.line(subject)) as status:
+        yield lambda _, doing: status.update(terminal.line(f"{subject}: {doing}"))
+
+
+def print_json(content: object) -> None:
+    sys.stdout.buffer.write(bundle.encode(content))
+
+
+def reported(report: Report, out: Path, as_json: bool) -> int:
+    """Print the report, and return its exit status."""
+    if as_json:
+        print_json(report)
+    else:
+        terminal.show(terminal.console(), report, str(out))
+    return EXIT_STATUS[report.verdict]
+
+
+def done(word: str, summary: str, details: Iterable[str], notes: Iterable[str], *ending: str) -> int:
+    """The success of a command that writes no bundle."""
+    terminal.say((word, "bold green"), "  ", summary)
+    for text in details:
+        terminal.say(text)
+    for note in notes:
+        terminal.say(("Note: ", "yellow"), note)
+    for text in ending:
+        terminal.say(text)
+    return 0
+
+
+def failed(model: Path, failure: WorkerFailed) -> int:
+    """Its failure. A note on the exception names the log."""
+    terminal.say(("ERROR", "bold yellow"), f"  {model}: {failure}")
+    terminal.say(*failure.__notes__, " `opdrift check` looks for the operator behind a failure.")
+    return EXIT_STATUS["error"]
+
+
+def refuse(error: BadInput) -> int:
+    print(f"opdrift: {printable(str(error))}", file=sys.stderr)
+    return BAD_INPUT

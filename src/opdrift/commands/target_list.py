@@ -1,0 +1,29 @@
+"""`opdrift targets`."""
+
+import argparse
+import json
+
+from opdrift.core.targets import installed
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a list of objects")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """List the targets: which run on this machine, and how to install the rest."""
+    targets = [(target, target.obstacle()) for target in installed().values()]
+    if arguments.json:
+        rows = [
+            {"name": t.name, "precisions": t.precisions, "executed_on": t.executed_on, "obstacle": obstacle}
+            for t, obstacle in targets
+        ]
+        print(json.dumps(rows, indent=2))
+        return 0
+    names = max(len(target.name) for target, _ in targets)
+    precisions = max(len(", ".join(target.precisions)) for target, _ in targets)
+    for target, obstacle in targets:
+        state = f"not here: {obstacle}" if obstacle else f"ready, on the {target.executed_on}"
+        print(f"{target.name:{names}}  {', '.join(target.precisions):{precisions}}  {state}")
+    print("The first precision is the default.")
+    return 0

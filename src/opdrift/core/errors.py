@@ -1,0 +1,25 @@
+"""Errors that users are meant to read."""
+
+
+class BadInput(Exception):
+    """The model, data, options or output folder cannot be used. The message says why and what to do."""
+
+
+class ModelFileFails(BadInput):
+    """Running the model file raised an exception."""
+
+
+class DeviceFailed(Exception):
+    """The device is there, but the program does not run on it. That is a finding, and not bad input."""
+
+    def __init__(self, summary: str, *evidence: str, cause: str | None = "crash") -> None:
+        super().__init__(summary)
+        self.evidence, self.cause = evidence, cause
+
+
+def one_line(error: BaseException) -> str:
+    """The type and first line of an exception's root cause, which vendor code tends to wrap."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

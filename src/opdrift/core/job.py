@@ -1,0 +1,234 @@
+"""A job: the subject, the settings and the workspace. A route says which lowerer and executor it goes through."""
+
+import os
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from opdrift.core import targets
+from opdrift.core.board import Board
+from opdrift.core.capture_folder import Captured
+from opdrift.core.errors import BadInput
+from opdrift.core.recipe import Recipe, Tolerances
+from opdrift.core.report import FORMAT, STAGES, Coverage, Report
+from opdrift.core.targets import Target
+
+TESTED_EXECUTORCH = "1.6.0"
+LOG = "artifacts/worker.log"
+PROGRAM = "artifacts/exported_program.pt2"
+RECIPE = "recipe.json"
+
+Work = Literal["diagnose", "locate", "reduce", "fix", "compile", "write_kit", "dump", "write_inputs", "read_pte"]
+"""What a worker can do with a job. `engine.jobs` has a function for each."""
+Data = str | os.PathLike[str] | Iterable[Any]
+"""From Python: a file or folder as `--inputs` takes it, or samples that are each shaped like the example inputs."""
+DumpFormat = Literal["safetensors", "npy", "txt"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model and its data."""
+
+    model: Path = Path()
+    inputs: Path | None = None
+    calibration: Path | None = None
+    name: str | None = None
+    """What the report calls the model, if not its path."""
+    method: str = "forward"
+    export_result: Path | None = None
+    """The pickled `export` stage, where the caller's process had the eager module."""
+    quantized: Path | None = None
+    """Where the caller's process ran its own quantizer: the pickled `History`, with the .pt2 beside it."""
+
+    def __str__(self) -> str:
+        return self.name or str(self.model)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that can change a result, apart from the subject. The bundle keeps it."""
+
+    recipe: Recipe
+    tolerances: Tolerances = Tolerances()  # noqa: RUF009
+    verify: bool = False
+    repeat: int = 1
+    sequence: bool = False
+    decode: int = 0
+    """The calls that a language model makes after the samples."""
+    modules: tuple[str, ...] = ()
+    """Patterns for the modules to compare; none for all."""
+
+    @property
+    def consecutive(self) -> bool:
+        """Whether the calls share their buffers. Decoding implies that."""
+        return self.sequence or self.decode > 0
+
+    def stored(self) -> dict[str, Any]:
+        """As `Report.settings` has them. The recipe and the tolerances have fields of their own there."""
+        plain = msgspec.json.decode(msgspec.json.encode(self))
+        return {name: value for name, value in plain.items() if name not in ("recipe", "tolerances")}
+
+    @staticmethod
+    def of(report: Report) -> "Settings":
+        return msgspec.convert({**report.settings, "recipe": report.recipe, "tolerances": report.tolerances}, Settings)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where the work is done, what it leaves there, and how long it may take."""
+
+    folder: Path = Path()
+    """The staged bundle."""
+    keep_tensors: bool = False
+    gather: bool = False
+    """Whether the worker also leaves the tensors of `bundle.gathered`."""
+    cache: bool = True
+    timeout: float = 900.0
+    """Seconds that the worker may go without reporting progress."""
+    budget: float = 300.0
+    """Seconds for each search."""
+
+    @property
+    def experiment_seconds(self) -> float:
+        """An experiment that hangs must be given up before the worker that waits for it counts as hung."""
+        return self.timeout / 2
+
+
+@dataclass(frozen=True)
+class Job:
+    subject: Subject
+    settings: Settings
+    workspace: Workspace = Workspace()
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.settings.recipe
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.folder
+
+    def with_subject(self, **changes: Any) -> "Job":
+        return replace(self, subject=replace(self.subject, **changes))
+
+    def with_settings(self, **changes: Any) -> "Job":
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def with_workspace(self, **changes: Any) -> "Job":
+        return replace(self, workspace=replace(self.workspace, **changes))
+
+
+@dataclass(frozen=True)
+class Route:
+    """The choice of lowerer and executor. By default the recipe lowers, and the target's simulator executes."""
+
+    captured: Captured | None = None
+    """The user's script has lowered already."""
+    dumps: tuple[Path, ...] = ()
+    """The subject is a kit, and a device has left these folders, one for each sample."""
+    board: Board | None = None
+    """Its outputs are judged too."""
+    lowers: bool = True
+    """False judges only the board's outputs."""
+    narrows: bool = True
+    """False lowers no faulty segment again."""
+    watched: bool = True
+    """False compares only at the boundaries of partitions, after watching has failed."""
+    on_runtime: bool = True
+    """False leaves out the run of the whole .pte, after that has failed."""
+
+    @property
+    def more_targets(self) -> list[Target]:
+        """The targets of partitions that opdrift did not lower. The worker needs their environments too."""
+        if self.captured:
+            return [targets.find(recipe.target) for recipe in self.captured.description().recipes.values()]
+        pte = self.board.pte if self.board else None
+        delegates = set(pte.method.backends) if pte and not pte.obstacle else ()
+        return [target for target in map(targets.for_delegate, delegates) if not target.obstacle()]
+
+
+@dataclass(frozen=True)
+class Build:
+    """What `opdrift compile` is asked for."""
+
+    name: str
+    """What the files call the model."""
+    output: Path
+    """The .pte, or the .bpte that also holds samples and their expected outputs."""
+    intermediates: Path | None = None
+    model_input: Path | None = None
+    """Example inputs, in place of the model's own."""
+    compiler: str | None = None
+    """A vendor's `Compiler` class, as `module:name`."""
+
+    @property
+    def log(self) -> Path:
+        return (self.intermediates or self.output.parent) / f"{self.name}.compile.log"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What `opdrift dump` is asked for. An empty filter lets everything pass."""
+
+    modules: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
+    samples: frozenset[int] = frozenset()
+    raw: bool = False
+    format: DumpFormat = "safetensors"
+
+    def admits(self, module: str, op: str) -> bool:
+        paths = [".".join(module.split(".")[:end]) for end in range(1, module.count(".") + 2)]
+        short = op.split(".")[1] if "." in op else op
+        names = [op, op.rpartition(".")[0], short, short.removesuffix("_")]
+        return _matches(paths, self.modules) and _matches(names, self.operators)
+
+
+def _matches(names: list[str], patterns: tuple[str, ...]) -> bool:
+    return not patterns or any(name == p or fnmatchcase(name, p) for name in names for p in patterns)
+
+
+def require_model(path: Path) -> None:
+    if not path.is_file():
+        raise BadInput(f"{path}: no such model file. Give a .py file that defines ModelUnderTest, or a .pt2.")
+    if path.suffix.lower() not in (".py", ".pt2"):
+        raise BadInput(f"{path}: not a model file. Give a .py file that defines ModelUnderTest, or a .pt2.")
+
+
+def require_data(path: Path) -> Path:
+    if not path.exists():
+        raise BadInput(f"{path}: no such file or folder of samples. Check the path.")
+    return path
+
+
+def blank_report(job: Job) -> Report:
+    """The report before anything has been checked."""
+    target = targets.find(job.recipe.target)
+    versions = {"python": platform.python_version(), "platform": platform.platform()}
+    for package in ("opdrift", "executorch", "torch", "torchao", *target.packages):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = "unknown"
+    notes = target.notes
+    if (found := versions["executorch"]).partition("+")[0] != TESTED_EXECUTORCH:
+        notes += (f"ExecuTorch {found} is untested; opdrift is tested with {TESTED_EXECUTORCH}.",)
+    return Report(
+        format=FORMAT,
+        verdict="clean",
+        findings=(),
+        coverage=Coverage(),
+        executed_on=target.executed_on,
+        not_checked=STAGES,
+        model=str(job.subject),
+        recipe=job.recipe,
+        tolerances=job.settings.tolerances,
+        settings=job.settings.stored(),
+        notes=notes,
+        versions=versions,
+    )

@@ -1,0 +1,51 @@
+"""One report for the several methods of a program."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opdrift.core.report import (
+    EXIT_STATUS,
+    NOISIEST_LISTED,
+    STAGES,
+    Coverage,
+    Report,
+    Stage,
+    StageQuality,
+)
+
+_WATCHING = ("unchanged", "not-checked", "changed")
+
+
+def merged(reports: Sequence[Report]) -> Report:
+    if len(reports) == 1:
+        return reports[0]
+    findings = [finding for report in reports for finding in report.findings]
+    listed = sorted((tensor for report in reports for tensor in report.noisiest), key=lambda tensor: -tensor.sqnr_db)
+    noisy = sorted({(t.op, t.module, t.source): t for t in listed}.values(), key=lambda tensor: tensor.sqnr_db)
+    coverages = [report.coverage for report in reports]
+    return replace(
+        reports[0],
+        verdict=max((report.verdict for report in reports), key=EXIT_STATUS.__getitem__),
+        findings=tuple(sorted(findings, key=lambda finding: finding.deviation.sqnr_db if finding.deviation else 0)),
+        coverage=Coverage(
+            sum(each.operators for each in coverages),
+            sum(each.compared for each in coverages),
+            max(each.largest_segment for each in coverages),
+        ),
+        not_checked=tuple(stage for stage in STAGES if any(stage in report.not_checked for report in reports)),
+        samples=sum(report.samples for report in reports),
+        watching=max((report.watching for report in reports), key=_WATCHING.index),
+        notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
+        outputs=tuple(output for report in reports for output in report.outputs),
+        stages=tuple(filter(None, (_worst(reports, stage) for stage in STAGES))),
+        noisiest=tuple(noisy[:NOISIEST_LISTED]),
+        operators=tuple(operator for report in reports for operator in report.operators),
+        partitions=sum(report.partitions for report in reports),
+        no_pte=any(report.no_pte for report in reports),
+        on_device=any(report.on_device for report in reports),
+    )
+
+
+def _worst(reports: Sequence[Report], stage: Stage) -> StageQuality | None:
+    found = [quality for report in reports for quality in report.stages if quality.stage == stage]
+    return StageQuality(stage, min(q.sqnr_db for q in found), min(q.own_sqnr_db for q in found)) if found else None

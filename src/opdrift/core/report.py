@@ -1,0 +1,278 @@
+"""What a check found: the types behind report.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from opdrift.core.recipe import Recipe, Tolerances
+
+FORMAT = 1
+
+Stage = Literal["export", "prepare", "quantize", "backend", "runtime"]
+Verdict = Literal["clean", "diverged", "error"]
+Unit = Literal["LSB", "relative", "absolute"]
+
+STAGES: tuple[Stage, ...] = ("export", "prepare", "quantize", "backend", "runtime")
+NOISIEST_LISTED = 5
+EXIT_STATUS: dict[Verdict, int] = {"clean": 0, "diverged": 1, "error": 3}
+
+# JSON has no infinity: identical tensors get this SQNR, and those with a stray NaN or infinity its negative.
+MAX_SQNR = 300.0
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class NodeId:
+    method: str
+    id: str
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """How far a tensor is from its reference, at its worst element and as a whole."""
+
+    unit: Unit
+    error: float | None
+    """None where a finite value became NaN or infinite."""
+    sqnr_db: float
+    tolerance: float | None = None
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One of the places in which a repeated fault shows."""
+
+    nodes: tuple[NodeId, ...]
+    module: str
+    deviation: Deviation | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: Stage
+    op: str | None
+    """None, with no nodes and no source, when the finding is unlocated."""
+    nodes: tuple[NodeId, ...]
+    module: str
+    source: tuple[Source, ...]
+    cause: str | None
+    summary: str
+    evidence: tuple[str, ...] = ()
+    """What further experiments showed, a sentence each."""
+    deviation: Deviation | None = None
+    sample: int | None = None
+    tensors: str | None = None
+    """The group in `Report.tensors` that holds `expected`, `actual` and the inputs behind them."""
+    quantization_range: tuple[float, float] | None = None
+    faulty_pass: str | None = None
+    group: tuple[str, ...] = ()
+    """For `quantize`: the ids of all operators that read or write a tensor on the blamed scales."""
+    reproducer: str | None = None
+    """The bundle's script for this finding, once `reduce` has run."""
+    step: int | None = None
+    """In a sequence, the first call in which it shows. `sample` is the worst one."""
+    instances: tuple[Instance, ...] = ()
+    """For a fault that repeats, all its places. The first is the one that the other fields describe."""
+    pinned: bool = False
+    """For `quantize`: whether the quantizer fixes the range, so that no calibration can change it."""
+    prediction: str | None = None
+    """The sentence of `evidence` that confirms the cause by predicting the wrong tensor."""
+    no_reproducer: str | None = None
+    """Why `reduce` wrote no reproducer."""
+
+    @property
+    def all_nodes(self) -> tuple[NodeId, ...]:
+        return tuple(node for instance in self.instances for node in instance.nodes) or self.nodes
+
+
+@dataclass(frozen=True)
+class Coverage:
+    operators: int = 0
+    compared: int = 0
+    largest_segment: int = 0
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A computing operator of the exported graph, with its worst errors over all samples."""
+
+    method: str
+    id: str
+    op: str
+    module: str
+    source: Source | None
+    stack: tuple[Source, ...] = ()
+    partitions: tuple[int, ...] = ()
+    """Empty for an operator that runs on the CPU."""
+    became: tuple[str, ...] = ()
+    """The backend's operators that were made of it."""
+    compared: bool = False
+    segment_size: int = 0
+    local: Deviation | None = None
+    cumulative: Deviation | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The vendor compiler's estimates, such as `cycles`. They add up, except those that begin with `peak_`."""
+    on_cpu: bool = False
+    """Whether it, or a piece of it, runs on the CPU."""
+    cpu_reason: str | None = None
+    """Why, in the partitioner's words, where it gave any."""
+
+
+@dataclass(frozen=True)
+class StageQuality:
+    """The worst output's SQNR after a stage. The `export` stage is measured against the eager module."""
+
+    stage: Stage
+    sqnr_db: float
+    """Against PyTorch."""
+    own_sqnr_db: float
+    """Against the stage before."""
+
+
+@dataclass(frozen=True)
+class OutputQuality:
+    index: int
+    sqnr_db: float
+    """The target against PyTorch, on the worst sample."""
+    quantized_sqnr_db: float | None = None
+    """What quantization alone leaves."""
+    method: str = "forward"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a sequence, on the target against PyTorch."""
+
+    index: int
+    sqnr_db: float
+    """Of the worst output."""
+    buffer: str | None = None
+    buffer_sqnr_db: float | None = None
+    """Of the buffer that is worst after the call."""
+    tokens: tuple[int, int] | None = None
+    """A language model's next token, in PyTorch and on the target."""
+
+
+@dataclass(frozen=True)
+class TokenChange:
+    """The first step at which a language model picks another token than in PyTorch."""
+
+    step: int
+    stage: Stage
+    nodes: tuple[NodeId, ...]
+    """The operators that an experiment showed to be behind it, if any."""
+    summary: str
+
+
+@dataclass(frozen=True)
+class NoisyTensor:
+    id: str
+    op: str
+    module: str
+    source: Source | None
+    sqnr_db: float
+    """What rounding this tensor alone to its scale leaves of it."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A task's own figure, over all samples."""
+
+    name: str
+    target: float
+    pytorch: float | None = None
+    """None for a figure that compares the two sides, such as their agreement."""
+    count: int = 0
+    """The predictions or samples behind it."""
+
+
+@dataclass(frozen=True)
+class Price:
+    """What a lowering gives and costs."""
+
+    sqnr_db: float | None
+    """Of the worst output against PyTorch; None where lowering or running failed."""
+    findings: int
+    cpu_operators: int | None
+    partitions: int | None
+    size_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Fix:
+    """The outcome of `opdrift fix`."""
+
+    verified: bool
+    """Whether the recipe gave a clean check and a .pte. If not, it is the best that was found, or None."""
+    recipe: Recipe | None
+    changes: tuple[str, ...]
+    """The recipe in words."""
+    before: Price
+    after: Price | None
+    attempts: int
+    out_of_time: bool = False
+    snippet: str = ""
+    """Lines that do the same in the user's own export script."""
+
+
+@dataclass
+class Report:
+    """The result of checking one model. Apart from `tensors`, report.json holds the same fields."""
+
+    format: int
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+    coverage: Coverage
+    executed_on: str
+    not_checked: tuple[str, ...]
+    model: str
+    recipe: Recipe
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    samples: int = 0
+    watching: Literal["unchanged", "changed", "not-checked"] = "not-checked"
+    """Whether exposing the intermediate tensors left the outputs as a plain run gives them."""
+    notes: tuple[str, ...] = ()
+    outputs: tuple[OutputQuality, ...] = ()
+    stages: tuple[StageQuality, ...] = ()
+    noisiest: tuple[NoisyTensor, ...] = ()
+    operators: tuple[Operator, ...] = ()
+    partitions: int = 0
+    size_bytes: int | None = None
+    """Of the .pte."""
+    on_device: bool = False
+    """Whether the tensors came from a device's dump, and not from a run on the checking machine."""
+    fix: Fix | None = None
+    listing: tuple[Source, ...] = ()
+    """The functions that hold the operators' source lines, line by line, as they read at the check."""
+    versions: dict[str, str] = field(default_factory=dict)
+    files: tuple[str, ...] = ()
+    """Every file of the bundle. A folder that holds any other is never replaced."""
+    measures: tuple[Measure, ...] = ()
+    steps: tuple[Step, ...] = ()
+    """Empty unless the samples were a sequence of calls."""
+    token_change: TokenChange | None = None
+    cached: bool = False
+    """Whether the lowering came from the cache."""
+    scripted: bool = False
+    """Whether the user's own code made the lowering. `recipe` then only says for which target and precision."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The job's settings beside `recipe` and `tolerances`. `reduce` and `fix` repeat the check with them."""
+    no_pte: bool = False
+    """Whether writing the .pte failed. The lowered graph was checked all the same."""
+    killed: bool = False
+    """Whether a worker was killed from outside, as for lack of memory. That says nothing about the model."""
+
+    def __post_init__(self) -> None:
+        self.tensors: Mapping[str, Mapping[str, Any]] = {}
+        """The bundle's NumPy arrays by group and name, read on access."""
+
+
+def noted(report: Report, *notes: str) -> Report:
+    return replace(report, notes=(*report.notes, *notes))

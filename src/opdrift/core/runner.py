@@ -1,0 +1,98 @@
+"""The user's own command for a board, which takes a sample's files and writes its outputs."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from opdrift.core.errors import BadInput, DeviceFailed
+from opdrift.core.isolation import cause_of_death
+
+LOG = "artifacts/runner.log"
+PLACEHOLDERS = ("pte", "method", "sample", "inputs", "input_list", "input_dir", "output_dir")
+
+# `${NAME}` belongs to a shell that the user started.
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+_ONE_INPUT = re.compile(r"input\d+")
+_SHELL_WORDS = ("&&", "||", "|", ";", ">", ">>", "<", "2>&1")
+_TAIL_BYTES = 600
+
+
+@dataclass(frozen=True)
+class RunnerCommand:
+    words: tuple[str, ...]
+
+    @staticmethod
+    def parse(command: str) -> "RunnerCommand":
+        """It is split before the placeholders are filled, so what they stand for stays one word."""
+        try:
+            runner = RunnerCommand(tuple(shlex.split(command)))
+        except ValueError as error:
+            raise BadInput(f"--runner: cannot be split into words ({error}). Check its quotes.") from None
+        for name in sorted(runner.placeholders):
+            if name not in PLACEHOLDERS and not _ONE_INPUT.fullmatch(name):
+                known = ", ".join(f"{{{known}}}" for known in (*PLACEHOLDERS, "input0"))
+                raise BadInput(f"--runner: {{{name}}} is no placeholder. They are {known}.")
+        if "output_dir" not in runner.placeholders:
+            raise BadInput("--runner: has no {output_dir}. Make the command write its outputs into that folder.")
+        for word in runner.words:
+            if word in _SHELL_WORDS:
+                raise BadInput(f"--runner: no shell reads it, so {word} would not work. Use a script, or sh -c '...'.")
+        if shutil.which(program := os.path.expanduser(runner.words[0])) is None:  # noqa: PTH111 (keeps a leading ./)
+            raise BadInput(f"--runner: {program} is not a program that can be run. Check its path and permissions.")
+        return RunnerCommand((program, *runner.words[1:]))
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {name for word in self.words for name in _PLACEHOLDER.findall(word)}
+
+    def require_inputs(self, count: int) -> None:
+        for name in self.placeholders:
+            if _ONE_INPUT.fullmatch(name) and name not in map("input{}".format, range(count)):
+                raise BadInput(f"--runner: there is no {{{name}}}. The model's last is {{input{count - 1}}}.")
+
+    def run(self, values: Mapping[str, str], log: Path, seconds: float) -> str:
+        """Run it to its end, and return the last that it said."""
+        words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in self.words]
+        with log.open("ab", buffering=0) as stream:
+            stream.write(os.fsencode(f"$ {shlex.join(words)}\n"))
+            start = stream.tell()
+            try:
+                process = subprocess.Popen(
+                    words, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True
+                )
+            except OSError as error:
+                raise failure(values["sample"], f"it could not be started: {error.strerror}.") from None
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(seconds)
+            finally:
+                # A command that ended by itself may have left a server that it needs again, as adb does.
+                if hung := process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+        said = _tail(log, start)
+        if hung:
+            reason = f"it did not end within {seconds:g} s. Allow more with --timeout."
+            raise failure(values["sample"], reason, said, "timeout")
+        if process.returncode:
+            raise failure(values["sample"], f"{cause_of_death(process.returncode)}.", said)
+        return said
+
+
+def failure(sample: object, reason: str, said: str = "", cause: str = "crash") -> DeviceFailed:
+    evidence = (*[f"It said: {said}"] * bool(said), f"The log is {LOG}.")
+    return DeviceFailed(f"The runner failed on sample {sample}: {reason}", *evidence, cause=cause)
+
+
+def _tail(log: Path, start: int) -> str:
+    with log.open("rb") as stream:
+        stream.seek(max(start, log.stat().st_size - _TAIL_BYTES))
+        lines = [line.strip() for line in stream.read().decode(errors="replace").splitlines() if line.strip()]
+    return " | ".join(lines[-3:])

@@ -1,0 +1,44 @@
+"""The figures that decide a verdict, a blame or a cause, each with its reason. docs/tolerances.md shows them at work.
+
+A backend's own rounding stands in its `Arithmetic`. Limits on how long a search goes on stand beside that search.
+"""
+
+ROUNDING_DB = 80.0
+"""Two float32 results that agree this well differ only as another order of sums would make them."""
+ROUNDING_ERROR = 10 ** (-ROUNDING_DB / 20)
+"""The same as a relative error."""
+NARROW_ROUNDING_DB = {"float16": 40.0, "bfloat16": 25.0}
+"""The same for narrower floats: about 20 dB below one rounding, since a model has many."""
+SAME_GRAPH_DB = 100.0
+"""Two exports of an unchanged model run the same kernels in the same order, so they agree better than rounding."""
+HARMLESS_REWRITE_DB = 60.0
+"""Quantizers rewrite on purpose, say to give a mask a finite value. Beside 8-bit noise, this much is lost anyway."""
+NEVER_ROUNDING_DB = 40.0
+"""An exported graph that is 1% off its model is reported, however much the model magnifies rounding."""
+JITTER_MARGIN_DB = 20.0
+"""A kernel's sums are off by several last bits, while a jittered run moves each result by about one."""
+
+SLACK_FLOAT32 = 1024
+"""Units of roundoff that one operator may be off by: float32 kernels approximate functions to about 14 bits."""
+SLACK_NARROW = 8
+"""Narrower floats are computed in wider registers, and rounded only a few times."""
+
+ABOUT_EQUAL_DB = 3.0
+"""Twice the noise power. Two errors nearer than this count as one size."""
+CLEARLY_BETTER_DB = 6.0
+"""Half the error, or one bit: the least gain that counts as the effect of an experiment."""
+PREDICTS_DB = 10.0
+"""A hypothesis must be this much closer to the wrong tensor than the right result is. Hundreds are tried."""
+MOST_MISPREDICTED = 0.002
+"""The share of elements that it may miss: at a rounding boundary or a tie, either side is right."""
+DECISIVE_DB = 20.0
+"""A tenth of the error. It is asked where nothing else checks the claim: naming a pass, or blaming memory reuse."""
+CONVINCING_DB = 15.0
+"""However low the user's limit is, a poorer match than this explains no wrong output."""
+FEWEST_VALUES = 8
+"""With fewer values, some scale or order of axes fits by chance."""
+
+SQUEEZED = 0.25
+"""A tensor that uses less than this share of its scale's range loses two bits or more."""
+LARGEST_COMPARED_SEGMENT = 4
+"""A backend fuses about this many: convolution, batch norm, sum and clamp. In a longer segment a fault can hide."""

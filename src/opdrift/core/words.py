@@ -1,0 +1,196 @@
+"""The wording that every kind of report shares."""
+
+import re
+from pathlib import PurePath
+
+from opdrift.core.report import MAX_SQNR, Deviation, Finding, Measure, NodeId, Operator, Report, Source, Step
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_MOST_PLACES = 6
+
+
+def printable(text: str) -> str:
+    """Names and source lines come from anywhere, and must not steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def decibels(sqnr: float) -> str:
+    return "exact" if sqnr >= MAX_SQNR else "no signal" if sqnr <= -MAX_SQNR else f"{sqnr:.1f} dB"
+
+
+def place(source: Source | None) -> str:
+    return f"{PurePath(source.file).name}:{source.line}" if source else ""
+
+
+def name(node: NodeId) -> str:
+    return node.id if node.method == "forward" else f"{node.method}/{node.id}"
+
+
+def error(deviation: Deviation | None) -> str:
+    if deviation is None:
+        return ""
+    if deviation.error is None:
+        return "not finite"
+    if deviation.error == 0 and deviation.unit == "relative":
+        return "0"
+    return {"LSB": "{:g} LSB", "relative": "{:.1e}", "absolute": "{:g}"}[deviation.unit].format(deviation.error)
+
+
+def tolerance(deviation: Deviation | None) -> str:
+    if deviation is None or deviation.tolerance is None:
+        return ""
+    return error(Deviation(deviation.unit, deviation.tolerance, 0))
+
+
+def runs_on(operator: Operator) -> str:
+    return ", ".join(f"partition {index}" for index in operator.partitions) or "CPU"
+
+
+def headline(report: Report) -> str:
+    """What follows the verdict."""
+    if not report.outputs:
+        stage = report.findings[0].stage if report.findings else "export"
+        return f"stopped at the {stage} stage for {report.recipe.target}, {report.recipe.precision}"
+    worst = min(report.outputs, key=lambda output: output.sqnr_db)
+    output = f"output {worst.index}{_of(worst.method)}"
+    if worst.sqnr_db >= MAX_SQNR:
+        text = "every output equals the exported graph's in PyTorch"
+    elif worst.sqnr_db <= -MAX_SQNR:
+        text = f"{output}: no signal left, or NaN or infinity that PyTorch does not give"
+    else:
+        text = f"{output}: SQNR {decibels(worst.sqnr_db)} against PyTorch"
+    if worst.quantized_sqnr_db is not None and abs(worst.quantized_sqnr_db) < MAX_SQNR:
+        text += f"; quantization alone leaves {decibels(worst.quantized_sqnr_db)}"
+    if any(finding.stage == "export" for finding in report.findings):
+        text = f"the exported graph is unlike the model; from there on, {text}"
+    return text
+
+
+def title(finding: Finding) -> str:
+    others = f" and {counted(len(finding.nodes) - 1, 'more operator')}" if len(finding.nodes) > 1 else ""
+    module = f"  in {finding.module}" if finding.module else ""
+    where = f"{module}{_of(finding.nodes[0].method) if finding.nodes else ''}"
+    where += f", and {counted(len(finding.instances) - 1, 'more place')}" if finding.instances else ""
+    return f"{finding.op}{others}{where}" if finding.op else "no operator" if finding.source else "not located"
+
+
+def _of(method: str) -> str:
+    return "" if method == "forward" else f" of the method {method}"
+
+
+def details(finding: Finding) -> list[str]:
+    """The sentences under a finding's source lines."""
+    lines = [finding.summary]
+    if finding.cause:
+        lines.append(f"Cause: {finding.cause}.")
+    if finding.step is not None:
+        lines.append(f"It first shows at step {finding.step}.")
+    lines += finding.evidence
+    if others := [each.module or each.nodes[0].id for each in finding.instances[1:]]:
+        more = f" and {len(others) - _MOST_PLACES} more" if others[_MOST_PLACES:] else ""
+        lines.append(f"The same call is wrong too in {', '.join(others[:_MOST_PLACES])}{more}.")
+    if finding.faulty_pass:
+        lines.append(f"The graph is right before {finding.faulty_pass} and wrong after it.")
+    if finding.reproducer:
+        lines.append(f"Reproducer: {finding.reproducer}")
+    return lines
+
+
+def fix_lines(report: Report) -> list[str]:
+    """What the search for a fix found. `Fix.snippet` is shown apart, as code."""
+    fix = report.fix
+    if fix is None:
+        return []
+    search = f"{counted(fix.attempts, 'attempt')}{', until time ran out' if fix.out_of_time else ''}"
+    if fix.after is None:
+        return [f"No fix: nothing helped in {search}." if fix.attempts else "No fix: no recipe can change this."]
+    lines = [f"{'Fix, verified' if fix.verified else 'Partial fix'}: {'; '.join(fix.changes)}."]
+    if fix.after.findings:
+        lines.append(f"{counted(fix.after.findings, 'finding')} left after {search}.")
+    elif not fix.verified:
+        lines.append("The check is clean under this recipe, but it still gives no .pte.")
+    sides = (fix.before, fix.after)
+    figures: dict[str, list[object]] = {
+        "Output": ["fails" if side.sqnr_db is None else decibels(side.sqnr_db) for side in sides],
+        "operators on the CPU": [side.cpu_operators for side in sides],
+        "partitions": [side.partitions for side in sides],
+        "bytes": [side.size_bytes for side in sides],
+    }
+    shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
+    return [*lines, ", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + "."]
+
+
+def _measure(measure: Measure) -> str:
+    beside = "" if measure.pytorch is None else f" on the target, {measure.pytorch:.4g} in PyTorch"
+    return f"Measured {measure.name}: {measure.target:.4g}{beside} (of {measure.count})."
+
+
+def step(call: Step) -> str:
+    parts = [f"step {call.index}: output {decibels(call.sqnr_db)}"]
+    if call.buffer_sqnr_db is not None:
+        parts.append(f"worst buffer {call.buffer} {decibels(call.buffer_sqnr_db)}")
+    if call.tokens:
+        right, own = call.tokens
+        parts.append(f"token {own}" + (f" in place of {right}" if own != right else ""))
+    return ", ".join(parts)
+
+
+def _sequence(report: Report) -> list[str]:
+    lines = []
+    if buffers := [call for call in report.steps if call.buffer_sqnr_db is not None]:
+        worst = min(buffers, key=lambda call: call.buffer_sqnr_db or 0)
+        lines.append(
+            f"The worst buffer is {worst.buffer} after step {worst.index}: {decibels(worst.buffer_sqnr_db or 0)}."
+        )
+    if report.token_change:
+        lines.append(report.token_change.summary)
+    elif report.steps and all(call.tokens for call in report.steps):
+        lines.append(f"All {counted(len(report.steps), 'step')} give PyTorch's token.")
+    return lines
+
+
+def scope(report: Report) -> list[str]:
+    """What else was measured, and what was and was not checked."""
+    coverage, lines = report.coverage, [*map(_measure, report.measures), *_sequence(report)]
+    outputs_only = report.on_device and "backend" in report.not_checked
+    if report.samples and outputs_only:
+        lines.append(
+            f"Compared only the outputs, from the {report.executed_on}, on {counted(report.samples, 'sample')}."
+        )
+    elif report.samples:
+        lines.append(
+            f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} on the {report.executed_on}, "
+            f"{report.recipe.precision}, {counted(report.samples, 'step' if report.steps else 'sample')}."
+        )
+    if report.cached:
+        lines.append("The lowering came from the cache; OPDRIFT_CACHE=off makes it anew.")
+    if coverage.compared < coverage.operators:
+        lines.append(
+            f"The other {coverage.operators - coverage.compared} were left out, or seen only in larger segments: "
+            "`opdrift show --operators` lists them."
+        )
+    lines.append(
+        f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
+    )
+    if report.samples and report.watching == "not-checked" and not outputs_only:
+        way = (
+            "compare with a .pte that does not dump" if report.on_device else "--verify does that where it can be done"
+        )
+        lines.append(f"Whether watching changes the result was not checked; {way}.")
+    if report.verdict == "clean" and report.on_device:
+        lines.append("If the application is still wrong, check the inputs it fails on, and how it feeds the model.")
+    elif report.verdict == "clean":
+        lines.append(
+            "If the device is still wrong, check the inputs it fails on with --inputs. If those are clean too, "
+            "give its raw outputs to `opdrift compare`: the fault lies after this simulation."
+        )
+    return lines
+
+
+def no_reproducers(report: Report) -> list[str]:
+    numbered = enumerate((finding.no_reproducer for finding in report.findings), 1)
+    return [f"No reproducer for finding {number}: {reason}." for number, reason in numbered if reason]

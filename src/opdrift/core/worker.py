@@ -1,0 +1,229 @@
+"""The worker: a warm process for torch and vendor code, whose crash or hang becomes an exception in its caller."""
+
+import atexit
+import errno
+import faulthandler
+import gc
+import os
+import pkgutil
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from opdrift.core.errors import BadInput, DeviceFailed, one_line
+from opdrift.core.isolation import Progress, cause_of_death, die_with_parent, quietly
+from opdrift.core.report import Stage
+
+_READ_AT_START = ("PYTHON", "LD_", "DYLD_", "OMP_", "VK_")
+
+
+_lock = threading.Lock()
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+@dataclass(frozen=True)
+class Request:
+    function: str
+    """As `module:name`. It is called with the arguments and a `Progress`."""
+    arguments: tuple[Any, ...]
+    log: Path
+    directory: Path
+    variables: dict[str, str | None]
+    """What changed in the caller's environment since the last request; None for a variable that is gone."""
+
+
+@dataclass(frozen=True)
+class Activity:
+    stage: Stage
+    doing: str
+
+
+@dataclass(frozen=True)
+class _Errand:
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any = None
+    error: Exception | None = None
+    """An exception to raise at the other end as it is."""
+    failure: str | None = None
+    """Any other exception, in a line. Its traceback is in the log."""
+
+    def unwrapped(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class WorkerFailed(Exception):
+    """The work raised, crashed or hung."""
+
+    def __init__(self, activity: Activity, reason: str, timed_out: bool = False, killed: bool = False) -> None:
+        super().__init__(f"Failed while {activity.doing}: {reason}")
+        self.stage, self.reason, self.timed_out = activity.stage, reason, timed_out
+        self.killed = killed
+        """Whether it was ended from outside."""
+
+
+class Worker:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = environment
+        self.connection, theirs = Pipe()
+        # Vendor code leaves temporary files behind when it is killed.
+        self._scratch = tempfile.mkdtemp(prefix="opdrift-worker-")
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", "from opdrift.core.worker import serve; serve()", str(theirs.fileno())],
+            env={"OMP_WAIT_POLICY": "PASSIVE", **environment, "TMPDIR": self._scratch},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+        theirs.close()
+
+    def changes(self, wanted: Mapping[str, str]) -> dict[str, str | None]:
+        return {n: wanted.get(n) for n in {*wanted, *self.environment} if wanted.get(n) != self.environment.get(n)}
+
+    def suits(self, wanted: Mapping[str, str], from_start: Mapping[str, str]) -> bool:
+        """Whether it is alive, and differs in no variable that is read only as a process starts."""
+        late = any(name in from_start or name.startswith(_READ_AT_START) for name in self.changes(wanted))
+        return not late and self.process.poll() is None
+
+    def ask(self, request: Request, timeout: float, progress: Progress) -> Answer:
+        activity = Activity("export", "starting")
+        try:
+            self.connection.send(request)
+            while self._answered(timeout):
+                match self.connection.recv():
+                    case Answer(failure=str(failure)):
+                        raise WorkerFailed(activity, failure)
+                    case Answer() as answer:
+                        return answer
+                    case _Errand(function, arguments):
+                        try:
+                            self.connection.send(Answer(function(*arguments)))
+                        except DeviceFailed as error:
+                            self.connection.send(Answer(error=error))
+                    case activity:
+                        progress(activity.stage, activity.doing)
+        except (EOFError, ConnectionError):
+            status = self.process.wait()
+            raise WorkerFailed(activity, cause_of_death(status), killed=status == -signal.SIGKILL) from None
+        self.process.send_signal(signal.SIGUSR1)
+        time.sleep(0.2)
+        raise WorkerFailed(activity, f"no progress for {timeout:g} s. Allow more with --timeout.", timed_out=True)
+
+    def _answered(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not self.connection.poll(min(timeout, 1)):
+            if self.process.poll() is not None:
+                raise EOFError  # a child of the dead worker still holds the connection open
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def stop(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.connection.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+_warm: list[Worker] = []
+
+
+def call(
+    function: str,
+    *arguments: Any,
+    log: Path,
+    environment: Mapping[str, str],
+    timeout: float,
+    progress: Progress = quietly,
+) -> Any:
+    """Run `function(*arguments, progress)` in a worker that has the environment, with its output in the log."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.touch()
+    wanted = {name: value for name, value in os.environ.items() if name != "TMPDIR"} | dict(environment)
+    with _lock:
+        if _warm and not _warm[0].suits(wanted, environment):
+            stop()
+        if not _warm:
+            _warm.append(Worker(wanted))
+        request = Request(function, arguments, log.resolve(), Path.cwd(), _warm[0].changes(wanted))
+        _warm[0].environment = wanted
+        try:
+            result = _warm[0].ask(request, timeout, progress)
+        except BaseException:
+            # After a failure, vendor code may have left the process in any state.
+            stop()
+            raise
+    return result.unwrapped()
+
+
+@atexit.register
+def stop() -> None:
+    while _warm:
+        _warm.pop().stop()
+
+
+_callers: list[Connection] = []
+
+
+def in_caller(function: Callable[..., Any], *arguments: Any) -> Any:
+    """From the worker: run a function in the user's own process, with its environment and its Ctrl-C."""
+    _callers[0].send(_Errand(function, arguments))
+    return _callers[0].recv().unwrapped()
+
+
+def serve() -> None:
+    """The worker's main function. It answers requests until the caller closes the connection."""
+    _callers.append(connection := Connection(int(sys.argv[1])))
+    die_with_parent()
+    # Importing and tracing make millions of long-lived objects, which the collector would walk again and again.
+    gc.set_threshold(100_000, 50, 100)
+    faulthandler.enable()
+    # The caller asks for the stack of a worker that it is about to kill.
+    faulthandler.register(signal.SIGUSR1)
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            os._exit(0)  # unloading torch takes a second, and vendor libraries crash in it
+        connection.send(_answer(request, connection))
+
+
+def _answer(request: Request, connection: Connection) -> Answer:
+    try:
+        os.chdir(request.directory)
+        for name, value in request.variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        with request.log.open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        function = pkgutil.resolve_name(request.function)
+        return Answer(function(*request.arguments, lambda stage, doing: connection.send(Activity(stage, doing))))
+    except BadInput as error:
+        return Answer(error=error)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return Answer(error=OSError(error.errno, error.strerror))
+        traceback.print_exc()
+        return Answer(failure=one_line(error))

@@ -1,0 +1,152 @@
+"""The pipeline as a command sees it: stage a bundle, have the worker fill it, cope with a failure, and finish it."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from opdrift import bundle
+from opdrift.bundle import manifests, staging
+from opdrift.bundle.manifests import DumpIndex, InputSet, Kit, Manifest
+from opdrift.bundle.measures import Measures
+from opdrift.core import targets, words, worker
+from opdrift.core.isolation import Progress, quietly
+from opdrift.core.job import LOG, RECIPE, Job, Route, Work, blank_report
+from opdrift.core.report import Finding, Report, noted
+from opdrift.core.targets import DEVICE_OPTION
+from opdrift.driver import finishing, gathering, packing
+from opdrift.driver.finishing import finish
+
+Remedy = Callable[[Job, Report, Progress], Report]
+Sealed = TypeVar("Sealed", Kit, DumpIndex, InputSet)
+
+
+def call(
+    work: Work | Callable[..., Any],
+    job: Job,
+    *arguments: object,
+    progress: Progress = quietly,
+    route: Route | None = None,
+) -> Any:
+    """The one way to the worker: `work(job, *arguments)`. Raises `WorkerFailed` if that raises, crashes or hangs."""
+    used = [*(route.more_targets if route else ()), targets.find(job.recipe.target)]
+    return worker.call(
+        "opdrift.engine.jobs:do",
+        work,
+        (job, *arguments),
+        log=job.folder / LOG,
+        environment={name: value for target in used for name, value in target.environment().items()},
+        timeout=job.workspace.timeout,
+        progress=progress,
+    )
+
+
+def check(
+    job: Job,
+    out: Path,
+    progress: Progress = quietly,
+    measures: Measures | None = None,
+    route: Route = Route(),  # noqa: B008
+    remedies: Iterable[Remedy] = (),
+) -> Report:
+    """Diagnose the job and write its bundle. A failure to lower or run is a report too."""
+    if job.workspace.gather:
+        packing.refuse_unless_replaceable(packing.beside(out))
+    with staging.staged(out) as folder:
+        job, summary = job.with_workspace(folder=folder), None
+        report = examine(job, route, progress)
+        for remedy in remedies if report.findings else ():
+            report = remedy(job, report, progress)
+        if job.workspace.gather:
+            progress("backend", "gathering")
+            summary = gathering.complete(folder, gathering.Provenance.of_file(job.subject.model, not report.findings))
+        report = finish(folder, report, measures, summary)
+    if job.workspace.gather:
+        packing.pack(out, packing.beside(out))
+    return report
+
+
+def examine(job: Job, route: Route = Route(), progress: Progress = quietly) -> Report:  # noqa: B008
+    """Fill the job's folder with tensors and artifacts, and return the report for it."""
+    try:
+        report: Report = call("diagnose", job, route, progress=progress, route=route)
+    except worker.WorkerFailed as failure:
+        report = _after_failure(job, route, failure, progress)
+        report = replace(report, killed=report.killed or failure.killed)
+    # The recipe may have come from the very bundle that this one replaces.
+    if job.recipe.overrides or job.recipe.initialize_state:
+        (job.folder / RECIPE).write_bytes(bundle.encode(job.recipe))
+    return replace(report, listing=finishing.listing(report))
+
+
+def _after_failure(job: Job, route: Route, failure: worker.WorkerFailed, progress: Progress) -> Report:
+    """Look for the operator behind the failure, and diagnose what can be diagnosed without the part that failed."""
+    cause, done = "timeout" if failure.timed_out else "crash", len(list(job.folder.glob("tensors/sample-*")))
+    finding = Finding(failure.stage, None, (), "", (), cause, str(failure), (f"The log is {LOG}.",), sample=done)
+    report = replace(blank_report(job), verdict="error", findings=(finding,), scripted=bool(route.captured))
+    if failure.stage == "export":
+        return report
+    lowered_by_recipe = route.lowers and not (route.captured or route.dumps or job.subject.quantized)
+    if lowered_by_recipe and route.watched and not failure.timed_out:
+        try:
+            located = call("locate", job, finding, progress=progress)
+        except worker.WorkerFailed as again:
+            report = replace(noted(report, f"The operator could not be looked for. {again}"), killed=again.killed)
+        else:
+            if located is None:
+                note = "A plain run works but the whole check failed, so only partition boundaries were compared."
+                return noted(examine(job, replace(route, watched=False), progress), f"{note} {failure}")
+            report = replace(report, findings=(located,))
+    if route.captured and route.on_runtime and failure.stage == "runtime":
+        rest = examine(job, replace(route, on_runtime=False), progress)
+    elif route.board and route.lowers:
+        rest = examine(job, replace(route, lowers=False), progress)
+    else:
+        return report
+    notes = tuple(dict.fromkeys((*report.notes, *rest.notes)))
+    return replace(rest, verdict="error", findings=(*report.findings, *rest.findings), notes=notes)
+
+
+def reduced(job: Job, report: Report, progress: Progress = quietly) -> Report:
+    """The report with reproducers, which are written into the job's folder."""
+    shutil.rmtree(job.folder / "repro", ignore_errors=True)
+    notes = tuple(note for note in report.notes if note not in words.no_reproducers(report))
+    bare = tuple(replace(finding, reproducer=None, no_reproducer=None) for finding in report.findings)
+    try:
+        report = call("reduce", job, replace(report, findings=bare, notes=notes), progress=progress)
+    except worker.WorkerFailed as failure:
+        reason = str(failure).rstrip(".")
+        report = replace(report, findings=tuple(replace(each, no_reproducer=reason) for each in bare), notes=notes)
+    return noted(report, *words.no_reproducers(report))
+
+
+def fixed(job: Job, report: Report, progress: Progress = quietly) -> Report:
+    """The report with the best fix that was found. Its recipe is written into the job's folder."""
+    if report.on_device and DEVICE_OPTION not in job.recipe.options:
+        return noted(report, "A fix for a device's findings must be proved on it: use `opdrift check --device --fix`.")
+    try:
+        mended: Report = call("fix", job, replace(report), progress=progress)  # the copy holds no open bundle
+    except worker.WorkerFailed as failure:
+        return noted(report, f"No fix could be looked for. {failure}")
+    if mended.fix and mended.fix.recipe:
+        (job.folder / RECIPE).write_bytes(bundle.encode(mended.fix.recipe))
+    return mended
+
+
+def write(
+    manifest: Manifest[Sealed], out: Path, work: Work, job: Job, *arguments: object, progress: Progress
+) -> Sealed:
+    """Have the worker fill a folder that is no bundle. After a failure, a note on `WorkerFailed` names the log."""
+    with staging.staged(out, manifest.kind) as folder:
+        try:
+            content: Sealed = call(work, job.with_workspace(folder=folder), *arguments, progress=progress)
+        except worker.WorkerFailed as failure:
+            with tempfile.NamedTemporaryFile(prefix="opdrift-", suffix=".log", delete=False) as log:
+                shutil.copyfile(folder / LOG, log.name)
+            failure.add_note(f"The log is {log.name}.")
+            raise
+        if manifest is manifests.INPUTS:  # this folder is pushed to a board as it is
+            shutil.rmtree((folder / LOG).parent)
+        return manifest.seal(folder, content)

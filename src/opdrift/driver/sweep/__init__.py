@@ -1,0 +1,1 @@
+"""`opdrift sweep`: many checks, on local processes or a Dask cluster."""

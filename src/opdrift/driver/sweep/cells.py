@@ -1,0 +1,106 @@
+"""One model on one target at one precision: its check, and the stamp that lets a later sweep keep the result."""
+
+import functools
+import hashlib
+import platform
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+import msgspec
+
+from opdrift import bundle
+from opdrift.core import targets, worker
+from opdrift.core.errors import BadInput
+from opdrift.core.isolation import Progress
+from opdrift.core.job import Job
+from opdrift.core.report import Report
+from opdrift.driver import finishing, pipeline
+from opdrift.driver.sweep import reads
+
+STAMP = "artifacts/sweep.json"
+ATTEMPTS = 3
+
+
+class Lost(Exception):
+    """No result came, through no fault of the input. The message says why."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    """The model's, in the table and on disk."""
+    job: Job
+    """Its paths are absolute."""
+    include: tuple[Path, ...] = ()
+    """What the user says that the model needs."""
+    files: tuple[Path, ...] = ()
+    """All that it is known to need."""
+    digest: str = ""
+    """Of the job and those files."""
+
+    @property
+    def bundle(self) -> str:
+        return f"{self.name}/{self.job.recipe.target}-{self.job.recipe.precision}"
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What a bundle was made of. It lies inside the bundle, so the two are replaced together."""
+
+    digest: str
+    installation: str
+    reads: dict[str, reads.Mark]
+
+
+@functools.cache
+def installation() -> str:
+    """A digest of this machine's versions. All packages count, since a model can come from any."""
+    packages = sorted({f"{found.name} {found.version}" for found in metadata.distributions()})
+    sdks = [target.notes for target in targets.installed().values()]
+    return hashlib.sha256(
+        msgspec.json.encode([platform.python_version(), platform.machine(), packages, sdks])
+    ).hexdigest()
+
+
+def examine(cell: Cell, folder: Path, progress: Progress, note_reads: bool) -> Report:
+    """Fill the empty folder with all but the report."""
+    recipe = cell.job.recipe
+    options = targets.recipe_for(recipe.target, recipe.precision, recipe.options).options
+    job = cell.job.with_settings(recipe=replace(recipe, options=options)).with_workspace(folder=folder)
+    opened: dict[str, reads.Mark] | None = {}
+    if note_reads:
+        _ask(reads.start, job)
+    report = pipeline.examine(job, progress=progress)
+    if note_reads:
+        opened = _ask(reads.collect, job)
+    # A failure may pass, and of a worker that died it is not known what it read.
+    if opened is not None and report.verdict != "error" and not report.killed:
+        (folder / STAMP).write_bytes(msgspec.json.encode(Stamp(cell.digest, installation(), opened)))
+    return report
+
+
+def check(cell: Cell, folder: Path, progress: Progress) -> None:
+    """Make the empty folder the cell's bundle."""
+    finishing.finish(folder, examine(cell, folder, progress, note_reads=True))
+
+
+def kept(cell: Cell, folder: Path, installations: Collection[str]) -> Report | None:
+    """The report in the folder, if it is whole and nothing that it was made of has changed."""
+    try:
+        source = bundle.Bundle(folder)
+        stamp, report = msgspec.json.decode(source.read(STAMP), type=Stamp), source.report()
+    except (BadInput, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    same = stamp.digest == cell.digest and stamp.installation in installations
+    unchanged = same and all(reads.mark(name) == mark for name, mark in stamp.reads.items())
+    return report if unchanged and all((folder / name).is_file() for name in report.files) else None
+
+
+def _ask(function: Callable[[Job, Progress], dict[str, reads.Mark] | None], job: Job) -> dict[str, reads.Mark] | None:
+    try:
+        answer: dict[str, reads.Mark] | None = pipeline.call(function, job)
+    except worker.WorkerFailed:
+        return None
+    return answer

@@ -1,0 +1,193 @@
+"""Runs cells on a Dask cluster, whose workers have opdrift but none of the user's files: a parcel carries those."""
+
+import atexit
+import contextlib
+import functools
+import io
+import logging
+import tempfile
+import threading
+import time
+import uuid
+import warnings
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import msgspec
+
+from opdrift import bundle
+from opdrift.core.errors import BadInput, ModelFileFails, one_line
+from opdrift.core.isolation import Progress
+from opdrift.core.report import Report
+from opdrift.core.targets import install_command
+from opdrift.driver import finishing, packing
+from opdrift.driver.sweep import cells
+from opdrift.driver.sweep.cells import Cell, Lost
+from opdrift.driver.sweep.lanes import Lanes
+
+MAX_BYTES = 2 << 30
+"""A parcel passes through the memory of the client, the scheduler and a worker."""
+
+_CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Parcel:
+    cell: Cell
+    directory: Path
+    """The client's working directory."""
+    files: bytes
+    """A zip, with each file under its absolute path, so that relative paths between them hold."""
+
+
+def packed(cell: Cell) -> Parcel:
+    buffer = io.BytesIO()
+    try:
+        sizes = {file: file.stat().st_size for file in cell.files}
+        if (total := sum(sizes.values())) > MAX_BYTES:
+            raise BadInput(
+                f"{cell.job.subject}: needs {total:,} bytes of files, most of all {max(sizes, key=sizes.__getitem__)}; "
+                f"the limit for a cluster is {MAX_BYTES >> 30} GiB. Use fewer samples, or sweep it locally."
+            )
+        with ZipFile(buffer, "w", strict_timestamps=False) as archive:
+            for file in cell.files:
+                archive.write(file)
+    except OSError as error:
+        raise BadInput(f"{error.filename}: cannot be sent to the cluster: {error.strerror}.") from None
+    return Parcel(replace(cell, files=()), Path.cwd(), buffer.getvalue())
+
+
+def check_parcel(parcel: Parcel, progress: Progress) -> bytes:
+    """In a lane of the cluster: check the cell in a copy of the client's files, and return the zipped bundle."""
+    with tempfile.TemporaryDirectory(prefix="opdrift-") as temporary:
+        root, folder = Path(temporary).resolve() / "client", Path(temporary) / "bundle"
+        with ZipFile(io.BytesIO(parcel.files)) as archive:
+            archive.extractall(root)
+        directory = _moved(parcel.directory, root)
+        directory.mkdir(parents=True, exist_ok=True)
+        folder.mkdir()
+        try:
+            with contextlib.chdir(directory):
+                report = cells.examine(_in_copy(parcel.cell, root), folder, progress, note_reads=False)
+        except BadInput as error:
+            hint = " If it needs a file that was not sent, add --include." * isinstance(error, ModelFileFails)
+            raise BadInput(str(error).replace(str(root), "") + hint) from None
+        # The report is read where the files have their own names.
+        text = bundle.encode(report).replace(msgspec.json.encode(str(root)).strip(b'"'), b"")
+        finishing.finish(folder, msgspec.json.decode(text, type=Report))
+        packing.pack(folder, packing.beside(folder))
+        return packing.beside(folder).read_bytes()
+
+
+def receive(zipped: bytes, folder: Path) -> None:
+    with tempfile.NamedTemporaryFile(prefix="opdrift-", suffix=".zip") as file:
+        file.write(zipped)
+        file.flush()
+        packing.unpack(Path(file.name), folder)
+
+
+def _in_copy(cell: Cell, root: Path) -> Cell:
+    job, subject = cell.job, cell.job.subject
+    inputs, calibration = (_moved(path, root) if path else None for path in (subject.inputs, subject.calibration))
+    options = {n: str(_moved(Path(v), root)) if Path(v).is_absolute() else v for n, v in job.recipe.options.items()}
+    job = job.with_subject(model=_moved(subject.model, root), inputs=inputs, calibration=calibration)
+    return replace(cell, job=job.with_settings(recipe=replace(job.recipe, options=options)))
+
+
+def _moved(path: Path, root: Path) -> Path:
+    return root / path.relative_to(path.anchor)
+
+
+class Cluster:
+    def __init__(self, address: str, jobs: int | None, patience: float) -> None:
+        """`patience` is how long the cluster may be without any worker."""
+        try:
+            import distributed
+        except ImportError:
+            raise BadInput(f"--scheduler needs Dask. Install it with: {install_command('dask')}") from None
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        # Data that is scattered dies with its worker. In the task, the scheduler keeps it for the retry.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        self._address, self._patience, self._closed = address, patience, threading.Event()
+        try:
+            self._client = distributed.Client(address, timeout=min(_CONNECT_SECONDS, patience), set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise BadInput(
+                f"--scheduler {address}: cannot be reached ({one_line(error)}). "
+                "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
+            ) from None
+        try:
+            self.installations = self._installations()
+            self.slots: int = jobs or max(1, sum(self._client.nthreads().values()))
+        except BaseException:
+            self.close()
+            raise
+
+    def _installations(self) -> set[str]:
+        try:
+            self._client.wait_for_workers(1, timeout=self._patience)
+        except TimeoutError:
+            raise BadInput(f"--scheduler {self._address}: has no worker. Start one with `dask worker`.") from None
+        wanted, found = metadata.version("opdrift"), set()
+        for worker, answer in self._client.run(_describe, on_error="return").items():
+            if isinstance(answer, OSError):  # it has just died
+                continue
+            if isinstance(answer, Exception) or answer[0] != wanted:
+                has = one_line(answer) if isinstance(answer, Exception) else f"it has {answer[0]}"
+                raise BadInput(f"The Dask worker {worker} needs opdrift {wanted} ({has}). Install that there.")
+            found.add(answer[1])
+        return found
+
+    def check(self, cell: Cell, folder: Path) -> None:
+        parcel = packed(cell)
+        try:
+            future = self._client.submit(_check, parcel, key=f"opdrift-{uuid.uuid4().hex}")
+            try:
+                zipped = self._awaited(future)
+            finally:
+                future.release()
+        except (BadInput, Lost):
+            raise
+        except (Exception, CancelledError) as error:
+            raise Lost(f"the cluster gave no result ({one_line(error)})") from None
+        receive(zipped, folder)
+
+    def _awaited(self, future: Any) -> bytes:
+        """When a worker dies, the scheduler gives its task to another."""
+        staffed = time.monotonic()
+        while not self._closed.wait(0.2):
+            if future.done():
+                with suppress(TimeoutError):  # the worker died before it handed the result over
+                    return bytes(future.result(timeout=self._patience))
+            if self._client.nthreads():
+                staffed = time.monotonic()
+            elif time.monotonic() > staffed + self._patience:
+                self._patience = 0  # the other cells need not wait as long again
+                raise Lost("the cluster has no worker left")
+        raise Lost("the sweep was interrupted")
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(OSError):
+            self._client.close()
+
+
+def _describe() -> tuple[str, str]:
+    return metadata.version("opdrift"), cells.installation()
+
+
+@functools.cache
+def _lanes() -> Lanes:
+    lanes = Lanes()
+    atexit.register(lanes.close)
+    return lanes
+
+
+def _check(parcel: Parcel) -> Any:
+    """On a Dask worker, whose own process is left as it is: no torch, and no change of directory."""
+    return _lanes().call(check_parcel, parcel)

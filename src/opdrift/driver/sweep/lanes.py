@@ -1,0 +1,70 @@
+"""Checks side by side. A lane is a process without torch that, like the command itself, keeps one worker warm."""
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from opdrift.core import worker
+from opdrift.core.isolation import quietly
+from opdrift.core.worker import Request
+from opdrift.driver.sweep import cells
+from opdrift.driver.sweep.cells import Cell, Lost
+
+_MOST_BY_DEFAULT = 4
+_BYTES_A_LANE = 4 << 30
+
+
+class Lanes:
+    """One for each thread that asks. A lane ends with its thread."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[int, worker.Worker] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        with self._lock:
+            if self._closed:
+                raise Lost("the sweep was interrupted")
+            if threading.get_ident() not in self._lanes:
+                self._lanes[threading.get_ident()] = worker.Worker(dict(os.environ))
+            lane = self._lanes[threading.get_ident()]
+        request = Request(f"{function.__module__}:{function.__name__}", arguments, Path(os.devnull), Path.cwd(), {})
+        try:
+            # The lane holds its own worker to the time limit.
+            result = lane.ask(request, math.inf, quietly)
+        except (worker.WorkerFailed, OSError) as failure:
+            with self._lock:
+                if self._lanes.pop(threading.get_ident(), None):
+                    lane.stop()
+            raise Lost(getattr(failure, "reason", str(failure))) from None
+        return result.unwrapped()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._lanes:
+                self._lanes.popitem()[1].stop()
+
+
+class Local:
+    """Runs cells on this machine."""
+
+    def __init__(self, jobs: int | None) -> None:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.slots = jobs or max(1, min(cores, memory // _BYTES_A_LANE, _MOST_BY_DEFAULT))
+        self.installations = {cells.installation()}
+        self._lanes = Lanes()
+
+    def check(self, cell: Cell, folder: Path) -> None:
+        if threading.current_thread() is threading.main_thread():
+            cells.check(cell, folder, quietly)
+        else:
+            self._lanes.call(cells.check, cell, folder)
+
+    def close(self) -> None:
+        self._lanes.close()

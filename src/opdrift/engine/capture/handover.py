@@ -1,0 +1,120 @@
+"""Puts a module of the caller's process into files for a worker. Modules and quantizers do not pickle."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from opdrift.core import job, targets
+from opdrift.core.errors import BadInput, one_line
+from opdrift.core.job import Data, Subject, require_data
+from opdrift.engine import startup
+from opdrift.engine.diagnose.stages.export import check_export
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.quantization import precision_of
+from opdrift.engine.load import archive, decoding, model
+from opdrift.engine.load.samples import Samples
+from opdrift.engine.lower import lowering
+from opdrift.engine.record.recorder import Recorder
+
+
+@contextmanager
+def handed_over(
+    job: job.Job,
+    module: object,
+    inputs: object,
+    samples: Data | None,
+    calibration: Data | None,
+    kwargs: object = None,
+    dynamic_shapes: object = None,
+    quantizer: object = None,
+) -> Iterator[job.Job]:
+    """The job with the module and data in temporary files."""
+
+    name, reading = type(module).__name__, job.recipe.reading
+    eager = model.eager(name, module, inputs, kwargs, dynamic_shapes)
+    if targets.halves_model(job.recipe):
+        eager = eager.halved()
+    with tempfile.TemporaryDirectory(prefix="opdrift-") as temporary:
+        folder = Path(temporary)
+        sample_path = _saved(samples, folder / "samples", by_name=not eager.args)
+        calibration_path = _saved(calibration, folder / "calibration", by_name=not eager.args)
+        try:
+            with startup.collector_paused():
+                program = eager.export()
+                (folder / "model.pt2").write_bytes(archive.archived(program))
+        except Exception as error:
+            raise BadInput(f"{name}: torch.export fails ({one_line(error)}). Make the model exportable.") from error
+        given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading)
+        archive.require_within_limits(name, program, given.count())
+        (folder / "export.pickle").write_bytes(pickle.dumps(check_export(eager, program, given)))
+        if calibration is not None:
+            label = None if _is_path(calibration) else "calibration"
+            (calibrating := Samples(program, calibration_path, label, reading)).count(calibrating=True)
+            source = label or str(Path(str(calibration_path)).resolve())
+            job = job.with_settings(recipe=replace(job.recipe, calibration=source))
+        subject = Subject(
+            folder / "model.pt2", sample_path, calibration_path, name, export_result=folder / "export.pickle"
+        )
+        job, steps = replace(job, subject=subject), job.settings.decode
+        if quantizer is not None:
+            data = decoding.Decoded(name, program, given, steps) if steps and calibration is None else calibrating
+            job = _quantized(job.with_subject(quantized=folder / "quantized.pickle"), program, quantizer, data)
+        yield job
+
+
+def seed(value: int | None = None) -> int:
+    """Torch's seed, after setting it if a value is given."""
+    return torch.initial_seed() if value is None else int(torch.manual_seed(value).initial_seed())
+
+
+def _quantized(job: job.Job, program: ExportedProgram, quantizer: object, data: Iterable[Sample]) -> job.Job:
+
+    assert job.subject.quantized is not None
+    with torch.no_grad(), Recorder() as recorder:
+        recorder.adopt(program)
+        try:
+            converted = lowering.quantized(program, quantizer, data, sequence=job.settings.consecutive)
+        except Exception as error:
+            raise BadInput(
+                f"{job.subject}: the quantizer fails ({one_line(error)}). Try it with prepare_pt2e and convert_pt2e."
+            ) from error
+        known = recorder.programs.add(converted)
+    job.subject.quantized.with_suffix(".pt2").write_bytes(archive.archived(converted))
+    torch.save(known.history, job.subject.quantized, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    return job.with_settings(recipe=targets.at_precision(job.recipe, precision_of(known.graph)))
+
+
+def _is_path(data: object) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _saved(data: Data | None, folder: Path, by_name: bool) -> Path | None:
+
+    if data is None:
+        return None
+    if isinstance(data, str | os.PathLike):
+        return require_data(Path(data))
+    folder.mkdir()
+    for index, sample in enumerate([data] if isinstance(data, torch.Tensor | np.ndarray) else data):
+        if (
+            by_name
+            and isinstance(sample, Mapping)
+            and all(isinstance(v, torch.Tensor | np.ndarray) for v in sample.values())
+        ):
+            torch.save(
+                {name: torch.as_tensor(v).detach().clone() for name, v in sample.items()}, folder / f"{index}.pt"
+            )
+            continue
+        arrays = (leaf for leaf in pytree.tree_leaves(sample) if isinstance(leaf, torch.Tensor | np.ndarray))
+        # A slice would take its whole base into the file.
+        torch.save(tuple(torch.as_tensor(array).detach().clone() for array in arrays), folder / f"{index}.pt")
+    return folder

@@ -1,0 +1,62 @@
+"""The process of `opdrift run`: `launch FOLDER MAX_SAMPLES SEQUENCE SECONDS [-m] SCRIPT ARGS...` runs the script."""
+
+import runpy
+import sys
+import traceback
+import types
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from opdrift.engine.capture.recorder import ScriptRecorder
+
+
+def main(root: str, most_samples: str, sequence: str, seconds: str, *command: str) -> int:
+    recorder = ScriptRecorder(Path(root), int(most_samples))
+    try:
+        with recorder:
+            _run(*command)
+    except Exception as error:
+        frames = error.__traceback__
+        while (
+            frames
+            and frames.tb_next
+            and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__)
+        ):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    finally:
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            _warn_if_shadowed()
+            recorder.finish(bool(int(sequence)), float(seconds))
+    return 0
+
+
+def _warn_if_shadowed() -> None:
+    loaded = sys.modules["executorch.exir"].__file__
+    package = PathFinder.find_spec("executorch")
+    wanted = package and PathFinder.find_spec("executorch.exir", list(package.submodule_search_locations or ()))
+    if wanted and wanted.origin != loaded:
+        print(
+            f"opdrift: the script asks for the ExecuTorch of {wanted.origin}, but got that of {loaded}, "
+            "which is loaded first. Put the other on PYTHONPATH.",
+            file=sys.stderr,
+        )
+
+
+def _run(first: str, *rest: str) -> None:
+    if first == "-m":
+        sys.argv = list(rest)
+        sys.path.insert(0, str(Path.cwd()))
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = [first, *rest]
+        sys.path.insert(0, str(Path(first).resolve().parent))
+        script = types.ModuleType("__main__")
+        script.__file__ = str(Path(first).absolute())
+        sys.modules["__main__"] = script
+        exec(compile(Path(first).read_bytes(), script.__file__, "exec"), vars(script))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,249 @@
+"""Records in the user's own process. Whatever goes wrong here, their code goes on as it would without it."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from executorch.exir.backend.backend_details import BackendDetails
+from torch import fx
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from opdrift.core import capture_folder, targets
+from opdrift.core.errors import one_line
+from opdrift.core.recipe import Recipe
+from opdrift.engine.capture import runs
+from opdrift.engine.capture.calls import SampleWriter
+from opdrift.engine.capture.original import EagerModel
+from opdrift.engine.capture.outbox import Outbox
+from opdrift.engine.diagnose.stages.memory import is_unlike
+from opdrift.engine.graph.operators import name_of
+from opdrift.engine.hooks import Wrapper, family, hooked, if_there
+from opdrift.engine.load import archive
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.record import provenance, sites
+from opdrift.engine.record.programs import AtenProgram
+from opdrift.engine.record.recorder import Lowering, Recorder, Watcher, inside_lowering
+from opdrift.engine.record.snapshot import DELEGATE_CALL
+
+GRAPH_CALL = "torch.fx.graph_module:_WrappedCall.__call__"
+AS_MODULE = "torch.export:ExportedProgram.module"
+DECOMPOSE = "torch.export:ExportedProgram.run_decompositions"
+
+_TO_EDGE = ("to_edge", "_gen_edge_manager_for_partitioners")
+_COMPOSED = "opdrift_composed"
+_UNSEEN = (
+    "it was not followed from its export. If it holds modules that were lowered before, "
+    "lower the whole model with `to_edge_transform_and_lower` instead."
+)
+
+SAVE_NODE = "torch._export.serde.serialize:GraphModuleSerializer.serialize_metadata"
+RECORD_NODE = "executorch.exir.serde.export_serialize:GraphModuleSerializer.serialize_metadata"
+PRINT = "torch.fx:Graph.python_code"
+
+
+class ScriptRecorder(Recorder):
+    def __init__(self, root: Path, most_samples: int) -> None:
+        super().__init__()
+        self._root, self._most, self._process = root, most_samples, os.getpid()
+        self._usual_stacks: dict[str, str] = {}
+        self._outbox = Outbox(root, self.programs)
+        self._lasting_notes = 0
+        self._in_graph = False
+        self._keepers: dict[Path, SampleWriter] = {}
+        self._busy = False
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._enter(self._hooks, hooked(GRAPH_CALL, self._on_graph_call), "calibration data was not recorded")
+        self._hooks.enter_context(runs.watching(self._on_run))
+        optional: dict[str, Any] = {AS_MODULE: self._on_module, DECOMPOSE: self._on_decompose}
+        for path, wrapper in (optional | UNTAGGING).items():
+            self._hooks.enter_context(if_there(hooked(path, wrapper)))
+        self._lasting_notes = len(self._notes)
+        return self
+
+    def finish(self, sequence: bool, seconds: float) -> None:
+        """Once the hooks are gone: hand over the lowerings that got no .pte, and compare each model with its graph."""
+        self._hand_over(self.lowerings)
+        with self._quietly("Comparing the model with its graph"):
+            self._outbox.compare_originals(sequence, seconds)
+
+    def _hand_over(self, lowerings: Sequence[Lowering]) -> None:
+        for lowering in (each for each in lowerings if each not in self._outbox.written):
+            with self._quietly("Handing a lowering over"):
+                self._outbox.write(lowering, [self.noted(recording) for recording in lowering.recordings.values()])
+            del self._notes[self._lasting_notes :]
+
+    @contextmanager
+    def _quietly(self, doing: str) -> Iterator[None]:
+        busy, self._busy = self._busy, True
+        try:
+            yield
+        except Exception as error:
+            logging.getLogger(__name__).debug(doing, exc_info=True)
+            print(f"opdrift: {doing} failed ({one_line(error)}). The script goes on.", file=sys.stderr)
+            self.note(f"{doing} failed ({one_line(error)}).")
+        finally:
+            self._busy = busy
+
+    @property
+    def _listening(self) -> bool:
+        return not self._busy and os.getpid() == self._process
+
+    def _whole_stacks(self) -> AbstractContextManager[Any]:
+        return sites.whole_stacks(self._usual_stacks)
+
+    def _exported(self, program: ExportedProgram, module: Any) -> None:
+        if any(map(_is_delegate, program.graph.nodes)):
+            for node in program.graph.nodes:
+                provenance.write_tag(node, _COMPOSED, ["yes"])
+            return
+        with self._quietly("Recording an exported program"):
+            wraps = module is not None and not isinstance(module, fx.GraphModule)
+            known = self.programs.add(program, wraps=wraps)
+            if known.root == known.number:
+                if wraps:
+                    self._outbox.originals[known.root] = EagerModel(module)
+                with suppress(*archive.UNSAVABLE):  # the report says so
+                    capture_folder.program(self._root, known.root).write_bytes(archive.archived(program))
+        for node in (n for m in program.graph_module.modules() if isinstance(m, fx.GraphModule) for n in m.graph.nodes):
+            if node.meta.get("stack_trace") in self._usual_stacks:
+                node.meta["stack_trace"] = self._usual_stacks[node.meta["stack_trace"]]
+
+    def _on_module(self, original: Any, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+        """A program may have been loaded from a file, or exported before the recording began."""
+        if self._listening and self.programs.parent(program.graph) is None and not inside_lowering():
+            self._exported(program, None)
+        return original(program, *args, **kwargs)
+
+    def _on_decompose(self, original: Any, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(2).f_code.co_name
+        if self._listening and caller in _TO_EDGE and self.programs.parent(program.graph) is None:
+            self._exported(program, None)
+        return original(program, *args, **kwargs)
+
+    def _on_convert(self, original: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        with self._quietly("Reading the calibrated scales"):
+            self.programs.converting(module)
+            self._outbox.converting(self.programs.parent(module.graph))
+        return original(module, *args, **kwargs)
+
+    def _on_to_backend(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as hooks:
+            with self._quietly("Watching the backend"):
+                self._watch(hooks, _watchers())
+            return super()._on_to_backend(original, manager, *args, **kwargs)
+
+    def _settle(self, manager: Any) -> dict[str, AtenProgram]:
+        nodes = (node for method in manager.methods for node in manager.exported_program(method).graph.nodes)
+        if not any(provenance.read_tag(node, _COMPOSED) for node in nodes):
+            with self._quietly("Following a model into its lowering"):
+                return super()._settle(manager)
+        return {}
+
+    def _record(self, manager: Any, parents: dict[str, AtenProgram]) -> Lowering:
+        before = list(self.lowerings)
+        with self._quietly("Recording a lowering"):
+            lowering = super()._record(manager, parents)
+            self._outbox.lowered(lowering, [each for each in before if each not in self.lowerings])
+            return lowering
+        return Lowering({}, {})
+
+    def _on_to_executorch(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        built = super()._on_to_executorch(original, manager, *args, **kwargs)
+        # The script may yet die, say in its own run of the .pte.
+        if fresh := [each for each in self.lowerings if each.emitted and each not in self._outbox.written]:
+            self._hand_over(fresh)
+        elif manager.methods:
+            self._outbox.refuse(_UNSEEN)
+        return built
+
+    def _on_graph_call(self, original: Any, call: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # The graphs that a graph calls, as its partitions and branches, have other inputs than the model.
+        if self._in_graph or not self._listening or torch.compiler.is_compiling():
+            return original(call, module, *args, **kwargs)
+        leaves = _leaves(module, args, kwargs)
+        if _are_real(leaves) and (program := self.programs.parent(module.graph)) and not inside_lowering():
+            self._keep(capture_folder.calls(self._root, program.root), leaves)
+        self._in_graph = True
+        try:
+            return original(call, module, *args, **kwargs)
+        finally:
+            self._in_graph = False
+
+    def _on_run(self, method: str, inputs: Sequence[Any]) -> None:
+        """The run counts for the last lowering that takes these inputs, in their layout if there is one."""
+        leaves, takers = pytree.tree_leaves(inputs), []
+        for lowering, captured in self._outbox.written.items() if self._listening and _are_real(leaves) else ():
+            nodes = lowering.recordings[method].lowered.inputs if method in lowering.recordings else ()
+            pairs = [(v, node.spec) for v, node in zip(leaves, nodes, strict=False) if isinstance(v, torch.Tensor)]
+            if len(nodes) == len(leaves) and all(
+                s and s.admits(tuple(v.shape)) and s.dtype == v.dtype for v, s in pairs
+            ):
+                alike = not any(is_unlike(value, spec) for value, spec in pairs)
+                takers.append((alike, captured.number, captured.runs(list(lowering.recordings).index(method))))
+        if takers:
+            self._keep(max(takers)[2], leaves)
+
+    def _keep(self, place: Path, leaves: Sequence[Any]) -> None:
+        with self._quietly("Keeping a sample"):
+            self._keepers.setdefault(place, SampleWriter(place, self._most)).add(leaves)
+
+
+def _is_delegate(node: fx.Node) -> bool:
+    return node.op == "call_function" and name_of(node.target) == DELEGATE_CALL
+
+
+def _leaves(module: fx.GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Keywords count in the order in which they were exported."""
+    spec = getattr(module, "_in_spec", None)
+    names = spec.child(1).context if kwargs and spec is not None and spec.num_children == 2 else kwargs
+    leaves: list[Any] = pytree.tree_leaves((args, [kwargs[name] for name in names if name in kwargs]))
+    return leaves
+
+
+def _are_real(leaves: Sequence[Any]) -> bool:
+    tensors = [value for value in leaves if isinstance(value, torch.Tensor)]
+    plain = all(value is None or isinstance(value, torch.Tensor | int | float | str) for value in leaves)
+    return bool(tensors) and plain and not any(is_fake(tensor) or tensor.is_meta for tensor in tensors)
+
+
+def _watchers() -> Iterator[Watcher]:
+    """Those of the backends that the script has imported."""
+    for kind in family(BackendDetails):
+        target = targets.for_delegate(kind.__name__)
+        if target is not targets.OTHER and target.obstacle(running=False) is None:
+            yield backend_for(Recipe(target.name, target.precisions[0])).watch
+
+
+@contextmanager
+def _untagged(nodes: Iterable[fx.Node]) -> Iterator[None]:
+    """What a script saves or prints of a graph has none of opdrift's tags."""
+    tagged = {node: node.meta["custom"] for node in nodes if node.meta.get("custom")}
+    for node, custom in tagged.items():
+        node.meta["custom"] = provenance.without_tags(custom)
+    try:
+        yield
+    finally:
+        for node, custom in tagged.items():
+            node.meta["custom"] = custom
+
+
+def _save(original: Any, serializer: Any, node: fx.Node) -> Any:
+    with _untagged([node]):
+        return original(serializer, node)
+
+
+def _print(original: Any, graph: fx.Graph, *args: Any, **kwargs: Any) -> Any:
+    with _untagged(graph.nodes if kwargs.get("verbose") else ()):
+        return original(graph, *args, **kwargs)
+
+
+UNTAGGING: dict[str, Wrapper] = {SAVE_NODE: _save, RECORD_NODE: _save, PRINT: _print}

@@ -1,0 +1,161 @@
+"""What diagnosis is given, and what it finds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+from opdrift.core.isolation import Progress, quietly
+from opdrift.core.job import Settings, Workspace
+from opdrift.core.recipe import Tolerances
+from opdrift.core.report import (
+    Coverage,
+    Deviation,
+    Finding,
+    Instance,
+    NodeId,
+    NoisyTensor,
+    Operator,
+    OutputQuality,
+    Source,
+    Stage,
+    StageQuality,
+    Step,
+    TokenChange,
+)
+from opdrift.engine.execute.executor import Executor
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.lower.lowerer import Lowered, Lowerer
+from opdrift.engine.record.data import Recording, Site
+from opdrift.engine.record.sites import outside_modules
+
+
+@dataclass(frozen=True)
+class Case:
+    recording: Recording
+    executor: Executor
+    samples: Iterable[Sample]
+    """Can be read more than once."""
+    settings: Settings
+    lowerer: Lowerer | None = None
+    """None where no further experiment is to be run."""
+    experiment_seconds: float = Workspace().experiment_seconds
+    progress: Progress = quietly
+    as_fed: bool = False
+    """Whether the samples are the very tensors that the user's code feeds the model, so that their strides count."""
+    stand_ins: frozenset[int] = frozenset()
+    """The samples that only gave export its shapes. What quantization does to them says nothing."""
+
+    @staticmethod
+    def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances) -> "Case":
+        settings = Settings(lowered.backend.recipe, tolerances)
+        return Case(lowered.recording, Executor.of(lowered.backend), [sample], settings)
+
+    @property
+    def tolerances(self) -> Tolerances:
+        return self.settings.tolerances
+
+    @property
+    def sequence(self) -> bool:
+        return self.settings.consecutive
+
+    @cached_property
+    def ignored(self) -> frozenset[str]:
+        """The ids of the operators that are not to be compared."""
+        return outside_modules(self.settings.modules, self.recording.sites)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The nodes of a graph between tensors that were observed."""
+
+    end: str
+    nodes: tuple[str, ...]
+    """In running order, with the constants that they read."""
+    inputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A tensor that is wrong, with all that is needed to compute it again."""
+
+    expected: torch.Tensor
+    actual: torch.Tensor
+    inputs: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    grid: Grid | None = None
+    segment: Segment | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A finding in the making."""
+
+    stage: Stage
+    ids: tuple[str, ...]
+    """The exported operators to blame, the main one first; none if it is unlocated."""
+    summary: str
+    deviation: Deviation | None = None
+    sample: int | None = None
+    mismatch: Mismatch | None = None
+    cause: str | None = None
+    evidence: tuple[str, ...] = ()
+    faulty_pass: str | None = None
+    source: tuple[Source, ...] = ()
+    """Lines to blame that have no operator in the graph."""
+    group: tuple[str, ...] = ()
+    output: Mismatch | None = None
+    """The harmed part of the output, where `mismatch` is a tensor before it."""
+    step: int | None = None
+    others: tuple["Fault", ...] = ()
+    """The same fault in other places."""
+    pinned: bool = False
+    prediction: str | None = None
+
+    def finding(self, method: str, sites: Mapping[str, Site], tensors: str | None) -> Finding:
+        blamed = [sites[name] for name in self.ids if name in sites]
+        lines = {(line.file, line.line): line for line in (*self.source, *(s.source for s in blamed)) if line}
+        grid = self.mismatch.grid if self.mismatch else None
+        return Finding(
+            stage=self.stage,
+            op=blamed[0].op if blamed else None,
+            nodes=tuple(NodeId(method, site.id) for site in blamed),
+            module=blamed[0].module if blamed else "",
+            source=tuple(lines.values()),
+            cause=self.cause,
+            summary=self.summary,
+            evidence=self.evidence,
+            deviation=self.deviation,
+            sample=self.sample,
+            tensors=tensors,
+            quantization_range=grid.range if grid else None,
+            faulty_pass=self.faulty_pass,
+            group=self.group,
+            step=self.step,
+            pinned=self.pinned,
+            prediction=self.prediction,
+            instances=tuple(each._instance(method, sites) for each in (self, *self.others)) if self.others else (),
+        )
+
+    def _instance(self, method: str, sites: Mapping[str, Site]) -> Instance:
+        return Instance(tuple(NodeId(method, name) for name in self.ids), sites[self.ids[0]].module, self.deviation)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What the ladder found. The fields are those of `Report`."""
+
+    faults: Sequence[Fault]
+    operators: tuple[Operator, ...]
+    coverage: Coverage
+    not_checked: frozenset[Stage]
+    samples: int
+    watching: Literal["unchanged", "changed", "not-checked"]
+    notes: tuple[str, ...]
+    outputs: tuple[OutputQuality, ...]
+    stages: tuple[StageQuality, ...]
+    noisiest: tuple[NoisyTensor, ...]
+    steps: tuple[Step, ...]
+    token_change: TokenChange | None

@@ -1,0 +1,58 @@
+"""Writes what the stages found into the report."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from opdrift.core.errors import DeviceFailed
+from opdrift.core.report import STAGES, Finding, Report, StageQuality
+from opdrift.engine.diagnose.case import Diagnosis, Fault
+from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.stages.export import ExportResult
+from opdrift.engine.record.data import Recording, Site
+
+
+def with_faults(
+    report: Report, faults: Iterable[Fault], method: str, sites: Mapping[str, Site], evidence: Evidence
+) -> Report:
+    """The report with a finding for each fault. Their tensors go into the bundle."""
+    findings = report.findings + tuple(
+        fault.finding(method, sites, evidence.mismatch(number, fault.mismatch) if fault.mismatch else None)
+        for number, fault in enumerate(faults, len(report.findings) + 1)
+    )
+    verdict = "diverged" if findings and report.verdict == "clean" else report.verdict
+    return replace(report, verdict=verdict, findings=findings)
+
+
+def with_export(blank: Report, export: ExportResult, method: str, evidence: Evidence) -> Report:
+    return replace(
+        with_faults(blank, export.faults, method, export.sites, evidence),
+        not_checked=STAGES[export.sqnr_db is not None or export.in_training :],
+        stages=() if export.sqnr_db is None else (StageQuality("export", export.sqnr_db, export.sqnr_db),),
+        notes=(*blank.notes, *export.notes),
+    )
+
+
+def with_diagnosis(report: Report, diagnosis: Diagnosis, recording: Recording, evidence: Evidence) -> Report:
+    return replace(
+        with_faults(report, diagnosis.faults, recording.method, recording.sites, evidence),
+        coverage=diagnosis.coverage,
+        not_checked=tuple(stage for stage in report.not_checked if stage in ("export", *diagnosis.not_checked)),
+        samples=diagnosis.samples,
+        watching=diagnosis.watching,
+        notes=(*report.notes, *diagnosis.notes),
+        outputs=diagnosis.outputs,
+        stages=(*report.stages, *diagnosis.stages),
+        noisiest=diagnosis.noisiest,
+        operators=diagnosis.operators,
+        partitions=len(recording.partitions),
+        size_bytes=None if recording.pte is None else len(recording.pte),
+        no_pte=recording.no_pte,
+        steps=diagnosis.steps,
+        token_change=diagnosis.token_change,
+    )
+
+
+def with_failure(report: Report, failure: DeviceFailed, sample: int | None = None) -> Report:
+    """What the earlier stages found stays. The failure is not searched for on a simulator, which is not the device."""
+    finding = Finding("runtime", None, (), "", (), failure.cause, str(failure), failure.evidence, sample=sample)
+    return replace(report, verdict="error", findings=(finding, *report.findings))

@@ -1,0 +1,92 @@
+"""Measures of the distance between two tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opdrift.core.report import MAX_SQNR, Deviation, Unit
+from opdrift.engine.graph.quantization import Grid
+
+_SAFE_ENERGIES = (1e-20, 1e30)
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """Outputs can also be plain numbers, or None."""
+    return value if isinstance(value, torch.Tensor) else torch.tensor(value if isinstance(value, int | float) else 0)
+
+
+def difference(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """The absolute error: zero where both are NaN or the same infinity, infinite where only one is."""
+    expected, actual = expected.double(), actual.double()
+    error = (expected - actual).abs()
+    if error.isfinite().all():
+        return error
+    alike = (expected == actual) | (expected.isnan() & actual.isnan())
+    return error.nan_to_num(nan=math.inf, posinf=math.inf).masked_fill(alike, 0)
+
+
+def sqnr(expected: Any, actual: Any) -> float:
+    """Signal to noise, in dB. Integers are labels, so there the noise is the share that differs."""
+    expected, actual = as_tensor(expected), as_tensor(actual)
+    if expected.shape != actual.shape:
+        return -MAX_SQNR
+    if expected.is_complex():
+        expected, actual = torch.view_as_real(expected), torch.view_as_real(actual)
+    if quick := _float32_energies(expected, actual):
+        signal, noise = quick
+    elif expected.is_floating_point():
+        signal = float(expected.double().nan_to_num(0, 0, 0).square().sum())
+        noise = float(difference(expected, actual).square().sum())
+    else:
+        signal, noise = expected.numel(), float((expected != actual).sum())
+    if noise == 0:
+        return MAX_SQNR
+    if signal == 0 or math.isinf(noise):
+        return -MAX_SQNR
+    return max(-MAX_SQNR, min(MAX_SQNR, round(10 * math.log10(signal / noise), 2)))
+
+
+def _float32_energies(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, float] | None:
+    """Signal and noise without widening, which costs several times as much. None where float32 may not hold them."""
+    if expected.dtype != torch.float32 or actual.dtype != torch.float32:
+        return None
+    signal, noise = (float(torch.dot(flat, flat)) for flat in (expected.reshape(-1), (expected - actual).reshape(-1)))
+    if not _SAFE_ENERGIES[0] < signal < _SAFE_ENERGIES[1]:
+        return None
+    exact = noise == 0 and torch.equal(expected, actual)
+    return (signal, noise) if exact or _SAFE_ENERGIES[0] < noise < _SAFE_ENERGIES[1] else None
+
+
+def worst_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
+    if len(expected) != len(actual):
+        return -MAX_SQNR
+    return min(map(sqnr, expected, actual), default=MAX_SQNR)
+
+
+def magnitudes(expected: torch.Tensor) -> torch.Tensor:
+    """What a float's error is relative to: the element plus the tensor's mean size, since sums cancel."""
+    sizes = expected.double().abs().nan_to_num(0, 0, 0)
+    # A mask's stand-in for minus infinity says nothing about the other elements.
+    return sizes + sizes.masked_fill(sizes > 1e30, 0).mean().nan_to_num(0)
+
+
+def distance(expected: torch.Tensor, actual: torch.Tensor, grid: Grid | None = None) -> Deviation:
+    """A deviation that is reported but not judged."""
+    unit, size = unit_of(expected, grid)
+    error = difference(expected, actual) / size
+    largest = float((error.round() if grid else error).max()) if error.numel() else 0.0
+    return Deviation(unit, finite(largest), sqnr(expected, actual))
+
+
+def unit_of(expected: torch.Tensor, grid: Grid | None) -> tuple[Unit, torch.Tensor]:
+    """The unit of this tensor's errors, and its size at each element."""
+    if grid is None and expected.is_floating_point():
+        return "relative", magnitudes(expected).clamp(min=torch.finfo(torch.float32).tiny)
+    size = torch.tensor(grid.scale if grid else 1.0, dtype=torch.float64).expand(expected.shape)
+    return "LSB" if grid else "absolute", size
+
+
+def finite(value: float) -> float | None:
+    return float(f"{value:.4g}") if math.isfinite(value) else None

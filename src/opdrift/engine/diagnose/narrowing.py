@@ -1,0 +1,223 @@
+"""Lowers a faulty segment again, alone and then apart, to confirm the fault and to find its operator and pass."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.passes.infra.pass_base import PassBase
+
+from opdrift.core.isolation import Died, isolated
+from opdrift.core.report import Stage
+from opdrift.core.thresholds import CLEARLY_BETTER_DB, DECISIVE_DB
+from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage
+from opdrift.engine.execute.trace import Tracer
+from opdrift.engine.graph import extract
+from opdrift.engine.graph.extract import inputs_of, piece
+from opdrift.engine.graph.interpreter import Interpreter, Values
+from opdrift.engine.graph.ir import Graph, Node, Sample, copied
+from opdrift.engine.hooks import HookMoved, family, hooked
+from opdrift.engine.record import snapshot
+
+_MOST_APART = 16
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What a small graph did when it was lowered."""
+
+    faults: list[Fault]
+    delegated: frozenset[str]
+    faulty_pass: str | None
+    outputs: list[Any]
+
+
+class _Given(Interpreter):
+    def __init__(self, graph: Graph, given: Values) -> None:
+        super().__init__(graph, torch.float64)
+        self._given = given
+
+    def keep(self, node: Node, value: Any) -> Any:
+        return self._given.get(node.name, value)
+
+
+def _accounts_for(graph: Graph, values: Values, given: Values, actual: list[Any]) -> bool:
+    """Whether the graph, with these values in place of its own, comes close to its wrong outputs."""
+    right, supposed = (
+        run.outputs(run.run(inputs_of(graph, values))) for run in (_Given(graph, {}), _Given(graph, given))
+    )
+    return metrics.worst_sqnr(supposed, actual) >= max(metrics.worst_sqnr(right, actual), 0) + CLEARLY_BETTER_DB
+
+
+def narrowed(case: Case, fault: Fault) -> Fault:
+    if case.lowerer is None or fault.mismatch is None or fault.mismatch.segment is None or not fault.ids:
+        return fault
+    recording = case.recording
+    graph = recording.exported if fault.stage == "prepare" else recording.reference
+    values = exported_values(case, fault)
+    whole = piece(recording.exported, {*fault.ids, *blame.origins(graph, fault.mismatch.segment.nodes)})
+    together = _attempt(case, fault.stage, whole, inputs_of(whole, values))
+    if together is None:
+        return _noted(fault, "It could not be lowered on its own to confirm this.")
+    if not together.faults and case.lowerer.scripted:
+        return _noted(
+            fault, "Lowered on its own with the target's defaults it is right: look at your own settings too."
+        )
+    if not together.faults:
+        return _noted(fault, "Lowered on its own it is right, so the fault depends on its neighbours or its scales.")
+    fault = replace(fault, faulty_pass=together.faulty_pass)
+    if inner := _inside_body(case, fault, whole, values):
+        return inner
+    if not 1 < len(fault.ids) <= _MOST_APART:
+        return _noted(fault, "It is wrong too when lowered on its own.")
+
+    pieces = [piece(recording.exported, [name]) for name in fault.ids]
+    inputs = tuple(value for part in pieces for value in inputs_of(part, values))
+    apart = _attempt(case, fault.stage, extract.side_by_side(pieces), inputs)
+    if apart is None:
+        return _noted(fault, "These operators are wrong too on their own, but could not be lowered apart.")
+    if wrong := {name for found in apart.faults for name in found.ids}:
+        results = iter(apart.outputs)
+        given = {
+            name: {ref.name: next(results) for ref in part.outputs}
+            for name, part in zip(fault.ids, pieces, strict=True)
+        }
+        # An operator can have a fault of its own apart, such as a batch norm that is otherwise folded away.
+        same = [n for n in fault.ids if n in wrong and _accounts_for(whole, values, given[n], together.outputs)]
+        if len(same) == 1:
+            return _noted(
+                replace(fault, ids=tuple(same)), "Lowered apart, this operator alone gives its segment's error."
+            )
+        return _noted(fault, "These operators are wrong too on their own; apart, no one of them gives the same error.")
+    if fault.stage == "backend" and not together.delegated.intersection(fault.ids) <= apart.delegated:
+        return _noted(fault, "These operators are wrong too on their own; apart, the backend does not take them all.")
+    return _noted(replace(fault, cause="fusion"), "These operators are right when lowered apart, and wrong together.")
+
+
+class _Bodies(Interpreter):
+    """Notes the first call of each body of control flow."""
+
+    def __init__(self, graph: Graph, called: dict[Graph, Sample], is_body: bool = False) -> None:
+        super().__init__(graph)
+        self._called, self._is_body = called, is_body
+
+    def branch(self, graph: Graph) -> Interpreter:
+        return _Bodies(graph, self._called, is_body=True)
+
+    def run(self, inputs: Sequence[Any], wanted: Collection[str] | None = None) -> Values:
+        if self._is_body:
+            self._called.setdefault(self.graph, copied(tuple(inputs)))
+        return super().run(inputs, wanted)
+
+
+def _inside_body(case: Case, fault: Fault, whole: Graph, values: Values) -> Fault | None:
+    """A branch or loop is compared as one operator, so its bodies are lowered on their own."""
+    called: dict[Graph, Sample] = {}
+    _Bodies(whole, called).run(inputs_of(whole, values))
+    for body, inputs in called.items():
+        trial = _attempt(case, fault.stage, body, inputs)
+        if trial and (
+            ids := [name for found in trial.faults[:1] for name in found.ids if name in case.recording.sites]
+        ):
+            evidence = "The first operator named lies in its body, and is wrong when that is lowered on its own."
+            return _noted(replace(fault, ids=(*ids, *fault.ids)), evidence)
+    return None
+
+
+def exported_values(case: Case, fault: Fault) -> Values:
+    """Every value of the exported graph on the fault's sample."""
+    sample = next(itertools.islice(case.samples, fault.sample or 0, None))
+    return Interpreter(case.recording.exported).run(sample)
+
+
+def _attempt(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome | None:
+    """None if the graph cannot be lowered or run in time."""
+    case.progress(stage, "lowering the suspect operators on their own")
+    try:
+        return isolated(lambda: _outcome(case, stage, graph, sample), case.experiment_seconds)
+    except Died:
+        return None
+
+
+def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome:
+    assert case.lowerer is not None
+    with logging_rewrites() as rewrites:
+        lowered = case.lowerer.piece(graph, sample)
+    small = Case.of_piece(lowered, sample, case.tolerances)
+    recording = small.recording
+    before = Interpreter(recording.exported if stage == "prepare" else recording.reference)
+    values = before.run(sample)
+    checker: PrepareStage | BackendStage
+    if stage == "prepare" and recording.prepared is not None:
+        after = Interpreter(recording.prepared)
+        checker, prepared = PrepareStage(small), after.run(sample)
+        checker.add(0, sample, before.outputs(values), prepared)
+        outputs = after.outputs(prepared)
+    else:
+        checker, trace = BackendStage(small), Tracer(recording, small.executor).trace(sample)
+        checker.add(0, sample, values, trace)
+        outputs = trace.outputs
+    faults, expected = checker.faults(), before.outputs(values)
+    named = faulty_pass(rewrites, values, expected, outputs) if faults else None
+    delegated = frozenset(name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes))
+    return _Outcome(faults, delegated, named, outputs)
+
+
+def _noted(fault: Fault, evidence: str) -> Fault:
+    return replace(fault, evidence=(*fault.evidence, evidence))
+
+
+@dataclass(frozen=True)
+class _Rewrite:
+    name: str
+    before: Graph
+    after: Graph
+
+
+@contextmanager
+def logging_rewrites() -> Iterator[list[_Rewrite]]:
+    rewrites: list[_Rewrite] = []
+
+    def log(original: Any, rewriter: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        before = _plain(module)
+        result = original(rewriter, module, *args, **kwargs)
+        if before and getattr(result, "modified", False) and (after := _plain(result.graph_module)):
+            rewrites.append(_Rewrite(type(rewriter).__name__, before, after))
+        return result
+
+    with ExitStack() as hooks:
+        for kind in {kind for kind in family(PassBase) if "__call__" in vars(kind)}:
+            with suppress(HookMoved):
+                hooks.enter_context(hooked(f"{kind.__module__}:{kind.__qualname__}.__call__", log))
+        yield rewrites
+
+
+def faulty_pass(rewrites: list[_Rewrite], values: Values, expected: list[Any], actual: list[Any]) -> str | None:
+    """The first pass that turns a right graph into one with the very wrong result.
+
+    `values` has the inputs and constants by name, as the passes' graphs know them.
+    """
+    close = max(metrics.worst_sqnr(expected, actual), 0) + DECISIVE_DB
+
+    def gives(graph: Graph, wanted: list[Any]) -> bool:
+        try:
+            interpreter = Interpreter(graph)
+            inputs = [values[node.name] if graph.readers[node.name] else None for node in graph.inputs]
+            return metrics.worst_sqnr(wanted, interpreter.outputs(interpreter.run(inputs))) >= close
+        except Exception:  # many graphs between passes have no meaning in PyTorch
+            return False
+
+    first = next((rewrite for rewrite in rewrites if gives(rewrite.after, actual)), None)
+    return first.name if first and gives(first.before, expected) else None
+
+
+def _plain(module: Any) -> Graph | None:
+    try:
+        return snapshot.of_module(module) if isinstance(module, fx.GraphModule) else None
+    except Exception:  # a pass may leave its graph unfinished for the next
+        return None

@@ -1,0 +1,1 @@
+"""Judging a device that shows only its outputs."""

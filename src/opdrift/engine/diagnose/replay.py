@@ -1,0 +1,165 @@
+"""Local replay: each segment of a reference graph runs on the tensors that the other side really had."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opdrift.core.report import Deviation
+from opdrift.core.thresholds import CLEARLY_BETTER_DB
+from opdrift.engine.diagnose.case import Mismatch, Segment
+from opdrift.engine.diagnose.tolerance import Judge, Judgement
+from opdrift.engine.graph.ir import DELEGATE, INPUT, Graph, Node, Sample
+
+# One pass rarely changes the meaning of a longer chain, and each further tensor could hide a real fault.
+_MOST_MISREAD_IN_A_ROW = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A segment's worst sample."""
+
+    segment: Segment
+    deviation: Deviation
+    sample: int
+    mismatch: Mismatch | None
+    """None when rounding explains the deviation."""
+    as_a_whole: bool = False
+
+    @property
+    def severity(self) -> tuple[bool, float, float]:
+        error = self.deviation.error
+        return self.mismatch is not None, math.inf if error is None else error, -self.deviation.sqnr_db
+
+
+class Replay:
+    def __init__(self, judge: Judge) -> None:
+        self.graph: Graph = judge.graph
+        self.judge = judge
+        self._outcomes: dict[Segment, Outcome] = {}
+        self.misread: set[str] = set()
+        """Values whose tensors turned out to hold something else. They are left out from then on."""
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        valid = (o for o in self._outcomes.values() if self.misread.isdisjoint((o.segment.end, *o.segment.inputs)))
+        return sorted(valid, key=lambda outcome: self.graph.position[outcome.segment.end])
+
+    def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
+        run = _Run(self.judge, sample, observed)
+        seen = {name for name in observed if name not in self.misread}
+        for name in sorted(seen, key=self.graph.position.__getitem__):
+            if name in seen and run.fails(name, seen) and (misread := run.misread(name, seen)):
+                self.misread |= misread
+                seen -= misread
+        for name in seen:
+            segment, judgement = run.judged(name, seen)
+            if judgement is None:
+                continue
+            mismatch = None
+            if judgement.failed:
+                mismatch = Mismatch(judgement.expected, observed[name], run.inputs(segment), judgement.grid, segment)
+            outcome = Outcome(segment, judgement.deviation, index, mismatch, judgement.as_a_whole)
+            self._outcomes[segment] = max(self._outcomes.get(segment, outcome), outcome, key=lambda o: o.severity)
+
+
+class _Run:
+    """One sample's judgements, for any choice of the tensors to believe."""
+
+    def __init__(self, judge: Judge, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
+        self._judge, self._graph, self._observed = judge, judge.graph, observed
+        self._given = {node.name: value for node, value in zip(judge.graph.inputs, sample, strict=True)}
+        self._judgements: dict[tuple[Segment, frozenset[str], str | None], Judgement | None] = {}
+        self._believed: dict[Segment, frozenset[str]] = {}
+
+    def judged(self, end: str, seen: Collection[str], holder: str | None = None) -> tuple[Segment, Judgement | None]:
+        """Of the segment that ends in this value, against the value's own tensor or that of the holder."""
+        nodes = self._graph.ancestors([end], stop=seen.__contains__)
+        inside = dict.fromkeys(node.name for node in nodes if node.target != INPUT)
+        inputs = dict.fromkeys(name for node in nodes for name in node.reads if name not in inside)
+        segment = Segment(end, tuple(inside), tuple(inputs) if inside else (end,))
+        self._believed[segment] = believed = frozenset(n for n in segment.inputs if n in seen and n != end)
+        if (key := (segment, believed, holder)) not in self._judgements:
+            opaque, actual = any(node.target == DELEGATE for node in nodes), self._observed[holder or end]
+            self._judgements[key] = None if opaque else self._judge.judge(segment, self.inputs(segment), actual)
+        return segment, self._judgements[key]
+
+    def inputs(self, segment: Segment) -> dict[str, Any]:
+        return {n: (self._observed if n in self._believed[segment] else self._given)[n] for n in segment.inputs}
+
+    def fails(self, end: str, seen: Collection[str]) -> bool:
+        judgement = self.judged(end, seen)[1]
+        return judgement is not None and judgement.failed
+
+    def misread(self, name: str, seen: set[str]) -> set[str]:
+        """The tensors from this one on that hold something else than the values they were taken for.
+
+        A tensor can differ from the reference for two reasons. Either its operator is wrong, or a pass changed what
+        the tensor means, say by moving a factor into the next operator. The operators that read it tell which.
+
+        After a real fault, they computed on the wrong tensor. Replayed on it they are right, and replayed without
+        it, from the tensors before, they are wrong. If they are right without it, the error never reached them.
+        The tensor is then set aside, and the segments before and after it are compared as one.
+
+        That can hide a fault: a reader such as a ReLU may happen to wipe a real error out. So a tensor is set aside
+        only if a reader is also wrong on it, or if it can be the result of an operator that was fused into it.
+        """
+        doubted = {name}
+        readers = self._readers(doubted, seen)
+        if readers and not any(self.fails(reader, seen) for reader in readers) and not self._fused(name, seen):
+            return set()
+        for _ in range(_MOST_MISREAD_IN_A_ROW):
+            readers = self._readers(doubted, seen)
+            if not readers or any(self.judged(reader, seen - doubted)[1] is None for reader in readers):
+                break
+            wrong = {reader for reader in readers if self.fails(reader, seen - doubted)}
+            if not wrong:
+                return doubted
+            if not all(self.fails(reader, seen) for reader in wrong):
+                break
+            if not all(any(self.fails(r, seen) for r in self._readers({reader}, seen)) for reader in wrong):
+                break
+            doubted |= wrong
+        return set()
+
+    def _fused(self, name: str, seen: set[str]) -> bool:
+        """Whether the tensor can be the result of an unseen operator after it, such as a clamp.
+
+        The next segment may be within its tolerance with and without a wrong tensor. If it is clearly closer
+        with it, the error did travel on, and only a tensor that equals the unseen result is excused.
+        """
+        if not (unseen := self._unseen_after(name, seen)):
+            return False
+        others = seen - {name}
+        pairs = [(self.judged(end, seen)[1], self.judged(end, others)[1]) for end in self._readers({name}, seen)]
+        if not any(
+            on and off and on.deviation.sqnr_db > off.deviation.sqnr_db + CLEARLY_BETTER_DB for on, off in pairs
+        ):
+            return True
+        alike = (node for node in unseen if node.spec and node.spec.admits(tuple(self._observed[name].shape)))
+        judgements = (self.judged(node.name, others, holder=name)[1] for node in alike)
+        return any(judgement and not judgement.failed for judgement in judgements)
+
+    def _unseen_after(self, name: str, seen: Collection[str]) -> list[Node]:
+        """The operators that follow a value, up to the next tensor or quantization."""
+        found: dict[Node, None] = {}
+        pending = [name]
+        while pending:
+            for reader in self._graph.readers[pending.pop()]:
+                if reader.origin and reader.name not in seen and reader not in found:
+                    found[reader] = None
+                    pending.append(reader.name)
+        return list(found)
+
+    def _readers(self, names: set[str], seen: Collection[str]) -> set[str]:
+        """The ends of the segments that read these values."""
+        found: set[str] = set()
+        pending, visited = list(names), set(names)
+        while pending:
+            for reader in self._graph.readers[pending.pop()]:
+                if reader.name not in visited:
+                    visited.add(reader.name)
+                    (found.add if reader.name in seen else pending.append)(reader.name)
+        return found

@@ -1,0 +1,215 @@
+"""The `runtime` stage: the lowered graph against the .pte, on the ExecuTorch runtime or as a device recorded it."""
+
+import itertools
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from opdrift.core.report import MAX_SQNR
+from opdrift.core.thresholds import DECISIVE_DB, ROUNDING_DB
+from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose.case import Case, Fault, Mismatch
+from opdrift.engine.diagnose.explain import causes
+from opdrift.engine.diagnose.focus import FocusedJudge, needed
+from opdrift.engine.diagnose.replay import Replay
+from opdrift.engine.diagnose.stages import memory
+from opdrift.engine.diagnose.stages.quality import Watching
+from opdrift.engine.diagnose.stages.sequence import Carried
+from opdrift.engine.diagnose.tolerance import Judge
+from opdrift.engine.execute.trace import Trace, Tracer, from_target, to_target
+from opdrift.engine.graph.ir import DELEGATE, GETITEM, Sample
+from opdrift.engine.protocol import Arithmetic
+from opdrift.engine.record import pte
+
+_Variant = Literal["plain", "exposed", "unshared"]
+
+
+class RuntimeStage:
+    def __init__(self, case: Case, tracer: Tracer, watching: Watching) -> None:
+        assert case.recording.pte is not None
+        self._case, self._recording, self._pte = case, case.recording, case.recording.pte
+        self._tracer, self._watching = tracer, watching
+        graph = self._graph = case.recording.lowered
+        self.replay = Replay(FocusedJudge(case, graph, Arithmetic()))
+        self._carried = Carried(graph)
+        wanted = needed(graph, case.ignored)
+        wanted = None if wanted is None else {*wanted, *(tracer.kept or ()), *graph.state, *graph.updates.values()}
+        self._exposed = {
+            name: place
+            for name, place in case.recording.emitted.items()
+            if name in graph.varying and graph.nodes[name].spec is not None and (wanted is None or name in wanted)
+        }
+        self._programs: dict[_Variant, bytes] = {"plain": self._pte}
+        self._methods: dict[_Variant, pte.LoadedMethod] = {}
+        self._faults: list[Fault] = []
+        # State lives in the loaded method, so a fresh one needs a new load.
+        self._reuses = case.sequence or (case.executor.stays_loaded and not graph.state)
+
+    def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
+        """Run the .pte, and return its outputs."""
+        outputs = self._outputs("plain", sample)
+        same = metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR
+        if same:
+            self._watching.saw(MAX_SQNR)
+        # In a sequence, the exposing program has to see every call once it has begun.
+        following = self._case.sequence and "exposed" in self._methods
+        if not same and (fault := self._aliasing(index, sample, trace, outputs)):
+            self._faults = blame.distinct([*self._faults, fault])
+            same = True
+        if self._exposed and (following or not same):
+            for earlier in itertools.islice(self._case.samples, index if self._case.sequence and not following else 0):
+                self._carry(self.observe(earlier))
+            observed = self.observe(sample)
+            self.replay.add(index, to_target(self._recording, self._carried.given(sample)), observed)
+            self._carry(observed)
+            self._compare_delegates(trace, observed)
+        if index == 0 and self._exposed and self._graph.updates and not self._case.sequence:
+            self._faults += self._not_carried(sample)
+        return outputs
+
+    def observe(self, sample: Sample, method: pte.LoadedMethod | None = None) -> dict[str, torch.Tensor]:
+        """The lowered graph's values, as the runtime has them."""
+        results = (method or self._method("exposed"))(self._inputs(sample))
+        return dict(zip(reversed(self._exposed), reversed(results), strict=False))
+
+    def close(self) -> None:
+        self._methods.clear()
+        self._programs = {"plain": self._pte}
+
+    def _inputs(self, sample: Sample) -> list[Any]:
+        return _dense(to_target(self._recording, self._carried.own(sample)))
+
+    def _outputs(self, variant: _Variant, sample: Sample) -> list[Any]:
+        results = self._method(variant)(self._inputs(sample))
+        # Mutated inputs come first.
+        return from_target(self._recording, results[len(results) - len(self._graph.outputs) :])
+
+    def _carry(self, observed: dict[str, torch.Tensor]) -> None:
+        if all(update in observed for update in self._graph.updates.values()):
+            self._carried.keep(observed)
+
+    def faults(self) -> list[Fault]:
+        replayed = blame.faults_of(self.replay, "runtime", self._recording)
+        return blame.distinct([*self._faults, *map(self._described, replayed)])
+
+    def _aliasing(self, index: int, sample: Sample, trace: Trace, outputs: list[Any]) -> Fault | None:
+        planned = metrics.worst_sqnr(trace.outputs, outputs)
+        if planned >= ROUNDING_DB or (index and self._case.sequence):
+            return None
+        apart = metrics.worst_sqnr(trace.outputs, self._outputs("unshared", sample))
+        self._methods.pop("unshared", None)
+        if apart < max(planned, 0) + DECISIVE_DB:
+            return None
+        expected, actual = min(zip(trace.outputs, outputs, strict=True), key=lambda pair: metrics.sqnr(*pair))
+        return memory.overlap_fault(self._recording, index, Mismatch(expected, actual), apart)
+
+    def _not_carried(self, sample: Sample) -> list[Fault]:
+        """Call twice: the second call must start from what the first left."""
+        method = self._method("exposed")
+        first, second = self.observe(sample, method), self.observe(sample, method)
+        faults = []
+        for name, update in self._graph.updates.items():
+            if name in second and update in first and metrics.sqnr(first[update], second[name]) < ROUNDING_DB:
+                ids = blame.to_blame(self._recording, self._reader_origin(name))[:1]
+                summary = f"Reads the buffer {name.removeprefix('b_')}, which does not carry over to the next call."
+                mismatch, deviation = (
+                    Mismatch(first[update], second[name]),
+                    metrics.distance(first[update], second[name]),
+                )
+                faults.append(Fault("runtime", ids, summary, deviation, 0, mismatch, "state"))
+        return faults
+
+    def _method(self, variant: _Variant) -> pte.LoadedMethod:
+        """The method with fresh state or, in a sequence, as the last call left it."""
+        name = self._recording.method
+        if variant not in self._programs:
+            exposed = variant == "exposed"
+            built = pte.exposing(self._pte, name, self._exposed) if exposed else pte.without_reuse(self._pte, name)
+            self._programs[variant] = built
+        method = self._methods.get(variant) or pte.LoadedMethod(self._programs[variant], name)
+        if self._reuses:
+            self._methods[variant] = method
+        return method
+
+    def _compare_delegates(self, trace: Trace, observed: dict[str, torch.Tensor]) -> None:
+        """Each plain delegate of the .pte against the watched one, on the same inputs."""
+        values = trace.lowered | observed
+        for call in (node for node in self._graph.calls if node.target == DELEGATE):
+            if not all(name in values for name in call.reads):
+                continue
+            results = self._tracer.run_nodes([call], values)[call.name]
+            for reader in self._graph.readers[call.name]:
+                if reader.target == GETITEM and reader.name in observed:
+                    self._watching.saw(metrics.sqnr(results[reader.args[1]], observed[reader.name]))
+
+    def _described(self, fault: Fault) -> Fault:
+        assert fault.mismatch is not None and fault.mismatch.segment is not None
+        node = self._graph.nodes[fault.mismatch.segment.end]
+        if node.is_call:
+            where = "The runtime's own CPU kernel computes this, outside any delegate."
+            return causes.explained(replace(fault, evidence=(where,)), self.replay.judge)
+        ids = blame.to_blame(self._recording, self._reader_origin(node.name))[:1]
+        if node.name not in self._graph.state:
+            summary = f"The runtime reads the input {node.name} in another memory order than the sample has."
+            return replace(fault, ids=ids, summary=summary, cause="layout")
+        zeros = not fault.mismatch.actual.any()
+        lost = "carry over to the next call" if self._case.sequence and fault.sample else "start from its initial value"
+        summary = f"Reads the buffer {node.name.removeprefix('b_')}, which does not {lost}."
+        evidence = ("The runtime starts it from zeros.",) if zeros else ()
+        return replace(fault, ids=ids, summary=summary, cause="state", evidence=evidence)
+
+    def _reader_origin(self, name: str) -> tuple[str, ...]:
+        """The first operator that reads an input or a buffer, be it inside a delegate."""
+        node = self._graph.nodes[name]
+        while not node.origin and self._graph.readers[node.name]:
+            name, node = node.name, self._graph.readers[node.name][0]
+            if node.target == DELEGATE:
+                inside = self._recording.partitions[self._graph.constants[node.reads[0]]].graph
+                position = [getattr(argument, "name", None) for argument in node.args[1:]].index(name)
+                return blame.nearest_origin(inside, inside.inputs[position].name)
+        return node.origin
+
+
+def _dense(sample: Sample) -> list[Any]:
+    """The runtime takes two layouts. An application would have to copy any other, too."""
+    return [
+        v.contiguous() if isinstance(v, torch.Tensor) and not v.is_contiguous(memory_format=torch.channels_last) else v
+        for v in sample
+    ]
+
+
+class RecordedRuntime:
+    """Replays each CPU kernel of the lowered graph on the device's values."""
+
+    def __init__(self, case: Case) -> None:
+        self._recording = case.recording
+        self.replay = Replay(Judge(case.recording.lowered, Arithmetic(), case.tolerances))
+
+    def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
+        self.replay.add(index, sample, trace.on_device)
+        return trace.outputs
+
+    def observe(self, sample: Sample) -> dict[str, Any]:
+        """Nothing more: the trace has the runtime's values already."""
+        return {}
+
+    def close(self) -> None:
+        """It has loaded nothing."""
+
+    def faults(self) -> list[Fault]:
+        return [self._described(fault) for fault in blame.faults_of(self.replay, "runtime", self._recording)]
+
+    def _described(self, fault: Fault) -> Fault:
+        assert fault.mismatch is not None and fault.mismatch.segment is not None
+        if set(self._recording.lowered.state).isdisjoint(fault.mismatch.segment.nodes):
+            where = "The runtime's own CPU kernel computes this, outside any delegate."
+            return causes.explained(replace(fault, evidence=(where,)), self.replay.judge)
+        doubt = "It reads a mutable buffer, which a dump does not show. That may not start from its initial value."
+        return replace(fault, evidence=(doubt,))
+
+
+def without_echoes(faults: list[Fault]) -> list[Fault]:
+    """A recorded trace holds the kernels' results, so the `backend` stage sees each `runtime` fault too."""
+    kernels = {name for fault in faults if fault.stage == "runtime" for name in fault.ids}
+    return [fault for fault in faults if fault.stage != "backend" or kernels.isdisjoint(fault.ids)]

@@ -1,0 +1,246 @@
+"""Finds the scale groups that ruin an output, by experiment, and the operator behind each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from opdrift.core.recipe import Tolerances
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, SQUEEZED
+from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose.case import Case, Fault, Mismatch
+from opdrift.engine.diagnose.stages.parts import Part
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Sample
+from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.record.data import ScaleGroup
+
+_MOST_GROUPS = 8
+
+Effect = Literal["both", "rounding", "clipping"]
+
+_FEW = 8
+
+
+@dataclass(frozen=True)
+class Harm:
+    """The part of an output that quantization harms most."""
+
+    index: int
+    sample: Sample
+    output: int
+    part: Part
+    expected: torch.Tensor
+    actual: torch.Tensor
+
+    def sqnr(self, actual: torch.Tensor) -> float:
+        return metrics.sqnr(self.expected[self.part.mask], actual[self.part.mask])
+
+
+class ScaleSearch:
+    def __init__(self, case: Case, harm: Harm) -> None:
+        self._case, self._harm, self._limit = case, harm, case.tolerances.min_sqnr
+        self._graph: Graph = case.recording.prepared or case.recording.exported
+        self._groups = case.recording.scale_groups
+        self._values = Interpreter(self._graph).run(harm.sample)
+        self._members: dict[int, list[Node]] = defaultdict(list)
+        for node in self._graph.ancestors([self._graph.outputs[harm.output].name]):
+            if node.target == OBSERVER and self._groups[node.args[1]] and self._values[node.name].numel():
+                self._members[node.args[1]].append(node)
+
+    def faults(self) -> list[Fault]:
+        harm, culprits = self._harm, self._culprits()
+        part = Mismatch(harm.expected[harm.part.mask], harm.actual[harm.part.mask])
+        deviation = metrics.distance(part.expected, part.actual)
+        loss = f"{self._subject()} keeps {deviation.sqnr_db:.1f} dB after quantization"
+        if not culprits:
+            summary = f"{loss}, and no one scale is to blame. Start with the noisiest tensors, or use more bits."
+            return [Fault("quantize", (), summary, deviation, harm.index, Mismatch(harm.expected, harm.actual))]
+        recovered = self._quality(self._members.keys() - set(culprits))
+        evidence = f"{loss}, and {recovered:.1f} dB with {_count(len(culprits))} left in float."
+        faults: dict[str, Fault] = {}
+        blamed: dict[int, Node] = {}
+        for group in sorted(culprits, key=lambda group: self._graph.position[self._members[group][0].name]):
+            cause = self._cause(group)
+            blamed[group], victim, summary = self._explain(group, cause, blamed)
+            ids = blame.to_blame(self._case.recording, blame.nearest_origin(self._graph, blamed[group].name))
+            alone = f"Quantizing nothing but this scale's tensors leaves {self._quality([group]):.1f} dB."
+            mismatch = self._mismatch(group, victim)
+            fault = Fault("quantize", ids[:1], summary, deviation, harm.index, mismatch, cause, (evidence, alone))
+            known = faults.get("".join(ids[:1]), replace(fault, output=part, pinned=self._is_pinned(group)))
+            faults["".join(ids[:1])] = replace(known, group=tuple(dict.fromkeys(known.group + self._touching(group))))
+        return self._miscalibrated(list(faults.values())) or list(faults.values())
+
+    def _miscalibrated(self, faults: list[Fault]) -> list[Fault]:
+        """One fault in place of all, if ranges taken from the sample itself restore the output."""
+        if self._case.settings.recipe.calibration is None:
+            return []
+        groups = list(self._groups)
+        for index, members in self._members.items():
+            group, varying = groups[index], not self._graph.varying.isdisjoint(member.name for member in members)
+            if group and varying and group.pinned_by is None:
+                groups[index] = refitted(group, [self._values[member.name] for member in members])
+        simulation = Simulation(self._graph, groups, self._members)
+        quality = self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
+        if quality < max(self._limit, self._harm.sqnr(self._harm.actual) + CLEARLY_BETTER_DB):
+            return []
+        proof = f"With all ranges taken from this sample it keeps {quality:.1f} dB: the calibration data is unlike it."
+        return [replace(faults[0], cause="calibration", evidence=(faults[0].evidence[0], proof))]
+
+    def _touching(self, group: int) -> tuple[str, ...]:
+        """The operators that write or read a tensor of the group."""
+        members = [node for node in self._graph.calls if node.target == OBSERVER and node.args[1] == group]
+        names = (name for m in members for name in (*m.reads, *(reader.name for reader in self._graph.readers[m.name])))
+        return tuple(blame.origins(self._graph, names))
+
+    def _is_pinned(self, index: int) -> bool:
+        group = self._groups[index]
+        return group is not None and group.pinned_by is not None
+
+    def _quality(self, active: Collection[int], effect: Effect = "both") -> float:
+        self._case.progress("quantize", "trying scale groups")
+        simulation = Simulation(self._graph, self._groups, set(active), effect)
+        return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample, wanted=()))[self._harm.output])
+
+    def _culprits(self) -> list[int]:
+        remaining, culprits = list(self._members), list[int]()
+        quality = self._quality(remaining)
+        while quality < self._limit and len(culprits) < _MOST_GROUPS and remaining:
+            group = most_harmful(remaining, self._quality)
+            remaining.remove(group)
+            without = self._quality(remaining)
+            ruinous = self._quality([group]) < min(self._limit, Tolerances.min_sqnr)
+            # A group that is harmless alone is still to blame if the output gains clearly without it.
+            if not ruinous and without < quality + CLEARLY_BETTER_DB:
+                break
+            culprits.append(group)
+            quality = without
+        return culprits
+
+    def _cause(self, group: int) -> str | None:
+        """Rounding and clipping are tried apart. One is the cause if it alone does the harm."""
+        harmful = self._quality([group]) + ABOUT_EQUAL_DB
+        rounding, clipping = self._quality([group], "rounding"), self._quality([group], "clipping")
+        if (rounding <= harmful) == (clipping <= harmful):
+            return None
+        return "range" if rounding <= harmful else "clipping"
+
+    def _explain(self, index: int, cause: str | None, blamed: dict[int, Node]) -> tuple[Node, Node, str]:
+        """The node to blame, the member that suffers, and why."""
+        group, members = self._groups[index], self._members[index]
+        assert group is not None
+        varying = [node for node in members if node.name in self._graph.varying]
+        if not varying:
+            return members[0], members[0], "Its constant operand does not fit the scale that it is given."
+        grid = self._grid(index)
+        span = f"{grid.range[0]:.4g} to {grid.range[1]:.4g}"
+        victim = min(varying, key=lambda n: metrics.sqnr(self._values[n.name], quantized(self._values[n.name], group)))
+        spread = "{:.4g} to {:.4g}".format(*self._extent(victim))
+        if group.pinned_by is not None:
+            summary = f"Its annotation fixes the range at {span}, for values from {spread}."
+            return self._graph.nodes[group.pinned_by], victim, summary
+        if cause == "clipping":
+            return victim, victim, f"Calibration gave a range of {span} to values from {spread}."
+        width = grid.range[1] - grid.range[0]
+        wide = [member for member in members if self._width(member) >= SQUEEZED * width]
+        # A maximum, say, is narrow and shares its input's scale, but nothing was joined there.
+        from_wide = [m for m in varying if not set(self._graph.ancestors([m.name])).isdisjoint(wide)]
+        for node in self._graph.calls:
+            read = [member for member in members if member.name in node.reads]
+            squeezed = [member for member in read if member in varying and member not in wide + from_wide]
+            if squeezed and any(member in wide for member in read):
+                spread = "{:.4g} to {:.4g}".format(*self._extent(squeezed[0]))
+                return node, squeezed[0], f"Puts values from {spread} on one scale with a range of {span}."
+        first = next((node for node in varying if self._width(node) >= SQUEEZED * width), varying[0])
+        summary = f"Its range of {span} makes steps of {grid.scale:.3g}, too coarse for the values that matter."
+        sizes = self._values[first.name].abs()
+        if 0 < (far := float((sizes > width / 100).double().mean())) < 0.9:
+            near = f"{100 - 100 * far:.3g}% of its values lie within {width / 100:.3g} of zero"
+            summary += f" {near}, as with outliers or a mask."
+        return self._widener(first, blamed), first, summary
+
+    def _widener(self, member: Node, blamed: dict[int, Node]) -> Node:
+        """Go back while an operator only hands on the range of a group that is to blame already."""
+        width = self._width(member) / 2
+
+        def narrow(name: str) -> bool:
+            value = self._values[name]
+            wide = isinstance(value, torch.Tensor) and value.numel() and self._width(self._graph.nodes[name]) >= width
+            return not (wide and name in self._graph.varying)
+
+        upstream = self._graph.ancestors([member.name], stop=narrow)
+        return next((blamed[n.args[1]] for n in upstream if n.target == OBSERVER and n.args[1] in blamed), member)
+
+    def _extent(self, node: Node) -> tuple[float, float]:
+        values = self._values[node.name].double().nan_to_num(0, 0, 0)
+        return float(values.min()), float(values.max())
+
+    def _width(self, node: Node) -> float:
+        low, high = self._extent(node)
+        return max(high, 0) - min(low, 0)
+
+    def _grid(self, index: int) -> Grid:
+        group = self._groups[index]
+        assert group is not None
+        return Grid(float(group.scale.max()), int(group.zero_point.flatten()[0]), group.low, group.high)
+
+    def _mismatch(self, index: int, victim: Node) -> Mismatch:
+        group, values = self._groups[index], self._values[victim.name]
+        assert group is not None
+        return Mismatch(values, quantized(values, group), grid=self._grid(index) if group.axis is None else None)
+
+    def _subject(self) -> str:
+        output, operand = f"output {self._harm.output}", self._harm.part.operand
+        origin = blame.nearest_origin(self._graph, operand) if operand else ()
+        site = self._case.recording.sites.get(origin[-1]) if origin else None
+        if site is None:
+            return f"A part of {output}" if operand else output.capitalize()
+        return f"The part of {output} from {f'line {site.source.line}' if site.source else site.module or site.id}"
+
+
+def _count(groups: int) -> str:
+    return "this scale's tensors" if groups == 1 else f"the tensors of {groups} scales"
+
+
+def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both") -> torch.Tensor:
+    shape = [-1 if group.axis is not None and axis == group.axis % tensor.dim() else 1 for axis in range(tensor.dim())]
+    scale, zero_point = group.scale.reshape(shape), group.zero_point.reshape(shape)
+    steps = tensor / scale
+    if effect != "clipping":
+        steps.round_()
+    if effect != "rounding":
+        # What lies less than a step outside the range is lost to the coarse steps, not to the range's end.
+        margin = effect == "clipping"
+        steps.clamp_(group.low - zero_point - int(margin), group.high - zero_point + int(margin))
+    return steps.mul_(scale).to(tensor.dtype)
+
+
+def refitted(group: ScaleGroup, tensors: Sequence[torch.Tensor]) -> ScaleGroup:
+    """The group with the range that these tensors span."""
+    low, high = min(0.0, *(float(t.min()) for t in tensors)), max(0.0, *(float(t.max()) for t in tensors))
+    scale = (high - low) / (group.high - group.low) or 1.0
+    return replace(group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None)
+
+
+def most_harmful(groups: list[int], quality: Callable[[list[int]], float]) -> int:
+    """Noise adds up, so the worst group lies in the half that is worse on its own."""
+    while len(groups) > _FEW:
+        groups = min(groups[: len(groups) // 2], groups[len(groups) // 2 :], key=quality)
+    return min(groups, key=lambda group: quality([group]))
+
+
+class Simulation(Interpreter):
+    """Runs the prepared graph with only some of its scale groups quantized."""
+
+    def __init__(
+        self, graph: Graph, groups: Sequence[ScaleGroup | None], active: Collection[int], effect: Effect = "both"
+    ) -> None:
+        super().__init__(graph)
+        self._groups, self._active, self._effect = groups, active, effect
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target == OBSERVER and args[1] in self._active and (group := self._groups[args[1]]):
+            return quantized(args[0], group, self._effect) if args[0].is_floating_point() else args[0]
+        return super().call(node, args, kwargs)

@@ -1,0 +1,1 @@
+"""The executor: the second of the two variable parts of the pipeline."""

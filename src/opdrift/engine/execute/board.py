@@ -1,0 +1,173 @@
+"""The devices of `compare`: files that came back, the user's command, and a .pte on this machine's runtime."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from opdrift.bundle import gathered
+from opdrift.bundle.data import output_files
+from opdrift.bundle.data.output_files import OutputFiles
+from opdrift.bundle.manifests import INPUT_LIST
+from opdrift.core import runner, worker
+from opdrift.core.board import Board, Exchange, Pte, agreed
+from opdrift.core.errors import BadInput, DeviceFailed
+from opdrift.core.isolation import Died, Progress
+from opdrift.core.job import LOG, Job
+from opdrift.core.runner import RunnerCommand
+from opdrift.engine.execute import encoding, pte_file
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import Graph, Sample
+from opdrift.engine.load import model
+from opdrift.engine.load.subject import Loaded
+from opdrift.engine.protocol import Device, Run
+from opdrift.engine.record import snapshot
+
+
+class Fitted:
+    """A board and the method that it stands for. Making one refuses what does not fit, before anything is lowered."""
+
+    def __init__(self, job: Job, board: Board, loaded: Loaded) -> None:
+        self._job, self._board = job, board
+        self.pte, self.on_board = board.pte, bool(board.outputs or board.runner)
+        self.graph = graph = snapshot.of_program(loaded.program)
+        sample = next(iter(loaded.samples))
+        writes = any(operators.mutates(node.target) for node in graph.calls)
+        self._model = replace(exchange_of(graph, sample), leading=_mutated(loaded.program, sample) if writes else 0)
+        self.exchange = exchange = agreed(self._model, board.pte, board.stored)
+        if not exchange.written:
+            raise BadInput(f"{job.subject}: returns no tensor, so there is nothing to compare. Make it return one.")
+        if board.runner:
+            board.runner.require_inputs(sum(port.shape is not None for port in exchange.inputs))
+        self._files = output_files.locate(board.outputs, exchange, loaded.count) if board.outputs else []
+
+    @property
+    def host(self) -> "HostRuntime | None":
+        return HostRuntime(self.pte, self.exchange, self._job.workspace.experiment_seconds) if self.pte else None
+
+    def device(self, own_pte: Path, scratch: Path, progress: Progress) -> Device:
+        """`own_pte` is where the check has left its .pte, if it made one."""
+        board, built = self._board, self._board.pte
+        if board.runner is None:
+            return ReturnedOutputs(self._files) if self._files else cast(Device, self.host)
+        if not built and "pte" in board.runner.placeholders:
+            if not own_pte.exists():
+                raise DeviceFailed("The check wrote no .pte, so --runner was not run. Give one with --pte.", cause=None)
+            built = pte_file.describe(own_pte, progress).choose(None, own_pte)
+            self.exchange = agreed(self._model, built, board.stored)
+        # The paths are opdrift's own, with no name of the user's.
+        shared = {"pte": str(scratch / "model.pte"), "method": built.method.name if built else board.method}
+        if built:
+            shutil.copyfile(built.file, shared["pte"])
+        return _Command(board.runner, shared, self.exchange, self._job, own_pte=built is not board.pte)
+
+
+def stands_for(job: Job, board: Board, loaded: Loaded) -> bool:
+    """A board stands for the method of its name if the model file has one, and else for `forward`."""
+    if board.method in ("forward", *loaded.others):
+        return loaded.method == board.method
+    if not board.pte:
+        raise BadInput(
+            f"{job.subject}: names no method {board.method!r} in ModelMethods. Add it, or give the --pte that has it."
+        )
+    return loaded.method == "forward"
+
+
+def exchange_of(graph: Graph, sample: Sample) -> Exchange:
+    interpreter = Interpreter(graph)
+    outputs = interpreter.outputs(interpreter.run(sample, wanted=()))
+    inputs = tuple(map(encoding.port_of, sample, (node.spec for node in graph.inputs)))
+    return Exchange(inputs, tuple(map(encoding.port_of, outputs, graph.output_specs)), stateful=bool(graph.state))
+
+
+def _mutated(program: ExportedProgram, sample: Sample) -> int:
+    """How many inputs the model writes into. Before decomposition, the program's signature does not say."""
+    args, kwargs = model.arguments(program, sample)
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    before = [tensor._version for tensor in tensors]
+    with torch.no_grad():
+        program.module(check_guards=False)(*args, **kwargs)
+    return sum(tensor._version != version for tensor, version in zip(tensors, before, strict=True))
+
+
+def write_sample(folder: Path, index: int, sample: Sample, exchange: Exchange) -> list[str]:
+    """Write its tensors as raw files, and return their paths in the folder."""
+    tensors = [
+        pair for pair in zip(_fed(index, sample, exchange), exchange.inputs, strict=True) if pair[1].shape is not None
+    ]
+    names = [f"inputs/{name}" for name in gathered.input_files(index, len(tensors))]
+    for name, (value, port) in zip(names, tensors, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(encoding.memory(value, port).numpy().data)
+    return names
+
+
+def _fed(index: int, sample: Sample, exchange: Exchange) -> list[Any]:
+    pairs = enumerate(zip(sample, exchange.inputs, strict=True))
+    return [encoding.fed(value, port, f"Input {number} of sample {index}") for number, (value, port) in pairs]
+
+
+def _read(files: OutputFiles) -> Run:
+    return Run([encoding.read(files[number]) if number in files else None for number in range(max(files) + 1)])
+
+
+class HostRuntime(Device):
+    name = "the .pte"
+
+    def __init__(self, pte: Pte, exchange: Exchange, seconds: float) -> None:
+        self.obstacle, self._method, self._exchange, self._seconds = pte.obstacle, pte.method.name, exchange, seconds
+        self._content = pte.file.read_bytes()
+
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        try:
+            outputs = pte_file.execute(self._content, self._method, _fed(index, sample, self._exchange), self._seconds)
+        except Died as error:
+            advice = f"The log is {LOG}.", "If it needs other kernels or hardware, run it with --runner."
+            raise DeviceFailed(f"Failed while running the .pte on this machine: {error}", *advice) from error
+        return Run(outputs[self._exchange.leading :])
+
+
+class ReturnedOutputs(Device):
+    name = "the board"
+    between = f"how the board's program was built, {Device.between}"
+
+    def __init__(self, files: Sequence[OutputFiles]) -> None:
+        self._files = files
+
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        return _read(self._files[index])
+
+
+class _Command(Device):
+    name = "the board"
+
+    def __init__(
+        self, command: RunnerCommand, shared: dict[str, str], exchange: Exchange, job: Job, own_pte: bool
+    ) -> None:
+        self._command, self._shared, self._exchange, self._job = command, shared, exchange, job
+        self.between = f"the backend's compiler, {Device.between}" if own_pte else ReturnedOutputs.between
+
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        inputs, outputs, wanted = folder / "inputs", folder / "outputs", len(self._exchange.written)
+        inputs.mkdir()
+        outputs.mkdir()
+        written = [folder / "raw" / name for name in write_sample(folder / "raw", index, sample, self._exchange)]
+        files = [str(file.rename(inputs / file.name)) for file in written]
+        (folder / INPUT_LIST).write_text(" ".join(files) + "\n")
+        values = self._shared | {f"input{number}": file for number, file in enumerate(files)}
+        values |= {"inputs": ",".join(files), "input_list": str(folder / INPUT_LIST), "sample": str(index)}
+        values |= {"input_dir": str(inputs), "output_dir": str(outputs)}
+        said = worker.in_caller(self._command.run, values, self._job.folder / runner.LOG, self._job.workspace.timeout)
+        if (found := len(output_files.listed(outputs)) if outputs.exists() else 0) < wanted:
+            reason = f"it ended well, but left {found} of {wanted} outputs in {{output_dir}}, as .bin, .raw or .npy."
+            raise runner.failure(index, reason, said, "never-written")
+        try:
+            return _read(output_files.locate(outputs, self._exchange, 1)[0])
+        except BadInput as error:
+            raise BadInput(str(error).replace(str(outputs), "--runner's {output_dir}")) from None

@@ -1,0 +1,102 @@
+"""Reads and runs a .pte that was built elsewhere. It may be damaged, so both happen in forks of the worker."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from executorch.exir import schema
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.passes.quantize_io_pass import get_config_method_name
+from executorch.exir.tensor import get_scalar_type
+from executorch.runtime import Runtime
+
+from opdrift.core.board import INTEGERS, Port, PteContents, PteMethod, Side
+from opdrift.core.errors import BadInput
+from opdrift.core.isolation import Died, Progress, isolated
+from opdrift.engine.record import pte
+
+_READING_SECONDS = 120
+_SCALARS = {"Int": "int_val", "Double": "double_val", "Bool": "bool_val", "String": "string_val"}
+
+
+def describe(file: Path, progress: Progress) -> PteContents:
+    progress("runtime", f"reading {file.name}")
+    Runtime.get()  # once, and not in each fork
+    try:
+        return isolated(lambda: _described(file.read_bytes()), _READING_SECONDS)
+    except Died as error:
+        raise BadInput(
+            f"{file}: is cut short or damaged, or from a later ExecuTorch ({str(error)[:200]}). "
+            "Copy it again, in binary mode, or export it anew."
+        ) from None
+
+
+def execute(content: bytes, method: str, inputs: Sequence[Any], seconds: float) -> list[Any]:
+    """The outputs of a freshly loaded method. Raises `Died`."""
+
+    def run() -> list[Any]:
+        # Loaded in the worker itself, these kernels would change what later lowerings can write.
+        with suppress(ImportError, OSError):
+            importlib.import_module("executorch.kernels.quantized")
+        return pte.LoadedMethod(content, method)(inputs)
+
+    Runtime.get()
+    return isolated(run, seconds)
+
+
+def _described(content: bytes) -> PteContents:
+    plans = deserialize_pte_binary(content).program.execution_plan
+    if not plans:
+        raise ValueError("it has no method")
+    constants = {
+        plan.name: tuple(_constant(plan.values[index].val) for index in plan.outputs)
+        for plan in plans
+        if not plan.inputs and not any(chain.instructions for chain in plan.chains)
+    }
+    running = [plan for plan in plans if plan.name not in constants]
+    methods = tuple(_method(plan, constants, alone=len(running) == 1) for plan in running)
+    missing = {backend for method in methods for backend in method.backends if not pte.has_backend(backend)}
+    return PteContents(len(content), methods, constants, tuple(sorted(missing)))
+
+
+def _method(plan: Any, constants: Mapping[str, tuple[Any, ...]], alone: bool) -> PteMethod:
+    # ExecuTorch's passes for quantized inputs and outputs leave the scales in constant methods.
+    prefixes = [plan.name, *[None] * (alone or plan.name == "forward")]
+
+    def port(side: Side, number: int, index: int) -> Port:
+        found = _port(plan.values[index].val)
+        for prefix in prefixes if found.dtype in INTEGERS else ():
+            scale, zero_point = (
+                constants.get(get_config_method_name(prefix, side, number, k)) for k in ("scale", "zp")
+            )
+            if scale and zero_point:
+                return replace(found, scale=float(scale[0]), zero_point=int(zero_point[0]))
+        return found
+
+    details = (getattr(value.val, "extra_tensor_info", None) for value in plan.values)
+    return PteMethod(
+        name=plan.name,
+        inputs=tuple(port("input", number, index) for number, index in enumerate(plan.inputs)),
+        outputs=tuple(port("output", number, index) for number, index in enumerate(plan.outputs)),
+        backends=tuple(delegate.id for delegate in plan.delegates),
+        cpu_operators=tuple(sorted({".".join(filter(None, (op.name, op.overload))) for op in plan.operators})),
+        external_data=any(info and info.location == schema.TensorDataLocation.EXTERNAL for info in details),
+    )
+
+
+def _port(value: Any) -> Port:
+    if not isinstance(value, schema.Tensor):
+        return Port(type(value).__name__)
+    if sorted(value.dim_order) != list(range(len(value.sizes))):
+        raise ValueError("a tensor's axes do not match its shape")
+    dtype = str(get_scalar_type(value.scalar_type)).removeprefix("torch.")
+    dynamic = value.shape_dynamism != schema.TensorShapeDynamism.STATIC
+    return Port(dtype, tuple(map(int, value.sizes)), tuple(map(int, value.dim_order)), dynamic)
+
+
+def _constant(value: Any) -> Any:
+    field = _SCALARS.get(type(value).__name__)
+    return getattr(value, field) if field else str(_port(value))

@@ -1,0 +1,213 @@
+"""Runs the lowered graph on the host, with each delegate on its executor, and reads the reference's values from it.
+
+A lowering may take and give integers where the model has floats, so samples and outputs are converted on the way.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opdrift.engine.execute.executor import Executor
+from opdrift.engine.graph.interpreter import Interpreter, Values
+from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample
+from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, grid_of, is_dequantize, is_quantize
+from opdrift.engine.protocol import Dump, Run, Runner
+from opdrift.engine.record.data import Recording
+
+
+@dataclass(frozen=True)
+class StoredValue:
+    """A value as the target stores it, in PyTorch's layout."""
+
+    raw: torch.Tensor
+    grid: Grid | None = None
+
+    @property
+    def value(self) -> torch.Tensor:
+        return self.grid.dequantize(self.raw) if self.grid else self.raw
+
+
+@dataclass(frozen=True)
+class Trace:
+    outputs: list[Any]
+    readings: Mapping[str, StoredValue]
+    """By the name of the reference graph's node."""
+    lowered: Values
+    on_device: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The values of the lowered graph that a device recorded."""
+
+    @property
+    def observed(self) -> dict[str, torch.Tensor]:
+        return {name: reading.value for name, reading in self.readings.items()}
+
+
+class Tracer(Interpreter):
+    def __init__(
+        self, recording: Recording, executor: Executor, watched: bool = True, wanted: Collection[str] | None = None
+    ) -> None:
+        """With `wanted`, a trace holds only those values of the reference graph."""
+        super().__init__(recording.lowered)
+        self._wanted = wanted
+        self._recording, self._executor, self._watched = recording, executor, watched
+        self._runners: dict[int, Runner] = {}
+        self._dumps: dict[int, Dump] = {}
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target != DELEGATE:
+            return super().call(node, args, kwargs)
+        partition = self._recording.partitions[args[0]]
+        if partition.index not in self._runners:
+            idle = self._wanted is not None and not (partition.interior and partition.interior.taps)
+            backend = self._executor.backend_of(partition)
+            self._runners[partition.index] = backend.open(partition, self._watched and not idle)
+        inputs = [
+            spec.laid_out(value) if spec else value for value, spec in zip(args[1:], partition.inputs, strict=True)
+        ]
+        dump = self._runners[partition.index](inputs)
+        if dump.tensors:
+            self._dumps[partition.index] = dump
+        return list(dump.outputs)
+
+    def branch(self, graph: Graph) -> Interpreter:
+        body = Tracer(self._recording, self._executor, self._watched)
+        body.graph, body._runners = graph, self._runners
+        return body
+
+    def trace(self, sample: Sample) -> Trace:
+        self._dumps = {}
+        values = self.run(to_target(self._recording, sample), self.kept)
+        reference = self._recording.reference
+        readings: dict[str, StoredValue] = {}
+        for name, candidate in (*self._inside(), *self._outside(values)):
+            reading = _fitted(reference, name, candidate) if name in reference.nodes else None
+            # The quantized form is the one that the next operator reads.
+            if reading and (name not in readings or reading.grid or not readings[name].grid):
+                readings[name] = reading
+        outputs = from_target(self._recording, self.outputs(values))
+        for output, value in zip(reference.outputs, outputs, strict=True):
+            if isinstance(output, Ref) and isinstance(value, torch.Tensor):
+                readings[output.name] = StoredValue(value)
+        self._dumps = {}
+        return Trace(outputs, readings, values)
+
+    @property
+    def kept(self) -> Collection[str] | None:
+        """The values of the lowered graph that a trace keeps; None for all."""
+        return None if self._wanted is None else {name for name, _, _ in self._holders}
+
+    def _inside(self) -> Iterator[tuple[str, StoredValue]]:
+        for index, dump in self._dumps.items():
+            interior = self._recording.partitions[index].interior
+            for tap in interior.taps if interior else ():
+                if (raw := dump.tensors.get(tap.tensor)) is not None:
+                    yield tap.value, StoredValue(tap.layout.apply(raw) if tap.layout else raw, tap.grid)
+
+    def _outside(self, values: Values) -> Iterator[tuple[str, StoredValue]]:
+        for name, value, grid in self._holders:
+            if isinstance(values[name], torch.Tensor):
+                yield value, StoredValue(values[name], grid)
+
+    @cached_property
+    def _holders(self) -> list[tuple[str, str, Grid | None]]:
+        """The results of CPU operators, and what crosses the boundaries of partitions, with the values they hold."""
+        found = []
+        for node in self.graph.nodes.values():
+            if is_dequantize(node.target):
+                continue
+            graph, inner = self.graph, node
+            if node.target == GETITEM and (call := self.graph.nodes[node.reads[0]]).target == DELEGATE:
+                graph = self._recording.partitions[self.graph.constants[call.reads[0]]].graph
+                inner = graph.nodes[graph.outputs[node.args[1]].name]
+            source = before_conversions(graph, inner.name)
+            if is_quantize(inner.target) and inner.reads[0] != source.name:
+                continue  # a second quantization, on a grid that only some readers see
+            grid = grid_of(inner) if is_quantize(inner.target) else None
+            if grid or not is_quantize(inner.target):
+                found += [(node.name, name, grid) for name in source.holds]
+        return [holder for holder in found if self._wanted is None or holder[1] in self._wanted]
+
+
+def _fitted(reference: Graph, name: str, reading: StoredValue) -> StoredValue | None:
+    """The reading as the reference's value, or None if its shape or dtype shows that it is something else."""
+    spec, raw = reference.nodes[name].spec, reading.raw
+    if spec is None:
+        return None
+    if not spec.admits(tuple(raw.shape)):
+        if spec.dynamic or [size for size in raw.shape if size != 1] != [size for size in spec.shape if size != 1]:
+            return None
+        raw = raw.reshape(spec.shape)
+    if not spec.dtype.is_floating_point:
+        return None if raw.is_floating_point() or reading.grid else StoredValue(raw.to(spec.dtype))
+    grid = grid_after(reference, name)
+    if raw.is_floating_point():
+        return StoredValue(raw.to(spec.dtype))
+    if grid is None or (reading.grid is None and raw.dtype.itemsize * 8 != grid.bits):
+        return None
+    return StoredValue(raw, reading.grid or grid)
+
+
+def to_target(recording: Recording, sample: Sample) -> Sample:
+    """The sample as the lowered model takes it."""
+    converted = list(sample)
+    for index, (value, node) in enumerate(zip(sample, recording.lowered.inputs, strict=False)):
+        if _is_float(value) and node.spec and not node.spec.dtype.is_floating_point:
+            grid = _grid(recording.reference, recording.reference.inputs[index].name)
+            converted[index] = grid.quantize(value).to(node.spec.dtype)
+    return tuple(converted)
+
+
+def sample_from_target(recording: Recording, sample: Sample) -> Sample:
+    """A sample that the lowered model was run on, as the model itself takes it."""
+    return tuple(_floats(recording.reference, [Ref(node.name) for node in recording.reference.inputs], sample))
+
+
+def from_target(recording: Recording, outputs: Sequence[Any]) -> list[Any]:
+    """The lowered model's outputs as the model gives them."""
+    return _floats(recording.reference, recording.reference.outputs, outputs)
+
+
+def _floats(reference: Graph, places: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    converted = list(values)
+    for index, (place, value) in enumerate(zip(places, values, strict=False)):
+        spec = reference.nodes[place.name].spec if isinstance(place, Ref) else None
+        if spec and spec.dtype.is_floating_point and isinstance(value, torch.Tensor) and not value.is_floating_point():
+            converted[index] = _grid(reference, place.name).dequantize(value).to(spec.dtype)
+    return converted
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _grid(reference: Graph, name: str) -> Grid:
+    if (grid := grid_after(reference, name)) is None:
+        raise ValueError(f"the lowered model has integers for {name}, but the quantized graph has no one scale for it")
+    return grid
+
+
+class RecordedTracer(Tracer):
+    """Goes on from the device's own values, so that each delegate is judged on the inputs that it really had."""
+
+    def __init__(self, recording: Recording, executor: Executor, run: Run) -> None:
+        super().__init__(recording, executor)
+        self._run = run
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target != DELEGATE:
+            return super().call(node, args, kwargs)
+        self._dumps[args[0]] = self._run.dumps[args[0]]
+        return list(self._run.dumps[args[0]].outputs)
+
+    def keep(self, node: Node, value: Any) -> Any:
+        return self._run.values.get(node.name, value)
+
+    def branch(self, graph: Graph) -> Interpreter:
+        body = RecordedTracer(self._recording, self._executor, replace(self._run, values={}))
+        body.graph = graph
+        return body
+
+    def trace(self, sample: Sample) -> Trace:
+        return replace(super().trace(sample), on_device=self._run.values)

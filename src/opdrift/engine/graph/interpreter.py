@@ -1,0 +1,122 @@
+"""Runs plain graphs. A new way to run one is a subclass that overrides `call` or `keep`."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.ir import CONSTANT, OBSERVER, Graph, Node, copied, mapped, refs, resolved
+from opdrift.engine.graph.quantization import PER_CHANNEL, dequantized_per_channel, is_conversion
+
+Values = dict[str, Any]
+
+_VIEWS, _RESHAPE = ("aten.view.default", "aten._unsafe_view.default"), "aten.reshape.default"
+
+
+class Interpreter:
+    def __init__(self, graph: Graph, wide: torch.dtype | None = None) -> None:
+        """With `wide`, floats are computed in that dtype instead of the graph's own."""
+        self.graph = graph
+        self.wide = wide
+
+    def run(self, inputs: Sequence[Any], wanted: Collection[str] | None = None) -> Values:
+        """The nodes' values, from fresh state. The inputs are left as they are.
+
+        With `wanted`, any other result is dropped after its last reader, unless it is an output or new state.
+        """
+        values = {node.name: value for node, value in zip(self.graph.inputs, inputs, strict=True)}
+        values |= self.graph.constants
+        if not self.graph.aliased:
+            return self.run_nodes(self.graph.calls if wanted is None else self._dropping(values, wanted), values)
+        # Later operators overwrite these tensors, so each is copied as it is made.
+        kept = dict(values)
+        values |= {name: copied(values[name]) for name in self.graph.varying if name in values}
+        with torch.no_grad():
+            for node in self.graph.calls:
+                values[node.name] = self._evaluate(node, values)
+                kept[node.name] = copied(values[node.name]) if wanted is None or node.name in wanted else None
+        kept |= {f"{name}.after": values[name] for name in self.graph.state}
+        return kept | {output.name: values[output.name] for output in refs(self.graph.outputs)}
+
+    def _dropping(self, values: Values, wanted: Collection[str]) -> Iterator[Node]:
+        graph = self.graph
+        kept = {*wanted, *(ref.name for ref in refs(graph.outputs)), *graph.updates.values()}
+        for node in graph.calls:
+            yield node
+            for name in node.reads:
+                if graph.readers[name][-1] is node and graph.nodes[name].is_call and name not in kept:
+                    del values[name]
+
+    def after(self, values: Values) -> Graph:
+        """The graph with its buffers as this run has left them."""
+        state = {name: values[self.graph.updates.get(name, f"{name}.after")] for name in self.graph.state}
+        return replace(self.graph, constants={**self.graph.constants, **state})
+
+    def outputs(self, values: Values) -> list[Any]:
+        return list(resolved(self.graph.outputs, values))
+
+    def run_nodes(self, nodes: Iterable[Node], values: Values) -> Values:
+        """Add the nodes' results to the values."""
+        with torch.no_grad():
+            for node in nodes:
+                constant = node.target == CONSTANT
+                values[node.name] = self.graph.constants[node.name] if constant else self._evaluate(node, values)
+        return values
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.target == OBSERVER:
+            return args[0]
+        if node.target == PER_CHANNEL and not kwargs and (weights := dequantized_per_channel(*args)) is not None:
+            return weights
+        # A backend's tensor may have other strides than those that made a view possible.
+        function = operators.function(_RESHAPE if node.target in _VIEWS else node.target)
+        if operators.mutates(node.target) and not self.graph.aliased:
+            args = (copied(args[0]), *args[1:])
+        if self.wide is None or node.target == "aten.view.dtype":
+            return function(*args, **kwargs)
+        if not is_conversion(node.target):
+            try:
+                return function(*self.widened(args), **self.widened(kwargs))
+            except (RuntimeError, AssertionError):
+                pass  # the operator has no kernel for the wide dtype
+        narrow = next((s.dtype for n in node.reads if (s := self.graph.nodes[n].spec) and _is_float(s.dtype)), None)
+        return function(*(args if narrow is None else (_cast(args[0], narrow), *args[1:])), **kwargs)
+
+    def widened(self, argument: Any) -> Any:
+        return argument if self.wide is None else _cast(argument, self.wide)
+
+    def keep(self, node: Node, value: Any) -> Any:
+        """What later nodes see of a result."""
+        return value
+
+    def branch(self, graph: Graph) -> "Interpreter":
+        """The interpreter for the body of a control-flow operator."""
+        return Interpreter(graph, self.wide)
+
+    def _evaluate(self, node: Node, values: Values) -> Any:
+        if "assert" in node.target:
+            return None
+        args, kwargs = resolved((node.args, dict(node.kwargs)), values)
+        args = tuple(partial(self._run_branch, arg) if isinstance(arg, Graph) else arg for arg in args)
+        return self.keep(node, self.call(node, args, kwargs))
+
+    def _run_branch(self, graph: Graph, *inputs: Any) -> Any:
+        interpreter = self.branch(graph)
+        outputs = interpreter.outputs(interpreter.run(inputs))
+        return outputs[0] if graph.bare_output else tuple(outputs)
+
+
+def _is_float(dtype: Any) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point
+
+
+def _cast(argument: Any, dtype: torch.dtype) -> Any:
+    def leaf(item: Any) -> Any:
+        if isinstance(item, torch.Tensor) and item.is_floating_point():
+            return item.to(dtype)
+        return dtype if _is_float(item) else item
+
+    return mapped(argument, leaf)

@@ -1,0 +1,117 @@
+"""A compilation: load, export and lower every method, and stage the files. No backend is run."""
+
+import pkgutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opdrift.bundle import manifests
+from opdrift.bundle.manifests import Compilation
+from opdrift.core import targets
+from opdrift.core.errors import BadInput, one_line
+from opdrift.core.isolation import Progress
+from opdrift.core.job import Build, Job
+from opdrift.engine.diagnose import coverage
+from opdrift.engine.diagnose.evidence import method_prefix
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import Graph, Sample
+from opdrift.engine.graph.operators import in_training_mode
+from opdrift.engine.load import archive
+from opdrift.engine.load.fitting import read_tensors
+from opdrift.engine.load.subject import load
+from opdrift.engine.lower import lowering
+from opdrift.engine.protocol import Compiler, backend_for
+from opdrift.engine.record.data import Recording
+
+
+def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
+    vendor: Compiler | None = pkgutil.resolve_name(build.compiler)(backend_for(job.recipe)) if build.compiler else None
+    notes = list(targets.find(job.recipe.target).notes)
+    with load(job, progress, build.model_input and read_tensors(build.model_input), vendor) as first:
+        methods = {"forward": first} | {name: export() for name, export in first.others.items()}
+        prefixes = {name: method_prefix(position, name) for position, name in enumerate(methods)}
+        compiler = vendor or Compiler(backend_for(first.recipe))
+        for name, loaded in methods.items() if build.intermediates else ():
+            try:
+                saved = archive.archived(loaded.program)
+            except archive.UNSAVABLE as error:
+                notes.append(f"The exported program was not saved: {one_line(error)}")
+            else:
+                _stage(job, manifests.INTERMEDIATES, f"{prefixes[name]}{build.name}_exported_program.pt2", saved)
+        programs = {name: (loaded.program, loaded.calibration) for name, loaded in methods.items()}
+        recordings = lowering.lower(programs, compiler.backend, progress, for_pte=True)
+        main, pte = recordings["forward"], compiler.pte(recordings["forward"])
+        if build.output.suffix == ".bpte":
+            if pte is None:
+                raise BadInput(f"The target {job.recipe.target} yields no .pte to bundle. Leave --bundleio out.")
+            progress("backend", "computing the expected outputs")
+            pte = _bundled(job, pte, {name: (recordings[name].reference, m.samples) for name, m in methods.items()})
+            if any(recordings[name].reference.state and each.count > 1 for name, each in methods.items()):
+                notes.append("Each test case expects fresh state, so load the method anew for each.")
+    if pte is None:
+        notes.append(f"The target {job.recipe.target} yields no .pte, only its partitions' files.")
+    else:
+        (job.folder / manifests.PTE).write_bytes(pte)
+    for name in methods:
+        _stage_partitions(job, build, compiler, recordings[name], prefixes[name], alone=pte is None)
+    if any(in_training_mode(node) for each in recordings.values() for node in each.exported.calls):
+        notes.append("The model was compiled in training mode. Call `.eval()` on it.")
+    if main.reference is not main.exported and job.recipe.calibration is None:
+        data = "samples" if job.subject.inputs else "example inputs"
+        notes.append(f"The quantizer was calibrated on the {data}. Give real data with --calibration_data.")
+    notes += (note for each in recordings.values() for note in each.notes)
+    rows = tuple(row for name in methods for row in coverage.operator_table(recordings[name], None)[0])
+    partitions = sum(len(each.partitions) for each in recordings.values())
+    return Compilation(str(job.subject), job.recipe, partitions, rows, tuple(dict.fromkeys(notes)))
+
+
+def _stage_partitions(
+    job: Job, build: Build, compiler: Compiler, recording: Recording, prefix: str, alone: bool
+) -> None:
+    """`alone` says that there is no .pte, so that the partitions' files are all there is to deliver."""
+    backend = compiler.backend
+    debug = any(
+        option.debug and option.name in job.recipe.options for option in targets.find(job.recipe.target).options
+    )
+    for partition in recording.partitions:
+        for suffix, content in backend.artifacts(partition, recording.sites if debug else None).items():
+            own = compiler.file_name(recording, partition, suffix)
+            name = prefix + (own or f"{build.name}.partition-{partition.index}{suffix}")
+            if build.intermediates:
+                _stage(job, manifests.INTERMEDIATES, name, content)
+            delivered = suffix in backend.deliverables and compiler.delivers(bool(build.intermediates))
+            if alone or delivered or (debug and not build.intermediates):
+                _stage(job, manifests.BESIDE, name, content)
+
+
+def _stage(job: Job, folder: str, name: str, content: bytes) -> None:
+    path = job.folder / folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def _bundled(job: Job, pte: bytes, methods: Mapping[str, tuple[Graph, Iterable[Sample]]]) -> bytes:
+    """A BundledProgram that expects what each last ATen graph computes, so quantization is no mismatch."""
+    from executorch.devtools import BundledProgram
+    from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
+    from executorch.devtools.bundled_program.serialize import serialize_from_bundled_program_to_flatbuffer
+
+    def case(graph: Graph, sample: Sample) -> Any:
+        interpreter = Interpreter(graph)
+        outputs = interpreter.outputs(interpreter.run(sample))
+        if not all(isinstance(output, torch.Tensor) for output in outputs):
+            raise BadInput(f"{job.subject}: --bundleio can expect only tensors. Return nothing else.")
+        # The serializer copies a tensor's whole storage, and the board reads it in the exported order.
+        inputs = [
+            node.spec.laid_out(value).clone() if node.spec and isinstance(value, torch.Tensor) else value
+            for node, value in zip(graph.inputs, sample, strict=True)
+        ]
+        return MethodTestCase(inputs, [output.detach().clone() for output in outputs])
+
+    suites = [MethodTestSuite(name, [case(graph, s) for s in samples]) for name, (graph, samples) in methods.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "model.pte")).write_bytes(pte)
+        return bytes(serialize_from_bundled_program_to_flatbuffer(BundledProgram(None, suites, str(file))))

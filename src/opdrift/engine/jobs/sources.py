@@ -1,0 +1,83 @@
+"""A method that is ready for the pipeline, and how a model file or a .pt2 becomes such methods."""
+
+import pickle
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, replace
+
+from opdrift.core.errors import one_line
+from opdrift.core.isolation import Progress
+from opdrift.core.job import Job, Route, blank_report
+from opdrift.core.report import Report, noted
+from opdrift.core.targets import DEVICE_OPTION
+from opdrift.engine.diagnose.evidence import Evidence, Gatherer
+from opdrift.engine.diagnose.stages.export import ExportResult, check_export
+from opdrift.engine.execute import board
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.load import archive
+from opdrift.engine.load.subject import Loaded, load
+from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer
+from opdrift.engine.protocol import Device
+from opdrift.engine.record.data import Recording
+
+
+@dataclass(frozen=True)
+class Method:
+    """One method of the subject, with its `export` stage checked and its program in the bundle."""
+
+    name: str
+    report: Report
+    """Blank, but for what loading had to note."""
+    samples: Iterable[Sample]
+    export: ExportResult
+    lowerer: Lowerer
+    evidence: Evidence
+    loaded: Loaded | None = None
+    """None where it was lowered earlier."""
+    device: Device | None = None
+    """One that has run it already."""
+    as_fed: bool = False
+    stand_ins: frozenset[int] = frozenset()
+    """These two are those of `Case`."""
+
+
+def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
+    """The model is loaded anew for each, since lowering uses it up."""
+    names = ["forward"]
+    for position, name in enumerate(names):
+        own = job.with_subject(method=name).with_settings(decode=0) if position else job
+        with load(own, progress) as loaded:
+            names += () if position else loaded.others
+            judged = route.board and board.stands_for(job, route.board, loaded)
+            if route.lowers or judged:
+                yield prepared(own, loaded, position, progress, dumping=DEVICE_OPTION in job.recipe.options)
+
+
+def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumping: bool) -> Method:
+    """Check the `export` stage and save the program, before lowering uses that up."""
+    lowerer, handed_over = RecipeLowerer(job, loaded, dumping), job.subject.export_result
+    report = replace(blank_report(job), recipe=loaded.recipe)
+    gatherer = (
+        Gatherer(job.folder, loaded.samples, loaded.calibration) if job.workspace.gather and not position else None
+    )
+    evidence = Evidence.of(job.workspace, position, loaded.method, gatherer)
+    progress("export", "comparing the exported graph with the model")
+    if handed_over:
+        export: ExportResult = pickle.loads(handed_over.read_bytes())
+    else:
+        export = check_export(loaded.eager, loaded.program, loaded.samples)
+    try:
+        evidence.program(job.subject.model.read_bytes() if handed_over else archive.archived(loaded.program))
+    except archive.UNSAVABLE as error:
+        report = noted(report, f"The exported program was not saved: {one_line(error)}")
+    return Method(loaded.method, report, loaded.samples, export, lowerer, evidence, loaded)
+
+
+def calibration_notes(job: Job, recording: Recording) -> list[str]:
+    if recording.reference is recording.exported or job.subject.calibration is not None:
+        return []
+    return ["The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."]
+
+
+def left_out_notes(loaded: Loaded) -> list[str]:
+    """For work that covers one method."""
+    return [f"Only `forward` is in it, and not {', '.join(loaded.others)} of ModelMethods."] if loaded.others else []

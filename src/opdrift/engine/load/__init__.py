@@ -1,0 +1,1 @@
+"""Loading a job's subject: the model and its samples."""

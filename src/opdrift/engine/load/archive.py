@@ -1,0 +1,96 @@
+"""Exported programs as .pt2 files, and the limits on their size."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from opdrift import bundle
+from opdrift.core import limits
+from opdrift.core.errors import BadInput, one_line
+from opdrift.engine.record.labelling import with_plain_weights
+
+UNSAVABLE = (RuntimeError, ValueError, TypeError, NotImplementedError)
+"""What `archived` raises for a program that torch cannot save."""
+
+
+def from_archive(path: Path) -> ExportedProgram:
+    try:
+        program = torch.export.load(io.BytesIO(path.read_bytes()))
+    except Exception as error:
+        raise BadInput(
+            f"{path}: torch.export.load cannot open it ({one_line(error)}). "
+            "Save it again with torch.export.save, or give a .py file that also registers any custom operators."
+        ) from None
+    if program.example_inputs is None:
+        raise BadInput(f"{path}: holds no example inputs. Save the result of torch.export.export as it is.")
+    return with_plain_weights(program)
+
+
+def archived(program: ExportedProgram) -> bytes:
+    """The program as a .pt2 that loads without the model's own classes."""
+    buffer, signature, example = io.BytesIO(), program.module_call_graph[0].signature, program.example_inputs
+    assert signature is not None
+    own = dict(vars(signature))
+    try:
+        if not _is_plain(signature.in_spec):
+            program._example_inputs = (tuple(pytree.tree_leaves(example)), {})
+            signature.in_spec, signature.forward_arg_names = pytree.tree_structure(program.example_inputs), None
+        if not _is_plain(signature.out_spec):
+            signature.out_spec = pytree.tree_structure((0,) * signature.out_spec.num_leaves)
+        torch.export.save(program, buffer)
+    finally:
+        vars(signature).update(own)
+        program._example_inputs = example
+    return buffer.getvalue()
+
+
+def _is_plain(spec: Any) -> bool:
+    return spec.type in (None, tuple, list, dict) and all(map(_is_plain, spec.children()))
+
+
+def require_within_limits(name: object, program: ExportedProgram, samples: int = 1) -> None:
+    """Dynamic axes count at the example's size: their bounds are often far beyond any sample."""
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    operators = sum(node.op == "call_function" and isinstance(node.target, torch._ops.OperatorBase) for node in nodes)
+    if operators > limits.MAX_OPERATORS:
+        raise BadInput(
+            f"{name}: has {operators:,} operators; the limit is {limits.MAX_OPERATORS:,}. Check it a part at a time."
+        )
+    for node in nodes:
+        if (size := max(_sizes(node), default=0)) > limits.MAX_TENSOR_BYTES:
+            raise BadInput(
+                f"{name}: the tensor {node.name} holds {size:,} bytes; the limit is "
+                f"{limits.MAX_TENSOR_BYTES >> 30} GiB. Use smaller inputs, or check a part of the model."
+            )
+    # Tied weights are saved once.
+    stored = [value for value in (*program.state_dict.values(), *program.constants.values()) if torch.is_tensor(value)]
+    weights = sum({value.data_ptr() or id(value): _bytes(value) for value in stored}.values())
+    signature = program.graph_signature
+    inputs, outputs = (
+        sum(sum(_sizes(node)) for node in program.graph.nodes if node.name in names)
+        for names in (set(signature.user_inputs), set(signature.user_outputs))
+    )
+    sample = inputs + 2 * outputs  # PyTorch's and the target's
+    for what, size, limit, way_out in (
+        ("its weights", weights, bundle.MAX_FILE_BYTES, "Check it a part at a time."),
+        ("one sample's inputs and outputs", sample, bundle.MAX_FILE_BYTES, "Use smaller inputs."),
+        (f"its weights and {samples:,} samples", weights + samples * sample, bundle.MAX_BUNDLE_BYTES, "Give fewer."),
+    ):
+        if size > limit:
+            raise BadInput(f"{name}: {what} take {size:,} bytes of a bundle; the limit is {limit >> 30} GiB. {way_out}")
+
+
+def _sizes(node: torch.fx.Node) -> list[int]:
+    return [_bytes(value) for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+
+
+def _bytes(tensor: Any) -> int:
+    sizes = ((size.node.hint or 1) if isinstance(size, torch.SymInt) else size for size in tensor.shape)
+    return int(math.prod(sizes) * tensor.element_size())

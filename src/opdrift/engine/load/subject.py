@@ -1,0 +1,112 @@
+"""A job's model and data, loaded inside the worker."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from opdrift.core import targets
+from opdrift.core.errors import BadInput
+from opdrift.core.isolation import Progress
+from opdrift.core.job import Job
+from opdrift.core.recipe import Recipe
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.quantization import precision_of
+from opdrift.engine.load import archive, decoding, model
+from opdrift.engine.load.samples import Samples
+from opdrift.engine.protocol import Compiler
+from opdrift.engine.record import provenance, sites, snapshot
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """One method of a job's model, exported, with its data."""
+
+    method: str
+    recipe: Recipe
+    """The job's, at the model's own precision if it is quantized already."""
+    program: ExportedProgram
+    eager: model.Eager | None
+    samples: Iterable[Sample]
+    count: int
+    calibration: Iterable[Sample]
+    others: Mapping[str, Callable[[], "Loaded"]] = field(default_factory=dict)
+    """Exports each further method, from a copy of the same weights."""
+
+
+@contextmanager
+def load(job: Job, progress: Progress, example: object = None, compiler: Compiler | None = None) -> Iterator[Loaded]:
+    """Load and export the job's model, and refuse bad data before anything is lowered.
+
+    An example takes the place of a model file's `ModelInputs`.
+    """
+    progress("export", "loading the model")
+    path, halve = job.subject.model, targets.halves_model(job.recipe)
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
+    own = compiler.model(path) if compiler else None
+    if own is None and path.suffix.lower() == ".pt2":
+        program = archive.from_archive(path)
+        if halve and any(value.dtype == torch.float32 for value in program.state_dict.values()):
+            raise BadInput(
+                f"{path}: holds float32 weights, and on {job.recipe.target} fp16 means `model.half()`. "
+                "Export that, or give the model as a .py file."
+            )
+        yield _with_data(job, program, None, compiler)
+        return
+
+    def exported(whole: model.Eager, method: str, apart: bool = False) -> Loaded:
+        progress("export", "exporting")
+        eager = (replace(whole, module=copy.deepcopy(whole.module)) if apart else whole).of_method(method)
+        eager = eager.halved() if halve else eager
+        return _with_data(job.with_subject(method=method), eager.export(), eager, compiler)
+
+    given = own and model.eager(str(path), own[0], own[1] if example is None else example)
+    with nullcontext(given) if given else model.from_script(path, example) as whole:
+        if compiler:
+            compiler.before_export(whole.module)
+        others = {name: partial(exported, whole, name, apart=True) for name in whole.others}
+        yield replace(exported(whole, job.subject.method), others=others)
+
+
+def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, compiler: Compiler | None) -> Loaded:
+    subject, settings, recipe = job.subject, job.settings, job.recipe
+    if any(map(provenance.converts, program.graph.nodes)):
+        recipe = targets.at_precision(recipe, precision_of(snapshot.of_program(program)))
+    named = {override.node for override in recipe.overrides}
+    for unknown in sorted(named - {name for name, _ in sites.calls(program.graph_module)}):
+        raise BadInput(f"{subject.model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
+    names = ["forward", *(eager.others if eager else ())]
+    inputs, data = (for_method(path, subject.method, names) for path in (subject.inputs, subject.calibration))
+    samples = Samples(program, inputs, reading=recipe.reading)
+    count = samples.count(calibrating=data is None and job.recipe.quantizes)
+    calibration: Iterable[Sample] = samples
+    if data is not None:
+        parts = compiler.calibration(data) if compiler else [data]
+        sets = [Samples(program, part, reading=recipe.reading) if isinstance(part, Path) else [part] for part in parts]
+        for each in (each for each in sets if isinstance(each, Samples)):
+            each.count(calibrating=job.recipe.quantizes)
+        calibration = sets[0] if len(sets) == 1 else list(itertools.chain(*sets))
+    archive.require_within_limits(subject, program, count + settings.decode)
+    if settings.modules:
+        elsewhere = [name for name, _ in eager.module.named_modules()] if eager and eager.others else []
+        sites.require_modules(settings.modules, [*elsewhere, *(s.module for s in sites.of_program(program).values())])
+    calls = decoding.Decoded(str(subject), program, samples, settings.decode) if settings.decode else samples
+    calibration = calls if calibration is samples else calibration
+    return Loaded(subject.method, recipe, program, eager, calls, count + settings.decode, calibration)
+
+
+def for_method(data: Path | None, method: str, names: Sequence[str]) -> Path | None:
+    """For several methods, the data has a folder for each."""
+    if data is None or len(names) == 1:
+        return data
+    if not any((data / name).is_dir() for name in names):
+        raise BadInput(f"{data}: the model has several methods. Give a folder with one for each of {', '.join(names)}.")
+    return data / method if (data / method).is_dir() else None

@@ -1,0 +1,1 @@
+"""The lowerer: the first of the two variable parts of the pipeline."""

@@ -1,0 +1,128 @@
+"""opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from opdrift.core.errors import one_line
+from opdrift.core.isolation import Progress, quietly
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.operators import name_of
+from opdrift.engine.graph.quantization import is_quantized
+from opdrift.engine.hooks import hooked, if_there
+from opdrift.engine.load.model import arguments, state_keeper
+from opdrift.engine.lower import overrides
+from opdrift.engine.protocol import Backend
+from opdrift.engine.record.data import History, Recording
+from opdrift.engine.record.recorder import Recorder
+from opdrift.engine.record.snapshot import bounds
+
+_UNPACKED = "No kernel takes some of torchao's packed weights, so the .pte holds their values as floats."
+SCAN_OPERATORS = "torch._export.utils:_materialize_cpp_cia_ops"
+
+
+def lower(
+    methods: Mapping[str, tuple[ExportedProgram, Iterable[Sample]]],
+    backend: Backend,
+    progress: Progress = quietly,
+    for_pte: bool = False,
+    sequence: bool = False,
+    history: History | None = None,
+) -> dict[str, Recording]:
+    """Quantize each program on its data, partition them, and emit one .pte. Passes use the programs up.
+
+    A failure to emit is only noted, unless the backend runs the .pte or the lowering is `for_pte`.
+    A program that is quantized already stays as it is; `history` says what it was made of, if that is known.
+    """
+    programs, no_pte = {}, False
+    with torch.no_grad(), _one_operator_scan(), Recorder([backend.watch]) as recorder:
+        for method, (program, calibration) in methods.items():
+            progress("backend", "reading the exported graph")
+            graph, _ = recorder.adopt(program, history)
+            if not is_quantized(graph) and (quantizer := backend.quantizer()) is not None:
+                program = quantized(program, quantizer, calibration, progress, backend, sequence)
+                recorder.adopt(program)
+            programs[method] = program
+        progress("backend", "lowering")
+        manager = backend.lower(programs)
+        for method in methods:
+            if _unpacks_weights(manager.exported_program(method)):
+                recorder.note(_UNPACKED)
+        progress("runtime" if backend.runs_pte else "backend", "writing the .pte")
+        try:
+            backend.to_executorch(manager)
+        except Exception as error:
+            if backend.runs_pte or for_pte:
+                raise
+            no_pte = True
+            recorder.note(f"No .pte could be written: {one_line(error)}")
+    refused = dict.fromkeys(backend.off_backend, "The recipe says so.")
+    return {r.method: replace(r, refusals={**r.refusals, **refused}, no_pte=no_pte) for r in recorder.recordings}
+
+
+def _unpacks_weights(edge: ExportedProgram) -> bool:
+    """Fold what no delegate took of torchao's weight-only quantization, which ExecuTorch cannot emit."""
+    from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+
+    targets = {node.target for node in edge.graph.nodes if node.op == "call_function"}
+    others = {target for target in targets if name_of(target) != "torchao.dequantize_affine.default"}
+    if others != targets:
+        constant_prop_pass(edge, custom_skip_targets=others)
+    return others != targets
+
+
+def _one_operator_scan() -> AbstractContextManager[None]:
+    """torch touches every registered operator some 200 times in a lowering, a third of a small model's time."""
+    scanned: list[None] = []
+    return if_there(hooked(SCAN_OPERATORS, lambda scan: None if scanned else scanned.append(scan())))
+
+
+def quantized(
+    program: ExportedProgram,
+    quantizer: Any,
+    calibration: Iterable[Sample],
+    progress: Progress = quietly,
+    backend: Backend | None = None,
+    sequence: bool = False,
+) -> ExportedProgram:
+    """In a sequence, each calibration sample starts from the buffers that the one before has left."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    progress("prepare", "preparing for quantization")
+    module = program.module(check_guards=False)
+    buffers = dict(module.named_buffers())
+    prepared = prepare_pt2e(module, quantizer)
+    if backend is not None:
+        backend.before_calibration(prepared)
+        overrides.apply(prepared, backend)
+    reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
+    for index, sample in enumerate(calibration):
+        progress("quantize", f"calibrating on sample {index + 1}")
+        args, kwargs = arguments(program, sample)
+        prepared(*args, **kwargs)
+        if not sequence:
+            reset()
+    reset()
+    progress("quantize", "converting")
+    args, kwargs = program.example_inputs
+    return torch.export.export(convert_pt2e(prepared), args, kwargs, dynamic_shapes=_dynamic_shapes(program))
+
+
+def _dynamic_shapes(program: ExportedProgram) -> Any:
+    """The program's own dynamic axes and bounds, for exporting it again."""
+    if not program.range_constraints:
+        return None
+    names = set(program.graph_signature.user_inputs)
+    traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    examples = [value for value in pytree.tree_leaves(program.example_inputs) if isinstance(value, torch.Tensor)]
+    shapes = torch.export.ShapesCollection()
+    for example, fake in zip(examples, (value for value in traced if isinstance(value, torch.Tensor)), strict=True):
+        sizes: list[Any] = list(fake.shape)
+        axes = {axis: bounds(size) for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
+        shapes[example] = {axis: torch.export.Dim.AUTO(min=low, max=high) for axis, (low, high) in axes.items()}
+    return shapes

@@ -1,0 +1,82 @@
+"""Applies a recipe's overrides to a prepared graph by editing its observers, which works for any quantizer.
+
+The three edits are printed for users' own scripts, so each stands alone. Only observers are called as modules.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from opdrift.core.errors import BadInput
+from opdrift.core.recipe import Change
+from opdrift.engine.protocol import Backend
+from opdrift.engine.record import provenance
+
+OBSERVERS: dict[Change, str] = {"minmax": "MinMaxObserver", "histogram": "HistogramObserver"}
+SETTINGS = ("dtype", "qscheme", "quant_min", "quant_max")
+
+
+def apply(prepared: fx.GraphModule, backend: Backend) -> None:
+    recipe, origins = backend.recipe, provenance.origins(prepared.graph)
+
+    def chosen(change: Change) -> list[fx.Node]:
+        ids = recipe.nodes(change)
+        return [node for node, origin in origins.items() if not ids.isdisjoint(origin)]
+
+    for change, kind in OBSERVERS.items():
+        if nodes := chosen(change):
+            recalibrate(prepared, nodes, kind)
+    if nodes := chosen("16bit"):
+        if backend.wide_observer() is None:
+            raise BadInput(f"The target {recipe.target} cannot give single operators 16 bits. Use `float` instead.")
+        widen(prepared, nodes, backend.wide_observer)
+    if nodes := chosen("float"):
+        leave_in_float(prepared, nodes)
+
+
+def leave_in_float(prepared: fx.GraphModule, nodes: list[fx.Node]) -> None:
+    for node in nodes:
+        node.meta.pop("quantization_annotation", None)
+    for observer in prepared.graph.find_nodes(op="call_module"):
+        source = observer.args[0]
+        # A quantized operator's result stays quantized, whoever reads it.
+        if source.op != "call_function" or "quantization_annotation" not in source.meta:
+            for user in list(observer.users):
+                if user in nodes or (user.op == "output" and source in nodes):
+                    user.replace_input_with(observer, source)
+        if not observer.users:
+            prepared.graph.erase_node(observer)
+    prepared.recompile()
+
+
+def recalibrate(prepared: fx.GraphModule, nodes: list[fx.Node], kind: str) -> None:
+    from torchao.quantization.pt2e import observer as kinds
+
+    old = {getattr(prepared, str(user.target)) for node in nodes for user in node.users if user.op == "call_module"}
+    make = getattr(kinds, kind)
+    new = {o: make(dtype=o.dtype, qscheme=o.qscheme, quant_min=o.quant_min, quant_max=o.quant_max) for o in old}
+    for name, module in list(prepared.named_modules(remove_duplicate=False)):
+        if module in new:
+            setattr(prepared, name, new[module])
+
+
+def widen(prepared: fx.GraphModule, nodes: list[fx.Node], make: Callable[[], Any]) -> None:
+    twins: dict[Any, Any] = {}
+    for observer in prepared.graph.find_nodes(op="call_module"):
+        source, name = observer.args[0], f"{observer.target}_wide"
+        readers = [user for user in observer.users if user in nodes or (user.op == "output" and source in nodes)]
+        if not readers and source not in nodes:
+            continue
+        setattr(prepared, name, twins.setdefault(getattr(prepared, observer.target), make()))
+        # The rest of the graph goes on writing and reading 8 bits.
+        direct = source in nodes or source.op != "call_function"
+        with prepared.graph.inserting_before(observer if direct else observer.next):
+            wide = prepared.graph.call_module(name, (source if direct else observer,))
+        for user in readers:
+            user.replace_input_with(observer, wide)
+        if not observer.users:
+            prepared.graph.erase_node(observer)
+        elif source in nodes:
+            observer.replace_input_with(source, wide)
+    prepared.recompile()

@@ -1,0 +1,269 @@
+"""The half of a backend that runs in the worker. `opdrift.backend` publishes it."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from executorch.exir import ExecutorchBackendConfig, to_edge
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from torch import fx
+from torch.export import ExportedProgram
+
+from opdrift.core import targets
+from opdrift.core.recipe import Recipe
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.operators import Kind
+from opdrift.engine.record import provenance, pte
+from opdrift.engine.record.data import OnCompiled, Partition, Recording, Site
+
+Runner = Callable[[Sequence[Any]], "Dump"]
+"""Runs one partition on its inputs."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How much rounding a backend's healthy operators show. docs/tolerances.md derives the figures."""
+
+    floats: torch.dtype | None = None
+    """The dtype that floats are computed in, where it is narrower than the graph says."""
+    steps: Mapping[tuple[int, Kind], float] = field(default_factory=dict)
+    """LSB allowed by bit width and kind of operator, where it is not the default."""
+    default_steps: float = 2
+    fuses_pointwise: bool = False
+    """Whether a pointwise operator may work on its producer's accumulator, and not on the rounded tensor shown."""
+
+
+@dataclass(frozen=True)
+class Dump:
+    """What one run of a partition gave. Taps say how to read `tensors`."""
+
+    outputs: Sequence[torch.Tensor]
+    """In PyTorch's layout, as the lowered graph's next operators take them."""
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Raw, under the backend's names."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """This backend's lowering as source text that needs only torch and ExecuTorch, for reproducers and fixes.
+
+    A reproducer has 40 lines in all, so these should come to about 15.
+    """
+
+    imports: str
+    quantizer: str
+    """Statements that bind `quantizer`. Used only where the precision has one."""
+    run: str
+    """Statements that lower `program`, run it on the tuple `inputs`, and bind the list `outputs`."""
+    keep_off: str
+    """Statements, with their imports, after which `partitioner` takes no node for which `off_backend(node)` holds."""
+    keep_float: str = ""
+    """Statements after which `quantizer` does not rewrite the nodes named in `floats`, if it rewrites any."""
+    setup: str = ""
+    """What must run before torch is imported. `os` and `sys` are there."""
+    hides_partitioner: bool = False
+    """Whether the vendor's entry point makes the partitioner itself. Then `keep_off` does without one."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one run of the whole .pte left behind."""
+
+    outputs: Sequence[Any] = ()
+    """The model's, from a device that shows nothing else."""
+    values: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """By the name of the lowered graph's node."""
+    dumps: Mapping[int, Dump] = field(default_factory=dict)
+    """By the partition's index."""
+
+
+class Device(ABC):
+    """Somewhere else that a whole .pte runs or has run: a phone, a vendor's runner, a command, or files."""
+
+    name: str
+    shows_tensors: ClassVar[bool] = False
+    """Whether its runs have `values` and `dumps`, which take the simulator's place. If not, they have `outputs`."""
+    between: str = "the board's runtime, drivers or hardware, or the code that moves the data"
+    """Where a fault can lie if the simulator is right and the device's outputs are wrong."""
+    simulation: str | None = None
+    """What findings call the simulator beside it, if not by the target's name for it."""
+
+    def load(self, recording: Recording, samples: Iterable[Sample]) -> None:  # noqa: B027
+        """Called once before the first run, where opdrift made the .pte."""
+
+    @abstractmethod
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        """Run one sample from fresh state, with any files in the empty folder. Raises `DeviceFailed`."""
+
+
+class Backend(ABC):
+    """One vendor's lowering and simulator, under one recipe. Only `lower` has no default."""
+
+    runs_pte: ClassVar[bool] = False
+    """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
+    stays_loaded: ClassVar[bool] = True
+    """Whether a .pte may stay loaded between runs. A simulator's threads do not survive the fork of an experiment."""
+    mixes_floats: ClassVar[bool] = False
+    """Whether operators that are left in float can stay on the backend beside quantized ones."""
+    deliverables: ClassVar[tuple[str, ...]] = ()
+    """The suffixes of the artifacts that `compile` writes beside the .pte, even unasked."""
+    arithmetic: ClassVar[Arithmetic] = Arithmetic()
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    # Lowering
+
+    def quantizer(self) -> Any | None:
+        """The vendor's PT2E quantizer for the recipe's precision; None for floats."""
+        return None
+
+    def before_calibration(self, prepared: fx.GraphModule) -> None:  # noqa: B027
+        """What the vendor's own flow does to the prepared graph, in place."""
+
+    @abstractmethod
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
+        """The `EdgeProgramManager` of these methods after partitioning. It delegates no node that is `kept_on_cpu`."""
+
+    def to_executorch(self, manager: Any, **config: Any) -> Any:
+        # Every buffer's name contains the empty pattern.
+        passes = [InitializedMutableBufferPass([""])] if self.recipe.initialize_state else []
+        return manager.to_executorch(ExecutorchBackendConfig(passes=passes, **config))
+
+    def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
+        """Hooks that describe each partition's interior. Without them, only its boundary is compared."""
+        return nullcontext()
+
+    # Running
+
+    def open(self, partition: Partition, watched: bool) -> Runner:
+        """A way to run the partition, by default on the runtime. Watched, it also gives the tensors that taps name."""
+        method = pte.LoadedMethod(pte.pte_of(partition))
+        return lambda inputs: Dump(method(inputs))
+
+    def only_watched(self, partition: Partition) -> str | None:
+        """Why the partition's own blob cannot be run here, if only what `watch` made of it can."""
+        return None
+
+    def device(self) -> AbstractContextManager[Device | None]:
+        """Where else the recipe has the .pte run. Entering raises `BadInput` if that cannot be used."""
+        return nullcontext()
+
+    @classmethod
+    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe | None:
+        """The recipe nearest to a partition of the user's own; None if this backend cannot run it."""
+        return guess
+
+    # Reports and remedies
+
+    def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
+        """The partition's files, by suffix. With `sites`, also those that lead from its operators to source lines."""
+        return {".bin": partition.blob}
+
+    def salvaged(self) -> Mapping[str, bytes]:
+        """Files for the bundle, by name, of what a lowering had made when it failed."""
+        return {}
+
+    def remarks(self, blamed: Sequence[str]) -> Sequence[str]:
+        """What a finding on these ATen operators has to add, such as a limit of the simulator."""
+        return ()
+
+    def script(self) -> Script | None:
+        """None for a backend that cannot be driven without opdrift: it gets no reproducers."""
+        return None
+
+    def wide_observer(self) -> Any | None:
+        """A new observer for a 16-bit activation inside an 8-bit graph, if the backend can lower one."""
+        return None
+
+    # For `lower` to call
+
+    @property
+    def off_backend(self) -> frozenset[str]:
+        """The ids of the operators that the recipe keeps on the CPU."""
+        return self.recipe.nodes("cpu") | (frozenset() if self.mixes_floats else self.recipe.nodes("float"))
+
+    def kept_on_cpu(self, node: fx.Node) -> bool:
+        return not self.off_backend.isdisjoint(provenance.origin(node))
+
+    def decomposing(self, partitioner: Any) -> Any:
+        """Stop the partitioner from preserving operators that it will not get: the CPU has no kernels for them."""
+        preserve = partitioner.ops_to_not_decompose
+
+        def fewer(program: Any) -> tuple[Any, Callable[[fx.Node], bool]]:
+            operators, wanted = preserve(program)
+            return operators, lambda node: not self.kept_on_cpu(node) and (wanted is None or wanted(node))
+
+        partitioner.ops_to_not_decompose = fewer
+        return partitioner
+
+
+class DumpingBackend(Backend):
+    """Lowers so that the .pte itself dumps its tensors. Its `device` is the recipe's, or else the simulator."""
+
+    stamped = False
+    """Whether the .pte is to leave a mark of its build in every dump."""
+
+    @abstractmethod
+    def write_kit(self, recording: Recording, samples: Iterable[Sample], folder: Path) -> int:
+        """Write all that a device needs, and return the number of samples. Sample N is to dump into `sample-N`."""
+
+    @abstractmethod
+    def kit_sample(self, recording: Recording, folder: Path, index: int) -> Sample:
+        """Read one of the kit's samples back."""
+
+    @abstractmethod
+    def read(self, recording: Recording, sample: Sample, folder: Path) -> Run:
+        """Raises `BadInput` unless the folder holds a whole dump of this very program and sample."""
+
+
+class OtherBackend(Backend):
+    """A backend that opdrift has no target for."""
+
+    runs_pte = True
+    # Nothing is known of its rounding, and many accelerators compute floats in half precision.
+    arithmetic = Arithmetic(floats=torch.float16)
+
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
+        return to_edge(programs)
+
+
+class Compiler:
+    """The steps of `opdrift compile` that a vendor's own compiler takes otherwise."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def model(self, path: Path) -> tuple[torch.nn.Module, Any] | None:
+        """The module and its example inputs; None for a file that opdrift reads itself."""
+        return None
+
+    def before_export(self, module: torch.nn.Module) -> None:
+        """Change the module in place."""
+
+    def calibration(self, path: Path) -> Iterable[Path | Sample]:
+        """Samples, and files or folders for opdrift to read."""
+        return [path]
+
+    def pte(self, recording: Recording) -> bytes | None:
+        return recording.pte
+
+    def file_name(self, recording: Recording, partition: Partition, suffix: str) -> str | None:
+        """None for opdrift's own name."""
+        return None
+
+    def delivers(self, intermediates: bool) -> bool:
+        """Whether the backend's `deliverables` go beside the .pte, with or without a folder of intermediates."""
+        return True
+
+
+def backend_for(recipe: Recipe, dumping: bool = False) -> Backend:
+    """With `dumping`, the target's `DumpingBackend` if it has one."""
+    target = targets.find(recipe.target)
+    backend: Backend = pkgutil.resolve_name((dumping and target.dumping_backend) or target.backend)(recipe)
+    return backend

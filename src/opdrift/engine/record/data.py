@@ -1,0 +1,142 @@
+"""A recording: all that diagnosis needs to know of one lowering. It pickles."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opdrift.core.report import Source
+from opdrift.engine.graph.ir import DELEGATE, Graph, TensorSpec
+from opdrift.engine.graph.layout import Layout
+from opdrift.engine.graph.quantization import Grid
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an operator of the exported graph comes from."""
+
+    id: str
+    op: str
+    module: str
+    stack: tuple[Source, ...]
+    """Outermost first, without PyTorch's own frames."""
+    computing: bool
+
+    @property
+    def source(self) -> Source | None:
+        return self.stack[-1] if self.stack else None
+
+
+@dataclass(frozen=True)
+class ScaleGroup:
+    """One observer of the prepared graph: the tensors that pass through it share a scale."""
+
+    scale: torch.Tensor
+    zero_point: torch.Tensor
+    low: int
+    high: int
+    axis: int | None = None
+    """The channel axis, where each channel has its own scale."""
+    pinned_by: str | None = None
+    """The node whose annotation fixed the range, where calibration did not."""
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """The graph that export first made of a model, and what came between it and a later one."""
+
+    sites: Mapping[str, Site]
+    exported: Graph | None
+    """None where training has changed the model since, so that the later graph is the first that counts."""
+    prepared: Graph | None = None
+    scale_groups: tuple[ScaleGroup | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A tensor inside a partition that holds a value of the reference graph."""
+
+    value: str
+    tensor: str
+    """The backend's name for it."""
+    layout: Layout | None = None
+    grid: Grid | None = None
+    """None for floats, and for integers that the backend keeps on the reference's grid without saying so."""
+
+
+@dataclass(frozen=True)
+class Interior:
+    """What a backend's hooks saw while it compiled one partition."""
+
+    taps: tuple[Tap, ...] = ()
+    became: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The backend's operators, by the id of the exported operator that they were made of."""
+    metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """The compiler's estimates, by the same ids."""
+    detail: Any = None
+    """Plain data that only the backend reads."""
+    notes: tuple[str, ...] = ()
+    """What the report has to say about this partition."""
+    method: str | None = None
+    """Whose partition it is, where several methods share the blob."""
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    index: int
+    backend_id: str
+    blob: bytes
+    compile_specs: tuple[tuple[str, bytes], ...]
+    named_data: Any
+    """ExecuTorch's store of the weights that the blob refers to by name, or None."""
+    graph: Graph
+    """The edge graph that the backend was given."""
+    inputs: tuple[TensorSpec | None, ...]
+    outputs: tuple[TensorSpec | None, ...]
+    interior: Interior | None
+    """None when only the partition's boundary can be seen."""
+    method: str = "forward"
+    """A blob that several methods share finds its graph by this name."""
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """Where a value of the lowered graph lives in the .pte."""
+
+    value_index: int
+    instructions: int
+    """How many instructions have run when it is ready."""
+    dtype: torch.dtype | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    method: str
+    sites: Mapping[str, Site]
+    exported: Graph
+    prepared: Graph | None
+    """The quantizer's float graph, with its observers. Its nodes hold values of `exported`."""
+    scale_groups: tuple[ScaleGroup | None, ...]
+    """None for an observer whose parameters are derived or dynamic."""
+    reference: Graph
+    """The last ATen graph before any vendor or edge pass."""
+    lowered: Graph
+    """CPU operators and delegate calls. Its nodes hold values of `reference`."""
+    partitions: tuple[Partition, ...]
+    pte: bytes | None = None
+    emitted: Mapping[str, Emitted] = field(default_factory=dict)
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """Why the partitioner turned an exported operator or a piece of it down, by id, where it said why."""
+    notes: tuple[str, ...] = ()
+    no_pte: bool = False
+    """Whether writing the .pte failed."""
+
+    @property
+    def always_called(self) -> set[int]:
+        """The indices of the partitions that lie in no branch or loop."""
+        return {self.lowered.constants[node.reads[0]] for node in self.lowered.calls if node.target == DELEGATE}
+
+
+OnCompiled = Callable[[bytes, Callable[[], Interior]], None]
+"""Takes a partition's blob and a function that describes its interior. That function may fail."""

@@ -1,0 +1,167 @@
+"""The ATen programs that a recorder has seen, which was made of which, and the scales that calibration gave them."""
+
+import math
+import uuid
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from opdrift.engine.graph.ir import OBSERVER, Graph
+from opdrift.engine.graph.quantization import grid_after, is_quantized
+from opdrift.engine.record import labelling, provenance, sites, snapshot
+from opdrift.engine.record.data import History, ScaleGroup, Site
+
+_CONVERSION = "opdrift_conversion"
+
+
+@dataclass(frozen=True, eq=False)
+class AtenProgram:
+    number: str
+    source: ExportedProgram
+    graph: Graph
+    history: History
+    root: str
+    """The number of the first program of its model."""
+
+
+class AtenPrograms:
+    def __init__(self) -> None:
+        self.by_number: dict[str, AtenProgram] = {}
+        self._conversions: dict[str, History] = {}
+
+    def parent(self, graph: fx.Graph) -> AtenProgram | None:
+        return self.by_number.get(labelling.lineage(graph) or "")
+
+    def converting(self, module: fx.GraphModule) -> None:
+        """Take note of a calibrated graph. One model may be quantized in several ways, so its nodes say which."""
+        if (parent := self.parent(module.graph)) is None:
+            return
+        token = uuid.uuid4().hex[:8]
+        if was_trained(module):
+            self._conversions[token] = History(parent.history.sites, None)
+        else:
+            self._conversions[token] = History(parent.history.sites, parent.history.exported, *prepared_graph(module))
+        for node in module.graph.nodes:
+            provenance.write_tag(node, _CONVERSION, [token])
+
+    def add(self, program: ExportedProgram, history: History | None = None, wraps: bool = False) -> AtenProgram:
+        """`wraps` says that the exported module is more than an earlier graph."""
+        if known := next((known for known in self.by_number.values() if known.source is program), None):
+            return known
+        number, plain = uuid.uuid4().hex[:8], snapshot.of_program(program)
+        parent = None if wraps else self.parent(program.graph)
+        if parent and not _continues(parent.graph, plain):
+            parent = None
+        if parent:
+            tags = (tag for node in program.graph.nodes for tag in provenance.read_tag(node, _CONVERSION))
+            history = self._conversions.get(next(tags, ""), parent.history)
+            if history.prepared is None and not is_quantized(plain) and parent.number == parent.root:
+                history = replace(history, prepared=plain)  # whatever the user's own passes made of it
+        history = history or History(_new_sites(program), None)
+        graph = labelling.label(program, number)
+        if history.exported is None:
+            history, root = replace(history, exported=graph), number
+        else:
+            graph, root = _from_initial_state(graph, history.exported), parent.root if parent else number
+            if history.prepared:
+                groups = as_applied(history.prepared, history.scale_groups, graph)
+                prepared = _from_initial_state(history.prepared, history.exported)
+                history = replace(history, prepared=prepared, scale_groups=groups)
+        self.by_number[number] = AtenProgram(number, program, graph, history, root)
+        return self.by_number[number]
+
+
+def _new_sites(program: ExportedProgram) -> dict[str, Site]:
+    calls = {node: name for name, node in sites.calls(program.graph_module) if not provenance.converts(node)}
+    # The pieces of other graphs bring ids that may clash. An experiment's graph has no labels, and keeps its ids.
+    borrowed = labelling.lineage(program.graph) is not None
+    for node, name in calls.items():
+        provenance.set_origin(node, (not borrowed and provenance.origin(node)) or [name])
+        if provenance.read_tag(node, _CONVERSION):
+            provenance.write_tag(node, _CONVERSION, [])
+    bodies = [module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)][1:]
+    plain = {program.graph: snapshot.of_program(program)} | {body.graph: snapshot.of_module(body) for body in bodies}
+    return {site.id: site for site in (sites.site(node, plain[node.graph]) for node in calls)}
+
+
+def _continues(earlier: Graph, later: Graph) -> bool:
+    """Whether the earlier graph takes the later one's inputs, and has its outputs."""
+    if len(earlier.inputs) != len(later.inputs) or len(earlier.outputs) != len(later.outputs):
+        return False
+    pairs = [(old.spec, new.spec) for old, new in zip(earlier.inputs, later.inputs, strict=True)]
+    return all(old.admits(new.shape) and old.dtype == new.dtype for old, new in pairs if old and new)
+
+
+def _from_initial_state(graph: Graph, exported: Graph) -> Graph:
+    """Calibration leaves its traces in the buffers, but they are no part of the model."""
+    initial = {path: exported.constants[name] for name, path in exported.paths.items()}
+    fresh = {
+        name: initial[path]
+        for name, path in graph.paths.items()
+        if path in initial and initial[path].dtype == graph.constants[name].dtype
+    }
+    return replace(graph, constants={**graph.constants, **fresh}) if fresh else graph
+
+
+def prepared_graph(module: fx.GraphModule) -> tuple[Graph, tuple[ScaleGroup | None, ...]]:
+    """The graph with an observer node wherever it will be quantized, and each observer's scale."""
+    indices = snapshot.Numbering()
+    graph = snapshot.of_module(module, indices)
+    annotators = {}
+    for node in module.graph.nodes:
+        if node.op == "call_module" and (annotator := _pinning_node(node)):
+            annotators[module.get_submodule(str(node.target))] = annotator.name
+    return graph, tuple(_group(observer, annotators.get(observer)) for observer in indices)
+
+
+def was_trained(module: fx.GraphModule) -> bool:
+    """Whether it was prepared for quantization-aware training."""
+    return any(hasattr(child, "fake_quant_enabled") for child in module.modules())
+
+
+def as_applied(
+    prepared: Graph, groups: tuple[ScaleGroup | None, ...], converted: Graph
+) -> tuple[ScaleGroup | None, ...]:
+    """The groups with the scales that the converted graph really has: a script may write its own into it."""
+    twins = {(node.origin, node.target): node.name for node in converted.calls if node.origin}
+    inputs = {old.name: new.name for old, new in zip(prepared.inputs, converted.inputs, strict=False)}
+    pieces = Counter((node.origin, node.target) for node in converted.calls)
+    applied = list(groups)
+    for observer in (node for node in prepared.calls if node.target == OBSERVER):
+        source, group = prepared.nodes[observer.reads[0]], groups[observer.args[1]]
+        key = source.origin, source.target
+        twin = inputs.get(source.name) or (twins.get(key) if pieces[key] == 1 else None)
+        grid = grid_after(converted, twin) if twin and len(prepared.readers[source.name]) == 1 else None
+        if group and grid and group.axis is None and not math.isclose(grid.scale, float(group.scale), rel_tol=1e-5):
+            scale, zero_point = torch.tensor([grid.scale]), torch.tensor([grid.zero_point])
+            applied[observer.args[1]] = replace(group, scale=scale, zero_point=zero_point)
+    return tuple(applied)
+
+
+def _group(observer: Any, pinned_by: str | None) -> ScaleGroup | None:
+    static = hasattr(observer, "quant_min") and not getattr(observer, "is_dynamic", False)
+    if not static or type(observer).__name__.startswith(("Placeholder", "Derived")):
+        return None
+    # A bias has 32 bits. Some quantizers keep 16-bit activations in that dtype too.
+    if observer.dtype == torch.int32 and observer.quant_max - observer.quant_min >= 1 << 16:
+        return None
+    scale, zero_point = observer.calculate_qparams()
+    axis = getattr(observer, "ch_axis", None) if scale.numel() > 1 else None
+    if scale.numel() > 1 and (axis is None or scale.dim() > 1):
+        return None  # one scale a block
+    return ScaleGroup(scale.detach(), zero_point.detach(), observer.quant_min, observer.quant_max, axis, pinned_by)
+
+
+def _pinning_node(observer: fx.Node) -> fx.Node | None:
+    producer = observer.all_input_nodes[0]
+    for node in (producer, *observer.users):
+        annotation = node.meta.get("quantization_annotation")
+        if annotation is not None:
+            specs = [annotation.output_qspec] if node is producer else annotation.input_qspec_map.values()
+            if any(type(spec).__name__ == "FixedQParamsQuantizationSpec" for spec in specs):
+                return node
+    return None

@@ -1,0 +1,176 @@
+"""Builds and runs .pte files that show more than the user's does, through ExecuTorch's own schema classes."""
+
+import importlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from executorch.exir import schema
+from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.tensor import get_scalar_type, scalar_type_enum
+
+from opdrift.engine.graph.ir import TensorSpec, copied
+from opdrift.engine.record.data import Emitted, Partition
+
+_ALIGNMENT = 64
+# Some backends' kernels read a little past the end of a tensor.
+_SLACK_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Span:
+    """The bytes that a tensor is planned in."""
+
+    area: int
+    start: int
+    end: int
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.area == other.area and self.start < other.end and other.start < self.end
+
+
+class LoadedMethod:
+    """One method of a .pte on the ExecuTorch runtime."""
+
+    def __init__(self, pte: bytes, name: str | None = None) -> None:
+        """Without a name, the program's only method."""
+        from executorch.runtime import Runtime
+
+        self._program = Runtime.get().load_program(pte)
+        self._method = self._program.load_method(name or min(self._program.method_names))
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        # The runtime writes into mutated inputs, and takes only dense tensors.
+        return list(self._method.execute(copied(list(inputs))))
+
+
+def has_backend(delegate: str) -> bool:
+    from executorch.runtime import Runtime
+
+    registry = Runtime.get().backend_registry
+    return delegate in registry.registered_backend_names and bool(registry.is_available(delegate))
+
+
+def has_external_tensors(pte: bytes, method: str) -> bool:
+    infos = (
+        getattr(value.val, "extra_tensor_info", None) for value in _plan(deserialize_pte_binary(pte), method).values
+    )
+    return any(info and info.location == schema.TensorDataLocation.EXTERNAL for info in infos)
+
+
+def missing_kernels(pte: bytes, method: str) -> list[str]:
+    """The method's operators that the runtime on this machine does not have."""
+    from executorch.runtime import Runtime
+
+    operators = _plan(deserialize_pte_binary(pte), method).operators
+    names = {".".join(filter(None, (operator.name, operator.overload))) for operator in operators}
+    known = Runtime.get().operator_registry
+    if any(name.startswith("quantized_decomposed::") for name in names):
+        importlib.import_module("executorch.kernels.quantized")
+    return sorted(names - known.operator_names)
+
+
+class _Arena:
+    """A new memory area of a plan, in which no two tensors overlap."""
+
+    def __init__(self, plan: Any) -> None:
+        self._plan = plan
+        self._id = len(plan.non_const_buffer_sizes)
+        plan.non_const_buffer_sizes.append(_ALIGNMENT)
+
+    def place(self, tensor: Any) -> Any:
+        offset = self._plan.non_const_buffer_sizes[self._id]
+        self._plan.non_const_buffer_sizes[self._id] += -(-(_bytes(tensor) + _SLACK_BYTES) // _ALIGNMENT) * _ALIGNMENT
+        return schema.AllocationDetails(self._id, offset & 0xFFFFFFFF, offset >> 32)
+
+    def add(self, tensor: Any) -> int:
+        """Add a value like the given schema tensor, and return its index."""
+        fresh = replace(tensor, data_buffer_idx=0, allocation_info=self.place(tensor), extra_tensor_info=None)
+        self._plan.values.append(schema.EValue(fresh))
+        return len(self._plan.values) - 1
+
+
+def _tensor(spec: TensorSpec | None) -> Any:
+    if spec is None:
+        raise ValueError("a delegate with an argument that is no tensor cannot run alone")
+    dynamism = schema.TensorShapeDynamism.DYNAMIC_BOUND if spec.dynamic else schema.TensorShapeDynamism.STATIC
+    dtype = scalar_type_enum(spec.dtype)
+    return schema.Tensor(dtype, 0, list(spec.shape), list(spec.dim_order), False, 0, 0, None, dynamism)
+
+
+def pte_of(partition: Partition, blob: bytes | None = None, more_outputs: Sequence[TensorSpec] = ()) -> bytes:
+    """A program that calls one delegate and nothing else, with another blob and further outputs if given."""
+    data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
+    specs = [CompileSpec(key, value) for key, value in partition.compile_specs]
+    delegate = schema.BackendDelegate(partition.backend_id, data, specs)
+    plan = schema.ExecutionPlan(partition.method, schema.ContainerMetadata("", ""), [], [], [], [], [], [delegate], [0])
+    arena = _Arena(plan)
+    plan.inputs = [arena.add(_tensor(spec)) for spec in partition.inputs]
+    plan.outputs = [arena.add(_tensor(spec)) for spec in (*partition.outputs, *more_outputs)]
+    call = schema.Instruction(schema.DelegateCall(0, plan.inputs + plan.outputs))
+    plan.chains = [schema.Chain(plan.inputs, plan.outputs, [call], None)]
+    inline = [schema.BackendDelegateInlineData(partition.blob if blob is None else blob)]
+    program = schema.Program(0, [plan], [schema.Buffer(b"")], inline, [], schema.SubsegmentOffsets(0, []))
+    if (store := partition.named_data) and store.external_data:
+        external = {key: entry for file in store.external_data.values() for key, entry in file.items()}
+        store = replace(store, pte_data={**store.pte_data, **external}, external_data={})
+    return _serialized(PTEFile(program, None, store))
+
+
+def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
+    """The same program and memory plan, with a copy of each value, taken when it is ready, after the outputs."""
+    file = deserialize_pte_binary(pte)
+    plan = _plan(file, method)
+    plan.operators.append(schema.Operator("aten::alias_copy", "out"))
+    arena, chain = _Arena(plan), plan.chains[0]
+    before: list[list[Any]] = [[] for _ in range(len(chain.instructions) + 1)]
+    for value in values.values():
+        copy = arena.add(plan.values[value.value_index].val)
+        plan.outputs.append(copy)
+        call = schema.KernelCall(len(plan.operators) - 1, [value.value_index, copy, copy])
+        before[value.instructions].append(schema.Instruction(call))
+    instructions: list[Any] = []
+    moved_to = []
+    for index, copies in enumerate(before):
+        moved_to.append(len(instructions))
+        instructions += copies + chain.instructions[index : index + 1]
+    for instruction in instructions:
+        if isinstance(jump := instruction.instr_args, schema.JumpFalseCall):
+            jump.destination_instruction = moved_to[jump.destination_instruction]
+    chain.instructions = instructions
+    return _serialized(file)
+
+
+def without_reuse(pte: bytes, method: str) -> bytes:
+    """The same program, in which every planned tensor has memory of its own."""
+    file = deserialize_pte_binary(pte)
+    plan = _plan(file, method)
+    arena = _Arena(plan)
+    for value in plan.values:
+        if getattr(value.val, "allocation_info", None) is not None:
+            value.val.allocation_info = arena.place(value.val)
+    return _serialized(file)
+
+
+def memory_spans(pte: bytes, method: str, values: Mapping[str, Emitted]) -> dict[str, Span]:
+    plan = _plan(deserialize_pte_binary(pte), method)
+    tensors = {name: plan.values[value.value_index].val for name, value in values.items()}
+    return {
+        name: Span(place.memory_id, place.memory_offset, place.memory_offset + _bytes(tensor))
+        for name, tensor in tensors.items()
+        if (place := tensor.allocation_info) is not None
+    }
+
+
+def _plan(file: Any, method: str) -> Any:
+    return next(plan for plan in file.program.execution_plan if plan.name == method)
+
+
+def _bytes(tensor: Any) -> int:
+    return int(math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize)
+
+
+def _serialized(file: Any) -> bytes:
+    return bytes(serialize_pte_binary(file, extract_delegate_segments=True))

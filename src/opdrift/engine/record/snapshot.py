@@ -1,0 +1,179 @@
+"""Turns FX graphs and exported programs into plain graphs, and a plain graph back into a module."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.ir import (
+    CONSTANT,
+    DELEGATE,
+    INPUT,
+    OBSERVER,
+    Graph,
+    Node,
+    Ref,
+    TensorSpec,
+    mapped,
+    refs,
+    resolved,
+)
+from opdrift.engine.record import provenance
+
+DELEGATE_CALL = "higher_order.executorch_call_delegate"
+
+
+class Numbering(dict[Any, int]):
+    """Gives each observer or lowered module of a graph its index, on first sight."""
+
+    def __missing__(self, module: Any) -> int:
+        return self.setdefault(module, len(self))
+
+
+def spec_of(value: Any) -> TensorSpec | None:
+    if not isinstance(value, torch.Tensor):
+        return None
+    dynamic = frozenset(axis for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt))
+    strides = [_hint(stride) for stride in value.stride()]
+    order = tuple(range(value.dim()))
+    sized = [stride for size, stride in zip(value.shape, strides, strict=True) if _hint(size) > 1]
+    if 0 not in sized and sized != sorted(sized, reverse=True):
+        order = tuple(value.dim_order())
+    return TensorSpec(tuple(map(_bound, value.shape)), value.dtype, order, dynamic)
+
+
+def _hint(size: Any) -> int:
+    return int(size.node.hint or 2) if isinstance(size, torch.SymInt) else int(size)
+
+
+def _bound(size: Any) -> int:
+    # ExecuTorch plans an unbounded axis at the size of the example.
+    return (bounds(size)[1] or _hint(size)) if isinstance(size, torch.SymInt) else int(size)
+
+
+def bounds(size: Any) -> tuple[int, int | None]:
+    """The least and the greatest value of a symbolic size."""
+    known = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(known.lower) if known.lower.is_Integer else 0, int(known.upper) if known.upper.is_Integer else None
+
+
+def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> Graph:
+    signature = program.graph_signature
+    stored = {**program.constants, **program.state_dict}
+    lifted = {s.arg.name: s.target for s in signature.input_specs if s.kind != InputKind.USER_INPUT and s.target}
+    graph = of_module(program.graph_module, numbering, {name: stored.get(target) for name, target in lifted.items()})
+    mutated = {s.target: s.arg.name for s in signature.output_specs if s.kind == OutputKind.BUFFER_MUTATION}
+    kinds = [s.kind for s in signature.output_specs]
+    outputs = tuple(out for out, kind in zip(graph.outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
+    updates = {name: mutated[target] for name, target in lifted.items() if target in mutated}
+    graph = _with_state(replace(graph, outputs=outputs, updates=updates), [*graph.state, *updates])
+    return replace(graph, paths={name: lifted[name] for name in graph.state if name in lifted})
+
+
+def of_module(
+    module: fx.GraphModule, numbering: Numbering | None = None, lifted: Mapping[str, Any] | None = None
+) -> Graph:
+    nodes: dict[str, Node] = {}
+    constants: dict[str, Any] = {}
+    origins = provenance.origins(module.graph)
+    for node in module.graph.nodes:
+        args, kwargs = mapped((node.args, dict(node.kwargs)), lambda a: Ref(a.name) if isinstance(a, fx.Node) else a)
+        if node.op == "output":
+            bare = not isinstance(args[0], tuple | list)
+            graph = Graph(nodes, constants, (args[0],) if bare else tuple(args[0]), bare_output=bare)
+        elif node.op == "placeholder" and node.name not in (lifted or {}):
+            nodes[node.name] = Node(node.name, INPUT, spec=spec_of(node.meta.get("val")), holds=_holds(node))
+        elif node.op in ("placeholder", "get_attr"):
+            value = (lifted or {})[node.name] if node.op == "placeholder" else _attribute(module, node)
+            constants[node.name] = _plain(value, numbering)
+            nodes[node.name] = Node(node.name, CONSTANT, spec=spec_of(value))
+        elif node.op == "call_module":
+            # Beside observers, a module's graph calls only the check of its inputs.
+            if node.users and numbering is not None:
+                index = numbering[_attribute(module, node)]
+                nodes[node.name] = Node(node.name, OBSERVER, (args[0], index), spec=nodes[args[0].name].spec)
+        else:
+            target = operators.name_of(node.target)
+            origin = () if provenance.converts(node) or target == DELEGATE_CALL else origins[node]
+            target = DELEGATE if target == DELEGATE_CALL else target
+            nodes[node.name] = Node(
+                node.name, target, args, kwargs, spec_of(node.meta.get("val")), origin, _holds(node)
+            )
+    graph = _with_mutations(graph)
+    attributes = {node.name: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
+    return replace(graph, paths={name: attributes[name] for name in graph.state if name in attributes})
+
+
+def _attribute(module: fx.GraphModule, node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(module)
+
+
+def _holds(node: fx.Node) -> tuple[str, ...]:
+    return tuple(map(provenance.value_name, provenance.labels(node)))
+
+
+def _plain(value: Any, numbering: Numbering | None) -> Any:
+    if isinstance(value, fx.GraphModule):
+        return of_module(value, numbering)
+    if isinstance(value, torch.nn.Module):
+        return None if numbering is None else numbering[value]
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _with_mutations(graph: Graph) -> Graph:
+    """Mark a graph whose in-place operators cannot be read as their functional twins."""
+    state, aliased = [], False
+    returned = {ref.name for ref in refs(graph.outputs)}
+    for node in graph.calls:
+        if not (operators.mutates(node.target) and node.reads):
+            continue
+        written = graph.nodes[node.reads[0]]
+        while True:
+            late = any(graph.position[other.name] > graph.position[node.name] for other in graph.readers[written.name])
+            aliased |= late or written.name in returned or not written.is_call
+            if not (written.is_call and (written.target == OBSERVER or operators.is_view(written.target))):
+                break
+            node, written = written, graph.nodes[written.reads[0]]
+        if written.target == CONSTANT:
+            state.append(written.name)
+    return _with_state(replace(graph, aliased=aliased), state)
+
+
+def _with_state(graph: Graph, state: list[str]) -> Graph:
+    # Running the user's module changes its buffers, so the initial values are copied.
+    initial = {name: graph.constants[name].clone() for name in state if name not in graph.state}
+    return replace(graph, constants={**graph.constants, **initial}, state=tuple(dict.fromkeys(state)))
+
+
+def to_module(graph: Graph) -> fx.GraphModule:
+    """A module that torch.export takes. Its operators keep their ids."""
+    root, built = torch.nn.Module(), fx.Graph()
+    made: dict[str, Any] = {node.name: built.placeholder(f"x_{node.name}") for node in graph.inputs}
+    for node in graph.nodes.values():
+        if node.target == CONSTANT:
+            value = graph.constants[node.name]
+            if isinstance(value, Graph):
+                root.add_module(f"c_{node.name}", to_module(value))
+            elif value.is_floating_point() and node.name not in graph.state:
+                root.register_parameter(f"c_{node.name}", torch.nn.Parameter(value.clone(), requires_grad=False))
+            else:
+                root.register_buffer(f"c_{node.name}", value.clone())
+            made[node.name] = built.get_attr(f"c_{node.name}")
+        elif node.is_call:
+            args, kwargs = resolved((node.args, dict(node.kwargs)), made)
+            if operators.mutates(node.target) and graph.nodes[node.reads[0]].target == INPUT:
+                # An input that was an intermediate must not become a mutated input.
+                args = (built.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
+            made[node.name] = built.call_function(operators.function(node.target), args, kwargs)
+            provenance.set_origin(made[node.name], node.origin)
+    for name, update in graph.updates.items():
+        built.call_function(torch.ops.aten.copy_.default, (made[name], made[update]))
+    outputs = resolved(graph.outputs, made)
+    built.output(outputs[0] if graph.bare_output else outputs)
+    return fx.GraphModule(root, built).eval()

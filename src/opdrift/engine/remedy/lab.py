@@ -1,0 +1,96 @@
+"""Lowers specimens through a lowerer, each in a process of its own."""
+
+import re
+import traceback
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from opdrift.core import targets
+from opdrift.core.errors import one_line
+from opdrift.core.isolation import Died, isolated
+from opdrift.core.job import Job
+from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.ladder import Ladder
+from opdrift.engine.execute.trace import Tracer
+from opdrift.engine.lower.lowerer import Lowerer
+from opdrift.engine.record import provenance, pte, snapshot
+from opdrift.engine.remedy.specimen import Specimen
+
+
+@dataclass(frozen=True)
+class Crash:
+    reason: str
+    hint: tuple[str, ...] = ()
+    """The origin of the node that the failing code was working on."""
+    killed: bool = False
+    """Whether it took the process with it."""
+
+    def like(self, other: "Crash") -> bool:
+        """Whether both are the same failure. Only a vendor's message can tell, less its names and numbers."""
+        return (self.killed and other.killed) or _skeleton(self.reason) == _skeleton(other.reason)
+
+
+def _skeleton(reason: str) -> str:
+    return " ".join(re.findall(r"\b[A-Za-z]{3,}\b", reason)[:6])
+
+
+class Lab:
+    def __init__(self, lowerer: Lowerer, job: Job) -> None:
+        self.lowerer, self.recipe = lowerer, lowerer.recipe
+        self._tolerances, self.seconds = job.settings.tolerances, job.workspace.experiment_seconds
+
+    def warm_up(self) -> None:
+        """Lower and run a trivial model in this process, so that no fork has to import and set up again."""
+        dtype = torch.float16 if targets.halves_model(self.recipe) else torch.float32
+        sample = (torch.ones(1, 8, 4, 4, dtype=dtype),)
+        graph = snapshot.of_program(torch.export.export(torch.nn.Conv2d(8, 8, 1, dtype=dtype), sample))
+        self._run_plainly(Specimen(graph, sample))
+
+    def crash(self, specimen: Specimen) -> Crash | None:
+        """How a plain lowering and run of the specimen fails, if it does."""
+
+        def attempt() -> Crash | None:
+            try:
+                self._run_plainly(specimen)
+            except (Exception, SystemExit) as error:
+                return Crash(one_line(error), _hint(error))
+            return None
+
+        try:
+            return isolated(attempt, self.seconds)
+        except Died as death:
+            return Crash(str(death), killed=death.crashed)
+
+    def faults(self, specimen: Specimen) -> list[Fault]:
+        """What a check of the specimen finds; nothing if it fails."""
+
+        def attempt() -> list[Fault]:
+            ladder = Ladder(self._case(specimen))
+            return [ladder.explained(fault) for fault in ladder.faults()]
+
+        try:
+            return isolated(attempt, self.seconds)
+        except Died:
+            return []
+
+    def _case(self, specimen: Specimen) -> Case:
+        return Case.of_piece(self.lowerer.piece(specimen.graph, specimen.sample), specimen.sample, self._tolerances)
+
+    def _run_plainly(self, specimen: Specimen) -> None:
+        case = self._case(specimen)
+        if case.executor.runs_pte and case.recording.pte is not None:
+            pte.LoadedMethod(case.recording.pte)(specimen.sample)
+        else:
+            Tracer(case.recording, case.executor, watched=False).run(specimen.sample)
+
+
+def _hint(error: BaseException) -> tuple[str, ...]:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for value in frame.f_locals.values():
+            if isinstance(value, fx.Node) and (origin := provenance.origin(value)):
+                return origin
+    return ()

@@ -1,0 +1,180 @@
+"""Shrinks a finding to the fewest operators and smallest tensors that show it, and hands over a tested script."""
+
+import functools
+import io
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from opdrift.core.isolation import Progress
+from opdrift.core.report import Finding, Report
+from opdrift.engine.diagnose import metrics
+from opdrift.engine.diagnose.case import Fault
+from opdrift.engine.graph.quantization import is_quantized
+from opdrift.engine.protocol import Backend
+from opdrift.engine.remedy import reproducer, specimen
+from opdrift.engine.remedy.lab import Crash, Lab
+from opdrift.engine.remedy.search import Budget, Search
+from opdrift.engine.remedy.specimen import Specimen, SpecimenSource, Synthetic
+
+_SHORT_LENGTHS = (1, 3)
+# The script's limit lies this far below the fault's error, and rounding has to lie well below that.
+_LIMIT_SHARE = 0.5
+
+_MOST_OUTPUT = 3000
+
+
+class NotReduced(Exception):
+    """Says why there is no reproducer."""
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    script: str
+    data: bytes | None
+    """The user's own tensors, where random ones do not show the fault."""
+    output: str
+    """What the script printed."""
+    operators: int
+
+
+class Reduction:
+    def __init__(self, finding: Finding, model: SpecimenSource, lab: Lab, budget: Budget, progress: Progress) -> None:
+        self._finding, self._model, self._lab, self._budget, self._progress = finding, model, lab, budget, progress
+        self._ids = [node.id for node in finding.nodes]
+        self._crash: Crash | None = None
+        self._fault = functools.cache(self._find_fault)
+
+    def run(self, data_file: str) -> Reproducer:
+        backend = self._lab.lowerer.backend
+        finding, script = self._finding, backend.script()
+        if script is None or finding.stage == "export" or not self._ids:
+            raise NotReduced("it names no operator of the lowering" if script else "this backend has no script form")
+        if finding.cause == "crash":
+            self._crash = self._lab.crash(self._model.cut(self._model.ids))
+        search = Search(self._model, self._shows, self._budget)
+        ids = search.near([*self._ids, *(name for name in finding.group if name not in self._ids)])
+        if ids is None and search.shows(self._model.ids):
+            ids = search.fewest(self._model.ids, keep=self._ids[:1])
+        if ids is None:
+            raise NotReduced("time ran out" if self._budget.ran_out else "it does not show on one sample alone")
+        real = self._model.cut(ids)
+        ranges = {name: Synthetic.of(tensor) for name, tensor in real.tensors.items()}
+        random = specimen.synthesized(real, ranges)
+        if random and self._shows(random):
+            steps = self._shrunk(random, lambda smaller: specimen.synthesized(smaller, ranges))
+        else:
+            steps = self._shrunk(real, lambda smaller: smaller)
+        # The script compares only outputs, so the smallest specimen may be too small for it.
+        for chosen in dict.fromkeys((steps[-1], steps[0], real)):
+            try:
+                text = reproducer.source(chosen, self._claim(chosen, backend), script, data_file)
+            except reproducer.Unwritable as error:
+                raise NotReduced(str(error)) from None
+            if tested := self._tested(text, chosen, data_file):
+                return tested
+        raise NotReduced("the script that was made of it did not fail")
+
+    def _find_fault(self, candidate: Specimen) -> Fault | None:
+        finding = self._finding
+        for fault in self._lab.faults(candidate):
+            # Fusion and calibration are found by further experiments, which are not repeated here.
+            same_cause = finding.cause in (None, "fusion", "calibration", fault.cause)
+            if fault.stage == finding.stage and same_cause and not set(fault.ids).isdisjoint(self._ids):
+                return fault
+        return None
+
+    def _shows(self, candidate: Specimen) -> bool:
+        operators, elements = specimen.size(candidate)
+        self._progress(self._finding.stage, f"trying {operators} operator(s) on {elements:,} numbers")
+        if self._finding.cause != "crash":
+            return self._fault(candidate) is not None
+        crash = self._lab.crash(candidate)
+        return crash is not None and self._crash is not None and crash.like(self._crash)
+
+    def _shrunk(self, start: Specimen, refill: Callable[[Specimen], Specimen | None]) -> list[Specimen]:
+        """Ever smaller specimens that show the fault, from `start` on."""
+        steps, tried = [start], set()
+        for name, axis in specimen.extents(start):
+            length = steps[-1].tensors[name].shape[axis]
+            for shorter in (n for n in sorted({*_SHORT_LENGTHS, length // 2 | 1}) if n < length):
+                smaller = specimen.shortened(steps[-1], name, axis, shorter)
+                shapes = smaller and tuple(tensor.shape for tensor in smaller.tensors.values())
+                if smaller is None or shapes in tried or not self._budget.allows_more():
+                    continue
+                tried.add(shapes)
+                if (filled := refill(smaller)) and self._shows(filled):
+                    steps.append(filled)
+                    break
+        return steps
+
+    def _claim(self, chosen: Specimen, backend: Backend) -> reproducer.Claim:
+        finding, recipe = self._finding, self._lab.recipe
+        how = "fails" if finding.cause == "crash" else "is wrong"
+        title = f"{finding.op} {how} at the {finding.stage} stage for {recipe.target}, {recipe.precision}."
+        quantizes = backend.quantizer() is not None and not is_quantized(chosen.graph)
+        claim = reproducer.Claim(title, finding.stage, quantizes, None)
+        if self._crash is not None:
+            return replace(claim, killed=self._crash.killed)
+        return replace(claim, limit=self._limit(chosen))
+
+    def _limit(self, chosen: Specimen) -> float:
+        """An error that the fault exceeds and rounding does not."""
+        fault = self._fault(chosen)
+        if fault is None or fault.mismatch is None:
+            raise NotReduced("it does not show every time")
+        mismatch = fault.output or fault.mismatch
+        error = float(metrics.difference(mismatch.expected, mismatch.actual).max())
+        size = float(mismatch.expected.double().nan_to_num(0, 0, 0).abs().max())
+        return max(_LIMIT_SHARE * min(error, size or error), 2.5 * mismatch.grid.scale if mismatch.grid else 0)
+
+    def _tested(self, text: str, chosen: Specimen, data_file: str) -> Reproducer | None:
+        self._progress(self._finding.stage, "running the reproducer")
+        data = None
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "reproducer.py").write_text(text)
+            if chosen.synthetic is None:
+                buffer = io.BytesIO()
+                torch.save({name: tensor.clone() for name, tensor in chosen.tensors.items()}, buffer)
+                (Path(folder) / data_file).write_bytes(data := buffer.getvalue())
+            run = subprocess.run(
+                [sys.executable, "reproducer.py"], cwd=folder, capture_output=True, text=True, errors="replace"
+            )
+        print(run.stdout, run.stderr, sep="\n")
+        last = run.stderr.strip().rpartition("\n")[2]
+        if self._crash is None:
+            failed, output = reproducer.WRONG in run.stderr, f"{run.stdout}{reproducer.WRONG}"
+        elif self._crash.killed:
+            failed, output = "Traceback" not in run.stderr, last or self._crash.reason
+        else:
+            failed = any(self._crash.like(Crash(_unqualified(line))) for line in run.stderr.splitlines())
+            output = self._crash.reason
+        return Reproducer(text, data, output, len(chosen.ids)) if run.returncode == 1 and failed else None
+
+
+def _unqualified(line: str) -> str:
+    """A traceback's last line without the exception's module."""
+    kind, colon, message = line.partition(":")
+    return kind.rpartition(".")[2] + colon + message
+
+
+def bug_report(report: Report, finding: Finding, reproducer: Reproducer, script_name: str) -> str:
+    """The Markdown that goes to a vendor with a reproducer. It names nothing of the user's model."""
+    recipe = report.recipe
+    what = "fails" if finding.cause == "crash" else "gives wrong results"
+    lines = [f"# `{finding.op}` {what} on {recipe.target} ({recipe.precision})", ""]
+    lines += [f"- Stage: {finding.stage}", f"- Cause: {finding.cause or 'not known'}"]
+    lines += [f"- Executed on: {report.executed_on}"]
+    lines += [f"- First wrong after the pass `{finding.faulty_pass}`"] if finding.faulty_pass else []
+    lines += [f"- {finding.prediction}"] if finding.prediction else []
+    lines += ["", "## To reproduce", "", f"Run `python {script_name}`. It exits with 1 while the fault exists."]
+    if reproducer.data is not None:
+        lines += ["It reads the data file beside it, which holds tensors of the real model: random ones did not fail."]
+    lines += ["", "````python", reproducer.script.rstrip(), "````", "", "## What it prints", ""]
+    lines += ["````text", reproducer.output[-_MOST_OUTPUT:].replace("````", "'''"), "````", "", "## Versions", ""]
+    return "\n".join([*lines, *(f"- {name}: {version}" for name, version in report.versions.items()), ""])

@@ -1,1 +1,0 @@
-"""Gathering: a bundle that also holds the files of NXP's test layout, for any backend."""

@@ -1,1 +1,0 @@
-"""What users bring: models and samples."""

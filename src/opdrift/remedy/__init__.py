@@ -1,1 +1,0 @@
-"""What to do about a finding: locate a crash, write a reproducer, find a fix. All of it runs in the worker."""

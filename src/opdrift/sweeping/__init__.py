@@ -1,1 +1,0 @@
-"""`opdrift sweep`: many checks, on local processes or a Dask cluster. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""The process in which torch, vendor code and diagnosis run."""

@@ -1,0 +1,37 @@
+"""`opdrift.backend`: a package of its own can add a backend, and nothing is published without need."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from stories import TESTS, blamed, marked
+
+import opdrift
+from opdrift import backend
+
+
+def test_the_example_backend_is_installed_and_its_fault_is_found_and_fixed(tmp_path):
+    site, example = tmp_path / "site", TESTS.parent / "examples/toy_backend"
+    install = ["pip", "install", "-q", "-p", sys.executable, "--no-deps", "--no-build-isolation", "--target", site]
+    subprocess.run([sys.executable, "-m", "uv", *install, example], check=True)
+    model = example / "model.py"
+    command = [sys.executable, "-m", "opdrift", "check", model, "--target", "toy", "--fix", "--out", tmp_path / "out"]
+    assert subprocess.run(command, env=os.environ | {"PYTHONPATH": str(site)}).returncode == 1
+
+    report = opdrift.load(tmp_path / "out")
+    assert blamed(report) == [("backend", marked(model), "argument-ignored")]
+    assert (report.executed_on, report.coverage.compared, report.coverage.largest_segment) == ("toy simulator", 5, 1)
+    assert (report.fix.verified, report.fix.after.partitions) == (True, 2)
+
+
+def test_each_published_name_exists_is_documented_and_is_used_by_a_built_in_backend():
+    sources = "".join(path.read_text() for path in (TESTS.parent / "src/opdrift/backends").rglob("*.py"))
+    manual = (TESTS.parent / "docs/backends.md").read_text()
+    for name in backend.__all__:
+        assert getattr(backend, name) is not None
+        assert f"`{name}`" in manual
+        assert re.search(rf"from opdrift\.backend import (\([^)]*|.*)\b{name}\b", sources), name
+    with pytest.raises(AttributeError):
+        backend.Ladder  # noqa: B018

@@ -1,0 +1,119 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from sample_bundles import made
+
+import opdrift
+from opdrift.bundle import encode
+from opdrift.core.report import OutputQuality
+
+RESIZE = "upsample_bilinear2d"
+
+
+@pytest.fixture
+def bundle(tmp_path_factory):
+    return lambda name: made(tmp_path_factory, name)
+
+
+@pytest.fixture
+def changed(bundle, tmp_path_factory):
+    """A real bundle's report with other values in some fields."""
+
+    def write(name, **fields):
+        folder = tmp_path_factory.mktemp("changed")
+        (folder / "report.json").write_bytes(encode(replace(opdrift.load(bundle(name)), **fields)))
+        return folder
+
+    return write
+
+
+def fates(cli, *arguments):
+    run = cli("diff", *arguments, "--json")
+    return run.status, [change["fate"] for change in json.loads(run.out)["findings"]]
+
+
+def test_a_new_finding_is_a_regression_and_its_going_is_none(cli, bundle):
+    run = cli("diff", bundle("clean"), bundle("diverged"))
+    assert run.status == 1
+    assert run.out.startswith("REGRESSION  1 new finding; output 0 fell")
+    assert f"New: backend  aten.{RESIZE}" in run.out and "changed in 1 of 6 matched operators" in run.out
+    assert fates(cli, bundle("diverged"), bundle("clean")) == (0, ["gone"])
+
+
+def test_a_known_finding_passes_also_from_a_zip(cli, bundle):
+    archive = shutil.make_archive("known", "zip", bundle("diverged"))
+    run = cli("diff", archive, bundle("diverged"))
+    assert run.status == 0 and run.out.startswith("NO REGRESSION  B has 1 finding")
+    assert "changed in 0 of 6" in run.out
+
+
+def test_a_finding_is_matched_across_targets_and_precisions(cli, bundle):
+    assert fates(cli, bundle("diverged"), bundle("int8")) == (0, ["kept"])
+
+
+def test_operators_are_matched_by_provenance_when_ids_and_lines_shift(cli, bundle, changed):
+    assert fates(cli, bundle("diverged"), bundle("longer"), "--max-drop", 100) == (0, ["kept"])
+    unseen = tuple(replace(operator, local=None) for operator in opdrift.load(bundle("longer")).operators)
+    found = json.loads(cli("diff", bundle("diverged"), changed("longer", operators=unseen), "--json").out)
+    pairs = {change["before"]["id"]: change["after"]["id"] for change in found["operators"]}
+    assert (pairs["conv2d"], pairs["conv2d_1"], len(pairs)) == ("conv2d_1", "conv2d_2", 6)
+
+
+def test_a_redacted_bundle_is_matched_with_a_whole_one(cli, bundle):
+    cli("pack", bundle("longer"), "--redact", "--out", "redacted.zip")
+    assert fates(cli, bundle("diverged"), "redacted.zip", "--max-drop", 100) == (0, ["kept"])
+
+
+def test_the_same_fault_on_another_operator_is_new(cli, bundle, changed):
+    (finding,) = opdrift.load(bundle("diverged")).findings
+    moved = replace(finding, nodes=(replace(finding.nodes[0], id="tanh"),))
+    assert fates(cli, bundle("diverged"), changed("diverged", findings=(moved,))) == (1, ["new", "gone"])
+
+
+def test_a_finding_that_gets_worse_is_a_regression(cli, bundle, changed):
+    (finding,) = opdrift.load(bundle("diverged")).findings
+    worse = replace(finding, deviation=replace(finding.deviation, sqnr_db=finding.deviation.sqnr_db - 10))
+    assert fates(cli, bundle("diverged"), changed("diverged", findings=(worse,))) == (1, ["worse"])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "flags", "status"),
+    [(40, 38, [], 0), (40, 36, [], 1), (40, 36, ["--max-drop", 5], 0), (300, 120, [], 0), (300, 60, [], 1)],
+)
+def test_an_output_may_lose_only_so_much(cli, changed, before, after, flags, status):
+    sides = [changed("clean", outputs=(OutputQuality(0, sqnr),)) for sqnr in (before, after)]
+    assert cli("diff", *sides, *flags).status == status
+
+
+def test_a_narrower_precision_may_cost_quality_unless_a_limit_is_given(cli, bundle, changed):
+    recipe = replace(opdrift.load(bundle("clean")).recipe, precision="int8")
+    narrow = changed("clean", recipe=recipe, outputs=(OutputQuality(0, 35),))
+    run = cli("diff", bundle("clean"), narrow)
+    assert run.status == 0 and "unless --max-drop" in run.out
+    assert cli("diff", bundle("clean"), narrow, "--max-drop", 10).status == 1
+
+
+def test_a_failed_run_is_a_regression_and_cures_nothing(cli, bundle):
+    assert fates(cli, bundle("diverged"), bundle("crashed")) == (1, ["new", "unchecked"])
+    assert fates(cli, bundle("crashed"), bundle("diverged")) == (0, ["revealed", "gone"])
+    assert fates(cli, bundle("crashed"), bundle("crashed")) == (0, ["kept"])
+
+
+def test_a_finding_is_not_gone_where_nothing_was_compared(cli, bundle, changed):
+    unseen = tuple(replace(o, compared=False, local=None) for o in opdrift.load(bundle("clean")).operators)
+    blind = changed("clean", operators=unseen)
+    assert fates(cli, bundle("diverged"), blind) == (0, ["unchecked"])
+    assert "B did not compare 6 operators" in cli("diff", bundle("diverged"), blind).out
+
+
+@pytest.mark.parametrize("name", ["diverged", "crashed"])
+def test_unrelated_models_are_refused(cli, bundle, name):
+    run = cli("diff", bundle(name), bundle("other"))
+    assert (run.status, run.out) == (2, "") and "unrelated models" in run.err
+
+
+def test_bad_arguments_are_refused(cli, bundle):
+    assert "no such bundle" in cli("diff", bundle("clean"), "nowhere").err
+    assert cli("diff", bundle("clean"), bundle("clean"), "--max-drop", "nan").status == 2

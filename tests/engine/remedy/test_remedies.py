@@ -1,0 +1,171 @@
+"""Crashes are located, reproducers fail without opdrift, and fixes make a check clean."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from stories import HEALTHY, JOINED_SCALES, RESIZE, RUNNING_SUM, blamed, marked
+
+import opdrift
+from opdrift.core import words
+from opdrift.engine.record.recorder import Recorder
+from opdrift.engine.remedy.fix import search as search_fix
+from opdrift.engine.remedy.search import Budget, Search
+from opdrift.engine.remedy.specimen import SpecimenSource
+
+NO_OUT_VARIANT = """
+@torch.library.custom_op("library::no_out_variant", mutates_args=())
+def no_out_variant(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+no_out_variant.register_fake(torch.empty_like)
+"""
+
+
+def without_opdrift(script, tmp_path):
+    (tmp_path / "blocked").mkdir(exist_ok=True)
+    (tmp_path / "blocked/opdrift.py").write_text("raise ImportError('opdrift is not installed')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "blocked"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+
+
+def test_reduce_and_fix_on_a_bundle(check, cli, model_file, tmp_path, monkeypatch):
+    model = model_file(RESIZE)
+    check(model, "tosa", "int8")
+    assert cli("reduce", "out").status == 0
+    script = Path("out", opdrift.load("out").findings[0].reproducer)
+    text = script.read_text()
+    assert (text.count("torch.ops."), len(text.splitlines()) <= 40) == (1, True)
+    assert sorted(path.name for path in script.parent.iterdir()) == ["finding-1.md", "finding-1.py"]
+    assert "executorch: 1.6.0" in script.with_suffix(".md").read_text()
+    result = without_opdrift(script, tmp_path)
+    assert (result.returncode, "expected:" in result.stdout, "actual:" in result.stdout) == (1, True, True)
+
+    # Another machine has another key.
+    shutil.make_archive("sent", "zip", "out")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+        refused = cli("fix", "sent.zip")
+    assert (refused.status, "--trust" in refused.err, Path("sent").exists()) == (2, True, False)
+
+    assert cli("fix", "sent.zip", "--trust").status == 0
+    fix = opdrift.load("sent").fix
+    assert (fix.before.cpu_operators, fix.after.cpu_operators, fix.after.partitions) == (0, 1, 2)
+    assert fix.before.sqnr_db < 20 < fix.after.sqnr_db
+    assert cli("check", model, "--recipe", "sent/recipe.json", "--out", "sent").status == 0
+    other = cli("check", model_file(HEALTHY, name="other"), "--recipe", "sent/recipe.json")
+    assert (other.status, "has no operator 'upsample_bilinear2d'" in other.err) == (2, True)
+
+
+def test_a_crash_is_located_reduced_and_fixed(check, model_file):
+    model = model_file("x = self.stem(x)\nx = self.mix(x).max(-1, keepdim=True)[0]  # FAULT\nreturn x.tanh()")
+    report = check(model, "xnnpack", "fp32", "--reduce", "--fix")
+    assert (report.verdict, blamed(report)) == ("error", [("backend", marked(model), "crash")])
+    assert report.findings[0].op == "aten.max.dim"
+    assert Path("out", report.findings[0].reproducer).read_text().count("torch.ops.") == 1
+    assert report.fix.verified
+
+
+def test_a_missing_kernel_is_found_by_bisection(check, model_file):
+    body = """
+        x = self.mix(self.stem(x).relu())
+        x = torch.special.bessel_j0(x)  # FAULT
+        return (x + 1).tanh()
+    """
+    model = model_file(body)
+    (finding,) = check(model, "xnnpack", "fp32").findings
+    assert (finding.cause, {source.line for source in finding.source}) == ("crash", marked(model))
+
+
+def lowered_with(snippet, model, quantized):
+    """Pastes each part of the snippet after the step that it names, into a script of the usual kind."""
+    steps = {
+        "export": "program = torch.export.export(ModelUnderTest, ModelInputs)",
+        "quantizer": "quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config())",
+        "prepare_pt2e": "prepared = prepare_pt2e(program.module(), quantizer)",
+        "calibrate": "prepared(*ModelInputs); program = torch.export.export(convert_pt2e(prepared), ModelInputs)",
+        "partitioner": "partitioner = XnnpackPartitioner()",
+        "to_executorch": "lowered = to_edge_transform_and_lower(program, partitioner=[partitioner])",
+    }
+    imports = """
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import *
+from executorch.exir import to_edge_transform_and_lower
+from executorch.runtime import Runtime
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e"""
+    names, parts = runpy.run_path(str(model)), re.split(r"(?m)^(?=# (?:After|In place))", snippet)[1:]
+    with torch.no_grad():
+        exec(imports, names)
+        for step, line in steps.items():
+            if quantized or step in ("export", "partitioner", "to_executorch"):
+                exec("\n".join([line, *(part for part in parts if step in part.splitlines()[0])]), names)
+        built = names.get("built") or names["lowered"].to_executorch()
+        loaded = names["Runtime"].get().load_program(built.buffer)
+        actual = loaded.load_method("forward").execute(names["ModelInputs"])[0]
+        return names["ModelUnderTest"](*names["ModelInputs"]), actual
+
+
+@pytest.mark.parametrize(
+    ("story", "precision", "change"),
+    [
+        ({"forward": RESIZE}, "fp32", "off the backend"),
+        ({"forward": JOINED_SCALES}, "int8", "in float"),
+        (RUNNING_SUM, "fp32", "initial values"),
+    ],
+)
+def test_the_snippet_does_in_a_script_what_the_recipe_does(check, model_file, story, precision, change):
+    model = model_file(**story)
+    fix = check(model, "xnnpack", precision, "--fix").fix
+    assert (fix.verified, change in fix.changes[0]) == (True, True)
+    expected, actual = lowered_with(fix.snippet, model, precision == "int8")
+    assert (expected - actual)[:, -8:].abs().max() < 0.05
+    expected, actual = lowered_with("", model, precision == "int8")
+    assert (expected - actual)[:, -8:].abs().max() > 0.2
+
+
+def test_sixteen_bits_keep_a_scale_group_on_the_backend(check, model_file):
+    fix = check(model_file(JOINED_SCALES), "tosa", "int8", "--fix").fix
+    assert (fix.verified, "16-bit" in fix.changes[0], fix.after.cpu_operators) == (True, True, 0)
+
+
+def test_when_nothing_helps_it_says_so(check, cli, model_file):
+    model = model_file("return x * x  # FAULT", inputs="torch.randn(2, 16) * 900")
+    report = check(model, "xnnpack", "fp16", "--fix")
+    assert (report.fix.verified, report.fix.recipe, report.fix.attempts) == (False, None, 1)
+    out_of_time = cli("fix", "out", "--budget", "0")
+    assert (out_of_time.status, "No fix" in out_of_time.out, opdrift.load("out").fix.out_of_time) == (1, True, True)
+
+
+def test_the_search_needs_few_attempts_in_a_long_model():
+    layers = [torch.nn.Tanh() for _ in range(64)]
+    layers[40:42] = torch.nn.Sigmoid(), torch.nn.ReLU()
+    sample = (torch.ones(2),)
+    graph, _ = Recorder().adopt(torch.export.export(torch.nn.Sequential(*layers), sample))
+    attempts = []
+    search = Search(
+        SpecimenSource(graph, sample), lambda s: attempts.append(s) or {"sigmoid", "relu"} <= set(s.ids), Budget(60)
+    )
+    assert search.near([search.last_needed()]) == ["sigmoid", "relu"]
+    assert len(attempts) <= 10
+
+
+def test_a_recipe_that_yields_no_pte_is_no_verified_fix(check, model_file):
+    report = check(model_file(RESIZE), "tosa", "fp32")
+    clean = replace(report, findings=(), verdict="clean")
+    without_pte = search_fix(report, lambda recipe: replace(clean, recipe=recipe, no_pte=True), Budget(60))
+    assert (without_pte.verified, without_pte.recipe, without_pte.attempts) == (False, None, 1)
+    assert search_fix(report, lambda recipe: replace(clean, recipe=recipe), Budget(60)).verified
+
+
+def test_a_model_that_never_had_a_pte_gets_its_fix_as_a_partial_one(check, model_file):
+    model = model_file(RESIZE.replace("torch.tanh(", "torch.ops.library.no_out_variant("))
+    model.write_text(model.read_text().replace("class Model", f"{NO_OUT_VARIANT}\nclass Model"))
+    report = check(model, "tosa", "fp32", "--fix")
+    assert (report.no_pte, report.fix.after.findings, report.fix.verified) == (True, 0, False)
+    assert "still gives no .pte" in words.fix_lines(report)[1]
