@@ -18,7 +18,8 @@ from overhead import check
 
 from opdrift.bundle import staging
 from opdrift.core import targets
-from opdrift.core.job import Job
+from opdrift.core.isolation import quietly
+from opdrift.core.job import Job, Route, Settings, Subject, Workspace
 from opdrift.driver import finishing
 from opdrift.engine import hooks
 
@@ -89,8 +90,8 @@ def by_operators(arguments, folder):
         spent.clear()
         start, recipe = cpu_seconds(), targets.recipe_for(arguments.target, arguments.precision)
         with staging.staged(folder / "out") as bundle:
-            job = Job(model, recipe, folder=bundle, cache=False)
-            report = finishing.seal(bundle, pipeline.run(job, lambda stage, doing: None))
+            job = Job(Subject(model), Settings(recipe), Workspace(bundle, cache=False))
+            report = finishing.finish(bundle, pipeline.diagnose(job, Route(), quietly))
         assert report.coverage.compared == operators
         whole = cpu_seconds() - start
         return whole, whole - spent["theirs"] + spent["ours"]

@@ -17,7 +17,6 @@ from stories import HEALTHY, RELEASED, RESIZE, TESTS, marked
 
 import opdrift
 from opdrift.core import job, targets
-from opdrift.driver import pipeline
 
 XNNPACK = ("--target", "xnnpack")
 FORMAT_1 = RELEASED / "bundle"
@@ -145,8 +144,8 @@ def test_a_missing_extra_names_its_install_command(cli, model_file, monkeypatch)
 
 
 def test_an_untested_executorch_is_pointed_out(cli, model_file, monkeypatch):
-    version = pipeline.metadata.version
-    monkeypatch.setattr(pipeline.metadata, "version", lambda name: "9.9.0a0" if name == "executorch" else version(name))
+    version = job.metadata.version
+    monkeypatch.setattr(job.metadata, "version", lambda name: "9.9.0a0" if name == "executorch" else version(name))
     assert (
         "9.9.0a0 is untested"
         in job.blank_report(job.Job(job.Subject(), job.Settings(targets.recipe_for("xnnpack")))).notes[0]

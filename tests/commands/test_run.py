@@ -12,8 +12,8 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.exir.pass_base import ExportPass
+from modules import IMAGE, RESIZE_OP, Resizing, found, xnnpack_quantizer
 from stories import TESTS, blamed, marked
-from test_models import IMAGE, RESIZE_OP, Resizing, found, xnnpack_quantizer
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import opdrift
@@ -338,7 +338,7 @@ def test_weights_in_a_ptd_file_leave_only_the_runtime_unchecked(tmp_path):
 
 
 def test_torchao_s_dynamic_quantization_in_a_script(tmp_path):
-    from test_models import ROWS, perceptron
+    from modules import ROWS, perceptron
     from torchao import quantization as ao
 
     config = ao.Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=ao.PerGroup(32))

@@ -1,1 +1,1 @@
-"""Plain types that cross processes, errors, and the worker process. Nothing here imports torch."""
+"""Plain types that cross processes, errors, and the worker process."""

@@ -1,4 +1,4 @@
-"""How large a model and its data may be; `bundle` has a bundle's own limits. Nothing here imports torch."""
+"""How large a model and its data may be; `bundle` has a bundle's own limits."""
 
 from opdrift.core.errors import BadInput
 

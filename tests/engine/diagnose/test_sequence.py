@@ -88,7 +88,7 @@ def test_the_first_wrong_token_and_the_operator_behind_it():
 
 
 def test_a_token_that_quantization_changes_is_charged_to_that():
-    from test_models import xnnpack_quantizer
+    from modules import xnnpack_quantizer
 
     report = decoded(Remembering(1.0), decode=6, quantizer=xnnpack_quantizer(weight_qmin=-1, weight_qmax=1))
     assert (report.token_change.stage, [node.id for node in report.token_change.nodes]) == ("quantize", ["linear"])

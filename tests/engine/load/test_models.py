@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-import torch.nn.functional as F
+from modules import IMAGE, RESIZE_OP, ROWS, Resizing, found, perceptron, xnnpack_quantizer
 from stories import RESIZE, blamed, marked
-from torch import nn
 
 import opdrift
 
@@ -38,24 +37,6 @@ def test_keyword_nested_and_integer_inputs_with_a_dictionary_of_outputs(model_fi
 class Detections:
     boxes: torch.Tensor
     scores: torch.Tensor
-
-
-class Resizing(nn.Module):
-    def __init__(self, factor=0.8):
-        super().__init__()
-        torch.manual_seed(0)
-        self.stem, self.head, self.factor = nn.Conv2d(4, 8, 3, padding=1), nn.Conv2d(8, 8, 1), factor
-
-    def forward(self, x):
-        return self.head(F.interpolate(self.stem(x), scale_factor=self.factor, mode="bilinear"))
-
-
-IMAGE = torch.randn(1, 4, 9, 11, generator=torch.Generator().manual_seed(0))
-RESIZE_OP = "aten.upsample_bilinear2d.vec"
-
-
-def found(report):
-    return [(finding.stage, finding.op) for finding in report.findings]
 
 
 def test_a_dataclass_of_outputs_reaches_a_worker_that_does_not_know_it():
@@ -142,12 +123,6 @@ def test_a_healthy_loop(model_file, check):
     assert (report.verdict, report.outputs[0].sqnr_db > 80) == ("clean", True)
 
 
-def xnnpack_quantizer(**settings):
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
-
-    return xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config(**settings))
-
-
 def test_a_quantizer_of_the_users_own_is_the_one_that_is_diagnosed():
     coarse = xnnpack_quantizer(act_qmin=-2, act_qmax=1)
     report = opdrift.check(Resizing(2.0).eval(), IMAGE, target="xnnpack", quantizer=coarse)
@@ -167,14 +142,6 @@ def test_a_graph_from_quantization_aware_training_is_lowered_as_it_is():
     assert (found(report), report.findings[0].deviation.unit) == ([("backend", RESIZE_OP)], "LSB")
     assert (report.recipe.precision, report.not_checked) == ("int8", ("prepare", "quantize"))
     assert "It is wrong too when lowered on its own." in report.findings[0].evidence
-
-
-def perceptron():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).eval()
-
-
-ROWS = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1], [3], [0.2], [1], [8]])
 
 
 @pytest.mark.parametrize("scheme", ["weight-only", "dynamic"])

@@ -9,7 +9,7 @@ import torch
 from stories import HEALTHY, RESIZE, blamed, marked
 
 import opdrift
-from opdrift.engine.lower.cache import Store, is_patched
+from opdrift.engine.lower.cache import Store, _installed, is_patched
 
 
 @pytest.fixture
@@ -58,9 +58,9 @@ def test_an_edited_package_and_a_patched_backend_are_noticed(tmp_path, monkeypat
     (tmp_path / "vendor").mkdir()
     (source := tmp_path / "vendor/__init__.py").write_text("steps = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    before = cache._installed.__wrapped__("vendor")
+    before = _installed.__wrapped__("vendor")
     source.write_text("steps = 22")
-    assert cache._installed.__wrapped__("vendor") != before
+    assert _installed.__wrapped__("vendor") != before
 
     from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 

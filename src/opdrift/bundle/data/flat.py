@@ -1,4 +1,4 @@
-"""Gives a shape to files that have none: raw bytes and tables. Nothing here imports torch."""
+"""Gives a shape to files that have none: raw bytes and tables."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Turns an image file into a model's input. Nothing here imports torch."""
+"""Turns an image file into a model's input."""
 
 import warnings
 from pathlib import Path

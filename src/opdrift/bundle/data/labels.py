@@ -1,4 +1,4 @@
-"""Class numbers for the samples, from a file or from the folders that they lie in. Nothing here imports torch."""
+"""Class numbers for the samples, from a file or from the folders that they lie in."""
 
 import re
 from collections.abc import Iterable, Sequence

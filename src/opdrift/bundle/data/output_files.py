@@ -1,4 +1,4 @@
-"""Finds which of a runner's files holds which output of which sample. Nothing here imports torch."""
+"""Finds which of a runner's files holds which output of which sample."""
 
 import itertools
 import re

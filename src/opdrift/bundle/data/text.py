@@ -1,4 +1,4 @@
-"""Numbers in text files: tables as spreadsheets save them, and tensors as Python prints them. No torch here."""
+"""Numbers in text files: tables as spreadsheets save them, and tensors as Python prints them."""
 
 import csv
 import json

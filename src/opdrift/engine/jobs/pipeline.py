@@ -35,7 +35,9 @@ def diagnose(job: Job, route: Route, progress: Progress) -> Report:
         )
     source = script.methods if route.captured else kit.methods if route.dumps else sources.methods
     with closing(source(job, route, progress)) as each:
-        return methods.merged(list(map(partial(_diagnosed, job, route, progress), each)))
+        report = methods.merged(list(map(partial(_diagnosed, job, route, progress), each)))
+    asked_for = route.board.method if route.board else None
+    return replace(report, outputs=tuple(sorted(report.outputs, key=lambda output: output.method != asked_for)))
 
 
 def _diagnosed(job: Job, route: Route, progress: Progress, method: Method) -> Report:
