@@ -4,8 +4,9 @@ import json
 from dataclasses import fields, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
-from stories import HEALTHY, RELEASED, RESIZE, blamed, marked
+from stories import HEALTHY, RELEASED, RESIZE, RUNNING_SUM, blamed, marked
 
 import opdrift
 from opdrift.bundle import redaction
@@ -52,6 +53,39 @@ def test_compile_puts_every_method_into_the_pte(cli, model_file, target, precisi
     }
     for method in ("forward", "head") if target == "xnnpack" else ():
         assert cli("compare", model, "--pte", "m.pte", "--method", method, "--out", method).status == 0
+
+
+def test_compile_takes_the_recipe_and_the_data_of_forward_and_names_what_the_other_method_lacks(cli, model_file):
+    model = extended(model_file(RESIZE), SECOND_METHOD)
+    overrides = [{"node": "upsample_bilinear2d", "change": "cpu"}]
+    Path("recipe.json").write_text(json.dumps({"target": "xnnpack", "precision": "int8", "overrides": overrides}))
+    np.save("data.npy", np.ones((2, 1, 4, 9, 11), "float32"))
+    result = cli("compile", model, "--recipe", "recipe.json", "--calibration", "data.npy", "-o", "m.pte")
+    assert (result.status, "has no folder head" in result.out) == (0, True), result.err
+
+
+def test_compile_says_that_methods_do_not_share_a_buffer(cli, model_file):
+    peek = "Model.peek = lambda self, y: self.seen + y\nModelMethods = {'peek': (torch.ones(1),)}\n"
+    result = cli("compile", extended(model_file(**RUNNING_SUM), peek), "--target", "xnnpack", "-o", "m.pte")
+    assert "own copy of the buffer seen, so peek does not see what forward writes" in result.out
+
+
+def test_arms_own_command_line_compiles_only_forward(cli, model_file):
+    result = cli("compile", "-m", extended(model_file(HEALTHY), SECOND_METHOD), "-t", "TOSA-1.0+FP", "-d")
+    assert (result.status, "Only `forward` is in it, and not head" in result.out) == (0, True)
+
+
+def test_a_runner_that_never_ran_makes_no_report_a_devices(cli, model_file):
+    broken = "\nimport executorch.exir as e\ne.EdgeProgramManager.to_executorch = lambda *a, **k: e.no_such_name\n"
+    model = extended(model_file(HEALTHY), broken)
+    try:
+        assert (
+            cli("compare", model, "--target", "xnnpack", "--runner", "true {pte} {output_dir}", "--out", "out").status
+            == 3
+        )
+    finally:
+        worker.stop()  # it keeps the model's patch
+    assert not opdrift.load("out").on_device
 
 
 def test_a_dump_says_which_methods_it_leaves_out(cli, model_file):

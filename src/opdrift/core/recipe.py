@@ -60,6 +60,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that decides how a model is lowered. `recipe.json` holds one."""
+
     target: str
     precision: str
     calibration: str | None = None

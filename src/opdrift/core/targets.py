@@ -38,6 +38,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Target:
+    """What the command line knows of a backend before it imports torch."""
+
     name: str
     precisions: tuple[str, ...]
     """The default comes first."""

@@ -97,7 +97,9 @@ def _after_failure(job: Job, route: Route, failure: worker.WorkerFailed, progres
         else:
             if located is None:
                 note = "A plain run works but the whole check failed, so only partition boundaries were compared."
-                return noted(examine(job, replace(route, watched=False), progress), f"{note} {failure}")
+                # A backend may need what it noted while lowering, which a cached recording has only in its taps.
+                anew = job.with_workspace(cache=False)
+                return noted(examine(anew, replace(route, watched=False), progress), f"{note} {failure}")
             report = replace(report, findings=(located,))
     if route.captured and route.on_runtime and failure.stage == "runtime":
         rest = examine(job, replace(route, on_runtime=False), progress)

@@ -53,7 +53,9 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
             out.print(line(sentence))
         if report.fix.recipe and "recipe.json" in report.files:
             recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
-            out.print(line(f"Use it with --recipe {recipe}, or in your export script:"))
+            out.print(
+                line(f"Use it with --recipe {recipe}" + (", or in your export script:" if report.fix.snippet else "."))
+            )
             for code in report.fix.snippet.splitlines():
                 out.print(line("   ", (code, "cyan")))
     elif report.noisiest:

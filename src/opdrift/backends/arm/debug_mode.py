@@ -9,11 +9,11 @@ import msgspec
 
 from opdrift.backend import Site
 from opdrift.backends.arm import flatbuffer, records, vela
-from opdrift.backends.arm.interior import Compiled, Emission
+from opdrift.backends.arm.interior import Emission, TosaDetail
 from opdrift.backends.arm.records import Exported, Record
 
 
-def files(compiled: Compiled, sites: Mapping[str, Site], embedded: bool) -> dict[str, bytes]:
+def files(compiled: TosaDetail, sites: Mapping[str, Site], embedded: bool) -> dict[str, bytes]:
     """By suffix."""
     made = {e.operator.key: _record(number, e, sites) for number, e in enumerate(compiled.emissions)}
     if embedded:

@@ -28,7 +28,7 @@ class Emission:
 
 
 @dataclass(frozen=True)
-class Compiled:
+class TosaDetail:
     """What the hooks keep of one partition's compilation: its `Interior.detail`."""
 
     tosa: bytes
@@ -40,15 +40,15 @@ class Compiled:
     """By suffix."""
 
 
-def compiled(partition: Partition) -> Compiled:
+def compiled(partition: Partition) -> TosaDetail:
     if partition.interior is None:
         raise RuntimeError(f"this release of ExecuTorch does not show the TOSA behind partition {partition.index}")
-    detail: Compiled = partition.interior.detail
+    detail: TosaDetail = partition.interior.detail
     return detail
 
 
 def describe(
-    bare: Compiled,
+    bare: TosaDetail,
     modules: Modules,
     taps: Sequence[Tap],
     tensor_name: Callable[[fx.Node], str],

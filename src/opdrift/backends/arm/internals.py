@@ -10,7 +10,7 @@ from torch import fx
 
 from opdrift.backend import Interior, OnCompiled, hooked, locate
 from opdrift.backends.arm import interior, vela
-from opdrift.backends.arm.interior import Compiled
+from opdrift.backends.arm.interior import TosaDetail
 from opdrift.backends.arm.layouts import Waypoint
 
 TOSA = "executorch.backends.arm.tosa.backend:TOSABackend.preprocess"
@@ -89,7 +89,7 @@ def watch(on_compiled: OnCompiled, entry: str) -> Iterator[None]:
             result = original(*args, **kwargs)
         finally:
             builds.clear()
-        bare = Compiled(build.tosa, build.tag, build.specification, vela_files=build.vela_files)
+        bare = TosaDetail(build.tosa, build.tag, build.specification, vela_files=build.vela_files)
         on_compiled(result.processed_bytes, lambda: _interior(build, bare))
         # Should that fail, the TOSA is still needed to run the partition. The first call for a blob counts.
         on_compiled(result.processed_bytes, lambda: Interior(detail=bare))
@@ -102,7 +102,7 @@ def watch(on_compiled: OnCompiled, entry: str) -> Iterator[None]:
         yield
 
 
-def _interior(build: _Build, bare: Compiled) -> Interior:
+def _interior(build: _Build, bare: TosaDetail) -> Interior:
     suffix, aten_info, torch_info = _private(NAME_SUFFIX), _private(ATEN_INFO), _private(TORCH_INFO)
     final = build.modules[0][1].graph
     return interior.describe(

@@ -202,7 +202,7 @@ def _show(match: Match) -> None:
     if row and row.partitions and not match.tosa:
         say(
             f"   {', '.join(f'partition {index}' for index in row.partitions)}  ",
-            ", ".join(row.became) or "no operator of its own",
+            ", ".join(row.became) or "the backend names no operator for it",
         )
     if row and row.on_cpu:
         say("   in part" if row.partitions else "  ", " on the CPU", f": {row.cpu_reason}" * bool(row.cpu_reason))

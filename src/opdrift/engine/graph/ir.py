@@ -29,6 +29,8 @@ class Ref:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A tensor's shape, dtype and order in memory."""
+
     shape: tuple[int, ...]
     """The upper bound, for an axis that is dynamic."""
     dtype: torch.dtype

@@ -1,8 +1,9 @@
 """A compilation: load, export and lower every method, and stage the files. No backend is run."""
 
+import itertools
 import pkgutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from opdrift.engine.diagnose.evidence import method_prefix
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.operators import in_training_mode
+from opdrift.engine.jobs import sources
 from opdrift.engine.load import archive
 from opdrift.engine.load.fitting import read_tensors
 from opdrift.engine.load.subject import load
@@ -30,8 +32,10 @@ from opdrift.engine.record.data import Recording
 def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
     vendor: Compiler | None = pkgutil.resolve_name(build.compiler)(backend_for(job.recipe)) if build.compiler else None
     notes = list(targets.find(job.recipe.target).notes)
-    with load(job, progress, build.model_input and read_tensors(build.model_input), vendor) as first:
-        methods = {"forward": first} | {name: export() for name, export in first.others.items()}
+    with load(job, progress, build.model_input and read_tensors(build.model_input), vendor, flat=True) as first:
+        # A vendor's own compiler knows only `forward`.
+        methods = {"forward": first} | {name: export() for name, export in first.others.items() if not vendor}
+        notes += sources.left_out_notes(first) if vendor else ()
         prefixes = {name: method_prefix(position, name) for position, name in enumerate(methods)}
         compiler = vendor or Compiler(backend_for(first.recipe))
         for name, loaded in methods.items() if build.intermediates else ():
@@ -62,10 +66,26 @@ def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
     if main.reference is not main.exported and job.recipe.calibration is None:
         data = "samples" if job.subject.inputs else "example inputs"
         notes.append(f"The quantizer was calibrated on the {data}. Give real data with --calibration_data.")
+    elif main.reference is not main.exported:
+        lacking = (name for name, each in methods.items() if each.calibration is each.samples)
+        notes += (
+            f"The calibration data has no folder {name}, so that method's own samples were used." for name in lacking
+        )
+    notes += _unshared_buffers(recordings)
     notes += (note for each in recordings.values() for note in each.notes)
     rows = tuple(row for name in methods for row in coverage.operator_table(recordings[name], None)[0])
     partitions = sum(len(each.partitions) for each in recordings.values())
     return Compilation(str(job.subject), job.recipe, partitions, rows, tuple(dict.fromkeys(notes)))
+
+
+def _unshared_buffers(recordings: Mapping[str, Recording]) -> Iterator[str]:
+    for writer, reader in itertools.permutations(recordings.values(), 2):
+        for name, path in writer.lowered.paths.items():
+            if name in reader.lowered.live:
+                yield (
+                    f"In the .pte each method has its own copy of the buffer {path}, so {reader.method} does not see "
+                    f"what {writer.method} writes. To share it, use ExecuTorch's `share_mutable_buffers` in a script."
+                )
 
 
 def _stage_partitions(

@@ -117,15 +117,15 @@ def _with_board(
     evidence, pte = method.evidence, fitted.pte
     if pte:
         shutil.copyfile(pte.file, job.folder / "artifacts/compared.pte")
-    if given is None:
-        size = pte.file.stat().st_size if pte else None
-        where = "board" if fitted.on_board else "ExecuTorch runtime on this machine"
-        report = replace(report, executed_on=where, on_device=True, size_bytes=size)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             device = fitted.device(evidence.path("model.pte"), Path(scratch), progress)
         except DeviceFailed as failure:
             return conclusion.with_failure(report, failure)
+        if given is None:
+            size = pte.file.stat().st_size if pte else None
+            where = "board" if fitted.on_board else "ExecuTorch runtime on this machine"
+            report = replace(report, executed_on=where, on_device=True, size_bytes=size)
         limit, host = job.settings.tolerances.min_sqnr, fitted.host if fitted.on_board else None
         comparison = Comparison(
             method.name, fitted.graph, method.samples, limit, device, fitted.exchange, "board", host, given

@@ -117,4 +117,7 @@ def mend(job: Job, report: Report, progress: Progress) -> Report:
         if own is None or {f.nodes for f in own.findings} != {f.nodes for f in report.findings}:
             why = "with the target's defaults, the findings are not those of your own lowering"
             return noted(report, f"No fix was looked for: {why}.")
-    return replace(report, fix=fix.search(report, checked, Budget(workspace.budget)))
+    found = fix.search(report, checked, Budget(workspace.budget))
+    if job.settings.modules and not found.verified:
+        report = noted(report, "A fault outside the chosen modules can stand in the way of a fix. Widen --modules.")
+    return replace(report, fix=found)

@@ -49,7 +49,8 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
             names += () if position else loaded.others
             judged = route.board and board.stands_for(job, route.board, loaded)
             if route.lowers or judged:
-                yield prepared(own, loaded, position, progress, dumping=DEVICE_OPTION in job.recipe.options)
+                dumping = DEVICE_OPTION in job.recipe.options
+                yield prepared(own, loaded, position if route.lowers else 0, progress, dumping)
 
 
 def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumping: bool) -> Method:

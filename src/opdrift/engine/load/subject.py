@@ -41,10 +41,13 @@ class Loaded:
 
 
 @contextmanager
-def load(job: Job, progress: Progress, example: object = None, compiler: Compiler | None = None) -> Iterator[Loaded]:
+def load(
+    job: Job, progress: Progress, example: object = None, compiler: Compiler | None = None, flat: bool = False
+) -> Iterator[Loaded]:
     """Load and export the job's model, and refuse bad data before anything is lowered.
 
-    An example takes the place of a model file's `ModelInputs`.
+    An example takes the place of a model file's `ModelInputs`. With `flat`, data that has no folder for each method
+    is that of `forward`.
     """
     progress("export", "loading the model")
     path, halve = job.subject.model, targets.halves_model(job.recipe)
@@ -66,7 +69,10 @@ def load(job: Job, progress: Progress, example: object = None, compiler: Compile
         progress("export", "exporting")
         eager = (replace(whole, module=copy.deepcopy(whole.module)) if apart else whole).of_method(method)
         eager = eager.halved() if halve else eager
-        return _with_data(job.with_subject(method=method), eager.export(), eager, compiler)
+        data = (job.subject.inputs, job.subject.calibration)
+        inputs, calibration = (for_method(path, method, ["forward", *whole.others], flat) for path in data)
+        own = job.with_subject(method=method, inputs=inputs, calibration=calibration)
+        return _with_data(own, eager.export(), eager, compiler)
 
     given = own and model.eager(str(path), own[0], own[1] if example is None else example)
     with nullcontext(given) if given else model.from_script(path, example) as whole:
@@ -80,11 +86,10 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     subject, settings, recipe = job.subject, job.settings, job.recipe
     if any(map(provenance.converts, program.graph.nodes)):
         recipe = targets.at_precision(recipe, precision_of(snapshot.of_program(program)))
-    named = {override.node for override in recipe.overrides}
+    named = {override.node for override in recipe.overrides if subject.method == "forward"}
     for unknown in sorted(named - {name for name, _ in sites.calls(program.graph_module)}):
         raise BadInput(f"{subject.model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
-    names = ["forward", *(eager.others if eager else ())]
-    inputs, data = (for_method(path, subject.method, names) for path in (subject.inputs, subject.calibration))
+    inputs, data = subject.inputs, subject.calibration
     samples = Samples(program, inputs, reading=recipe.reading)
     count = samples.count(calibrating=data is None and job.recipe.quantizes)
     calibration: Iterable[Sample] = samples
@@ -103,10 +108,12 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     return Loaded(subject.method, recipe, program, eager, calls, count + settings.decode, calibration)
 
 
-def for_method(data: Path | None, method: str, names: Sequence[str]) -> Path | None:
+def for_method(data: Path | None, method: str, names: Sequence[str], flat: bool = False) -> Path | None:
     """For several methods, the data has a folder for each."""
     if data is None or len(names) == 1:
         return data
     if not any((data / name).is_dir() for name in names):
+        if flat:
+            return data if method == "forward" else None
         raise BadInput(f"{data}: the model has several methods. Give a folder with one for each of {', '.join(names)}.")
     return data / method if (data / method).is_dir() else None

@@ -1,4 +1,4 @@
-"""Who lowers: the recipe with a target's defaults, or the user's own code. Every lowering goes through here."""
+"""Who lowers: the recipe with a target's defaults, or the user's own code. Checks and experiments ask here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

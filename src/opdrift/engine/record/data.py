@@ -84,6 +84,8 @@ class Interior:
 
 @dataclass(frozen=True, eq=False)
 class Partition:
+    """One delegate call: the graph that the backend was given, and the blob that it made."""
+
     index: int
     backend_id: str
     blob: bytes
@@ -112,6 +114,8 @@ class Emitted:
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """The graphs of one method at each stage, with its partitions and its .pte."""
+
     method: str
     sites: Mapping[str, Site]
     exported: Graph

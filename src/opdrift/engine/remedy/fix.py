@@ -148,6 +148,8 @@ def snippet(recipe: Recipe, backend: Backend) -> str:
     for override in recipe.overrides:
         marks[override.node] = f"{marks.get(override.node, '')} {override.change}".strip()
     script = backend.script()
+    if script is None and backend.off_backend:
+        return ""  # only the backend knows how its partitioner is told
     parts = [_MARK.format(marks=marks)] if marks else []
     if script and script.keep_float and recipe.nodes("float"):
         parts.append(f"# After making the quantizer:\nfloats = {sorted(recipe.nodes('float'))}\n{script.keep_float}")

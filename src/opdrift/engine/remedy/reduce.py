@@ -54,7 +54,8 @@ class Reduction:
         backend = self._lab.lowerer.backend
         finding, script = self._finding, backend.script()
         if script is None or finding.stage == "export" or not self._ids:
-            raise NotReduced("it names no operator of the lowering" if script else "this backend has no script form")
+            unwritten = "this backend does not tell opdrift how to write its lowering as a script"
+            raise NotReduced("it names no operator of the lowering" if script else unwritten)
         if finding.cause == "crash":
             self._crash = self._lab.crash(self._model.cut(self._model.ids))
         search = Search(self._model, self._shows, self._budget)
