@@ -35,10 +35,12 @@ def cost(command, environment):
 
 
 def resident(process):
-    """A child that is about to start another program shares all of its parent's memory, and counts as nothing."""
+    """Pages that a fork shares count once. A child that is about to start another program has none of its own."""
     with suppress(psutil.Error):
-        children = [child for child in process.children(recursive=True) if child.cmdline() != child.parent().cmdline()]
-        return sum(each.memory_info().rss for each in (process, *children))
+        children = [
+            each for each in process.children(recursive=True) if each.memory_info() != each.parent().memory_info()
+        ]
+        return sum(each.memory_full_info().pss for each in (process, *children))
     return 0
 
 

@@ -45,3 +45,8 @@ def marked(path):
 def blamed(report):
     """Each finding as its stage, lines and cause."""
     return [(finding.stage, {source.line for source in finding.source}, finding.cause) for finding in report.findings]
+
+
+def extended(model, text):
+    model.write_text(model.read_text() + text)
+    return model

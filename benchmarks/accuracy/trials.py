@@ -10,7 +10,7 @@ import torch
 
 from opdrift.core import job
 from opdrift.core.report import Report
-from opdrift.engine.diagnose import ladder
+from opdrift.engine.diagnose import climbing
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.conclusion import with_diagnosis
 from opdrift.engine.diagnose.evidence import Evidence
@@ -121,7 +121,7 @@ def diagnose(subject: Subject, recording: Recording, sample: Sample) -> Report:
     blank = job.blank_report(job.Job(job.Subject(Path("model.py")), case.settings))
     with tempfile.TemporaryDirectory() as folder:
         evidence = Evidence(Path(folder))
-        return with_diagnosis(blank, ladder.climb(case, evidence), recording, evidence)
+        return with_diagnosis(blank, climbing.climb(case, evidence), recording, evidence)
 
 
 def accusations(report: Report) -> tuple[Accusation, ...]:

@@ -91,7 +91,8 @@ def capture(
     recipe, tolerances = Recipe(targets.OTHER.name, ""), Tolerances(min_sqnr, max_lsb, rtol)
     settings = Settings(recipe, tolerances, sequence=sequence, modules=_names(modules))
     job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout))
-    script.require_room(Path(out))
+    out = Path(out).absolute()  # the block may change the working directory
+    script.require_room(out)
     reports: list[Report] = []
     with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
         with ScriptRecorder(Path(root), capture_folder.most_samples(max_samples, sequence)) as recorder:
@@ -100,7 +101,7 @@ def capture(
         del recorder
         if not (lowerings := capture_folder.lowerings(Path(root))):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
-        outcomes = script.diagnose(job, lowerings, Path(out), Measures())
+        outcomes = script.diagnose(job, lowerings, out, Measures())
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
     for _, result in outcomes:
         if isinstance(result, BadInput):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opdrift.bundle.manifests import Artifacts, artifacts_at
-    from opdrift.core.errors import BadInput, DeviceFailed, one_line
+    from opdrift.core.errors import BackendFailed, BadInput, DeviceFailed, one_line
     from opdrift.core.isolation import cause_of_death
     from opdrift.core.recipe import Recipe
     from opdrift.core.report import Operator, Source
@@ -27,16 +27,16 @@ if TYPE_CHECKING:
 
 # fmt: off
 __all__ = [
-    "DEVICE_OPTION", "Arithmetic", "Artifacts", "Backend", "BadInput", "CommandLine", "Compiler", "Device",
-    "DeviceFailed", "Dump", "DumpingBackend", "Graph", "Grid", "Interior", "Layout", "LoadedMethod", "OnCompiled",
-    "Operator", "Option", "Partition", "Recipe", "Recording", "Run", "Runner", "Sample", "Script", "Site", "Source",
-    "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at", "cause_of_death", "find", "hooked", "install_command",
-    "locate", "one_line", "operators", "provenance", "pte_of", "say", "spec_of",
+    "DEVICE_OPTION", "Arithmetic", "Artifacts", "Backend", "BackendFailed", "BadInput", "CommandLine", "Compiler",
+    "Device", "DeviceFailed", "Dump", "DumpingBackend", "Graph", "Grid", "Interior", "Layout", "LoadedMethod",
+    "OnCompiled", "Operator", "Option", "Partition", "Recipe", "Recording", "Run", "Runner", "Sample", "Script", "Site",
+    "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at", "cause_of_death", "find", "hooked",
+    "install_command", "locate", "one_line", "operators", "provenance", "pte_of", "say", "spec_of",
 ]
 # fmt: on
 
 _HOMES = {
-    "core.errors": "BadInput DeviceFailed one_line",
+    "core.errors": "BackendFailed BadInput DeviceFailed one_line",
     "core.isolation": "cause_of_death",
     "core.recipe": "Recipe",
     "core.report": "Operator Source",

@@ -7,10 +7,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from stories import HEALTHY, RELEASED, RESIZE, TESTS, marked
@@ -196,8 +198,9 @@ def test_ctrl_c_leaves_no_bundle_and_no_worker(model_file, tmp_path):
             time.sleep(0.1)
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == ("opdrift: interrupted.\n", 130)
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "pid").read_text()), 0)
+    # The job ran in a fork of the worker, which the system reaps a moment later.
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(int((tmp_path / "pid").read_text())).wait(30)
     assert {path.name for path in tmp_path.iterdir()} == {"model.py", "pid"}
 
 

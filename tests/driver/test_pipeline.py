@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stories import HEALTHY, RELEASED, RESIZE, RUNNING_SUM, blamed, marked
+from stories import HEALTHY, RELEASED, RESIZE, RUNNING_SUM, blamed, extended, marked
 
 import opdrift
 from opdrift.bundle import redaction
@@ -35,11 +35,6 @@ def preprocess(program, specs, original=XnnpackBackend.preprocess):
     return original(program, specs)
 XnnpackBackend.preprocess = staticmethod(preprocess)
 """
-
-
-def extended(model, text):
-    model.write_text(model.read_text() + text)
-    return model
 
 
 @pytest.mark.parametrize(("target", "precision"), [("xnnpack", "fp32"), ("xnnpack", "int8"), ("ethos-u55-128", "int8")])
@@ -117,10 +112,7 @@ def test_no_change_fixes_a_result_that_varies(check, cli, model_file):
 
 def test_an_experiment_that_hangs_is_given_up_within_the_timeout(cli, model_file):
     model = extended(model_file(RESIZE.replace("x = self.stem(x)", "x = x.repeat(1, 2, 1, 1).cumsum(1)")), HANGING)
-    try:
-        assert cli("check", model, "--target", "xnnpack", "--timeout", "40", "--out", "out").status == 1
-    finally:
-        worker.stop()  # it keeps the model's patch
+    assert cli("check", model, "--target", "xnnpack", "--timeout", "40", "--out", "out").status == 1
     report = opdrift.load("out")
     assert blamed(report) == [("backend", marked(model), "argument-ignored")]
     assert "could not be lowered on its own" in report.findings[0].evidence[-1]

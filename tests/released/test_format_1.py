@@ -103,4 +103,4 @@ def test_a_sweep_opens_and_is_resumed(cli):
     (old,) = json.loads((copied("sweep") / "sweep.json").read_text())["opdrift_sweep"]
     assert opdrift.load(Path("sweep", old["bundle"])).verdict == old["verdict"] == "clean"
     (new,) = json.loads(cli("sweep", RESIZE, "--target", "xnnpack", "--out", "sweep", "--json").out)["opdrift_sweep"]
-    assert new == old
+    assert new == old | {"complete": True, "coverage": old["coverage"] | {"ignored": 0}}

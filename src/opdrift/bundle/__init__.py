@@ -3,6 +3,7 @@
 Nothing here runs a bundle's code or follows a path out of it.
 """
 
+import functools
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,8 @@ from opdrift.core.report import FORMAT, Report
 
 REPORT = "report.json"
 MAX_REPORT_BYTES = 256 << 20
+# Each takes some 400 bytes of memory. The largest report that opdrift writes has fewer.
+MAX_REPORT_RECORDS = 3_000_000
 # A billion weights in float32 make a program of 4 GB, and a .pte and partitions of as much again.
 MAX_FILE_BYTES = 8 << 30
 MAX_BUNDLE_BYTES = 32 << 30
@@ -39,6 +42,16 @@ class Bundle:
         with self.opened() as chunks:
             return b"".join(chunks(name))
 
+    def tail(self, name: str, size: int) -> bytes:
+        """The last bytes of a file that may be too large to hold."""
+        with self.opened() as chunks:
+            return functools.reduce(lambda kept, chunk: (kept + chunk)[-size:], chunks(name), b"")
+
+    def copy(self, name: str, place: Path) -> None:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with self.opened() as chunks, place.open("wb") as file:
+            file.writelines(chunks(name))
+
     @contextmanager
     def opened(self) -> Iterator[Callable[[str], Iterator[bytes]]]:
         """A function that reads a file piece by piece."""
@@ -56,6 +69,10 @@ class Bundle:
 
     def report(self) -> Report:
         text = self.read(REPORT).removeprefix(b"\xef\xbb\xbf")
+        if text.count(b"{") > MAX_REPORT_RECORDS:
+            raise BadInput(
+                f"{self.path}: {REPORT} has over {MAX_REPORT_RECORDS:,} records, which is the limit. Check again."
+            )
         try:
             version = msgspec.json.decode(text, type=_Header).format
             if version > FORMAT:
@@ -184,7 +201,8 @@ def within_limits(folder: Path, report: Report) -> Report:
             note = f"{name} was left out: it holds {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 20:,} MiB."
             report = replace(report, findings=findings, notes=(*report.notes, note))
     # The margin is for the names of the files that sealing adds.
-    if len(encode(replace(report, files=tuple(names)))) > MAX_REPORT_BYTES - 1024:
+    text = encode(replace(report, files=tuple(names)))
+    if len(text) > MAX_REPORT_BYTES - 1024 or text.count(b"{") > MAX_REPORT_RECORDS:
         note = f"The table of operators was left out: {REPORT} may hold {MAX_REPORT_BYTES >> 20:,} MiB."
         report = replace(report, operators=(), listing=(), notes=(*report.notes, note))
     return report

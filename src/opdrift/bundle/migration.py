@@ -27,4 +27,7 @@ def migrated(report: Report) -> Report:
     varied = any(finding.cause == "nondeterministic" for finding in findings)
     settings = Settings(report.recipe, repeat=_RUNS_IF_IT_VARIED if varied else 1, sequence=bool(report.steps))
     no_pte = any(note.startswith("No .pte could be written") for note in report.notes)
-    return replace(report, findings=findings, settings=settings.stored(), no_pte=no_pte)
+    coverage = report.coverage
+    if any(note.startswith("Only the operators in the chosen modules") for note in report.notes):
+        coverage = replace(coverage, ignored=sum(row.local is None for row in report.operators))
+    return replace(report, findings=findings, settings=settings.stored(), no_pte=no_pte, coverage=coverage)

@@ -22,7 +22,7 @@ REMAINS = (
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage executed_on not_checked model recipe tolerances samples watching "
     "notes outputs stages noisiest operators partitions size_bytes fix versions measures steps cached scripted "
-    "on_device settings no_pte killed",
+    "on_device settings no_pte killed dtype complete",
     report.Finding: "stage op nodes module source cause summary evidence deviation sample quantization_range "
     "faulty_pass group step instances pinned prediction no_reproducer",
     report.Operator: "method id op module source stack partitions became compared segment_size local cumulative "
@@ -30,9 +30,9 @@ _KEPT: Mapping[type, str] = {
     report.Source: "file line function",
     report.NodeId: "method id",
     report.Deviation: "unit error sqnr_db tolerance",
-    report.Coverage: "operators compared largest_segment",
+    report.Coverage: "operators compared largest_segment ignored",
     report.StageQuality: "stage sqnr_db own_sqnr_db",
-    report.OutputQuality: "index sqnr_db quantized_sqnr_db method",
+    report.OutputQuality: "index sqnr_db quantized_sqnr_db method unlike",
     report.Instance: "nodes module deviation",
     report.Step: "index sqnr_db buffer buffer_sqnr_db",
     report.NoisyTensor: "id op module source sqnr_db",

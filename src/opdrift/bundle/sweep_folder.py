@@ -13,7 +13,7 @@ from opdrift.bundle import encode as encode_json
 from opdrift.bundle import staging
 from opdrift.core import words
 from opdrift.core.errors import BadInput
-from opdrift.core.report import EXIT_STATUS, Coverage, Report
+from opdrift.core.report import EXIT_STATUS, Coverage, Report, exit_status
 
 TABLE = "sweep.json"
 PAGE = "index.html"
@@ -46,10 +46,14 @@ class Row:
     """Why there is no bundle."""
     reused: bool = False
     attempts: int = 0
+    complete: bool = True
 
     @property
-    def status(self) -> int:
-        return _STATUS.get(self.verdict, 0)
+    def outcome(self) -> str:
+        return words.outcome(self.verdict, self.complete)
+
+    def status(self, strict: bool) -> int:
+        return exit_status("clean", self.complete, strict) if self.verdict == "clean" else _STATUS.get(self.verdict, 0)
 
     def filled(self, report: Report, bundle: str) -> "Row":
         findings = tuple(
@@ -57,9 +61,8 @@ class Row:
             for f in report.findings
         )
         sqnr = min((output.sqnr_db for output in report.outputs), default=None)
-        return replace(
-            self, verdict=report.verdict, bundle=bundle, sqnr_db=sqnr, findings=findings, coverage=report.coverage
-        )
+        judged = replace(self, verdict=report.verdict, complete=report.complete, coverage=report.coverage)
+        return replace(judged, bundle=bundle, sqnr_db=sqnr, findings=findings)
 
 
 def encode(rows: Sequence[Row]) -> bytes:

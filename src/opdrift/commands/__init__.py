@@ -1,6 +1,7 @@
 """The command line: it parses arguments, calls the driver and prints. It imports no torch."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -23,7 +24,7 @@ from opdrift.commands import (
     target_list,
 )
 from opdrift.core import targets
-from opdrift.core.errors import BadInput
+from opdrift.core.errors import NO_ROOM, BadInput
 
 _COMMANDS = {
     "check": (check.describe, check.run),
@@ -46,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="opdrift",
         description="Find the operator and source line that an ExecuTorch lowering got wrong.",
-        epilog="Exit status: 0 clean, 1 diverged, 2 bad input or usage, 3 could not lower or run.",
+        epilog="Exit status: 0 clean, 1 diverged, 2 bad input or usage, 3 could not lower or run, "
+        "4 clean but incomplete (only with --strict).",
     )
     parser.add_argument("--version", action="version", version=f"opdrift {metadata.version('opdrift')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -65,6 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    if isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
+        # Unbuffered, a write to a full disk would be cut short in silence.
+        sys.stdout = open(sys.stdout.fileno(), "w", 1, sys.stdout.encoding, closefd=False)  # noqa: SIM115
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -76,6 +81,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("opdrift: interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        _drop_output()
+        place = error.filename or "The output"
+        return output.refuse(BadInput(f"{place}: could not be written whole: {error.strerror}. Free some space."))
+    except MemoryError:
+        return output.refuse(BadInput("There is too little memory for this input. Use a machine with more."))
     return status
+
+
+def _drop_output() -> None:
+    """Python would try to write the rest once more as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

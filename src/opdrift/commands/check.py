@@ -8,7 +8,7 @@ from opdrift import bundle
 from opdrift.commands import options, output
 from opdrift.core.errors import BadInput
 from opdrift.core.job import require_model
-from opdrift.core.report import EXIT_STATUS, Report
+from opdrift.core.report import INCOMPLETE_STATUS, Report, exit_status, worst_status
 from opdrift.driver import pipeline
 from opdrift.render import terminal
 
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         except BadInput as error:
             statuses.append(output.refuse(error))
             continue
-        statuses.append(EXIT_STATUS[report.verdict])
+        statuses.append(exit_status(report.verdict, report.complete, strict=True))
         if arguments.json:
             reports.append(report)
         else:
@@ -64,9 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json and (several or reports):
         output.print_json(reports if several else reports[0])
     elif several:
-        names = {0: "clean", 1: "diverged", 2: "refused", 3: "failed"}
+        names = {0: "clean", 1: "diverged", 2: "refused", 3: "failed", 4: "incomplete"}
         print(", ".join(f"{count} {names[status]}" for status, count in sorted(Counter(statuses).items())) + ".")
-    return max(statuses)
+    status = worst_status(statuses)
+    return 0 if status == INCOMPLETE_STATUS and not arguments.strict else status
 
 
 def _folders(models: list[Path], out: Path | None) -> list[Path]:

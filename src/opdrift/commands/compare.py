@@ -1,6 +1,7 @@
 """`opdrift compare`."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from opdrift.bundle import manifests
@@ -11,9 +12,10 @@ from opdrift.core import targets, words
 from opdrift.core.board import Board, Stored, parse_stored
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Job, Route, require_model
-from opdrift.core.recipe import AS_BUILT, Recipe
+from opdrift.core.recipe import AS_BUILT, Recipe, Tolerances
 from opdrift.core.runner import PLACEHOLDERS, RunnerCommand
 from opdrift.core.targets import DEVICE_OPTION
+from opdrift.core.thresholds import PROGRAM_DB
 from opdrift.core.worker import WorkerFailed
 from opdrift.driver import pipeline, pte
 from opdrift.render import program
@@ -48,7 +50,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help=f"the bundle's folder (default: {options.DEFAULT_OUT}/<model>-compare)"
     )
-    options.add_tolerances(parser)
+    options.add_tolerances(parser, derived=True)
     options.add_timeout(parser)
     parser.add_argument("--json", action="store_true", help="print report.json")
 
@@ -56,6 +58,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Compare a built .pte, or your board's outputs, with PyTorch and with a target's simulator."""
     simulate = bool(arguments.target or arguments.recipe)
+    if (asked := arguments.min_sqnr) is None:
+        del arguments.min_sqnr  # the simulator's check keeps the default
     job = _job(arguments, simulate)
     out = arguments.out or options.DEFAULT_OUT / f"{arguments.model.stem}-compare"
     for given in filter(None, (arguments.pte, arguments.outputs)):
@@ -64,9 +68,21 @@ def run(arguments: argparse.Namespace) -> int:
     board = _board(arguments, job, simulate)
     if arguments.write_inputs:
         return _write_inputs(job, board, arguments.write_inputs)
+    if asked is None:
+        board = replace(board, min_sqnr=_derived_limit(board, job.recipe))
     with output.progress(str(arguments.model)) as progress:
-        report = pipeline.check(job, out, progress, route=Route(board=board, lowers=simulate))
-    return output.reported(report, out, arguments.json)
+        report = pipeline.check(job, out, progress, route=Route(board=board, until="runtime" if simulate else "export"))
+    return output.reported(report, out, arguments)
+
+
+def _derived_limit(board: Board, recipe: Recipe) -> float:
+    """By the precision of the program. The default lets an output be 10% off, which only quantization explains."""
+    precision = board.pte.method.precision if board.pte else recipe.precision
+    if any(stored.scale is not None for stored in board.stored):
+        precision = "quantized"
+    elif precision == "fp32" and any("float16" in stored.dtype for stored in board.stored):
+        precision = "fp16"
+    return PROGRAM_DB.get(precision or "", Tolerances.min_sqnr)
 
 
 def _stored(text: str) -> Stored:

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         report = pipeline.check(
             options.job(arguments, arguments.kit, kit.recipe, kit.model), out, progress, route=route
         )
-    return output.reported(report, out, arguments.json)
+    return output.reported(report, out, arguments)
 
 
 def _file(folder: Path, name: str) -> bytes:

@@ -7,7 +7,7 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import chdir, redirect_stdout
 from dataclasses import fields, replace
 from functools import wraps
 from pathlib import Path
@@ -132,8 +132,11 @@ def _read_recipe(path: Path) -> Recipe:
         recipe = msgspec.convert(fields, Recipe)
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise BadInput(f"{path}: cannot be read as a recipe ({error}). `opdrift fix` writes one.") from None
-    for unknown in sorted(fields.keys() - vars(recipe).keys()):
-        raise BadInput(f"{path}: a recipe has no field {unknown!r}. Its fields are {', '.join(vars(recipe))}.")
+    parts = [("a recipe", fields, recipe), ("a recipe's `reading`", fields.get("reading", {}), recipe.reading)]
+    parts += [("an override", *pair) for pair in zip(fields.get("overrides", ()), recipe.overrides, strict=True)]
+    for what, given, known in parts:
+        for unknown in sorted(given.keys() - vars(known).keys()):
+            raise BadInput(f"{path}: {what} has no field {unknown!r}. Its fields are {', '.join(vars(known))}.")
     return recipe
 
 
@@ -159,16 +162,18 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_tolerances(parser: argparse.ArgumentParser) -> None:
+def add_tolerances(parser: argparse.ArgumentParser, derived: bool = False) -> None:
+    usual = "by the program's precision" if derived else "%(default)g"
     parser.add_argument(
         "--min-sqnr",
         type=number,
-        default=Tolerances.min_sqnr,
+        default=None if derived else Tolerances.min_sqnr,
         metavar="DB",
-        help="the least SQNR that an output must keep (default: %(default)g)",
+        help=f"the least SQNR that an output must keep (default: {usual})",
     )
     parser.add_argument("--max-lsb", type=amount, metavar="N", help="local error allowed on quantized tensors")
     parser.add_argument("--rtol", type=amount, metavar="R", help="relative local error allowed on float tensors")
+    parser.add_argument("--strict", action="store_true", help="exit with 4 if a check is clean but incomplete")
 
 
 def add_timeout(parser: argparse.ArgumentParser) -> None:
@@ -231,7 +236,7 @@ def _function(given: str) -> Callable[..., Any]:
     sys.path.insert(0, neighbours)
     try:
         # What the user's code prints must not end up in the output of --json.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), chdir("."):
             exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise BadInput(f"{path}: cannot be run ({one_line(error)}). Check that `python {path}` works.") from None

@@ -1,5 +1,6 @@
 """What several commands print alike."""
 
+import argparse
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 from opdrift import bundle
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.report import EXIT_STATUS, Report
+from opdrift.core.report import EXIT_STATUS, Report, exit_status
 from opdrift.core.words import printable
 from opdrift.core.worker import WorkerFailed
 from opdrift.render import terminal
@@ -31,13 +32,13 @@ def print_json(content: object) -> None:
     sys.stdout.buffer.write(bundle.encode(content))
 
 
-def reported(report: Report, out: Path, as_json: bool) -> int:
+def reported(report: Report, out: Path, arguments: argparse.Namespace) -> int:
     """Print the report, and return its exit status."""
-    if as_json:
+    if arguments.json:
         print_json(report)
     else:
         terminal.show(terminal.console(), report, str(out))
-    return EXIT_STATUS[report.verdict]
+    return exit_status(report.verdict, report.complete, arguments.strict)
 
 
 def done(word: str, summary: str, details: Iterable[str], notes: Iterable[str], *ending: str) -> int:

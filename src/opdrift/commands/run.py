@@ -13,7 +13,7 @@ from opdrift.core import capture_folder, targets
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import cause_of_death
 from opdrift.core.recipe import Recipe
-from opdrift.core.report import EXIT_STATUS, Report
+from opdrift.core.report import EXIT_STATUS, Report, exit_status, worst_status
 from opdrift.driver import script
 from opdrift.render import terminal
 
@@ -82,14 +82,14 @@ def run(arguments: argparse.Namespace) -> int:
         if isinstance(result, BadInput):
             statuses.append(output.refuse(result))
             continue
-        statuses.append(EXIT_STATUS[result.verdict])
+        statuses.append(exit_status(result.verdict, result.complete, arguments.strict))
         reports.append(result)
         if not arguments.json:
             print(flush=True)
             terminal.show(terminal.console(), result, str(place))
     if arguments.json:
         output.print_json(reports)
-    return max(statuses)
+    return worst_status(statuses)
 
 
 def _command(arguments: argparse.Namespace) -> tuple[list[str], str, str]:

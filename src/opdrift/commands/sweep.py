@@ -17,6 +17,7 @@ from opdrift.core import targets, words
 from opdrift.core.errors import BadInput
 from opdrift.core.job import require_data, require_model
 from opdrift.core.recipe import Recipe
+from opdrift.core.report import worst_status
 from opdrift.core.targets import Option, find
 from opdrift.driver.sweep import running
 from opdrift.driver.sweep.cells import Cell
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     status = terminal.console(stderr=True)
 
     def told(row: Row, number: int, count: int) -> None:
-        status.print(terminal.line(f"[{number}/{count}] {row.model} on {row.target}, {row.precision}: {row.verdict}"))
+        status.print(terminal.line(f"[{number}/{count}] {row.model} on {row.target}, {row.precision}: {row.outcome}"))
 
     with closing(_machines(settings)) as machines, sweep_folder.claimed(out):
         try:
@@ -91,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.buffer.write(sweep_folder.encode(rows))
     else:
         sweep_table.show(terminal.console(), rows, str(out / sweep_folder.PAGE))
-    return max(row.status for row in rows)
+    return worst_status(row.status(settings["strict"]) for row in rows)
 
 
 def _machines(settings: Values) -> running.Machines:

@@ -53,6 +53,8 @@ class PteMethod:
     cpu_operators: tuple[str, ...] = ()
     external_data: bool = False
     """Whether weights lie in a .ptd file."""
+    precision: str | None = None
+    """`fp32`, `fp16` or `quantized`; None where a delegate does not show it."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,8 @@ class Board:
     outputs: Path | None = None
     runner: RunnerCommand | None = None
     stored: tuple[Stored, ...] = ()
+    min_sqnr: float | None = None
+    """What its outputs must keep, if not the job's limit."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,9 @@
 """Errors that users are meant to read."""
 
+import errno
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
 
 class BadInput(Exception):
     """The model, data, options or output folder cannot be used. The message says why and what to do."""
@@ -15,6 +19,10 @@ class DeviceFailed(Exception):
     def __init__(self, summary: str, *evidence: str, cause: str | None = "crash") -> None:
         super().__init__(summary)
         self.evidence, self.cause = evidence, cause
+
+
+class BackendFailed(RuntimeError):
+    """A vendor's tool said no, or gave what it must not. Any other exception in opdrift's own code is opdrift's."""
 
 
 def one_line(error: BaseException) -> str:

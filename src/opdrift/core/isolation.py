@@ -5,8 +5,10 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from typing import TypeVar
 
@@ -28,10 +30,10 @@ def quietly(stage: Stage, doing: str) -> None:
 class Died(Exception):
     """The experiment raised, crashed or ran out of time. The message says which."""
 
-    def __init__(self, reason: str, crashed: bool = False) -> None:
+    def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(reason)
-        self.crashed = crashed
-        """Whether its process ended without an answer, as after a segmentation fault."""
+        self.status = status
+        """The exit status, if its process ended without an answer, as after a segmentation fault."""
 
 
 def die_with_parent() -> None:
@@ -56,18 +58,22 @@ def isolated(experiment: Callable[[], T], seconds: float) -> T:
         finally:
             os._exit(0)
     sender.close()
+    deadline, ended, answer = time.monotonic() + seconds, (0, 0), None
     try:
-        if not receiver.poll(seconds):
-            raise Died(f"no answer came within {seconds:g} s")
-        answer = receiver.recv_bytes()
-    except EOFError:
-        answer = None
+        # A process that the child started may hold the pipe open after the child's death.
+        while not receiver.poll(min(seconds, 1)) and not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            if time.monotonic() > deadline:
+                raise Died(f"no answer came within {seconds:g} s")
+        with suppress(EOFError):
+            answer = receiver.recv_bytes() if receiver.poll() else None
     finally:
         receiver.close()
-        os.kill(child, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if not ended[0]:
+            os.kill(child, signal.SIGKILL)
+            ended = os.waitpid(child, 0)
     if answer is None:
-        raise Died(cause_of_death(status), crashed=True)
+        status = os.waitstatus_to_exitcode(ended[1])
+        raise Died(cause_of_death(status), status)
     outcome: T | Died = pickle.loads(answer)
     if isinstance(outcome, Died):
         raise outcome

@@ -16,7 +16,7 @@ from opdrift.core.board import Board
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Recipe, Tolerances
-from opdrift.core.report import FORMAT, STAGES, Coverage, Report
+from opdrift.core.report import FORMAT, STAGES, Coverage, Report, Stage
 from opdrift.core.targets import Target
 
 TESTED_EXECUTORCH = "1.6.0"
@@ -93,6 +93,8 @@ class Workspace:
     """Seconds that the worker may go without reporting progress."""
     budget: float = 300.0
     """Seconds for each search."""
+    reads: Path | None = None
+    """Where to list the project's files that the worker opens."""
 
     @property
     def experiment_seconds(self) -> float:
@@ -134,14 +136,12 @@ class Route:
     """The subject is a kit, and a device has left these folders, one for each sample."""
     board: Board | None = None
     """Its outputs are judged too."""
-    lowers: bool = True
-    """False judges only the board's outputs."""
+    until: Stage = "runtime"
+    """The last stage to check, where a later one has failed. A board's outputs are judged all the same."""
     narrows: bool = True
     """False lowers no faulty segment again."""
     watched: bool = True
     """False compares only at the boundaries of partitions, after watching has failed."""
-    on_runtime: bool = True
-    """False leaves out the run of the whole .pte, after that has failed."""
 
     @property
     def more_targets(self) -> list[Target]:

@@ -31,6 +31,7 @@ def merged(reports: Sequence[Report]) -> Report:
             sum(each.operators for each in coverages),
             sum(each.compared for each in coverages),
             max(each.largest_segment for each in coverages),
+            sum(each.ignored for each in coverages),
         ),
         not_checked=tuple(stage for stage in STAGES if any(stage in report.not_checked for report in reports)),
         samples=sum(report.samples for report in reports),

@@ -1,10 +1,11 @@
 """What a check found: the types behind report.json."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from opdrift.core.recipe import Recipe, Tolerances
+from opdrift.core.thresholds import LEAST_COMPARED
 
 FORMAT = 1
 
@@ -15,6 +16,11 @@ Unit = Literal["LSB", "relative", "absolute"]
 STAGES: tuple[Stage, ...] = ("export", "prepare", "quantize", "backend", "runtime")
 NOISIEST_LISTED = 5
 EXIT_STATUS: dict[Verdict, int] = {"clean": 0, "diverged": 1, "error": 3}
+INCOMPLETE_STATUS = 4
+RANDOM = "random"
+"""As `OutputQuality.unlike`: the target draws numbers of its own for this output, so its figure says nothing."""
+FAILURES = ("crash", "timeout", "internal")
+"""The causes of findings that say why a check could not go on."""
 
 # JSON has no infinity: identical tensors get this SQNR, and those with a stray NaN or infinity its negative.
 MAX_SQNR = 300.0
@@ -97,6 +103,8 @@ class Coverage:
     operators: int = 0
     compared: int = 0
     largest_segment: int = 0
+    ignored: int = 0
+    """Of `operators`, those outside the chosen modules, and those that are random."""
 
 
 @dataclass(frozen=True)
@@ -142,8 +150,10 @@ class OutputQuality:
     sqnr_db: float
     """The target against PyTorch, on the worst sample."""
     quantized_sqnr_db: float | None = None
-    """What quantization alone leaves."""
+    """The same for the quantized graph in PyTorch, with all that the quantizer and any pass of the user's changed."""
     method: str = "forward"
+    unlike: str | None = None
+    """Why no SQNR can be taken, such as another shape."""
 
 
 @dataclass(frozen=True)
@@ -268,11 +278,43 @@ class Report:
     """Whether writing the .pte failed. The lowered graph was checked all the same."""
     killed: bool = False
     """Whether a worker was killed from outside, as for lack of memory. That says nothing about the model."""
+    dtype: str | None = None
+    """The model's own floats, where they are not those of the recipe's precision."""
+    complete: bool = True
+    """Whether there are no `gaps`. It follows from the other fields."""
 
     def __post_init__(self) -> None:
+        self.complete = not gaps(self)
         self.tensors: Mapping[str, Mapping[str, Any]] = {}
         """The bundle's NumPy arrays by group and name, read on access."""
 
 
 def noted(report: Report, *notes: str) -> Report:
     return replace(report, notes=(*report.notes, *notes))
+
+
+def outputs_only(report: Report) -> bool:
+    """Whether it judges what a device gave, and was not asked to look at operators."""
+    return bool(report.samples) and report.on_device and "backend" in report.not_checked
+
+
+def gaps(report: Report) -> list[str]:
+    """Why a check without findings does not show that the model is right."""
+    coverage, found = report.coverage, []
+    chosen = coverage.operators - coverage.ignored
+    if "backend" in report.not_checked and not outputs_only(report):
+        found.append("the backend was not run")
+    elif outputs_only(report) and report.outputs and all(output.unlike == RANDOM for output in report.outputs):
+        found.append("nothing could be judged")
+    elif coverage.compared < LEAST_COMPARED * chosen:
+        found.append(f"only {coverage.compared} of {chosen} operators were compared")
+    return found + ["no .pte could be made"] * report.no_pte
+
+
+def exit_status(verdict: Verdict, complete: bool, strict: bool) -> int:
+    return EXIT_STATUS[verdict] or (INCOMPLETE_STATUS if strict and not complete else 0)
+
+
+def worst_status(statuses: Iterable[int]) -> int:
+    """Of several checks. Any fault counts for more than a gap."""
+    return max(statuses, key=lambda status: (status not in (0, INCOMPLETE_STATUS), status))

@@ -67,6 +67,8 @@ class Target:
     """The same, for what compiling does not need."""
     delegate: str | None = None
     """ExecuTorch's name for the backend. A user's own lowering with it is run by the first such target."""
+    precision_reader: str | None = None
+    """A function, as `module:name`, from a delegate's blob to `fp32`, `fp16`, `quantized` or None."""
     command_line: str | None = None
     """The vendor's `CommandLine` class, as `module:name`."""
 

@@ -38,7 +38,24 @@ CONVINCING_DB = 15.0
 FEWEST_VALUES = 8
 """With fewer values, some scale or order of axes fits by chance."""
 
+FAR_LARGER = 16.0
+"""Beside values this much larger, an output's own SQNR is 24 dB too kind to the rest, which is then judged apart."""
+WITHOUT_OUTLIERS_DB = 20.0
+"""The most that is asked of an output without its outliers. A higher limit of the user's is meant for the whole."""
+SMALL_CHANNEL_DB = 10.0
+"""The same for a small channel. It has few values and may matter little, so only its loss is reported."""
+PART_MARGIN_DB = 30.0
+"""Under a limit that is this much higher still, as for a float program, the limit of a part rises with it."""
+SHIPPED_DB = {8: 30.0, 16: 40.0, 32: 60.0}
+"""By the bits of its numbers: how closely a delegate agrees with its watched twin, where both only round."""
+PROGRAM_DB = {"fp32": 60.0, "fp16": 30.0}
+"""What `compare` asks of a program that does not quantize: rounding, after a deep model has magnified it."""
+
 SQUEEZED = 0.25
 """A tensor that uses less than this share of its scale's range loses two bits or more."""
 LARGEST_COMPARED_SEGMENT = 4
 """A backend fuses about this many: convolution, batch norm, sum and clamp. In a longer segment a fault can hide."""
+LEAST_COMPARED = 0.9
+"""The share of operators that a complete check compares. Every backend fuses a few beyond recognition."""
+COLLAPSED_BY = 0.1
+"""An agreement or an accuracy that lies this far below PyTorch's is pointed out, even where no SQNR is too low."""

@@ -3,7 +3,22 @@
 import re
 from pathlib import PurePath
 
-from opdrift.core.report import MAX_SQNR, Deviation, Finding, Measure, NodeId, Operator, Report, Source, Step
+from opdrift.core.report import (
+    FAILURES,
+    MAX_SQNR,
+    RANDOM,
+    Deviation,
+    Finding,
+    Measure,
+    NodeId,
+    Operator,
+    Report,
+    Source,
+    Step,
+    gaps,
+    outputs_only,
+)
+from opdrift.core.thresholds import COLLAPSED_BY
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PLACES = 6
@@ -50,23 +65,39 @@ def runs_on(operator: Operator) -> str:
     return ", ".join(f"partition {index}" for index in operator.partitions) or "CPU"
 
 
+def precision(report: Report) -> str:
+    return report.dtype or report.recipe.precision
+
+
+def outcome(verdict: str, complete: bool) -> str:
+    """The word that a report opens with."""
+    return "incomplete" if verdict == "clean" and not complete else verdict
+
+
 def headline(report: Report) -> str:
-    """What follows the verdict."""
-    if not report.outputs:
-        stage = report.findings[0].stage if report.findings else "export"
-        return f"stopped at the {stage} stage for {report.recipe.target}, {report.recipe.precision}"
-    worst = min(report.outputs, key=lambda output: output.sqnr_db)
+    """What follows that word."""
+    failed = [finding for finding in report.findings if finding.cause in FAILURES]
+    if failed or not report.outputs:
+        stage = next((finding.stage for finding in (*failed, *report.findings)), "export")
+        return f"stopped at the {stage} stage for {report.recipe.target}, {precision(report)}"
+    compared = [output for output in report.outputs if output.unlike != RANDOM]
+    if not compared:
+        return "every output is random by design, so none could be judged as a whole"
+    some = len(compared) < len(report.outputs)
+    worst = min(compared, key=lambda output: output.sqnr_db)
     output = f"output {worst.index}{_of(worst.method)}"
     if worst.sqnr_db >= MAX_SQNR:
-        text = "every output equals the exported graph's in PyTorch"
+        text = f"every output{' that is not random' * some} equals the exported graph's in PyTorch"
     elif worst.sqnr_db <= -MAX_SQNR:
-        text = f"{output}: no signal left, or NaN or infinity that PyTorch does not give"
+        text = f"{output}: {worst.unlike or 'no signal left, or NaN or infinity on one side only'}"
     else:
         text = f"{output}: SQNR {decibels(worst.sqnr_db)} against PyTorch"
     if worst.quantized_sqnr_db is not None and abs(worst.quantized_sqnr_db) < MAX_SQNR:
-        text += f"; quantization alone leaves {decibels(worst.quantized_sqnr_db)}"
+        text += f"; the quantized graph in PyTorch keeps {decibels(worst.quantized_sqnr_db)}"
     if any(finding.stage == "export" for finding in report.findings):
         text = f"the exported graph is unlike the model; from there on, {text}"
+    if report.verdict == "clean" and not report.complete:
+        text = f"{' and '.join(gaps(report))}. In what ran, {text}"
     return text
 
 
@@ -129,6 +160,22 @@ def _measure(measure: Measure) -> str:
     return f"Measured {measure.name}: {measure.target:.4g}{beside} (of {measure.count})."
 
 
+def _beside_clean(report: Report) -> list[str]:
+    """The verdict goes by SQNR, which can stay high while the task's own figure is lost."""
+    if report.verdict != "clean" or not report.measures:
+        return []
+    shares = [each for each in report.measures if re.fullmatch(r"top-\d+ (agreement|accuracy)", each.name)]
+    lost = [m.name for m in shares if m.target < (1 if m.pytorch is None else m.pytorch) - COLLAPSED_BY]
+    if lost:
+        return [
+            f"Warning: the target has lost much of its {' and '.join(lost)}, although no output is under the limit on "
+            "SQNR. Do not ship on this verdict: check again with a higher --min-sqnr to see where the noise arises."
+        ]
+    return ["Your own measure does not decide the verdict, so judge its figure yourself."] * (
+        shares != list(report.measures)
+    )
+
+
 def step(call: Step) -> str:
     parts = [f"step {call.index}: output {decibels(call.sqnr_db)}"]
     if call.buffer_sqnr_db is not None:
@@ -153,30 +200,40 @@ def _sequence(report: Report) -> list[str]:
     return lines
 
 
+def _where(report: Report) -> str:
+    """An operator that no delegate took never meets the simulator."""
+    compared = [operator for operator in report.operators if operator.compared]
+    on_cpu = sum(not operator.partitions for operator in compared)
+    if not on_cpu:
+        return f"on the {report.executed_on}"
+    if on_cpu == len(compared):
+        return "on the CPU"
+    return f"({len(compared) - on_cpu} on the {report.executed_on}, {on_cpu} on the CPU)"
+
+
 def scope(report: Report) -> list[str]:
     """What else was measured, and what was and was not checked."""
-    coverage, lines = report.coverage, [*map(_measure, report.measures), *_sequence(report)]
-    outputs_only = report.on_device and "backend" in report.not_checked
-    if report.samples and outputs_only:
+    coverage, lines = report.coverage, [*map(_measure, report.measures), *_beside_clean(report), *_sequence(report)]
+    if outputs_only(report):
         lines.append(
             f"Compared only the outputs, from the {report.executed_on}, on {counted(report.samples, 'sample')}."
         )
     elif report.samples:
         lines.append(
-            f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} on the {report.executed_on}, "
-            f"{report.recipe.precision}, {counted(report.samples, 'step' if report.steps else 'sample')}."
+            f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} {_where(report)}, "
+            f"{precision(report)}, {counted(report.samples, 'step' if report.steps else 'sample')}."
         )
     if report.cached:
         lines.append("The lowering came from the cache; OPDRIFT_CACHE=off makes it anew.")
     if coverage.compared < coverage.operators:
         lines.append(
-            f"The other {coverage.operators - coverage.compared} were left out, or seen only in larger segments: "
-            "`opdrift show --operators` lists them."
+            f"Left out, or seen only in a long segment: {counted(coverage.operators - coverage.compared, 'operator')}. "
+            "`opdrift show --operators` says which."
         )
     lines.append(
         f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
     )
-    if report.samples and report.watching == "not-checked" and not outputs_only:
+    if report.samples and report.watching == "not-checked" and not outputs_only(report):
         way = (
             "compare with a .pte that does not dump" if report.on_device else "--verify does that where it can be done"
         )

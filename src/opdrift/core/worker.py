@@ -1,9 +1,12 @@
-"""The worker: a warm process for torch and vendor code, whose crash or hang becomes an exception in its caller."""
+"""The worker: a warm process for torch and vendor code, whose crash or hang becomes an exception in its caller.
+
+It runs each job in a fork of itself, so nothing that one model imports or sets reaches the next.
+"""
 
 import atexit
-import errno
 import faulthandler
 import gc
+import math
 import os
 import pkgutil
 import shutil
@@ -17,21 +20,21 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from opdrift.core.errors import BadInput, DeviceFailed, one_line
-from opdrift.core.isolation import Progress, cause_of_death, die_with_parent, quietly
+from opdrift.core.errors import NO_ROOM, BadInput, DeviceFailed
+from opdrift.core.failure import Failure
+from opdrift.core.isolation import Died, Progress, cause_of_death, die_with_parent, isolated, quietly
 from opdrift.core.report import Stage
 
 _READ_AT_START = ("PYTHON", "LD_", "DYLD_", "OMP_", "VK_")
 
 
 _lock = threading.Lock()
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Request:
     directory: Path
     variables: dict[str, str | None]
     """What changed in the caller's environment since the last request; None for a variable that is gone."""
+    warm_up: str | None = None
+    """Another such function. It runs in the worker itself, and `function` then runs in a fork."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,8 @@ class Answer:
     value: Any = None
     error: Exception | None = None
     """An exception to raise at the other end as it is."""
-    failure: str | None = None
-    """Any other exception, in a line. Its traceback is in the log."""
+    failure: Failure | None = None
+    """Any other exception, or a crash. Its traceback is in the log."""
 
     def unwrapped(self) -> Any:
         if self.error is not None:
@@ -74,11 +79,10 @@ class Answer:
 class WorkerFailed(Exception):
     """The work raised, crashed or hung."""
 
-    def __init__(self, activity: Activity, reason: str, timed_out: bool = False, killed: bool = False) -> None:
-        super().__init__(f"Failed while {activity.doing}: {reason}")
-        self.stage, self.reason, self.timed_out = activity.stage, reason, timed_out
-        self.killed = killed
-        """Whether it was ended from outside."""
+    def __init__(self, activity: Activity, failure: Failure) -> None:
+        who = "opdrift itself failed" if failure.internal else "Failed"
+        super().__init__(f"{who} while {activity.doing}: {failure.reason}")
+        self.stage, self.failure = activity.stage, failure
 
 
 class Worker:
@@ -111,8 +115,8 @@ class Worker:
             self.connection.send(request)
             while self._answered(timeout):
                 match self.connection.recv():
-                    case Answer(failure=str(failure)):
-                        raise WorkerFailed(activity, failure)
+                    case Answer(failure=Failure() as failure):
+                        return Answer(error=WorkerFailed(activity, failure))
                     case Answer() as answer:
                         return answer
                     case _Errand(function, arguments):
@@ -123,11 +127,11 @@ class Worker:
                     case activity:
                         progress(activity.stage, activity.doing)
         except (EOFError, ConnectionError):
-            status = self.process.wait()
-            raise WorkerFailed(activity, cause_of_death(status), killed=status == -signal.SIGKILL) from None
-        self.process.send_signal(signal.SIGUSR1)
+            raise WorkerFailed(activity, _death(self.process.wait())) from None
+        os.killpg(self.process.pid, signal.SIGUSR1)
         time.sleep(0.2)
-        raise WorkerFailed(activity, f"no progress for {timeout:g} s. Allow more with --timeout.", timed_out=True)
+        reason = f"no progress for {timeout:g} s. Allow more with --timeout."
+        raise WorkerFailed(activity, Failure(reason, timed_out=True))
 
     def _answered(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -156,6 +160,7 @@ def call(
     environment: Mapping[str, str],
     timeout: float,
     progress: Progress = quietly,
+    warm_up: str | None = None,
 ) -> Any:
     """Run `function(*arguments, progress)` in a worker that has the environment, with its output in the log."""
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -166,12 +171,11 @@ def call(
             stop()
         if not _warm:
             _warm.append(Worker(wanted))
-        request = Request(function, arguments, log.resolve(), Path.cwd(), _warm[0].changes(wanted))
+        request = Request(function, arguments, log.resolve(), Path.cwd(), _warm[0].changes(wanted), warm_up)
         _warm[0].environment = wanted
         try:
             result = _warm[0].ask(request, timeout, progress)
         except BaseException:
-            # After a failure, vendor code may have left the process in any state.
             stop()
             raise
     return result.unwrapped()
@@ -206,24 +210,41 @@ def serve() -> None:
             request = connection.recv()
         except EOFError:
             os._exit(0)  # unloading torch takes a second, and vendor libraries crash in it
-        connection.send(_answer(request, connection))
+        connection.send(_guarded(partial(_answer, request, connection)))
 
 
 def _answer(request: Request, connection: Connection) -> Answer:
+    def called(function: str) -> Answer:
+        arguments = (*request.arguments, lambda stage, doing: connection.send(Activity(stage, doing)))
+        return Answer(pkgutil.resolve_name(function)(*arguments))
+
+    os.chdir(request.directory)
+    for name, value in request.variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    with request.log.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    if request.warm_up is None:
+        return called(request.function)
+    called(request.warm_up)
     try:
-        os.chdir(request.directory)
-        for name, value in request.variables.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
-        with request.log.open("ab") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
-        function = pkgutil.resolve_name(request.function)
-        return Answer(function(*request.arguments, lambda stage, doing: connection.send(Activity(stage, doing))))
+        return isolated(partial(_guarded, partial(called, request.function)), math.inf)
+    except Died as death:
+        return Answer(failure=Failure(str(death), internal=True) if death.status is None else _death(death.status))
+
+
+def _guarded(work: Callable[[], Answer]) -> Answer:
+    try:
+        return work()
     except BadInput as error:
         return Answer(error=error)
     except (Exception, SystemExit) as error:
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
             return Answer(error=OSError(error.errno, error.strerror))
         traceback.print_exc()
-        return Answer(failure=one_line(error))
+        return Answer(failure=Failure.of(error))
+
+
+def _death(status: int) -> Failure:
+    return Failure(cause_of_death(status), killed=status == -signal.SIGKILL)

@@ -27,7 +27,7 @@ _MARGIN = 3
 def summary_of(source: bundle.Bundle) -> dict[str, object]:
     """The plain values in a bundle's summary. Sealing a gathered bundle again keeps them."""
     try:
-        text = source.read(SUMMARY)
+        text = source.tail(SUMMARY, _MAX_SUMMARY_BYTES + 1)
         found = yaml.safe_load(text) if len(text) <= _MAX_SUMMARY_BYTES else None
     except (BadInput, yaml.YAMLError, ValueError, RecursionError):
         found = None

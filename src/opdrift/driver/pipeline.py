@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,10 +14,10 @@ from opdrift.bundle.manifests import DumpIndex, InputSet, Kit, Manifest
 from opdrift.bundle.measures import Measures
 from opdrift.core import targets, words, worker
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import LOG, RECIPE, Job, Route, Work, blank_report
-from opdrift.core.report import Finding, Report, noted
+from opdrift.core.job import LOG, RECIPE, Job, Route, Work
+from opdrift.core.report import Report, noted
 from opdrift.core.targets import DEVICE_OPTION
-from opdrift.driver import finishing, gathering, packing
+from opdrift.driver import finishing, gathering, packing, salvage
 from opdrift.driver.finishing import finish
 
 Remedy = Callable[[Job, Report, Progress], Report]
@@ -24,7 +25,7 @@ Sealed = TypeVar("Sealed", Kit, DumpIndex, InputSet)
 
 
 def call(
-    work: Work | Callable[..., Any],
+    work: Work,
     job: Job,
     *arguments: object,
     progress: Progress = quietly,
@@ -35,11 +36,13 @@ def call(
     return worker.call(
         "opdrift.engine.jobs:do",
         work,
-        (job, *arguments),
+        job,
+        arguments,
         log=job.folder / LOG,
         environment={name: value for target in used for name, value in target.environment().items()},
         timeout=job.workspace.timeout,
         progress=progress,
+        warm_up="opdrift.engine.jobs:warm_up",
     )
 
 
@@ -70,45 +73,21 @@ def check(
 
 def examine(job: Job, route: Route = Route(), progress: Progress = quietly) -> Report:  # noqa: B008
     """Fill the job's folder with tensors and artifacts, and return the report for it."""
+
+    def diagnosed(way: Route) -> Report:
+        # A backend may need what it noted while lowering, which a cached recording has only beside its taps.
+        own = job if way.watched else job.with_workspace(cache=False)
+        found: Report = call("diagnose", own, way, progress=progress, route=way)
+        return found
+
     try:
-        report: Report = call("diagnose", job, route, progress=progress, route=route)
-    except worker.WorkerFailed as failure:
-        report = _after_failure(job, route, failure, progress)
-        report = replace(report, killed=report.killed or failure.killed)
+        report = diagnosed(route)
+    except worker.WorkerFailed as failed:
+        report = salvage.after_failure(job, route, failed, diagnosed, partial(call, "locate", job, progress=progress))
     # The recipe may have come from the very bundle that this one replaces.
     if job.recipe.overrides or job.recipe.initialize_state:
         (job.folder / RECIPE).write_bytes(bundle.encode(job.recipe))
     return replace(report, listing=finishing.listing(report))
-
-
-def _after_failure(job: Job, route: Route, failure: worker.WorkerFailed, progress: Progress) -> Report:
-    """Look for the operator behind the failure, and diagnose what can be diagnosed without the part that failed."""
-    cause, done = "timeout" if failure.timed_out else "crash", len(list(job.folder.glob("tensors/sample-*")))
-    finding = Finding(failure.stage, None, (), "", (), cause, str(failure), (f"The log is {LOG}.",), sample=done)
-    report = replace(blank_report(job), verdict="error", findings=(finding,), scripted=bool(route.captured))
-    if failure.stage == "export":
-        return report
-    lowered_by_recipe = route.lowers and not (route.captured or route.dumps or job.subject.quantized)
-    if lowered_by_recipe and route.watched and not failure.timed_out:
-        try:
-            located = call("locate", job, finding, progress=progress)
-        except worker.WorkerFailed as again:
-            report = replace(noted(report, f"The operator could not be looked for. {again}"), killed=again.killed)
-        else:
-            if located is None:
-                note = "A plain run works but the whole check failed, so only partition boundaries were compared."
-                # A backend may need what it noted while lowering, which a cached recording has only in its taps.
-                anew = job.with_workspace(cache=False)
-                return noted(examine(anew, replace(route, watched=False), progress), f"{note} {failure}")
-            report = replace(report, findings=(located,))
-    if route.captured and route.on_runtime and failure.stage == "runtime":
-        rest = examine(job, replace(route, on_runtime=False), progress)
-    elif route.board and route.lowers:
-        rest = examine(job, replace(route, lowers=False), progress)
-    else:
-        return report
-    notes = tuple(dict.fromkeys((*report.notes, *rest.notes)))
-    return replace(rest, verdict="error", findings=(*report.findings, *rest.findings), notes=notes)
 
 
 def reduced(job: Job, report: Report, progress: Progress = quietly) -> Report:

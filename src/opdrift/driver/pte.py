@@ -41,7 +41,9 @@ def read(file: Path, target: str = targets.OTHER.name) -> PteContents:
             job = Job(Subject(file), Settings(Recipe(target, AS_BUILT)), Workspace(Path(folder)))
             program: PteContents = pipeline.call("read_pte", job)
         except worker.WorkerFailed as failure:
-            raise BadInput(f"{file}: cannot be read: {failure.reason}. Check that ExecuTorch is installed.") from None
+            raise BadInput(
+                f"{file}: cannot be read: {failure.failure.reason}. Check that ExecuTorch is installed."
+            ) from None
     return program
 
 

@@ -38,9 +38,7 @@ def reopened(path: Path, out: Path, trusted: bool, calibration: Path | None) -> 
             raise BadInput(f"{path}: was calibrated on {recipe.calibration}, which is not here. Give --calibration.")
     with staging.staged(out) as folder, tempfile.TemporaryDirectory(prefix="opdrift-") as samples:
         for name in set(report.files) - {REPORT}:
-            content = bundle.read(name)
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+            bundle.copy(name, folder / name)
         recipe = replace(recipe, calibration=str(calibration.resolve()) if calibration else None)
         subject = Subject(folder / PROGRAM, _samples(report, settings, Path(samples)), calibration, report.model)
         job = Job(subject, replace(settings, recipe=recipe), Workspace(folder))

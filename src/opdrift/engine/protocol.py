@@ -37,6 +37,13 @@ class Arithmetic:
     fuses_pointwise: bool = False
     """Whether a pointwise operator may work on its producer's accumulator, and not on the rounded tensor shown."""
 
+    @staticmethod
+    def loosest(each: Sequence["Arithmetic"]) -> "Arithmetic":
+        """The most that any of them needs."""
+        floats = max(filter(None, (a.floats for a in each)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
+        steps = {key: max(a.steps.get(key, a.default_steps) for a in each) for one in each for key in one.steps}
+        return Arithmetic(floats, steps, max(a.default_steps for a in each), any(a.fuses_pointwise for a in each))
+
 
 @dataclass(frozen=True)
 class Dump:

@@ -22,6 +22,16 @@ def import_executorch() -> None:
         gc.freeze()  # no later collection needs to walk the modules' objects
 
 
+@functools.cache
+def held_threads() -> int:
+    """Keep this process to one thread, since OpenMP's do not survive a fork. Returns how many torch would use."""
+    import torch
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    return usual
+
+
 def load_quickly(original: Any, parser: Any, stream: Any) -> Any:
     if parser.typ != ["safe"] or not hasattr(yaml, "CSafeLoader"):
         return original(parser, stream)

@@ -19,7 +19,7 @@ from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Data, Job, Settings, Subject, Workspace
 from opdrift.core.recipe import Recipe, Tolerances
-from opdrift.core.report import Report
+from opdrift.core.report import Report, gaps
 from opdrift.core.words import counted
 from opdrift.driver import gathering, packing, pipeline
 from opdrift.engine.capture import handover
@@ -74,10 +74,11 @@ class Opdrift:
         rtol: float | None = None,
         verify: bool = False,
         timeout: float = Workspace.timeout,
+        strict: bool = False,
     ) -> Report:
         """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
 
-        The other arguments are those of `opdrift.check`.
+        With `strict`, an incomplete check fails too. The other arguments are those of `opdrift.check`.
         """
         __tracebackhide__ = True
         chosen = list(compare) if isinstance(compare, list | tuple) else [compare]
@@ -100,12 +101,17 @@ class Opdrift:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         check = _Check(name, folder, report, provenance, self._when())
+        lacking = f"The check is incomplete: {' and '.join(gaps(report))}."
+        if not (report.complete or objections) and (strict or self._item.config.getoption("opdrift_strict")):
+            objections.append(lacking)
         if objections:
             raise AssertionError(_message(report, objections, self._finish(check, failed=True)))
         # Whether its bundle is wanted, and what outcome it records, depends on the rest of the test.
         self._passed.append(check)
         if report.findings:
             self._warn(f"{provenance.comparator} holds, but the diagnosis has findings.\n{_message(report, [], None)}")
+        elif not report.complete:
+            self._warn(f"{lacking} --opdrift-strict makes that a failure.")
         return report
 
     def settle(self, phase: pytest.TestReport) -> None:

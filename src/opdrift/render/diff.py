@@ -28,7 +28,8 @@ def show(out: Console, difference: Difference, sides: list[tuple[str, Report]], 
         left = len(sides[1][1].findings)
         out.print(line(("NO REGRESSION", "bold green"), f"  B has {words.counted(left, 'finding')}" if left else ""))
     for letter, (path, report) in zip("AB", sides, strict=True):
-        out.print(line(f"{letter}: {path}  {report.recipe.target}, {report.recipe.precision}  {report.verdict}"))
+        outcome = words.outcome(report.verdict, report.complete)
+        out.print(line(f"{letter}: {path}  {report.recipe.target}, {report.recipe.precision}  {outcome}"))
     for sentence in _settings(sides[0][1], sides[1][1]):
         out.print(line(sentence))
     for output in difference.outputs:

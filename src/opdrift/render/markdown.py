@@ -18,8 +18,8 @@ def encode(report: Report, operators: bool = False) -> str:
 
 
 def _blocks(report: Report, operators: bool) -> Iterator[str]:
-    recipe = _text(f"{report.recipe.target}, {report.recipe.precision}")
-    yield f"## {report.verdict.upper()}: {_code(report.model)} on {recipe}"
+    recipe = _text(f"{report.recipe.target}, {words.precision(report)}")
+    yield f"## {words.outcome(report.verdict, report.complete).upper()}: {_code(report.model)} on {recipe}"
     headline = words.headline(report)
     yield _text(f"{headline[:1].upper()}{headline[1:]}.")
     for number, finding in enumerate(report.findings, 1):

@@ -15,7 +15,7 @@ from opdrift.core import words
 from opdrift.render import html
 from opdrift.render.terminal import line
 
-_COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "refused": "yellow"}
+_COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "refused": "yellow", "incomplete": "yellow"}
 
 if TYPE_CHECKING:
     import jinja2
@@ -25,9 +25,10 @@ _HEADINGS = ("model", "target", "precision", "verdict", "SQNR", "compared", "fir
 
 
 def tally(rows: Sequence[Row]) -> str:
-    counts: Counter[str] = Counter(row.verdict for row in rows)
+    counts: Counter[str] = Counter(row.outcome for row in rows)
     names = {
         "clean": "clean",
+        "incomplete": "incomplete",
         "diverged": "diverged",
         "error": "failed",
         "refused": "refused",
@@ -53,7 +54,7 @@ def show(out: Console, rows: Sequence[Row], page: str) -> None:
     widths = [max(cell_len(cells[column]) for cells in table) for column in range(len(_HEADINGS) - 1)]
     for cells, row in zip(table, (None, *rows), strict=True):
         padded = [cell + " " * (width + 2 - cell_len(cell)) for cell, width in zip(cells, widths, strict=False)]
-        styles = ["bold"] * len(cells) if row is None else ["", "", "", _COLOURS.get(row.verdict, "dim"), "", "", ""]
+        styles = ["bold"] * len(cells) if row is None else ["", "", "", _COLOURS.get(row.outcome, "dim"), "", "", ""]
         text = line(*zip((*padded, cells[-1]), styles, strict=True))
         text.rstrip()
         out.print(text)
@@ -68,7 +69,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         first, more = row.findings[0], len(row.findings) - 1
         what = first.summary if row.verdict == "error" else first.title
         last = "  ".join(filter(None, (first.stage, what, first.place, f"(+{more})" * bool(more))))
-    return row.model, row.target, row.precision, row.verdict, quality(row), compared(row), last
+    return row.model, row.target, row.precision, row.outcome, quality(row), compared(row), last
 
 
 def page(rows: Sequence[Row]) -> bytes:

@@ -11,7 +11,7 @@ from rich.text import Text
 from opdrift.core import words
 from opdrift.core.report import NodeId, Operator, Report
 
-_COLOURS = {"clean": "green", "diverged": "red", "error": "yellow"}
+_COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_SHOWN = 10
 _MOST_PLACED = 5
 
@@ -36,7 +36,8 @@ def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
 
 def show(out: Console, report: Report, bundle: str, named: bool = False, whole: bool = False) -> None:
     name = f"{report.model}: " if named else ""
-    out.print(line((report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"), "  ", name, words.headline(report)))
+    outcome = words.outcome(report.verdict, report.complete)
+    out.print(line((outcome.upper(), f"bold {_COLOURS[outcome]}"), "  ", name, words.headline(report)))
     findings = report.findings if whole else report.findings[:_MOST_SHOWN]
     for number, finding in enumerate(findings, 1):
         out.print()

@@ -135,9 +135,9 @@ def test_a_wrong_output_with_no_operator_to_blame_is_an_unlocated_finding(check,
     assert blamed(report) == [("backend", set(), None)]
 
 
-def test_a_result_that_changes_between_runs(check, model_file):
-    model = model_file("x = self.stem(x)\nnoise = torch.rand_like(x)  # FAULT\nreturn self.mix(x + noise)")
-    assert blamed(check(model, "tosa", "fp32", "--repeat", "3")) == [("backend", marked(model), "nondeterministic")]
+def test_repeating_accuses_neither_a_random_operator_nor_a_healthy_one(check, model_file):
+    model = model_file("x = self.stem(x)\nreturn self.mix(x + torch.rand_like(x))")
+    assert blamed(check(model, "tosa", "fp32", "--repeat", "3")) == []
     assert check(model_file(HEALTHY), "xnnpack", "int8", "--repeat", "3").verdict == "clean"
 
 

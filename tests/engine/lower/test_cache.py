@@ -45,7 +45,8 @@ def test_whatever_a_lowering_depends_on_makes_it_anew(cache):
 def test_an_axis_without_a_bound_is_planned_for_its_own_example(cache):
     model, shapes = torch.nn.Linear(8, 8).eval(), ({0: torch.export.Dim.AUTO},)
     reports = [opdrift.check(model, torch.ones(rows, 8), target="xnnpack", dynamic_shapes=shapes) for rows in (4, 32)]
-    assert [(report.cached, report.notes) for report in reports] == [(False, ())] * 2
+    assert [(report.cached, report.verdict) for report in reports] == [(False, "clean")] * 2
+    assert "for at most the example's 32" in reports[1].notes[-1]
 
 
 def test_a_line_that_moved_is_named_where_it_now_is(cache, model_file, check):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opdrift.backend import Dump, Partition, Runner, TensorSpec
+from opdrift.backend import BackendFailed, Dump, Partition, Runner, TensorSpec
 from opdrift.backends.arm.flatbuffer import output_names, with_outputs
 
 
@@ -21,8 +21,8 @@ def runner(flatbuffer: bytes, partition: Partition, tensors: Sequence[str]) -> R
         arrays = [in_memory_order(value, spec).numpy() for value, spec in zip(inputs, partition.inputs, strict=True)]
         results, status = tosa_reference_model.run(watched, arrays)
         if status != tosa_reference_model.GraphStatus.TOSA_VALID:
-            raise RuntimeError(f"the TOSA reference model rejects partition {partition.index}: {status.name}")
-        raw = {name: torch.from_numpy(array) for name, array in zip(names, results, strict=True)}
+            raise BackendFailed(f"the TOSA reference model rejects partition {partition.index}: {status.name}")
+        raw = {name: torch.as_tensor(array) for name, array in zip(names, results, strict=True)}
         return Dump([from_memory_order(raw[n], spec) for n, spec in zip(own, partition.outputs, strict=True)], raw)
 
     return run
@@ -32,11 +32,11 @@ def in_memory_order(tensor: torch.Tensor, spec: TensorSpec | None) -> torch.Tens
     """TOSA has no strides: a delegate's tensors have their axes in the order of their memory."""
     # The reference model takes any shape of the right size in silence.
     if spec is None or tuple(tensor.shape) != spec.shape:
-        raise RuntimeError("the TOSA reference model runs only tensors of the exported shape")
+        raise BackendFailed("the TOSA reference model runs only tensors of the exported shape")
     return tensor.permute(spec.dim_order).contiguous()
 
 
 def from_memory_order(tensor: torch.Tensor, spec: TensorSpec | None) -> torch.Tensor:
     if spec is None or tensor.numel() != math.prod(spec.shape):
-        raise RuntimeError(f"a TOSA output has the shape {tuple(tensor.shape)}, unlike the graph's")
+        raise BackendFailed(f"a TOSA output has the shape {tuple(tensor.shape)}, unlike the graph's")
     return spec.arranged(tensor)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
 
-from opdrift.backend import Dump, Partition, Runner, Site, cause_of_death
+from opdrift.backend import BackendFailed, Dump, Partition, Runner, Site, cause_of_death
 from opdrift.backends.arm import flatbuffer, internals, vulkan
 from opdrift.backends.arm.backend import TosaBackend
 from opdrift.backends.arm.interior import compiled
@@ -101,4 +101,4 @@ def _call(package: str, program: str, flags: Sequence[str], folder: Path) -> Non
     done = subprocess.run(command, cwd=folder, env=vulkan.environment(), capture_output=True, check=False)
     if done.returncode:
         print(said := (done.stdout + done.stderr).decode(errors="replace").strip())
-        raise RuntimeError(f"{program}: {cause_of_death(done.returncode)}. {said.rpartition(chr(10))[2]}".strip())
+        raise BackendFailed(f"{program}: {cause_of_death(done.returncode)}. {said.rpartition(chr(10))[2]}".strip())

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 from torch import fx
 
-from opdrift.backend import Grid, Interior, Layout, OnCompiled, Tap, hooked, locate, provenance
+from opdrift.backend import BackendFailed, Grid, Interior, Layout, OnCompiled, Tap, hooked, locate, provenance
 from opdrift.backends.neutron.ir import Ir, IrPort
 from opdrift.backends.neutron.sdk import CHIP, MODULE
 
@@ -105,7 +105,7 @@ def payload_ir(blob: bytes) -> Ir:
     try:
         return msgspec.msgpack.decode(blob, type=Ir)
     except msgspec.DecodeError:
-        raise RuntimeError("the partition's IR was not recorded, and its microcode cannot run on LiteRT") from None
+        raise BackendFailed("the partition's IR was not recorded, and its microcode cannot run on LiteRT") from None
 
 
 @dataclass

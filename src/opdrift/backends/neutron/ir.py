@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from opdrift.backend import Dump, Runner
+from opdrift.backend import BackendFailed, Dump, Runner
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ def runner(ir: Ir, tensors: Sequence[str]) -> Runner:
     results = {detail["name"]: detail["index"] for detail in interpreter.get_output_details()}
     for port in ir.outputs:
         if port.name not in results:
-            raise RuntimeError(f"no operator of the Neutron IR computes its output {port.name}")
+            raise BackendFailed(f"no operator of the Neutron IR computes its output {port.name}")
 
     def read(index: int) -> torch.Tensor:
-        return torch.from_numpy(interpreter.get_tensor(index))
+        return torch.as_tensor(interpreter.get_tensor(index))  # a scalar comes as no array
 
     def run(inputs: Sequence[Any]) -> Dump:
         for port, value in zip(ir.inputs, inputs, strict=True):

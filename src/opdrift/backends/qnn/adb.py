@@ -53,7 +53,9 @@ class Adb:
         result = self._run(*arguments)
         if result.returncode:
             self._require_present(doing)
-            raise BadInput(f"On the device {self.serial}, {doing} failed ({_last_line(result)}). Is it out of space?")
+            raise BadInput(
+                f"On the device {self.serial}, {doing} failed ({_last_line(result)}). Check it with `adb shell`."
+            )
         return result.stdout
 
     def _require_present(self, doing: str) -> None:

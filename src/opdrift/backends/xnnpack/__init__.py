@@ -11,5 +11,6 @@ TARGETS = (
         extra="xnnpack",
         halves_model=True,
         delegate="XnnpackBackend",
+        precision_reader="opdrift.backends.xnnpack.internals:precision_of",
     ),
 )

@@ -5,10 +5,15 @@ the values worth seeing are external outputs too. Adding outputs before lowering
 """
 
 import copy
+import re
+import subprocess
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -128,3 +133,22 @@ def withhold(partitioner: Any, unwanted: Callable[[fx.Node], bool]) -> None:
 
     for config in partitioner.target_partitioner_configs.values():
         restrict(config)
+
+
+def precision_of(blob: bytes) -> str | None:
+    """By the types of the tensors in a delegate's blob."""
+    from executorch.backends.xnnpack import serialization
+    from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
+    from executorch.exir._serialize._flatbuffer import _flatc_decompile
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            header = XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH])
+            (file := Path(folder, "graph.bin")).write_bytes(blob[header.flatbuffer_offset :][: header.flatbuffer_size])
+            _flatc_decompile(folder, str(resources.files(serialization) / "schema.fbs"), str(file), ["--raw-binary"])
+        except (ValueError, subprocess.CalledProcessError):  # another release wrote it
+            return None
+        kinds = set(re.findall(r"xnn_datatype_(\w+)", file.with_suffix(".json").read_text()))
+    if any(kind.startswith("q") for kind in kinds):
+        return "quantized"
+    return None if "bf16" in kinds else "fp16" if "fp16" in kinds else "fp32"

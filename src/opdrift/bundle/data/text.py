@@ -103,8 +103,9 @@ def _is_title(cells: Sequence[str], width: int) -> bool:
     words = filled[0].replace(",", " ").split()
     if words and all(map(_NUMBER.fullmatch, words)):
         return False
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
-    return len(cells) != width or not numbers or len(filled) - numbers >= max(2, numbers)
+    names = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
+    numbers = len(filled) - len(names)
+    return len(cells) != width or not numbers or len(set(names)) > numbers
 
 
 def _numbers_the_columns(path: Path, rows: Sequence[Row]) -> bool:
@@ -170,9 +171,13 @@ def _numbers(path: Path, number: int, cells: Sequence[str]) -> Numbers:
     """Integers stay integers: a float cannot hold every one of 64 bits."""
     for dtype in (np.int64, np.float64):
         try:
-            return np.array(cells, dtype=dtype)
+            values: Numbers = np.array(cells, dtype=dtype)
         except (ValueError, OverflowError):
             continue
+        for column in np.flatnonzero(np.isinf(values)):
+            if "inf" not in cells[column].lower():
+                raise BadInput(f"{path}, line {number}: {cells[column]!r:.60} is too large for any float. Correct it.")
+        return values
     if all(cell.lower() in _WORDS for cell in cells):
         return np.array([_WORDS[cell.lower()] for cell in cells], dtype=np.int64)
     column, cell = next((n, cell) for n, cell in enumerate(cells, 1) if not _is_number(cell))

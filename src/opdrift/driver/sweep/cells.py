@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import platform
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -11,13 +12,12 @@ from pathlib import Path
 import msgspec
 
 from opdrift import bundle
-from opdrift.core import targets, worker
+from opdrift.core import reads, targets
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
 from opdrift.core.report import Report
 from opdrift.driver import finishing, pipeline
-from opdrift.driver.sweep import reads
 
 STAMP = "artifacts/sweep.json"
 ATTEMPTS = 3
@@ -69,14 +69,11 @@ def examine(cell: Cell, folder: Path, progress: Progress, note_reads: bool) -> R
     recipe = cell.job.recipe
     options = targets.recipe_for(recipe.target, recipe.precision, recipe.options).options
     job = cell.job.with_settings(recipe=replace(recipe, options=options)).with_workspace(folder=folder)
-    opened: dict[str, reads.Mark] | None = {}
-    if note_reads:
-        _ask(reads.start, job)
-    report = pipeline.examine(job, progress=progress)
-    if note_reads:
-        opened = _ask(reads.collect, job)
+    with tempfile.NamedTemporaryFile(prefix="opdrift-") as noted:
+        report = pipeline.examine(job.with_workspace(reads=Path(noted.name) if note_reads else None), progress=progress)
+        opened = msgspec.json.decode(noted.read() or b"{}", type=dict[str, reads.Mark])
     # A failure may pass, and of a worker that died it is not known what it read.
-    if opened is not None and report.verdict != "error" and not report.killed:
+    if report.verdict != "error" and not report.killed:
         (folder / STAMP).write_bytes(msgspec.json.encode(Stamp(cell.digest, installation(), opened)))
     return report
 
@@ -96,11 +93,3 @@ def kept(cell: Cell, folder: Path, installations: Collection[str]) -> Report | N
     same = stamp.digest == cell.digest and stamp.installation in installations
     unchanged = same and all(reads.mark(name) == mark for name, mark in stamp.reads.items())
     return report if unchanged and all((folder / name).is_file() for name in report.files) else None
-
-
-def _ask(function: Callable[[Job, Progress], dict[str, reads.Mark] | None], job: Job) -> dict[str, reads.Mark] | None:
-    try:
-        answer: dict[str, reads.Mark] | None = pipeline.call(function, job)
-    except worker.WorkerFailed:
-        return None
-    return answer

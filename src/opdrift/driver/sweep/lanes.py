@@ -35,13 +35,12 @@ class Lanes:
         request = Request(f"{function.__module__}:{function.__name__}", arguments, Path(os.devnull), Path.cwd(), {})
         try:
             # The lane holds its own worker to the time limit.
-            result = lane.ask(request, math.inf, quietly)
+            return lane.ask(request, math.inf, quietly).unwrapped()
         except (worker.WorkerFailed, OSError) as failure:
             with self._lock:
                 if self._lanes.pop(threading.get_ident(), None):
                     lane.stop()
-            raise Lost(getattr(failure, "reason", str(failure))) from None
-        return result.unwrapped()
+            raise Lost(failure.failure.reason if isinstance(failure, worker.WorkerFailed) else str(failure)) from None
 
     def close(self) -> None:
         with self._lock:

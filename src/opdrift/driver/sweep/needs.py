@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from opdrift.bundle.data import discovery
+from opdrift.core import reads
 from opdrift.core.errors import BadInput
-from opdrift.driver.sweep import reads
 from opdrift.driver.sweep.cells import Cell
 
 # A word in the source may name a folder by chance.

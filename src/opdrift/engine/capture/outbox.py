@@ -15,7 +15,7 @@ from torch._library.custom_ops import CustomOpDef
 
 from opdrift.core import capture_folder, targets
 from opdrift.core.capture_folder import Description
-from opdrift.core.errors import BadInput, one_line
+from opdrift.core.errors import NO_ROOM, BadInput, one_line
 from opdrift.core.isolation import Died, isolated
 from opdrift.core.recipe import Recipe
 from opdrift.engine.capture.calls import ScriptSamples
@@ -70,7 +70,9 @@ class Outbox:
             captured.refuse(str(refusal))
         except Exception as error:
             captured.recordings.unlink(missing_ok=True)
-            captured.refuse(f"its recording could not be written ({one_line(error)}). Check that TMPDIR has room.")
+            full = isinstance(error, OSError) and error.errno in NO_ROOM
+            way = "Check that TMPDIR has room." if full else "Give the model to `opdrift check` instead."
+            captured.refuse(f"its recording could not be written ({one_line(error)}). {way}")
 
     def compare_originals(self, sequence: bool, seconds: float) -> None:
         for lowering, captured in self.written.items():

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from opdrift.core.report import Deviation, Stage
+from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.replay import Replay
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import operators, sums
 from opdrift.engine.graph.ir import Graph, Ref, mapped
 from opdrift.engine.record.data import Recording
 
@@ -34,7 +35,7 @@ def to_blame(recording: Recording, ids: Iterable[str]) -> tuple[str, ...]:
     chosen = [name for name in known if recording.sites[name].computing] or known
     graph = recording.exported
     weight: Mapping[str, tuple[bool, bool, int]] = {
-        origin: (node.name in graph.varying, not operators.is_move(node.target), operators.terms(node, graph))
+        origin: (node.name in graph.varying, not operators.is_move(node.target), sums.terms(node, graph))
         for node in graph.calls
         for origin in node.origin
         if origin in chosen
@@ -47,9 +48,15 @@ def faults_of(replay: Replay, stage: Stage, recording: Recording) -> list[Fault]
     for outcome in replay.outcomes:
         if outcome.mismatch is not None:
             ids = origins(replay.graph, outcome.segment.nodes) or nearest_origin(replay.graph, outcome.segment.end)
-            summary = off_by(outcome.deviation, outcome.as_a_whole)
+            mismatch, spec = outcome.mismatch, replay.graph.nodes[outcome.segment.end].spec
+            summary, cause = off_by(outcome.deviation, outcome.as_a_whole), None
+            if found := outcome.deviation.error is None and metrics.unlike(mismatch.expected, mismatch.actual, spec):
+                summary, cause = (
+                    f"Gives {found.actual} where the reference, on the same inputs, {found.expected}.",
+                    found.cause,
+                )
             faults.append(
-                Fault(stage, to_blame(recording, ids), summary, outcome.deviation, outcome.sample, outcome.mismatch)
+                Fault(stage, to_blame(recording, ids), summary, outcome.deviation, outcome.sample, mismatch, cause)
             )
     return faults
 
@@ -57,7 +64,7 @@ def faults_of(replay: Replay, stage: Stage, recording: Recording) -> list[Fault]
 def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:
     error, tolerance = deviation.error, deviation.tolerance or 0
     if error is None:
-        return "Gives NaN or infinity where the reference, on the same inputs, is finite."
+        return "Differs from the reference, on the same inputs, without bound."
     if deviation.unit == "relative":
         amount = f"{100 * error:.3g}% in scale" if as_a_whole else f"up to {100 * error:.3g}%"
         return f"Off by {amount} on its own inputs (rounding explains {100 * tolerance:.2g}%)."

@@ -48,6 +48,9 @@ class Case:
     """Whether the samples are the very tensors that the user's code feeds the model, so that their strides count."""
     stand_ins: frozenset[int] = frozenset()
     """The samples that only gave export its shapes. What quantization does to them says nothing."""
+    until: Stage = "runtime"
+    calibration: Iterable[Sample] | None = None
+    """None where the samples calibrated, or where the data is not known."""
 
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances) -> "Case":
@@ -148,14 +151,14 @@ class Diagnosis:
     """What the ladder found. The fields are those of `Report`."""
 
     faults: Sequence[Fault]
-    operators: tuple[Operator, ...]
-    coverage: Coverage
     not_checked: frozenset[Stage]
-    samples: int
-    watching: Literal["unchanged", "changed", "not-checked"]
-    notes: tuple[str, ...]
-    outputs: tuple[OutputQuality, ...]
     stages: tuple[StageQuality, ...]
-    noisiest: tuple[NoisyTensor, ...]
-    steps: tuple[Step, ...]
-    token_change: TokenChange | None
+    operators: tuple[Operator, ...] = ()
+    coverage: Coverage = Coverage()  # noqa: RUF009
+    samples: int = 0
+    watching: Literal["unchanged", "changed", "not-checked"] = "not-checked"
+    notes: tuple[str, ...] = ()
+    outputs: tuple[OutputQuality, ...] = ()
+    noisiest: tuple[NoisyTensor, ...] = ()
+    steps: tuple[Step, ...] = ()
+    token_change: TokenChange | None = None

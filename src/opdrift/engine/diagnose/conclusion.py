@@ -1,13 +1,17 @@
 """Writes what the stages found into the report."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+
+import torch
 
 from opdrift.core.errors import DeviceFailed
 from opdrift.core.report import STAGES, Finding, Report, StageQuality
 from opdrift.engine.diagnose.case import Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.stages.export import ExportResult
+from opdrift.engine.graph.ir import Graph
 from opdrift.engine.record.data import Recording, Site
 
 
@@ -47,6 +51,7 @@ def with_diagnosis(report: Report, diagnosis: Diagnosis, recording: Recording, e
         partitions=len(recording.partitions),
         size_bytes=None if recording.pte is None else len(recording.pte),
         no_pte=recording.no_pte,
+        dtype=_own_floats(recording.exported) if report.recipe.precision == "fp32" else None,
         steps=diagnosis.steps,
         token_change=diagnosis.token_change,
     )
@@ -56,3 +61,10 @@ def with_failure(report: Report, failure: DeviceFailed, sample: int | None = Non
     """What the earlier stages found stays. The failure is not searched for on a simulator, which is not the device."""
     finding = Finding("runtime", None, (), "", (), failure.cause, str(failure), failure.evidence, sample=sample)
     return replace(report, verdict="error", findings=(finding, *report.findings))
+
+
+def _own_floats(graph: Graph) -> str | None:
+    """Those that most operators give, unless that is float32."""
+    counts = Counter(node.spec.dtype for node in graph.calls if node.spec and node.spec.dtype.is_floating_point)
+    usual = max(counts, key=counts.__getitem__, default=torch.float32)
+    return None if usual == torch.float32 else str(usual).removeprefix("torch.")

@@ -84,7 +84,8 @@ def operator_table(
                 cpu_reason=recording.refusals.get(site.id) if site.id in on_cpu else None,
             )
         )
-    return tuple(rows), Coverage(len(rows), sum(row.compared for row in rows), largest)
+    compared, left_out = sum(row.compared for row in rows), sum(row.id in ignored for row in rows)
+    return tuple(rows), Coverage(len(rows), compared, largest, left_out)
 
 
 def _computes_on_cpu(node: Node) -> bool:

@@ -39,9 +39,19 @@ def without_other_taps(recording: Recording, ignored: Collection[str]) -> Record
 
 
 class FocusedJudge(Judge):
-    def __init__(self, case: Case, graph: Graph, arithmetic: Arithmetic) -> None:
-        super().__init__(graph, arithmetic, case.tolerances)
+    def __init__(self, case: Case, graph: Graph, on_backend: bool = False) -> None:
+        super().__init__(graph, case.executor.arithmetic if on_backend else Arithmetic(), case.tolerances)
         self._ignored, self._sites = case.ignored, case.recording.sites
+        self._places = case.executor.arithmetics(case.recording) if on_backend else {}
+        self._known: dict[Segment, Arithmetic] = {}
+
+    def arithmetic(self, segment: Segment) -> Arithmetic:
+        """That of the places where the segment's own operators run."""
+        if segment not in self._known:
+            ids = (name for node in segment.nodes for name in self.graph.nodes[node].origin)
+            each = [place for name in ids for place in self._places.get(name, [self._arithmetic])]
+            self._known[segment] = Arithmetic.loosest(each or [self._arithmetic])
+        return self._known[segment]
 
     def judge(self, segment: Segment, inputs: Mapping[str, Any], actual: torch.Tensor) -> Judgement | None:
         ids = {name for node in segment.nodes for name in self.graph.nodes[node].origin}

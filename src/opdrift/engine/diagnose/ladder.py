@@ -1,4 +1,4 @@
-"""Takes each sample up the ladder of stages, and then narrows and explains what was found."""
+"""Takes each sample up the ladder of stages."""
 
 import itertools
 import shutil
@@ -11,30 +11,28 @@ from typing import Any
 import torch
 
 from opdrift.bundle.manifests import sample_folder
+from opdrift.core import targets
 from opdrift.core.report import STAGES, Stage
-from opdrift.engine.diagnose import blame, coverage, focus, metrics, narrowing
-from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
+from opdrift.engine.diagnose import blame, focus, metrics, randomness
+from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
 from opdrift.engine.diagnose.stages import memory, sequence
-from opdrift.engine.diagnose.stages.quality import Quality, Watching
+from opdrift.engine.diagnose.stages.quality import Quality
 from opdrift.engine.diagnose.stages.quantize import QuantizeStage
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage, unstable
 from opdrift.engine.diagnose.stages.runtime import RecordedRuntime, RuntimeStage, without_echoes
 from opdrift.engine.diagnose.stages.sequence import Steps
+from opdrift.engine.diagnose.stages.watching import Watching
 from opdrift.engine.execute.trace import RecordedTracer, Trace, Tracer, from_target, to_target
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.quantization import is_conversion, is_quantized
+from opdrift.engine.record.data import Recording
 
 # Up to this many watched elements, a second, plain run is cheap.
 _SMALL_TRACE = 200_000
-
-
-# Each costs two more lowerings, so only the worst faults are narrowed.
-_MOST_NARROWED = 5
-_MOST_EXPLAINED = 20
-_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop", "higher_order.map_impl", "higher_order.scan")
 
 
 class Ladder:
@@ -43,7 +41,7 @@ class Ladder:
     def __init__(self, case: Case, evidence: Evidence | None = None) -> None:
         self.case, self._evidence = case, evidence
         recording = case.recording
-        self.quality, self.watching = Quality(), Watching()
+        self.quality, self.watching = Quality(case.tolerances.min_sqnr), Watching(case)
         self.samples = 0
         self._unstable: list[Fault] = []
         self._misread: list[Fault] = []
@@ -57,7 +55,9 @@ class Ladder:
         self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
         self._quantized = is_quantized(recording.reference)
         self.backend = BackendStage(case)
-        self.steps = Steps(case, self.backend.replay) if case.sequence else None
+        self.steps = Steps(case, self.backend.replay) if case.sequence and case.until != "quantize" else None
+        self._wide = targets.halves_model(case.settings.recipe)
+        self.redrawn, self.noisy = _redrawn(recording), set[int]()
         self._runtime = self._runtime_stage()
         if device := case.executor.device:
             case.progress("backend", "copying to the device")
@@ -79,6 +79,8 @@ class Ladder:
     def faults(self) -> list[Fault]:
         stages = (self._prepare, self.quantize, self.backend, self._runtime)
         found = [fault for stage in stages if stage for fault in stage.faults()] + self._misread
+        if not any(fault.stage == "runtime" for fault in found):
+            found += self.watching.faults()
         if self.steps:
             found = [replace(f, step=self._first_steps.get((f.stage, f.ids), f.sample)) for f in found]
         found = without_echoes(found) if self.case.executor.device else found
@@ -94,29 +96,36 @@ class Ladder:
     def verify(self, index: int) -> None:
         """Compare a plain run of one sample with the watched run."""
         sample = next(itertools.islice(self.case.samples, index, None))
-        self._verify(sample, self._tracer.trace(sample))
+        reference = self._run(self.case.recording.reference, sample, ())[1]
+        self._verify(index, sample, reference, self._tracer.trace(sample))
 
     def _add(self, index: int, sample: Sample) -> None:
         recording, progress = self.case.recording, self.case.progress
         progress("export", f"running sample {index + 1} in PyTorch")
-        values, pytorch = _run(recording.exported, sample, () if self._prepare else self._floats(recording.exported))
+        values, pytorch = self._run(
+            recording.exported, sample, () if self._prepare else self._floats(recording.exported)
+        )
         in_pytorch = sequence.Carried(recording.exported)
         in_pytorch.keep(values)
         outputs: dict[Stage, list[Any]] = {}
+        converted = pytorch
         if self._prepare and recording.prepared:
             progress("prepare", f"running sample {index + 1} on the prepared graph")
-            values, outputs["prepare"] = _run(recording.prepared, sample, self._floats(recording.prepared))
+            values, outputs["prepare"] = self._run(recording.prepared, sample, self._floats(recording.prepared))
             self._prepare.add(index, sample, pytorch, values)
         if self.quantize:
             progress("quantize", f"running sample {index + 1} on the quantized graph")
             floats = values
-            values, converted = _run(recording.reference, self._in_reference.given(sample), self._compared)
+            values, converted = self._run(recording.reference, self._in_reference.given(sample), self._compared)
             self._in_reference.keep(values)
             if self._quantized:
                 outputs["quantize"] = converted
             if self._quantized and index not in self.case.stand_ins:
                 self.quantize.add(index, sample, floats, converted)
             del floats
+        if self.case.until == "quantize":
+            self._judge_outputs(index, sample, pytorch, outputs, None)
+            return
         progress("backend", f"running sample {index + 1} on the backend")
         fed = self._on_target.given(sample)
         trace = self._trace(index, fed)
@@ -127,10 +136,11 @@ class Ladder:
         if self._runtime:
             progress("runtime", f"running sample {index + 1} on the runtime")
             outputs["runtime"] = final = self._runtime.add(index, sample, trace)
+            self.watching.compare(index, converted, trace.outputs, final)
         elif self.case.settings.verify or (
             index == 0 and sum(r.raw.numel() for r in trace.readings.values()) <= _SMALL_TRACE
         ):
-            self._verify(fed, trace)
+            self._verify(index, fed, converted, trace)
         if self.case.as_fed:
             self._misread = blame.distinct([*self._misread, *memory.stride_faults(self.case, index, sample, pytorch)])
         if self._evidence and (gatherer := self._evidence.gatherer):
@@ -138,8 +148,7 @@ class Ladder:
             if gatherer.from_simulator:
                 gatherer.results(index, sample, outputs.get("quantize", pytorch), final)
         self._repeat(index, fed, trace)
-        if index not in self.case.stand_ins:
-            self.quality.add(index, pytorch, outputs)
+        self._judge_outputs(index, sample, pytorch, outputs, final)
         if self.steps:
             inputs = {node.name: value for node, value in zip(recording.reference.inputs, fed, strict=True)}
             self.steps.follow(sample, values, inputs | trace.observed)
@@ -149,6 +158,33 @@ class Ladder:
         if self._evidence:
             own = in_pytorch.own(sample)
             self._keep(self._evidence, index, own, {"pytorch": pytorch, "target": final}, values, trace)
+
+    def _judge_outputs(
+        self,
+        index: int,
+        sample: Sample,
+        pytorch: list[Any],
+        outputs: Mapping[Stage, list[Any]],
+        final: list[Any] | None,
+    ) -> None:
+        noisy = randomness.noisy_outputs(self.case.recording.exported, sample, self.case.tolerances.min_sqnr)
+        self.noisy |= noisy
+        alike, before = {}, pytorch
+        for stage, after in outputs.items():
+            # An output that a stage draws anew keeps the figure of the stage before.
+            drawn = noisy.intersection(self.redrawn.get(stage, ()))
+            redrawn = {number for number in drawn if randomness.could_be_drawn(before[number], after[number])}
+            alike[stage] = before = [before[n] if n in redrawn else value for n, value in enumerate(after)]
+        if self.quantize:
+            self.quantize.confirm(None if final is None else before)
+        if index not in self.case.stand_ins:
+            self.quality.add(index, pytorch, alike)
+
+    def _run(self, graph: Graph, sample: Sample, wanted: Collection[str] | None) -> tuple[Values, list[Any]]:
+        """A model that is halved for the target runs in float32: what half precision costs is the target's doing."""
+        interpreter = Interpreter(graph, torch.float32 if self._wide and not graph.aliased else None)
+        values = interpreter.run(sample, wanted)
+        return values, interpreter.outputs(values)
 
     def _floats(self, graph: Graph) -> Collection[str] | None:
         wanted = focus.needed(graph, self.case.ignored)
@@ -184,12 +220,15 @@ class Ladder:
                 found = unstable(recording, "runtime", recording.lowered, index, on_runtime, runtime.observe(sample))
             self._unstable = blame.distinct([*self._unstable, *found])
 
-    def _verify(self, sample: Sample, trace: Trace) -> None:
-        if any(self.case.executor.backend_of(each).only_watched(each) for each in self.case.recording.partitions):
+    def _verify(self, index: int, sample: Sample, reference: list[Any], trace: Trace) -> None:
+        partitions = self.case.recording.partitions
+        if self.redrawn["backend"] or any(self.case.executor.backend_of(p).only_watched(p) for p in partitions):
             return
         self.case.progress("backend", "running once more without watching")
         plain = self._plain.outputs(self._plain.run(to_target(self.case.recording, sample), wanted=()))
-        self.watching.saw(metrics.worst_sqnr(trace.outputs, from_target(self.case.recording, plain)))
+        plain = from_target(self.case.recording, plain)
+        self.watching.saw(metrics.worst_sqnr(trace.outputs, plain))
+        self.watching.compare(index, reference, trace.outputs, plain)
 
     def _keep(
         self,
@@ -213,77 +252,8 @@ def _results(graph: Graph) -> set[str]:
     return quantized | {node.name for node in graph.calls if not is_conversion(node.target)}
 
 
-def _run(graph: Graph, sample: Sample, wanted: Collection[str] | None) -> tuple[Values, list[Any]]:
-    """A half-precision graph runs in float32: what half precision costs is the backend's doing."""
-    specs = (node.spec for node in graph.calls)
-    narrow = any(spec and spec.dtype in (torch.float16, torch.bfloat16) for spec in specs)
-    interpreter = Interpreter(graph, torch.float32 if narrow and not graph.aliased else None)
-    values = interpreter.run(sample, wanted)
-    return values, interpreter.outputs(values)
-
-
-def climb(case: Case, evidence: Evidence) -> Diagnosis:
-    notes = list(case.recording.notes)
-    if case.sequence and (obstacle := sequence.obstacle(case.recording)):
-        notes.append(f"Each call was checked from fresh state, and not as a sequence: {obstacle}.")
-        case = replace(case, settings=replace(case.settings, sequence=False, decode=0))
-    if case.sequence:
-        recording, samples = sequence.with_state_as_inputs(case.recording, case.samples)
-        case = replace(case, recording=recording, samples=samples)
-    case = replace(case, recording=focus.without_other_taps(case.recording, case.ignored))
-    ladder, recording = Ladder(case, evidence), case.recording
-    faults = _examined(ladder)
-    seen = [fault for fault in faults if fault.stage == "backend"]
-    if seen and ladder.watching.state == "not-checked" and not case.executor.device:
-        ladder.verify(seen[0].sample or 0)
-    not_run = [partition for partition in recording.partitions if not case.executor.can_run(partition)]
-    operators, covered = coverage.operator_table(recording, ladder.backend, not_run, case.ignored)
-    unprepared = recording.prepared is None and is_quantized(recording.reference)
-    unchecked: dict[Stage, bool] = {
-        "prepare": unprepared,
-        "quantize": unprepared and ladder.quantize is None,
-        "backend": bool(not_run),
-        "runtime": "runtime" not in ladder.quality.stages,
-    }
-    notes += ladder.watching.notes
-    if case.ignored:
-        notes.append(
-            "Only the operators in the chosen modules were compared. For a fault outside them, widen --modules."
-        )
-    if any(row.op in _CONTROL_FLOW for row in operators):
-        notes.append("A branch or loop was compared as one operator, and only on the paths that the samples take.")
-    if not recording.partitions:
-        notes.append("The backend took no operator of this model: all of it runs on the CPU.")
-    return Diagnosis(
-        faults=faults,
-        operators=operators,
-        coverage=covered,
-        not_checked=frozenset(stage for stage in unchecked if unchecked[stage]),
-        samples=ladder.samples,
-        watching=ladder.watching.state,
-        notes=tuple(notes),
-        outputs=tuple(replace(output, method=recording.method) for output in ladder.quality.outputs()),
-        stages=ladder.quality.by_stage(),
-        noisiest=ladder.quantize.noisiest() if ladder.quantize else (),
-        steps=tuple(ladder.steps.rows) if ladder.steps else (),
-        token_change=ladder.steps.token_change(faults) if ladder.steps else None,
-    )
-
-
-def _examined(ladder: Ladder) -> list[Fault]:
-    """The root causes, narrowed and explained."""
-    case = ladder.case
-    faults = blame.merged(case.recording, ladder.faults())
-    local = [fault for fault in faults if fault.stage in ("prepare", "backend")][:_MOST_NARROWED]
-    faults = blame.distinct(
-        blame.narrowed_alike(f, narrowing.narrowed(case, f)) if any(f is g for g in local) else f for f in faults
-    )
-    explained = (blame.by_cause(case.recording, fault, ladder.explained) for fault in faults[:_MOST_EXPLAINED])
-    faults = blame.distinct([*(fault for parts in explained for fault in parts), *faults[_MOST_EXPLAINED:]])
-    return [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated(case.tolerances.min_sqnr)]
-
-
-def _with_remarks(case: Case, fault: Fault) -> Fault:
-    blamed = [case.recording.sites[name].op for name in fault.ids]
-    remarks = case.executor.remarks(blamed) if fault.stage == "backend" else ()
-    return replace(fault, evidence=(*fault.evidence, *remarks))
+def _redrawn(recording: Recording) -> dict[Stage, frozenset[int]]:
+    """The outputs with random numbers that PyTorch does not draw: those of a delegate, and all on the runtime."""
+    delegated = {name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes)}
+    graph = recording.reference
+    return {"backend": operators.random_outputs(graph, delegated), "runtime": operators.random_outputs(graph)}

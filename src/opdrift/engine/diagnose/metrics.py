@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opdrift.core.report import MAX_SQNR, Deviation, Unit
+from opdrift.engine.graph.ir import TensorSpec
 from opdrift.engine.graph.quantization import Grid
 
 _SAFE_ENERGIES = (1e-20, 1e30)
+_HALF_MAX = torch.finfo(torch.float16).max
+_AS_INFINITE = 1e30
+"""Masks use the largest float as often as infinity itself."""
 
 
 def as_tensor(value: Any) -> torch.Tensor:
@@ -18,13 +23,53 @@ def as_tensor(value: Any) -> torch.Tensor:
 
 
 def difference(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-    """The absolute error: zero where both are NaN or the same infinity, infinite where only one is."""
+    """The absolute error: zero where both are NaN or the same infinity, infinite where only one is.
+
+    Hardware without infinity holds its largest number in that place, which is no error.
+    """
     expected, actual = expected.double(), actual.double()
     error = (expected - actual).abs()
-    if error.isfinite().all():
+    if (error < _AS_INFINITE / 2).all():
         return error
-    alike = (expected == actual) | (expected.isnan() & actual.isnan())
+    saturated = (expected.abs() > _AS_INFINITE) & (actual * expected.sign() >= _HALF_MAX) & actual.isfinite()
+    alike = (expected == actual) | (expected.isnan() & actual.isnan()) | saturated
     return error.nan_to_num(nan=math.inf, posinf=math.inf).masked_fill(alike, 0)
+
+
+@dataclass(frozen=True)
+class Unlike:
+    """A difference that no SQNR can express. The two texts fit "gives ... where PyTorch ..."."""
+
+    actual: str
+    expected: str
+    cause: str | None = None
+
+
+def unlike(expected: Any, actual: Any, spec: TensorSpec | None = None) -> Unlike | None:
+    """The dtype is held against the spec's, since a reference may have been computed in a wider one."""
+    expected, actual = as_tensor(expected), as_tensor(actual)
+    if expected.shape != actual.shape:
+        return Unlike(f"the shape {list(actual.shape)}", f"has {list(expected.shape)}", "shape")
+    stray = ~actual.isfinite() & difference(expected, actual).isinf() if not expected.is_complex() else None
+    if stray is not None and stray.any():
+        other = "is finite" if expected[stray].isfinite().any() else "has another value"
+        return Unlike("NaN or infinity", other)
+    if drops_nan([expected], [actual]):
+        return Unlike("a number", "has NaN", "nan-dropped")
+    if stray is not None and difference(expected, actual).isinf().any():
+        return Unlike("a finite number", "is infinite")
+    if spec and spec.dtype != actual.dtype:
+        return Unlike(str(actual.dtype), f"has {spec.dtype}", "dtype")
+    return None
+
+
+def drops_nan(expected: Sequence[Any], actual: Sequence[Any]) -> bool:
+    pairs = zip(map(as_tensor, expected), map(as_tensor, actual), strict=False)
+    return any(one.shape == other.shape and (one.isnan() & ~other.isnan()).any() for one, other in pairs)
+
+
+def misshapen(expected: Sequence[Any], actual: Sequence[Any]) -> bool:
+    return any(as_tensor(one).shape != as_tensor(other).shape for one, other in zip(expected, actual, strict=False))
 
 
 def sqnr(expected: Any, actual: Any) -> float:
@@ -69,11 +114,13 @@ def magnitudes(expected: torch.Tensor) -> torch.Tensor:
     """What a float's error is relative to: the element plus the tensor's mean size, since sums cancel."""
     sizes = expected.double().abs().nan_to_num(0, 0, 0)
     # A mask's stand-in for minus infinity says nothing about the other elements.
-    return sizes + sizes.masked_fill(sizes > 1e30, 0).mean().nan_to_num(0)
+    return sizes + sizes.masked_fill(sizes > _AS_INFINITE, 0).mean().nan_to_num(0)
 
 
 def distance(expected: torch.Tensor, actual: torch.Tensor, grid: Grid | None = None) -> Deviation:
     """A deviation that is reported but not judged."""
+    if expected.shape != actual.shape:
+        return Deviation("absolute", None, -MAX_SQNR)
     unit, size = unit_of(expected, grid)
     error = difference(expected, actual) / size
     largest = float((error.round() if grid else error).max()) if error.numel() else 0.0

@@ -64,6 +64,9 @@ def narrowed(case: Case, fault: Fault) -> Fault:
     together = _attempt(case, fault.stage, whole, inputs_of(whole, values))
     if together is None:
         return _noted(fault, "It could not be lowered on its own to confirm this.")
+    was_delegated = {name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes)}
+    if not together.faults and fault.stage == "backend" and not was_delegated & set(fault.ids) <= together.delegated:
+        return _noted(fault, "On its own the backend does not take it, so it could not be confirmed that way.")
     if not together.faults and case.lowerer.scripted:
         return _noted(
             fault, "Lowered on its own with the target's defaults it is right: look at your own settings too."
@@ -147,7 +150,7 @@ def _attempt(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
 def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome:
     assert case.lowerer is not None
     with logging_rewrites() as rewrites:
-        lowered = case.lowerer.piece(graph, sample)
+        lowered = case.lowerer.piece(graph, sample, "quantize" if stage == "prepare" else "runtime")
     small = Case.of_piece(lowered, sample, case.tolerances)
     recording = small.recording
     before = Interpreter(recording.exported if stage == "prepare" else recording.reference)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opdrift.core.report import Deviation
-from opdrift.core.thresholds import CLEARLY_BETTER_DB
+from opdrift.core.thresholds import CLEARLY_BETTER_DB, DECISIVE_DB
 from opdrift.engine.diagnose.case import Mismatch, Segment
 from opdrift.engine.diagnose.tolerance import Judge, Judgement
 from opdrift.engine.graph.ir import DELEGATE, INPUT, Graph, Node, Sample
@@ -104,11 +104,12 @@ class _Run:
         The tensor is then set aside, and the segments before and after it are compared as one.
 
         That can hide a fault: a reader such as a ReLU may happen to wipe a real error out. So a tensor is set aside
-        only if a reader is also wrong on it, or if it can be the result of an operator that was fused into it.
+        only if a reader is wrong on it or far closer without it, or if it can be the result of a fused operator.
         """
         doubted = {name}
         readers = self._readers(doubted, seen)
-        if readers and not any(self.fails(reader, seen) for reader in readers) and not self._fused(name, seen):
+        unread = any(self.fails(reader, seen) or self._bypasses(reader, name, seen) for reader in readers)
+        if readers and not unread and not self._fused(name, seen):
             return set()
         for _ in range(_MOST_MISREAD_IN_A_ROW):
             readers = self._readers(doubted, seen)
@@ -123,6 +124,11 @@ class _Run:
                 break
             doubted |= wrong
         return set()
+
+    def _bypasses(self, reader: str, name: str, seen: set[str]) -> bool:
+        """A reader on a coarse scale can be within its tolerance on a tensor that it never read."""
+        on, off = self.judged(reader, seen)[1], self.judged(reader, seen - {name})[1]
+        return bool(on and off and off.deviation.sqnr_db > on.deviation.sqnr_db + DECISIVE_DB)
 
     def _fused(self, name: str, seen: set[str]) -> bool:
         """Whether the tensor can be the result of an unseen operator after it, such as a clamp.

@@ -13,9 +13,9 @@ from opdrift.core.report import Deviation
 from opdrift.core.thresholds import SLACK_FLOAT32, SLACK_NARROW
 from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Segment
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import operators, sums
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import CONSTANT, Graph, Node
+from opdrift.engine.graph.ir import CONSTANT, Graph, Node, Ref
 from opdrift.engine.graph.quantization import (
     Grid,
     before_conversions,
@@ -52,6 +52,13 @@ class Judge:
         self.graph = graph
         self._arithmetic = arithmetic
         self._tolerances = tolerances
+        self.minds_nan = False
+        """Backends differ on NaN, so one that is dropped counts only once that has changed an output."""
+        self.minds_shapes = False
+        """Whether every tensor, and not only an output, is known to have its true shape."""
+
+    def arithmetic(self, segment: Segment) -> Arithmetic:
+        return self._arithmetic
 
     def expected(self, segment: Segment, inputs: Mapping[str, Any], interpreter: Interpreter | None = None) -> Any:
         """What the reference operators make of the inputs."""
@@ -68,16 +75,29 @@ class Judge:
     def judge(self, segment: Segment, inputs: Mapping[str, Any], actual: torch.Tensor) -> Judgement | None:
         """None for a segment whose result is random or undefined."""
         nodes = self._calls(segment)
-        if nodes and "empty" in nodes[-1].target:
+        if (nodes and "empty" in nodes[-1].target) or any(operators.draws(node, self.graph) for node in nodes):
             return None
-        expected, grid = self.expected(segment, inputs), grid_after(self.graph, segment.end)
-        if expected.shape != actual.shape or expected.is_complex():
+        if self._follows_misshapen(segment, inputs):
+            return None
+        try:
+            expected, grid = self.expected(segment, inputs), grid_after(self.graph, segment.end)
+        except (RuntimeError, IndexError):
+            if all(metrics.as_tensor(value).is_floating_point() for value in inputs.values()):
+                raise
+            return None  # an index out of range is the fault of the segment that made it
+        spec, returned = self.graph.nodes[segment.end].spec, Ref(segment.end) in self.graph.outputs
+        if expected.shape != actual.shape and not (returned or self.minds_shapes):
+            return None
+        if expected.shape != actual.shape or (returned and spec and spec.dtype != actual.dtype):
+            return Judgement(Deviation("absolute", None, metrics.sqnr(expected, actual)), True, expected, None)
+        if expected.is_complex():
             return None
         unit, size = metrics.unit_of(expected, grid)
         allowed = self.allowance(segment, expected)
         # A result that is still float is judged as the reference's next operators would see it.
         actual = grid.snap(actual) if grid and _off_grid(actual, grid) else actual
-        actual = torch.where(_undefined(expected, inputs), expected.to(actual.dtype), actual)
+        undefined = _undefined(expected, inputs) & ~(expected.isnan() & self.minds_nan)
+        actual = torch.where(undefined, expected.to(actual.dtype), actual)
         error = metrics.difference(expected, actual)
         overridden = (self._tolerances.max_lsb if grid else self._tolerances.rtol) is not None
         narrowest = self.narrowest(segment)
@@ -117,8 +137,12 @@ class Judge:
         specs = [self.graph.nodes[name].spec for name in (*segment.inputs, *segment.nodes)]
         dtypes = [spec.dtype for spec in specs if spec and spec.dtype.is_floating_point]
         # A quantized segment is computed in integers, whatever the backend does with floats.
-        own = self._arithmetic.floats if self.wide(segment) == torch.float64 else None
+        own = self.arithmetic(segment).floats if self.wide(segment) == torch.float64 else None
         return max(map(torch.finfo, [*dtypes, own or torch.float32]), key=lambda info: info.eps)
+
+    def _follows_misshapen(self, segment: Segment, inputs: Mapping[str, Any]) -> bool:
+        specs = ((self.graph.nodes[name].spec, value) for name, value in inputs.items() if name != segment.end)
+        return any(spec and not spec.dynamic and spec.shape != value.shape for spec, value in specs)
 
     def _calls(self, segment: Segment) -> list[Node]:
         return [node for name in segment.nodes if (node := self.graph.nodes[name]).target != CONSTANT]
@@ -127,13 +151,16 @@ class Judge:
         if self._tolerances.max_lsb is not None:
             return self._tolerances.max_lsb
         kinds = {operators.kind(n.target) for n in self._calls(segment) if not is_conversion(n.target)} or {"move"}
-        return max(self._arithmetic.steps.get((grid.bits, kind), self._arithmetic.default_steps) for kind in kinds)
+        return max(
+            self.arithmetic(segment).steps.get((grid.bits, kind), self.arithmetic(segment).default_steps)
+            for kind in kinds
+        )
 
     def _roundoff(self, segment: Segment) -> float:
         """The relative error that the segment's narrowest float explains."""
         if self._tolerances.rtol is not None:
             return self._tolerances.rtol
-        terms = max((operators.terms(node, self.graph) for node in self._calls(segment)), default=1)
+        terms = max((sums.terms(node, self.graph) for node in self._calls(segment)), default=1)
         return self._slack(segment) + self.narrowest(segment).eps * math.sqrt(terms)
 
     def _slack(self, segment: Segment) -> float:
@@ -147,9 +174,11 @@ class Judge:
         """How far each element moves when every value that the backend may round differently is nudged."""
         spread = torch.zeros(expected.shape, dtype=torch.float64)
         # A lone rounding operator computes nothing that could be inexact.
-        exact = all(operators.stem(node.target) in _EXACT for node in nodes) and self._arithmetic.floats is None
+        exact = all(operators.stem(node.target) in _EXACT for node in nodes) and self.arithmetic(segment).floats is None
         computing = [node.target for node in nodes if not is_conversion(node.target)]
-        fused = self._arithmetic.fuses_pointwise and bool(computing) and all(map(operators.is_pointwise, computing))
+        fused = (
+            self.arithmetic(segment).fuses_pointwise and bool(computing) and all(map(operators.is_pointwise, computing))
+        )
         grids = {name: grid_after(self.graph, name) for name in inputs if name != segment.end}
         unrounded = {name: inputs[name] for name, grid in grids.items() if grid and _off_grid(inputs[name], grid)}
         for pattern in [] if exact else _patterns():
@@ -168,7 +197,7 @@ class Judge:
 
 
 def _undefined(expected: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
-    """Backends differ on NaN, and what follows from an infinite input is not this segment's doing."""
+    """NaN, and what follows from an infinite input, which is not this segment's doing."""
     tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor)]
     return expected.isnan() if all(tensor.isfinite().all() for tensor in tensors) else ~expected.isfinite()
 
@@ -177,7 +206,7 @@ def _has_gain(nodes: Sequence[Node], graph: Graph) -> bool:
     """Only to convolutions and matrix products in float. A sum of like terms, as in a mean, can stall."""
     if any(is_conversion(node.target) for node in nodes):
         return False
-    summing = [node for node in nodes if operators.terms(node, graph) > 1 and "batch_norm" not in node.target]
+    summing = [node for node in nodes if sums.terms(node, graph) > 1]
     return bool(summing) and all(operators.kind(node.target) == "linear" for node in summing)
 
 

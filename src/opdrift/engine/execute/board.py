@@ -35,7 +35,7 @@ class Fitted:
 
     def __init__(self, job: Job, board: Board, loaded: Loaded) -> None:
         self._job, self._board = job, board
-        self.pte, self.on_board = board.pte, bool(board.outputs or board.runner)
+        self.pte, self.on_board, self.min_sqnr = board.pte, bool(board.outputs or board.runner), board.min_sqnr
         self.graph = graph = snapshot.of_program(loaded.program)
         sample = next(iter(loaded.samples))
         writes = any(operators.mutates(node.target) for node in graph.calls)

@@ -13,6 +13,7 @@ from opdrift.core.board import Port
 from opdrift.core.errors import BadInput, one_line
 from opdrift.engine.graph.ir import TensorSpec, arranged, as_bytes
 from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.load.fitting import narrowed
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def fed(value: Any, port: Port, what: str) -> Any:
         raise BadInput(f"{what} has the shape {list(value.shape)}, but the program takes {port}. Give such samples.")
     if grid := grid_of(port):
         value = ((value.float() * (1 / grid.scale)).round() + grid.zero_point).clamp(grid.low, grid.high)
+    elif value.is_floating_point() and dtype.is_floating_point:
+        value = narrowed(value, dtype, what)
     elif not value.is_floating_point() and not torch.equal(value.to(dtype).to(value.dtype), value):
         raise BadInput(f"{what} has values that do not fit the program's {port.dtype}. Give other samples.")
     return spec.laid_out(value.to(dtype))

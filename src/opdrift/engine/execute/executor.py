@@ -1,5 +1,6 @@
 """What executes a recording: each partition's simulator, the runtime on this machine, or a device that dumps."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ from opdrift.core import targets
 from opdrift.core.job import Route
 from opdrift.core.words import counted
 from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import GETITEM
 from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Arithmetic, Backend, Device, Dump, OtherBackend, Runner, backend_for
 from opdrift.engine.record import pte
@@ -36,6 +38,19 @@ class Executor:
 
     def backend_of(self, partition: Partition) -> Backend:
         return self.by_delegate.get(partition.backend_id, self.backend)
+
+    def arithmetics(self, recording: Recording) -> dict[str, list[Arithmetic]]:
+        """For each exported operator that was not folded away, those of the places where it runs."""
+        found = defaultdict(list)
+        for partition in recording.partitions:
+            for name in {name for node in partition.graph.calls for name in node.origin}:
+                found[name].append(self.backend_of(partition).arithmetic)
+        # A delegate may be the one that quantizes the result of an operator on the CPU.
+        on_cpu = replace(self.arithmetic, floats=None)
+        for node in recording.lowered.calls:
+            for name in node.origin if node.target != GETITEM else ():
+                found[name].append(self.arithmetic if node.target.startswith("higher_order.") else on_cpu)
+        return dict(found)
 
     def can_run(self, partition: Partition) -> bool:
         """False where PyTorch only interprets the graph that the partition was compiled from."""
@@ -67,9 +82,10 @@ def for_lowering(lowered: Lowered, route: Route, device: Device | None) -> tuple
     if not route.watched:
         recording = replace(recording, partitions=tuple(replace(p, interior=None) for p in recording.partitions))
     if lowered.recipes is None:
-        return Executor.of(lowered.backend, device if device and device.shows_tensors else None), recording
+        executor = Executor.of(lowered.backend, device if device and device.shows_tensors else None)
+        return replace(executor, runs_pte=executor.runs_pte and route.until == "runtime"), recording
     backends: dict[str, Backend] = {}
-    notes, runs_pte = [], route.on_runtime
+    notes, runs_pte = [], route.until == "runtime"
     for delegate, partition in {partition.backend_id: partition for partition in recording.partitions}.items():
         count = counted(sum(each.backend_id == delegate for each in recording.partitions), "partition")
         recipe = lowered.recipes[delegate]
@@ -99,11 +115,7 @@ def _mixed(main: Backend, backends: Mapping[str, Backend], runs_pte: bool) -> Ex
     running = [backend for backend in backends.values() if not isinstance(backend, _Interpreting)]
     names = [targets.find(backend.recipe.target).executed_on for backend in running]
     names += ["host in PyTorch"] * (len(running) < len(backends) or not (names or runs_pte))
-    # The most that any of the backends needs.
-    each = [backend.arithmetic for backend in running] or [Arithmetic()]
-    floats = max(filter(None, (a.floats for a in each)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
-    steps = {key: max(a.steps.get(key, a.default_steps) for a in each) for one in each for key in one.steps}
-    arithmetic = Arithmetic(floats, steps, max(a.default_steps for a in each), any(a.fuses_pointwise for a in each))
+    arithmetic = Arithmetic.loosest([backend.arithmetic for backend in running] or [Arithmetic()])
     name = " and the ".join(dict.fromkeys(names)) or targets.OTHER.executed_on
     return Executor(name, main, arithmetic, runs_pte, all(backend.stays_loaded for backend in running), backends)
 

@@ -1,18 +1,21 @@
 """Reads and runs a .pte that was built elsewhere. It may be damaged, so both happen in forks of the worker."""
 
 import importlib
+import pkgutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.passes.quantize_io_pass import get_config_method_name
 from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 
+from opdrift.core import targets
 from opdrift.core.board import INTEGERS, Port, PteContents, PteMethod, Side
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Died, Progress, isolated
@@ -48,7 +51,8 @@ def execute(content: bytes, method: str, inputs: Sequence[Any], seconds: float) 
 
 
 def _described(content: bytes) -> PteContents:
-    plans = deserialize_pte_binary(content).program.execution_plan
+    program = deserialize_pte_binary(content).program
+    plans = program.execution_plan
     if not plans:
         raise ValueError("it has no method")
     constants = {
@@ -57,7 +61,10 @@ def _described(content: bytes) -> PteContents:
         if not plan.inputs and not any(chain.instructions for chain in plan.chains)
     }
     running = [plan for plan in plans if plan.name not in constants]
-    methods = tuple(_method(plan, constants, alone=len(running) == 1) for plan in running)
+    methods = tuple(
+        replace(_method(plan, constants, alone=len(running) == 1), precision=_precision(program, plan))
+        for plan in running
+    )
     missing = {backend for method in methods for backend in method.backends if not pte.has_backend(backend)}
     return PteContents(len(content), methods, constants, tuple(sorted(missing)))
 
@@ -85,6 +92,20 @@ def _method(plan: Any, constants: Mapping[str, tuple[Any, ...]], alone: bool) ->
         cpu_operators=tuple(sorted({".".join(filter(None, (op.name, op.overload))) for op in plan.operators})),
         external_data=any(info and info.location == schema.TensorDataLocation.EXTERNAL for info in details),
     )
+
+
+def _precision(program: Any, plan: Any) -> str | None:
+    """That of the coarsest numbers in the method."""
+    tensors = (value.val for value in plan.values if isinstance(value.val, schema.Tensor))
+    dtypes = {get_scalar_type(tensor.scalar_type) for tensor in tensors}
+    found: set[str | None] = {"fp32", *["fp16"] * (torch.float16 in dtypes), *[None] * (torch.bfloat16 in dtypes)}
+    if any("quant" in operator.name for operator in plan.operators) or dtypes & {torch.int8, torch.int16, torch.uint16}:
+        return "quantized"
+    for delegate in plan.delegates:
+        reader = targets.for_delegate(delegate.id).precision_reader
+        blob = program.backend_delegate_data[delegate.processed.index].data
+        found.add(pkgutil.resolve_name(reader)(blob) if reader else None)
+    return next(name for name in ("quantized", None, "fp16", "fp32") if name in found)
 
 
 def _port(value: Any) -> Port:

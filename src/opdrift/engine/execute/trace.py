@@ -12,9 +12,10 @@ import torch
 
 from opdrift.engine.execute.executor import Executor
 from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample
+from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample, TensorSpec
 from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, grid_of, is_dequantize, is_quantize
 from opdrift.engine.protocol import Dump, Run, Runner
+from opdrift.engine.record import pte
 from opdrift.engine.record.data import Recording
 
 
@@ -81,12 +82,17 @@ class Tracer(Interpreter):
         values = self.run(to_target(self._recording, sample), self.kept)
         reference = self._recording.reference
         readings: dict[str, StoredValue] = {}
-        for name, candidate in (*self._inside(), *self._outside(values)):
+        outputs = from_target(self._recording, self.outputs(values))
+        candidates = [*self._inside(), *self._outside(values)]
+        if not all(map(_is_like, reference.output_specs, outputs)):
+            # What had to be reshaped or cast may be where that began, so it must not pass for right.
+            wrong = {name for name, read in self._outside(values) if not _is_like(_spec(reference, name), read.value)}
+            candidates = [(name, read) for name, read in candidates if name not in wrong]
+        for name, candidate in candidates:
             reading = _fitted(reference, name, candidate) if name in reference.nodes else None
             # The quantized form is the one that the next operator reads.
             if reading and (name not in readings or reading.grid or not readings[name].grid):
                 readings[name] = reading
-        outputs = from_target(self._recording, self.outputs(values))
         for output, value in zip(reference.outputs, outputs, strict=True):
             if isinstance(output, Ref) and isinstance(value, torch.Tensor):
                 readings[output.name] = StoredValue(value)
@@ -128,6 +134,24 @@ class Tracer(Interpreter):
             if grid or not is_quantize(inner.target):
                 found += [(node.name, name, grid) for name in source.holds]
         return [holder for holder in found if self._wanted is None or holder[1] in self._wanted]
+
+
+def run_plainly(recording: Recording, executor: Executor, sample: Sample) -> None:
+    """Run it as an application would, to see whether that fails."""
+    if executor.runs_pte and recording.pte is not None:
+        pte.LoadedMethod(recording.pte, recording.method)(to_target(recording, sample))
+    else:
+        Tracer(recording, executor, watched=False).run(to_target(recording, sample))
+
+
+def _spec(graph: Graph, name: str) -> TensorSpec | None:
+    return graph.nodes[name].spec if name in graph.nodes else None
+
+
+def _is_like(spec: TensorSpec | None, value: Any) -> bool:
+    return (
+        spec is None or not isinstance(value, torch.Tensor) or (value.dtype == spec.dtype and spec.admits(value.shape))
+    )
 
 
 def _fitted(reference: Graph, name: str, reading: StoredValue) -> StoredValue | None:

@@ -1,8 +1,10 @@
 """Part of a graph as a graph of its own, to be lowered for an experiment."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import GETITEM, INPUT, Graph, Node, Ref, Sample, refs, resolved
@@ -27,6 +29,55 @@ def cut(graph: Graph, names: Collection[str]) -> Graph:
     outputs = tuple(Ref(node.name) for node in [node for node in results if leaves(node)] or results[-1:])
     constants = {name: value for name, value in graph.constants.items() if name in inside}
     return Graph({node.name: node for node in (*inputs, *nodes)}, constants, outputs, tuple(state), updates=state)
+
+
+def beginning(graph: Graph, last: str) -> Graph:
+    """The graph up to this operator, with all of its inputs. What later operators read of it becomes its outputs."""
+    end = max(graph.position[node.name] for node in (graph.nodes[last], *_items(graph, last)))
+    later = {node.name for node in graph.calls if graph.position[node.name] > end}
+    returned = {ref.name for ref in refs(graph.outputs)} | {name for each in later for name in graph.nodes[each].reads}
+    ends = [n.name for n in graph.calls if n.name in returned - later and n.spec and n.name in graph.varying]
+    nodes = {node.name: node for node in (*graph.inputs, *graph.ancestors(ends))}
+    constants = {name: value for name, value in graph.constants.items() if name in nodes}
+    return Graph(nodes, constants, tuple(map(Ref, ends)))
+
+
+def _items(graph: Graph, name: str) -> list[Node]:
+    return [reader for reader in graph.readers[name] if reader.target == GETITEM]
+
+
+def first_showing(graph: Graph, shows: Callable[[Graph], bool | None]) -> Node | None:
+    """The operator that ends the shortest beginning of the graph which shows something.
+
+    None if the whole graph does not show it, if a trivial one does too, or if `shows` cannot tell and gives None.
+    """
+    calls = [
+        node
+        for node in graph.calls
+        if node.origin and node.name in graph.varying & graph.live and node.target != GETITEM
+        if node.spec or _items(graph, node.name)
+    ]
+    if not calls or not shows(beginning(graph, calls[-1].name)):
+        return None
+    low, high = -1, len(calls) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        if (shown := shows(beginning(graph, calls[middle].name))) is None:
+            return None
+        low, high = (low, middle) if shown else (middle, high)
+    return calls[high] if high or shows(_trivial(graph)) is False else None
+
+
+def _trivial(graph: Graph) -> Graph:
+    """An everyday operator on each of the graph's inputs."""
+    made = [
+        Node(
+            f"plain_{node.name}", "aten.abs.default", (Ref(node.name),), spec=node.spec, origin=(f"plain_{node.name}",)
+        )
+        for node in graph.inputs
+        if node.spec and node.spec.dtype != torch.bool
+    ]
+    return Graph({node.name: node for node in (*graph.inputs, *made)}, {}, tuple(Ref(node.name) for node in made))
 
 
 def side_by_side(graphs: Sequence[Graph]) -> Graph:

@@ -1,5 +1,6 @@
 """Runs plain graphs. A new way to run one is a subclass that overrides `call` or `keep`."""
 
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,9 @@ _VIEWS, _RESHAPE = ("aten.view.default", "aten._unsafe_view.default"), "aten.res
 
 
 class Interpreter:
+    seeded = True
+    """Whether a random operator draws by its id, so that every graph of one model gets the same numbers."""
+
     def __init__(self, graph: Graph, wide: torch.dtype | None = None) -> None:
         """With `wide`, floats are computed in that dtype instead of the graph's own."""
         self.graph = graph
@@ -75,6 +79,12 @@ class Interpreter:
         function = operators.function(_RESHAPE if node.target in _VIEWS else node.target)
         if operators.mutates(node.target) and not self.graph.aliased:
             args = (copied(args[0]), *args[1:])
+        if self.seeded and operators.is_random(node.target):
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(zlib.crc32("".join(node.origin).encode()))
+                # A wider dtype would draw other numbers.
+                own = _cast(args, node.spec.dtype) if node.spec and _is_float(node.spec.dtype) else args
+                return self.widened(function(*own, **kwargs))
         if self.wide is None or node.target == "aten.view.dtype":
             return function(*args, **kwargs)
         if not is_conversion(node.target):

@@ -28,6 +28,22 @@ class Ref:
 
 
 @dataclass(frozen=True)
+class Axis:
+    """An axis that was declared dynamic. Its size is `factor` times a symbol, plus `offset`."""
+
+    symbol: str
+    low: int
+    high: int
+    """The symbol's bounds. Where none was declared, ExecuTorch takes the example's size."""
+    factor: int = 1
+    offset: int = 0
+    bounded: bool = True
+
+    def size(self, value: int) -> int:
+        return self.factor * value + self.offset
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     """A tensor's shape, dtype and order in memory."""
 
@@ -36,6 +52,8 @@ class TensorSpec:
     dtype: torch.dtype
     dim_order: tuple[int, ...]
     dynamic: frozenset[int] = frozenset()
+    declared: tuple[tuple[int, Axis], ...] = field(default=(), compare=False)
+    """Only for the inputs of a program: each dynamic axis, by its number."""
 
     @staticmethod
     def plain(shape: Iterable[int], dtype: torch.dtype) -> "TensorSpec":

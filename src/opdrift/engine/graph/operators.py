@@ -2,8 +2,8 @@
 
 import functools
 import importlib
-import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 import torch
@@ -23,14 +23,18 @@ _MOVES = _RESHAPES | (
 )
 _BOOKKEEPING = ("sym_", "choose_qparams", "access_subclass")
 _CASTS = frozenset({"to", "_to", "type_as"})
-_KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
-    ("softmax", ("softmax", "attention")),
-    ("norm", ("norm", "var", "std")),
-    ("resize", ("upsample", "grid_sampler")),
-    ("reduce", ("avg_pool", "mean", "sum", "prod")),
-    ("move", ("max_pool", "pad", "relu", "hardtanh", "clamp")),
-    ("linear", ("conv", "linear", "mm", "matmul", "einsum", "add", "sub", "mul", "neg", "abs", "max", "min")),
-)
+# By the words of an operator's name, without a suffix such as `2d`. The first kind that has one of them counts.
+_KINDS: dict[Kind, str] = {
+    "softmax": "softmax attention",
+    "norm": "norm renorm var std",
+    "resize": "upsample sampler",
+    "reduce": "avg mean nanmean sum nansum prod cumsum cumprod logsumexp logcumsumexp",
+    "linear": "conv convolution linear bilinear mm bmm addmm addbmm baddbmm mv addmv dot inner matmul tensordot einsum "
+    "add sub subtract rsub mul multiply addcmul neg negative abs leaky prelu amax amin maximum minimum",
+    "move": "pool pad relu relu6 hardtanh clamp clip",
+}
+# They have torch's tag for random operators, but draw nothing outside training.
+_RANDOM_IN_TRAINING = frozenset({"dropout", "attention", "lstm", "gru", "rnn", "rrelu"})
 
 
 def name_of(target: Any) -> str:
@@ -89,6 +93,10 @@ def is_move(target: str) -> bool:
     return target == GETITEM or stem(target) in _MOVES
 
 
+def is_cast(target: str) -> bool:
+    return stem(target) in _CASTS
+
+
 def in_training_mode(node: Node) -> bool:
     arguments = named_arguments(node)
     return any(arguments.get(flag) is True for flag in ("train", "training")) and arguments.get("p") != 0
@@ -105,23 +113,44 @@ def is_computing(node: Node, graph: Graph) -> bool:
     return name not in _RESHAPES or in_training_mode(node)
 
 
+def words(target: str) -> frozenset[str]:
+    return frozenset(re.sub(r"\dd$", "", word) for word in stem(target).split("_"))
+
+
+@functools.cache
 def kind(target: str) -> Kind:
     if is_move(target):
         return "move"
-    name = stem(target)
-    return next((found for found, parts in _KINDS if any(part in name for part in parts)), "function")
+    other: Kind = "linear" if stem(target) in ("max", "min") else "function"
+    return next((found for found, names in _KINDS.items() if words(target).intersection(names.split())), other)
 
 
-def terms(node: Node, graph: Graph) -> int:
-    """About how many numbers are added up for one element of the result."""
-    shapes = [spec.shape for name in node.reads if (spec := graph.nodes[name].spec) and math.prod(spec.shape)]
-    name, family = stem(node.target), kind(node.target)
-    if not shapes or not shapes[0] or node.spec is None:
-        return 1
-    if "conv" in name and len(shapes) > 1:
-        return math.prod(shapes[1][1:])
-    if any(part in name for part in ("linear", "mm", "matmul", "einsum")) and family == "linear":
-        return max(shape[-1] for shape in shapes if shape)
-    if family in ("reduce", "softmax", "norm"):
-        return max(math.prod(shapes[0]) // max(math.prod(node.spec.shape), 1), shapes[0][-1])
-    return 1
+@functools.cache
+def is_random(target: str) -> bool:
+    seeded = schema(target) is not None and torch.Tag.nondeterministic_seeded in function(target).tags  # type: ignore[attr-defined]
+    return seeded and words(target).isdisjoint(_RANDOM_IN_TRAINING)
+
+
+def draws(node: Node, graph: Graph) -> bool:
+    """Whether the operator is random, or has a body with one that is."""
+    bodies = (body for name in node.reads if isinstance(body := graph.constants.get(name), Graph))
+    return is_random(node.target) or any(draws(inner, body) for body in bodies for inner in body.calls)
+
+
+def random_values(graph: Graph, among: Collection[str] | None = None) -> set[str]:
+    """The values that depend on a random operator; with `among`, on one that was made of those ids."""
+    found: set[str] = set()
+    for node in graph.calls:
+        own = draws(node, graph) and (among is None or any(name in among for name in node.origin))
+        if own or not found.isdisjoint(node.reads):
+            found.add(node.name)
+    return found
+
+
+def random_outputs(graph: Graph, among: Collection[str] | None = None) -> frozenset[int]:
+    found = random_values(graph, among)
+    return frozenset(n for n, output in enumerate(graph.outputs) if isinstance(output, Ref) and output.name in found)
+
+
+def random_ids(graph: Graph) -> list[str]:
+    return [name for node in graph.calls if draws(node, graph) for name in node.origin]

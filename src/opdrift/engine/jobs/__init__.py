@@ -1,18 +1,50 @@
 """What the worker does for a command. `pipeline` is the heart of it."""
 
+from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
+from opdrift.core import reads
 from opdrift.core.isolation import Progress
-from opdrift.core.job import Work
-from opdrift.engine.startup import import_executorch
+from opdrift.core.job import Job, Work
+from opdrift.core.recipe import Recipe
+from opdrift.engine.startup import held_threads, import_executorch
+
+_asked: Counter[tuple[str, str]] = Counter()
 
 
-def do(work: Work | Callable[..., Any], arguments: tuple[Any, ...], progress: Progress) -> Any:
-    import_executorch()  # first, since it is quicker than the plain import that the next line would cause
+def warm_up(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> None:
+    """Do once, in the worker itself, what every fork would do again. None of the user's code runs here."""
+    import_executorch()
+    held_threads()
+    _functions()
+    from opdrift.engine.lower import cache
+    from opdrift.engine.lower.lowerer import Lowerer
+    from opdrift.engine.remedy.lab import Lab
+
+    recipe = Recipe(job.recipe.target, job.recipe.precision, options=job.recipe.options)
+    cache.code_of(recipe)  # before the backend is imported, since every fork runs the code that is loaded now
+    _asked[recipe.target, recipe.precision] += 1
+    # It costs a single check more than it saves.
+    if _asked[recipe.target, recipe.precision] == 2:
+        progress("backend", "trying the backend on a trivial model")
+        with suppress(Exception):  # the job will tell
+            Lab(Lowerer(recipe), job).warm_up()
+
+
+def do(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> Any:
+    import torch
+
+    torch.set_num_threads(held_threads())
+    with reads.noted(job.subject.model, job.workspace.reads) if job.workspace.reads else nullcontext():
+        return _functions()[work](job, *arguments, progress)
+
+
+def _functions() -> dict[Work, Callable[..., Any]]:
     from opdrift.engine.jobs import compile, dump, handing_out, pipeline, remedies
 
-    functions: dict[Work, Callable[..., Any]] = {
+    return {
         "diagnose": pipeline.diagnose,
         "locate": remedies.locate,
         "reduce": remedies.reduce,
@@ -23,4 +55,3 @@ def do(work: Work | Callable[..., Any], arguments: tuple[Any, ...], progress: Pr
         "write_inputs": handing_out.write_inputs,
         "read_pte": handing_out.read_pte,
     }
-    return (work if callable(work) else functions[work])(*arguments, progress)

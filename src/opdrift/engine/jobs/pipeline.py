@@ -14,9 +14,11 @@ from opdrift.core import methods
 from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
+from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Report, noted
 from opdrift.core.targets import DEVICE_OPTION
-from opdrift.engine.diagnose import conclusion, ladder
+from opdrift.core.thresholds import PROGRAM_DB
+from opdrift.engine.diagnose import climbing, conclusion
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.outputs import judge
 from opdrift.engine.diagnose.outputs.judge import Comparison
@@ -47,7 +49,9 @@ def _diagnosed(job: Job, route: Route, progress: Progress, method: Method) -> Re
     fitted, given = None, None
     if route.board and method.loaded and board.stands_for(job, route.board, method.loaded):
         fitted = board.Fitted(job, route.board, method.loaded)
-    if route.lowers:
+    if route.until == "quantize":
+        report, _ = _lowered_and_executed(job, route, progress, method, report, None)
+    elif route.until != "export":
         progress("export", "looking for the device")
         with nullcontext(method.device) if method.device else method.lowerer.backend.device() as device:
             report, given = _lowered_and_executed(job, route, progress, method, report, device)
@@ -60,7 +64,7 @@ def _lowered_and_executed(
     """The report, and the graph that the backend was given."""
     evidence, lowerer = method.evidence, method.lowerer
     try:
-        lowered = lowerer.whole(progress)
+        lowered = lowerer.whole(progress, route.until)
     except Exception:
         for name, content in lowerer.backend.salvaged().items():
             evidence.artifact(name, content)
@@ -80,7 +84,8 @@ def _lowered_and_executed(
         cached=lowered.cached,
         scripted=lowerer.scripted,
     )
-    runner = device if not executor.device and recording.pte and not job.settings.consecutive else None
+    whole = recording.pte and route.until == "runtime" and not job.settings.consecutive
+    runner = device if whole and not executor.device else None
     if runner and evidence.gatherer:
         evidence.gatherer.from_simulator = False
     # A piece would run on the simulator, which says nothing about a device.
@@ -95,9 +100,11 @@ def _lowered_and_executed(
         progress,
         method.as_fed,
         method.stand_ins,
+        route.until,
+        method.loaded.calibration if method.loaded and job.recipe.calibration else None,
     )
     try:
-        report = conclusion.with_diagnosis(report, ladder.climb(case, evidence), recording, evidence)
+        report = conclusion.with_diagnosis(report, climbing.climb(case, evidence), recording, evidence)
     except DeviceFailed as failure:
         return conclusion.with_failure(report, failure), recording.reference
     if runner:
@@ -127,7 +134,21 @@ def _with_board(
             where = "board" if fitted.on_board else "ExecuTorch runtime on this machine"
             report = replace(report, executed_on=where, on_device=True, size_bytes=size)
         limit, host = job.settings.tolerances.min_sqnr, fitted.host if fitted.on_board else None
+        if fitted.min_sqnr is not None and not report.dtype:
+            limit = fitted.min_sqnr
+            report = noted(report, _limit_note(limit))
+            if given is None:
+                report = replace(report, tolerances=replace(report.tolerances, min_sqnr=limit))
         comparison = Comparison(
             method.name, fitted.graph, method.samples, limit, device, fitted.exchange, "board", host, given
         )
         return judge.judged(report, comparison, evidence, progress)
+
+
+def _limit_note(limit: float) -> str:
+    if limit > Tolerances.min_sqnr:
+        return f"The program is not quantized, so each output must keep {limit:g} dB. --min-sqnr sets another limit."
+    return (
+        f"Each output must keep {limit:g} dB, which suits a quantized program. If this one computes in floats, "
+        f"give --min-sqnr {PROGRAM_DB['fp32']:g} for float32 or {PROGRAM_DB['fp16']:g} for float16."
+    )

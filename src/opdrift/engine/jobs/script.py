@@ -3,8 +3,7 @@
 import importlib
 import pickle
 import sys
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 
 import torch
@@ -33,13 +32,13 @@ from opdrift.engine.record.sites import require_modules
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
     assert route.captured is not None
     progress("export", "loading the recording")
-    with _custom_operators(job, route.captured.description()):
-        recordings, signatures = torch.load(route.captured.recordings, weights_only=False, mmap=True)
-        for target in sorted(operators_of(recordings)):
-            _require(job, target)
-        require_modules(job.settings.modules, (site.module for each in recordings for site in each.sites.values()))
-        for position, pair in enumerate(zip(recordings, signatures, strict=True)):
-            yield _method(job, route.captured, position, *pair)
+    _load_custom_operators(job, route.captured.description())
+    recordings, signatures = torch.load(route.captured.recordings, weights_only=False, mmap=True)
+    for target in sorted(operators_of(recordings)):
+        _require(job, target)
+    require_modules(job.settings.modules, (site.module for each in recordings for site in each.sites.values()))
+    for position, pair in enumerate(zip(recordings, signatures, strict=True)):
+        yield _method(job, route.captured, position, *pair)
 
 
 def _method(job: Job, captured: Captured, position: int, recording: Recording, signature: Signature) -> Method:
@@ -77,24 +76,18 @@ def _method(job: Job, captured: Captured, position: int, recording: Recording, s
     return Method(name, report, samples, export, lowerer, evidence, as_fed=not given, stand_ins=stand_ins)
 
 
-@contextmanager
-def _custom_operators(job: Job, description: Description) -> Iterator[None]:
-    search_path = list(sys.path)
+def _load_custom_operators(job: Job, description: Description) -> None:
     sys.path += description.search_path
-    try:
-        for name in description.modules:
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                raise BadInput(
-                    f"{job.subject}: {name} defines operators, but cannot be imported again ({one_line(error)}). "
-                    "Move them into a module that imports on its own."
-                ) from None
-        for library in description.libraries:
-            torch.ops.load_library(library)
-        yield
-    finally:
-        sys.path[:] = search_path
+    for name in description.modules:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            raise BadInput(
+                f"{job.subject}: {name} defines operators, but cannot be imported again ({one_line(error)}). "
+                "Move them into a module that imports on its own."
+            ) from None
+    for library in description.libraries:
+        torch.ops.load_library(library)
 
 
 def _require(job: Job, target: str) -> None:

@@ -48,9 +48,10 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
         with load(own, progress) as loaded:
             names += () if position else loaded.others
             judged = route.board and board.stands_for(job, route.board, loaded)
-            if route.lowers or judged:
-                dumping = DEVICE_OPTION in job.recipe.options
-                yield prepared(own, loaded, position if route.lowers else 0, progress, dumping)
+            if route.until != "export" or not route.board:
+                yield prepared(own, loaded, position, progress, dumping=DEVICE_OPTION in job.recipe.options)
+            elif judged:
+                yield prepared(own, loaded, 0, progress, dumping=False)
 
 
 def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumping: bool) -> Method:

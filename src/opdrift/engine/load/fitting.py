@@ -65,8 +65,9 @@ class Stack:
         # Wider floats and integers are what NumPy saves by default. Any other dtype means other data.
         wider = floats == spec.dtype.is_floating_point and tensor.dtype.itemsize > spec.dtype.itemsize
         if wider or not self.typed or (tensor.dtype, spec.dtype) == (torch.int32, torch.int64):
-            converted = tensor.to(spec.dtype)
-            if spec.dtype.is_floating_point or torch.equal(converted.to(tensor.dtype), tensor):
+            if spec.dtype.is_floating_point:
+                return narrowed(tensor, spec.dtype, f"{self.where}: the input {self.slot.name}")
+            if torch.equal((converted := tensor.to(spec.dtype)).to(tensor.dtype), tensor):
                 return converted
         raise self._refusal(array)
 
@@ -76,6 +77,18 @@ class Stack:
             f"{self.where}: has {given}, but the input {self.slot.name} is {self.slot.dtype}. "
             "Convert it as your application does, and save it again."
         )
+
+
+def narrowed(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
+    """In a float dtype that holds its values. Only a mask's one negative number may become infinite."""
+    converted = tensor.to(dtype)
+    lost = tensor[converted.isinf() & tensor.isfinite()].unique()
+    if len(lost) > 1 or (len(lost) and lost[0] > 0):
+        raise BadInput(
+            f"{what} has values such as {float(lost[-1]):.4g}, which {str(dtype).removeprefix('torch.')} cannot hold. "
+            "Scale the data, or use a wider precision."
+        )
+    return converted
 
 
 def stack(item: Array | Path, slot: Slot, reading: Reading, where: str) -> Stack:

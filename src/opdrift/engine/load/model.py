@@ -6,7 +6,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from opdrift.core.errors import BadInput, ModelFileFails, one_line
 from opdrift.engine.graph.ir import Sample, copied
 from opdrift.engine.hooks import if_there
+from opdrift.engine.load.fitting import narrowed
 from opdrift.engine.record import sites
 from opdrift.engine.record.labelling import with_plain_weights
 
@@ -37,26 +38,34 @@ class Eager:
     """The further methods that the model file names, with their example inputs."""
     sources: tuple[Path, ...] = ()
     """The model file, and the neighbours that it imported."""
+    directory: Path = Path()
+    """The working directory that the model file chose. It holds only while the model's own code runs."""
 
     def halved(self) -> "Eager":
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (self.args, self.kwargs)
-        )
+        def half(tensor: torch.Tensor) -> torch.Tensor:
+            return (
+                narrowed(tensor, torch.float16, f"{self.name}: an example input")
+                if tensor.is_floating_point()
+                else tensor
+            )
+
+        args, kwargs = pytree.tree_map_only(torch.Tensor, half, (self.args, self.kwargs))
         module = copy.deepcopy(self.module).half()
         return replace(self, name=f"{self.name} after .half()", module=module, args=args, kwargs=kwargs)
 
     def of_method(self, method: str) -> "Eager":
         if method == "forward":
             return self
-        twin = eager(f"{self.name} ({method})", _with_method(self.module, method), self.others[method])
-        return replace(twin, others=self.others, sources=self.sources)
+        with chdir(self.directory):
+            twin = eager(f"{self.name} ({method})", _with_method(self.module, method), self.others[method])
+        return replace(twin, others=self.others, sources=self.sources, directory=self.directory)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], what: str) -> Any:
         """The module's result. Its buffers are left as they were."""
         buffers = dict(self.module.named_buffers())
         reset = state_keeper(buffers)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), chdir(self.directory):
                 result = self.module(*args, **kwargs)
                 _register_dataclasses(result)
                 return pytree.tree_map_only(torch.Tensor, torch.clone, result)
@@ -72,7 +81,7 @@ class Eager:
 
     def export(self) -> ExportedProgram:
         # With gradients on, ExecuTorch cannot emit a buffer that is updated from a parameter.
-        with torch.no_grad(), if_there(sites.whole_stacks()):
+        with torch.no_grad(), if_there(sites.whole_stacks()), chdir(self.directory):
             export = functools.partial(
                 torch.export.export, self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes
             )
@@ -140,7 +149,7 @@ def eager(name: str, module: object, inputs: object, kwargs: object = None, dyna
 
 @contextmanager
 def from_script(path: Path, example: object = None) -> Iterator[Eager]:
-    """Run a model file. Afterwards its neighbours are forgotten, since the next model's may share their names."""
+    """Run a model file. Afterwards its neighbours are forgotten, so that loading it again runs them again."""
     folder, known, search_path = path.resolve().parent, set(sys.modules), list(sys.path)
     script = types.ModuleType("opdrift_model")
     script.__file__ = str(path.resolve())
@@ -148,7 +157,9 @@ def from_script(path: Path, example: object = None) -> Iterator[Eager]:
     sys.path.insert(0, str(folder))
     try:
         try:
-            exec(compile(path.read_bytes(), script.__file__, "exec"), vars(script))
+            with chdir("."):
+                exec(compile(path.read_bytes(), script.__file__, "exec"), vars(script))
+                directory = Path.cwd()
         except (Exception, SystemExit) as error:
             raise ModelFileFails(
                 f"{path}: cannot be run: {_located(error)} Check that `python {path}` works."
@@ -162,7 +173,9 @@ def from_script(path: Path, example: object = None) -> Iterator[Eager]:
                     "`ModelInputs = (example,)` at its top level."
                 )
         files = (getattr(sys.modules[name], "__file__", None) for name in _neighbours(folder, known))
-        yield replace(_of_script(path, vars(script)), sources=(path, *map(Path, filter(None, files))))
+        with chdir(directory):
+            model = _of_script(path, vars(script))
+        yield replace(model, sources=(path, *map(Path, filter(None, files))), directory=directory)
     finally:
         sys.path[:] = search_path
         for name in _neighbours(folder, known):

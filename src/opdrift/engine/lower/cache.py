@@ -62,7 +62,7 @@ def key_of(
         target.notes,
     )
     files = [*sources, *(Path(value) for value in recipe.options.values() if Path(value).is_file())]
-    code = [_installed(name) for name in (*_EDITED, *target.modules, target.backend.partition(".")[0])]
+    code = code_of(recipe)
     for part in itertools.chain([settings, code], map(Path.read_bytes, files), _program_parts(program), calibration):
         for leaf in part if type(part) is tuple else [part]:
             if isinstance(leaf, torch.Tensor):
@@ -71,6 +71,12 @@ def key_of(
             else:
                 digest.update(repr(leaf).encode())
     return digest.hexdigest()[:32]
+
+
+def code_of(recipe: Recipe) -> list[str]:
+    """Digests of the packages that lower for its target."""
+    target = targets.find(recipe.target)
+    return [_installed(name) for name in (*_EDITED, *target.modules, target.backend.partition(".")[0])]
 
 
 def _program_parts(program: ExportedProgram) -> Iterator[Any]:

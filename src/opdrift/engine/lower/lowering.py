@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from opdrift.core.errors import one_line
 from opdrift.core.isolation import Progress, quietly
+from opdrift.core.report import Stage
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.operators import name_of
 from opdrift.engine.graph.quantization import is_quantized
@@ -33,11 +34,13 @@ def lower(
     for_pte: bool = False,
     sequence: bool = False,
     history: History | None = None,
+    until: Stage = "runtime",
 ) -> dict[str, Recording]:
     """Quantize each program on its data, partition them, and emit one .pte. Passes use the programs up.
 
     A failure to emit is only noted, unless the backend runs the .pte or the lowering is `for_pte`.
     A program that is quantized already stays as it is; `history` says what it was made of, if that is known.
+    `until` ends the work after the stage `quantize`, or before the .pte for the stage `backend`.
     """
     programs, no_pte = {}, False
     with torch.no_grad(), _one_operator_scan(), Recorder([backend.watch]) as recorder:
@@ -48,6 +51,8 @@ def lower(
                 program = quantized(program, quantizer, calibration, progress, backend, sequence)
                 recorder.adopt(program)
             programs[method] = program
+        if until == "quantize":
+            return {method: recorder.unlowered(method, program) for method, program in programs.items()}
         progress("backend", "lowering")
         manager = backend.lower(programs)
         for method in methods:
@@ -55,7 +60,8 @@ def lower(
                 recorder.note(_UNPACKED)
         progress("runtime" if backend.runs_pte else "backend", "writing the .pte")
         try:
-            backend.to_executorch(manager)
+            if until == "runtime":
+                backend.to_executorch(manager)
         except Exception as error:
             if backend.runs_pte or for_pte:
                 raise

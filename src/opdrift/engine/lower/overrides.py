@@ -55,10 +55,14 @@ def recalibrate(prepared: fx.GraphModule, nodes: list[fx.Node], kind: str) -> No
 
     old = {getattr(prepared, str(user.target)) for node in nodes for user in node.users if user.op == "call_module"}
     make = getattr(kinds, kind)
-    new = {o: make(dtype=o.dtype, qscheme=o.qscheme, quant_min=o.quant_min, quant_max=o.quant_max) for o in old}
+    # A range that is fixed, derived or found at run time is not calibration's to choose.
+    free = [o for o in old if hasattr(o, "min_val") and not getattr(o, "is_dynamic", False)]
+    new = {o: make(dtype=o.dtype, qscheme=o.qscheme, quant_min=o.quant_min, quant_max=o.quant_max) for o in free}
     for name, module in list(prepared.named_modules(remove_duplicate=False)):
         if module in new:
             setattr(prepared, name, new[module])
+        elif hasattr(module, "obs_or_fqs"):  # a bias takes its scale from these observers
+            module.obs_or_fqs = [new.get(source, source) for source in module.obs_or_fqs]
 
 
 def widen(prepared: fx.GraphModule, nodes: list[fx.Node], make: Callable[[], Any]) -> None:
@@ -66,15 +70,22 @@ def widen(prepared: fx.GraphModule, nodes: list[fx.Node], make: Callable[[], Any
     for observer in prepared.graph.find_nodes(op="call_module"):
         source, name = observer.args[0], f"{observer.target}_wide"
         readers = [user for user in observer.users if user in nodes or (user.op == "output" and source in nodes)]
-        if not readers and source not in nodes:
+        old = getattr(prepared, observer.target)
+        weight = hasattr(old, "obs_or_fqs") or hasattr(old, "ch_axis")
+        if weight or (not readers and source not in nodes):
             continue
-        setattr(prepared, name, twins.setdefault(getattr(prepared, observer.target), make()))
+        setattr(prepared, name, twins.setdefault(old, make()))
         # The rest of the graph goes on writing and reading 8 bits.
         direct = source in nodes or source.op != "call_function"
         with prepared.graph.inserting_before(observer if direct else observer.next):
             wide = prepared.graph.call_module(name, (source if direct else observer,))
         for user in readers:
             user.replace_input_with(observer, wide)
+            for other in (
+                getattr(prepared, str(node.target)) for node in user.all_input_nodes if node.op == "call_module"
+            ):
+                if hasattr(other, "obs_or_fqs"):  # a bias takes its scale from these observers
+                    other.obs_or_fqs = [twins[old] if each is old else each for each in other.obs_or_fqs]
         if not observer.users:
             prepared.graph.erase_node(observer)
         elif source in nodes:

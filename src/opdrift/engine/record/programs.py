@@ -36,6 +36,14 @@ class AtenPrograms:
     def parent(self, graph: fx.Graph) -> AtenProgram | None:
         return self.by_number.get(labelling.lineage(graph) or "")
 
+    def idle_parent(self, program: ExportedProgram) -> str | None:
+        """A model that computes nothing has no operator to bear a label. The number of the last such one that fits."""
+        later = snapshot.of_program(program)
+        for known in reversed(self.by_number.values()):
+            if not any(site.computing for site in known.history.sites.values()) and _continues(known.graph, later):
+                return known.number
+        return None
+
     def converting(self, module: fx.GraphModule) -> None:
         """Take note of a calibrated graph. One model may be quantized in several ways, so its nodes say which."""
         if (parent := self.parent(module.graph)) is None:

@@ -1,8 +1,10 @@
 """Builds and runs .pte files that show more than the user's does, through ExecuTorch's own schema classes."""
 
+import bisect
 import importlib
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +60,18 @@ def has_external_tensors(pte: bytes, method: str) -> bool:
         getattr(value.val, "extra_tensor_info", None) for value in _plan(deserialize_pte_binary(pte), method).values
     )
     return any(info and info.location == schema.TensorDataLocation.EXTERNAL for info in infos)
+
+
+def input_bounds(pte: bytes, method: str) -> list[tuple[tuple[int, ...], bool] | None]:
+    """For each input that is a tensor: its largest shape, and whether it may be smaller."""
+    plan = _plan(deserialize_pte_binary(pte), method)
+    tensors = (plan.values[index].val for index in plan.inputs)
+    return [
+        (tuple(t.sizes), t.shape_dynamism != schema.TensorShapeDynamism.STATIC)
+        if isinstance(t, schema.Tensor)
+        else None
+        for t in tensors
+    ]
 
 
 def missing_kernels(pte: bytes, method: str) -> list[str]:
@@ -154,13 +168,44 @@ def without_reuse(pte: bytes, method: str) -> bytes:
     return _serialized(file)
 
 
-def memory_spans(pte: bytes, method: str, values: Mapping[str, Emitted]) -> dict[str, Span]:
+@dataclass(frozen=True)
+class Footprint:
+    """The memory of one value of the lowered graph."""
+
+    held: tuple[Span, ...]
+    """Where it may lie. The result of a branch stays where the body that ran has left it."""
+    written: tuple[Span, ...]
+    """All that is written on the way to it."""
+
+
+def footprints(pte: bytes, method: str, values: Mapping[str, Emitted]) -> dict[str, Footprint]:
     plan = _plan(deserialize_pte_binary(pte), method)
-    tensors = {name: plan.values[value.value_index].val for name, value in values.items()}
+    calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
+    sources: dict[int, list[int]] = defaultdict(list)
+    first_use: dict[int, int] = {}
+    for position, call in enumerate(calls):
+        if isinstance(call, schema.MoveCall):
+            sources[call.move_to].append(call.move_from)
+        for index in getattr(call, "args", ()):
+            first_use.setdefault(index, position)
+
+    def spans(index: int, seen: frozenset[int] = frozenset()) -> Iterator[Span]:
+        tensor = plan.values[index].val
+        for source in set(sources.get(index, ())) - seen:
+            yield from spans(source, seen | {index})
+        if index not in sources and (place := getattr(tensor, "allocation_info", None)) is not None:
+            yield Span(place.memory_id, place.memory_offset, place.memory_offset + _bytes(tensor))
+
+    ends = sorted({0, *(value.instructions for value in values.values())})
+    own = {*plan.inputs, *(value.value_index for value in values.values())}
+    inner: dict[int, list[Span]] = defaultdict(list)
+    for index, position in first_use.items():
+        if index not in own and position < ends[-1]:
+            inner[ends[bisect.bisect_right(ends, position)]] += spans(index)
+    held = {name: tuple(spans(value.value_index)) for name, value in values.items()}
     return {
-        name: Span(place.memory_id, place.memory_offset, place.memory_offset + _bytes(tensor))
-        for name, tensor in tensors.items()
-        if (place := tensor.allocation_info) is not None
+        name: Footprint(held[name], (*held[name], *(inner[value.instructions] if value.value_index in sources else ())))
+        for name, value in values.items()
     }
 
 

@@ -92,6 +92,11 @@ class Recorder:
         known = self.programs.add(program, history)
         return known.graph, known.history.sites
 
+    def unlowered(self, method: str, program: ExportedProgram) -> Recording:
+        """The recording of an ATen program that no backend has seen."""
+        known = self.programs.add(program)
+        return self.noted(_recording(method, known, known.graph, ()))
+
     def note(self, text: str) -> None:
         self._notes.append(text)
 
@@ -103,7 +108,7 @@ class Recorder:
 
     def _watch(self, hooks: ExitStack, watchers: Iterable[Watcher]) -> None:
         for watcher in watchers:
-            self._enter(hooks, watcher(self._on_on_compiled), "only partition boundaries were compared")
+            self._enter(hooks, watcher(self._on_compiled), "only partition boundaries were compared")
 
     def _whole_stacks(self) -> AbstractContextManager[Any]:
         return sites.whole_stacks()
@@ -158,7 +163,7 @@ class Recorder:
             self._emitting[emitter.name] |= dict.fromkeys(provenance.read_tag(node, _LOWERED_NAME), place)
         return value
 
-    def _on_on_compiled(self, blob: bytes, describe: Callable[[], Interior]) -> None:
+    def _on_compiled(self, blob: bytes, describe: Callable[[], Interior]) -> None:
         try:
             self._interiors.append((blob, describe()))
         except Exception as error:  # the user's lowering must go on
@@ -169,7 +174,7 @@ class Recorder:
         parents = {}
         for method in sorted(manager.methods):
             program = manager.exported_program(method)
-            number = _lineage_through_delegates(program.graph_module)
+            number = _lineage_through_delegates(program.graph_module) or self.programs.idle_parent(program)
             if number is not None and number in self.programs.by_number:
                 parents[method] = parent = self.programs.by_number[number]
                 if not _lowered_modules(program.graph_module):
@@ -179,20 +184,11 @@ class Recorder:
     def _record(self, manager: Any, parents: dict[str, AtenProgram]) -> Lowering:
         lowering = Lowering(parents, {})
         for method, parent in parents.items():
-            modules, history = snapshot.Numbering(), parent.history
+            modules = snapshot.Numbering()
             lowered = snapshot.of_program(manager.exported_program(method), modules)
-            assert history.exported is not None
-            lowering.recordings[method] = Recording(
-                method,
-                history.sites,
-                history.exported,
-                history.prepared,
-                history.scale_groups,
-                parent.graph,
-                lowered,
-                tuple(self._partition(method, index, module) for module, index in modules.items()),
-                refusals=self._refusals,
-            )
+            partitions = tuple(self._partition(method, index, module) for module, index in modules.items())
+            recording = _recording(method, parent, lowered, partitions)
+            lowering.recordings[method] = replace(recording, refusals=self._refusals)
         if parents:
             self.lowerings = [*(each for each in self.lowerings if not each.leads_to(lowering)), lowering]
         return lowering
@@ -213,6 +209,13 @@ class Recorder:
             interior=next((interior for interior in seen if interior.method in (None, method)), None),
             method=method,
         )
+
+
+def _recording(method: str, parent: AtenProgram, lowered: Graph, partitions: tuple[Partition, ...]) -> Recording:
+    history = parent.history
+    assert history.exported is not None
+    graphs = history.exported, history.prepared, history.scale_groups, parent.graph, lowered
+    return Recording(method, history.sites, *graphs, partitions)
 
 
 def _lowered_modules(module: fx.GraphModule) -> list[Any]:

@@ -1,7 +1,8 @@
 """Turns FX graphs and exported programs into plain graphs, and a plain graph back into a module."""
 
 import operator
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from opdrift.engine.graph.ir import (
     DELEGATE,
     INPUT,
     OBSERVER,
+    Axis,
     Graph,
     Node,
     Ref,
@@ -63,11 +65,48 @@ def bounds(size: Any) -> tuple[int, int | None]:
     return int(known.lower) if known.lower.is_Integer else 0, int(known.upper) if known.upper.is_Integer else None
 
 
+def _declared(value: Any, program: ExportedProgram) -> Iterator[tuple[int, Axis]]:
+    for number, size in enumerate(value.shape):
+        if not hasattr(size, "node") or len(size.node.expr.free_symbols) != 1:
+            continue
+        expression = size.node.expr
+        (symbol,) = expression.free_symbols
+        offset, factor = expression.subs(symbol, 0), expression.subs(symbol, 1) - expression.subs(symbol, 0)
+        if factor > 0 and expression == factor * symbol + offset:
+            # torch traces as if no size were 0 or 1, so only the program knows the least that was declared.
+            least = program.range_constraints[expression].lower if expression in program.range_constraints else 2
+            low, high = -((offset - max(least, 1)) // factor), (_bound(size) - offset) // factor
+            bounded = bounds(size)[1] is not None
+            yield number, Axis(str(symbol), int(min(low, high)), int(high), int(factor), int(offset), bounded)
+
+
+def dynamic_shapes(graph: Graph) -> Any:
+    """What makes `torch.export` give the graph's inputs their declared axes again."""
+    declared = [dict(node.spec.declared) if node.spec else {} for node in graph.inputs]
+    axes = (axis for each in declared for axis in each.values() if axis.low < axis.high)
+    symbols: dict[str, Any] = {axis.symbol: torch.export.Dim(axis.symbol, min=axis.low, max=axis.high) for axis in axes}
+
+    def dimension(axis: Axis) -> Any:
+        plain = (axis.factor, axis.offset) == (1, 0)
+        return symbols[axis.symbol] if plain else axis.factor * symbols[axis.symbol] + axis.offset
+
+    return tuple(
+        {n: dimension(axis) for n, axis in each.items() if axis.symbol in symbols} or None for each in declared
+    )
+
+
 def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> Graph:
     signature = program.graph_signature
     stored = {**program.constants, **program.state_dict}
     lifted = {s.arg.name: s.target for s in signature.input_specs if s.kind != InputKind.USER_INPUT and s.target}
     graph = of_module(program.graph_module, numbering, {name: stored.get(target) for name, target in lifted.items()})
+    traced = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    inputs = {
+        node.name: replace(node, spec=replace(node.spec, declared=tuple(_declared(traced[node.name], program))))
+        for node in graph.inputs
+        if node.spec and node.spec.dynamic
+    }
+    graph = replace(graph, nodes={**graph.nodes, **inputs})
     mutated = {s.target: s.arg.name for s in signature.output_specs if s.kind == OutputKind.BUFFER_MUTATION}
     kinds = [s.kind for s in signature.output_specs]
     outputs = tuple(out for out, kind in zip(graph.outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
@@ -154,17 +193,17 @@ def _with_state(graph: Graph, state: list[str]) -> Graph:
 def to_module(graph: Graph) -> fx.GraphModule:
     """A module that torch.export takes. Its operators keep their ids."""
     root, built = torch.nn.Module(), fx.Graph()
-    made: dict[str, Any] = {node.name: built.placeholder(f"x_{node.name}") for node in graph.inputs}
+    made: dict[str, Any] = {node.name: built.placeholder(_identifier(f"x_{node.name}")) for node in graph.inputs}
     for node in graph.nodes.values():
         if node.target == CONSTANT:
-            value = graph.constants[node.name]
+            value, name = graph.constants[node.name], _identifier(f"c_{node.name}")
             if isinstance(value, Graph):
-                root.add_module(f"c_{node.name}", to_module(value))
+                root.add_module(name, to_module(value))
             elif value.is_floating_point() and node.name not in graph.state:
-                root.register_parameter(f"c_{node.name}", torch.nn.Parameter(value.clone(), requires_grad=False))
+                root.register_parameter(name, torch.nn.Parameter(value.clone(), requires_grad=False))
             else:
-                root.register_buffer(f"c_{node.name}", value.clone())
-            made[node.name] = built.get_attr(f"c_{node.name}")
+                root.register_buffer(name, value.clone())
+            made[node.name] = built.get_attr(name)
         elif node.is_call:
             args, kwargs = resolved((node.args, dict(node.kwargs)), made)
             if operators.mutates(node.target) and graph.nodes[node.reads[0]].target == INPUT:
@@ -177,3 +216,7 @@ def to_module(graph: Graph) -> fx.GraphModule:
     outputs = resolved(graph.outputs, made)
     built.output(outputs[0] if graph.bare_output else outputs)
     return fx.GraphModule(root, built).eval()
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"\W", "_", name)

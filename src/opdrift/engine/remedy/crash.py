@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from opdrift.core.isolation import Progress
 from opdrift.engine.diagnose.case import Fault
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import extract, operators
 from opdrift.engine.graph.ir import Graph, Ref, Sample
 from opdrift.engine.record.data import Site
 from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.search import Budget, Search
 from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
 
-_MOST_BLAMED = 4
+_MOST_BLAMED = 8
 
 
 def locate(
@@ -22,7 +22,9 @@ def locate(
     progress(fault.stage, "repeating the failure")
     crash = lab.crash(Specimen(graph, sample))
     if crash is None:
-        return None
+        return _with_dynamic_axes(fault, graph, sample, lab, progress)
+    if crash.ours:
+        return replace(fault, evidence=("The operator was not found: the model cannot be cut apart.", *fault.evidence))
 
     def fails(specimen: Specimen) -> bool:
         progress(fault.stage, f"looking for the failure in {len(specimen.ids)} operator(s)")
@@ -32,18 +34,47 @@ def locate(
     model = SpecimenSource(graph, sample)
     if not model.ids:
         return fault
-    search = Search(model, fails, budget)
-    ids = _smallest(search, model, crash)
-    if len(ids) > _MOST_BLAMED or (ids != model.ids and not search.shows(ids)):
+    for model.padded in (False, True):
+        search = Search(model, fails, budget)
+        if search.shows(ids := _smallest(search, model, crash)) and len(ids) <= _MOST_BLAMED:
+            break
+    else:
         why = "Time ran out; allow more with --budget." if budget.ran_out else "No few operators fail alike."
         return replace(fault, evidence=(f"The operator was not found. {why}", *fault.evidence))
     specimen = model.cut(ids)
     blamed = [name for name in ids if len(ids) == 1 or not _replaceable(specimen, name, fails)] or ids
-    others = ", ".join(sites[name].op for name in ids if name not in blamed)
-    alone = "Lowered on its own, it fails" if len(blamed) == 1 else "Lowered on their own, these operators fail"
-    evidence = f"{alone} in the same way{f', given {others} or another operator beside it' if others else ''}."
-    blamed.sort(key=lambda name: name not in crash.hint)
-    return replace(fault, ids=tuple(blamed), evidence=(evidence, *fault.evidence))
+    # A reshape or a copy is no operator of the search, but the exception may name one that lies between them.
+    hint = (lab.crash(specimen) or crash).hint if len(ids) > 1 else ()
+    named = [name for name in hint if name in sites and any(name in node.origin for node in specimen.graph.calls)]
+    ops = ", ".join(sites[name].op for name in ids)
+    if len(ids) == 1:
+        beside = " with the reshapes beside it" if model.padded else ""
+        evidence = [f"Lowered on its own{beside}, it fails in the same way."]
+    else:
+        evidence = [f"The fewest operators that were found to fail in the same way are {ops}."]
+    if innocent := [sites[name].op for name in ids if name not in (*blamed, *named)]:
+        evidence.append(f"It fails too with an everyday operator in place of {', '.join(innocent)}.")
+    if named:
+        evidence.append(f"The failing code was working on {sites[named[0]].op}.")
+    return replace(fault, ids=tuple(dict.fromkeys((*named, *blamed))), evidence=(*evidence, *fault.evidence))
+
+
+def _with_dynamic_axes(fault: Fault, graph: Graph, sample: Sample, lab: Lab, progress: Progress) -> Fault | None:
+    """For a model that does not fail with fixed shapes."""
+    dynamic = any(node.spec and node.spec.declared for node in graph.inputs)
+    crash = lab.crash(Specimen(graph, sample), dynamic=True) if dynamic else None
+    if crash is None or crash.ours:
+        return None
+
+    def fails(beginning: Graph) -> bool | None:
+        progress(fault.stage, f"looking for the failure in the first {len(beginning.calls)} operator(s)")
+        again = lab.crash(Specimen(beginning, sample), dynamic=True)
+        return False if again is None else again.like(crash) or None
+
+    evidence = ["With the fixed shapes of this sample it does not fail, so the dynamic axes are part of the cause."]
+    if node := extract.first_showing(graph, fails):
+        evidence.append("The shortest beginning of the model that fails ends with this operator.")
+    return replace(fault, ids=node.origin[-1:] if node else (), evidence=(*evidence, *fault.evidence))
 
 
 def _smallest(search: Search, model: SpecimenSource, crash: Crash) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from opdrift.core.recipe import Change, Override, Recipe
-from opdrift.core.report import Finding, Fix, Price, Report
+from opdrift.core.report import FAILURES, Finding, Fix, Price, Report
 from opdrift.core.words import place
 from opdrift.engine.lower import overrides
 from opdrift.engine.protocol import Backend, backend_for
@@ -83,7 +83,7 @@ def _mends(before: Report, after: Report, finding: Finding) -> bool:
     """Whether the finding is gone without a new one in its place, and without the loss of the .pte."""
     if after.no_pte and not before.no_pte:
         return False
-    if before.verdict == "error":
+    if finding.cause in FAILURES:
         return True
     known = {
         (other.stage, node) for other in before.findings if other is not finding for node in other.all_nodes or [None]
@@ -106,7 +106,7 @@ def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
         return
     if finding.stage == "quantize":
         # A range that an annotation fixes is the hardware's demand, which no calibration may overrule.
-        if not finding.pinned:
+        if not finding.pinned and finding.cause != "lost-write":
             yield changed("minmax" if finding.cause == "clipping" else "histogram", ids)
         if backend_for(recipe).wide_observer() is not None:
             yield changed("16bit", finding.group)
@@ -121,7 +121,7 @@ def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
 
 
 def _price(report: Report) -> Price:
-    if not report.outputs:
+    if not report.outputs or report.verdict == "error":
         return Price(None, len(report.findings), None, None, None)
     on_cpu = sum(operator.on_cpu for operator in report.operators)
     sqnr = min(output.sqnr_db for output in report.outputs)

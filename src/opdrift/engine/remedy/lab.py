@@ -9,13 +9,14 @@ from torch import fx
 
 from opdrift.core import targets
 from opdrift.core.errors import one_line
+from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died, isolated
 from opdrift.core.job import Job
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
-from opdrift.engine.execute.trace import Tracer
+from opdrift.engine.execute.trace import run_plainly
 from opdrift.engine.lower.lowerer import Lowerer
-from opdrift.engine.record import provenance, pte, snapshot
+from opdrift.engine.record import provenance, snapshot
 from opdrift.engine.remedy.specimen import Specimen
 
 
@@ -23,12 +24,16 @@ from opdrift.engine.remedy.specimen import Specimen
 class Crash:
     reason: str
     hint: tuple[str, ...] = ()
-    """The origin of the node that the failing code was working on."""
+    """The origin of the node that the message names, or else that the failing code was working on."""
     killed: bool = False
     """Whether it took the process with it."""
+    ours: bool = False
+    """Whether opdrift failed to make or run the piece, which says nothing about its operators."""
 
     def like(self, other: "Crash") -> bool:
         """Whether both are the same failure. Only a vendor's message can tell, less its names and numbers."""
+        if self.ours or other.ours:
+            return False
         return (self.killed and other.killed) or _skeleton(self.reason) == _skeleton(other.reason)
 
 
@@ -48,20 +53,20 @@ class Lab:
         graph = snapshot.of_program(torch.export.export(torch.nn.Conv2d(8, 8, 1, dtype=dtype), sample))
         self._run_plainly(Specimen(graph, sample))
 
-    def crash(self, specimen: Specimen) -> Crash | None:
+    def crash(self, specimen: Specimen, dynamic: bool = False) -> Crash | None:
         """How a plain lowering and run of the specimen fails, if it does."""
 
         def attempt() -> Crash | None:
             try:
-                self._run_plainly(specimen)
+                self._run_plainly(specimen, dynamic)
             except (Exception, SystemExit) as error:
-                return Crash(one_line(error), _hint(error))
+                return Crash(one_line(error), _hint(error), ours=Failure.of(error).internal)
             return None
 
         try:
             return isolated(attempt, self.seconds)
         except Died as death:
-            return Crash(str(death), killed=death.crashed)
+            return Crash(str(death), killed=death.status is not None)
 
     def faults(self, specimen: Specimen) -> list[Fault]:
         """What a check of the specimen finds; nothing if it fails."""
@@ -75,22 +80,21 @@ class Lab:
         except Died:
             return []
 
-    def _case(self, specimen: Specimen) -> Case:
-        return Case.of_piece(self.lowerer.piece(specimen.graph, specimen.sample), specimen.sample, self._tolerances)
+    def _case(self, specimen: Specimen, dynamic: bool = False) -> Case:
+        lowered = self.lowerer.piece(specimen.graph, specimen.sample, dynamic=dynamic)
+        return Case.of_piece(lowered, specimen.sample, self._tolerances)
 
-    def _run_plainly(self, specimen: Specimen) -> None:
-        case = self._case(specimen)
-        if case.executor.runs_pte and case.recording.pte is not None:
-            pte.LoadedMethod(case.recording.pte)(specimen.sample)
-        else:
-            Tracer(case.recording, case.executor, watched=False).run(specimen.sample)
+    def _run_plainly(self, specimen: Specimen, dynamic: bool = False) -> None:
+        case = self._case(specimen, dynamic)
+        run_plainly(case.recording, case.executor, specimen.sample)
 
 
 def _hint(error: BaseException) -> tuple[str, ...]:
     while error.__cause__ is not None:
         error = error.__cause__
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for value in frame.f_locals.values():
-            if isinstance(value, fx.Node) and (origin := provenance.origin(value)):
-                return origin
-    return ()
+    frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+    nodes = [value for frame in frames for value in frame.f_locals.values() if isinstance(value, fx.Node)]
+    by_name = {node.name: node for at_hand in reversed(nodes) for node in at_hand.graph.nodes}
+    # A plain word, such as `sum`, is more often prose than a node's name.
+    named = [by_name[word] for word in re.findall(r"\w+", str(error)) if "_" in word and word in by_name]
+    return next(filter(None, map(provenance.origin, (*named, *nodes))), ())

@@ -56,14 +56,9 @@ class Reduction:
         if script is None or finding.stage == "export" or not self._ids:
             unwritten = "this backend does not tell opdrift how to write its lowering as a script"
             raise NotReduced("it names no operator of the lowering" if script else unwritten)
-        if finding.cause == "crash":
-            self._crash = self._lab.crash(self._model.cut(self._model.ids))
-        search = Search(self._model, self._shows, self._budget)
-        ids = search.near([*self._ids, *(name for name in finding.group if name not in self._ids)])
-        if ids is None and search.shows(self._model.ids):
-            ids = search.fewest(self._model.ids, keep=self._ids[:1])
-        if ids is None:
-            raise NotReduced("time ran out" if self._budget.ran_out else "it does not show on one sample alone")
+        if finding.sample is None:
+            raise NotReduced("it needs dynamic shapes, and a reproducer has fixed ones")
+        ids = self._fewest()
         real = self._model.cut(ids)
         ranges = {name: Synthetic.of(tensor) for name, tensor in real.tensors.items()}
         random = specimen.synthesized(real, ranges)
@@ -80,6 +75,19 @@ class Reduction:
             if tested := self._tested(text, chosen, data_file):
                 return tested
         raise NotReduced("the script that was made of it did not fail")
+
+    def _fewest(self) -> list[str]:
+        finding, model = self._finding, self._model
+        if finding.cause == "crash":
+            self._crash = self._lab.crash(model.whole)
+        for model.padded in (False, True):
+            search = Search(model, self._shows, self._budget)
+            if ids := search.near([*self._ids, *(name for name in finding.group if name not in self._ids)]):
+                return ids
+        if search.shows(model.ids):
+            return search.fewest(model.ids, keep=self._ids[:1])
+        unseen = "it does not show when the graph is lowered again with fixed shapes, and calibrated on its sample"
+        raise NotReduced("time ran out" if self._budget.ran_out else unseen)
 
     def _find_fault(self, candidate: Specimen) -> Fault | None:
         finding = self._finding
@@ -122,6 +130,8 @@ class Reduction:
         claim = reproducer.Claim(title, finding.stage, quantizes, None)
         if self._crash is not None:
             return replace(claim, killed=self._crash.killed)
+        if finding.cause in ("shape", "dtype"):
+            return replace(claim, limit=0, compares=finding.cause)
         return replace(claim, limit=self._limit(chosen))
 
     def _limit(self, chosen: Specimen) -> float:

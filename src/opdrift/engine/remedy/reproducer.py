@@ -31,6 +31,8 @@ class Claim:
     """The largest absolute error that counts as right; None for a crash."""
     killed: bool = False
     """Whether the crash takes the process with it."""
+    compares: str | None = None
+    """The attribute of a tensor that is wrong, if not its values."""
 
 
 def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> str:
@@ -93,6 +95,13 @@ def _lowering(claim: Claim, script: Script, stateful: bool) -> list[str]:
     lines.append(script.run if lowered else "")
     if claim.limit is None:
         return [*lines, 'print("expected: no failure; actual: none")']
+    if claim.compares:
+        return [
+            *lines,
+            f"want, got = ([tensor.{claim.compares} for tensor in side] for side in (expected, outputs))",
+            'print("expected:", want, "actual:", got)',
+            f'raise SystemExit("{WRONG}" if want != got else 0)',
+        ]
     return [
         *lines,
         "error = max((want.double() - got).abs().nan_to_num(torch.inf).max() for want, got in zip(expected, outputs))",

@@ -52,8 +52,11 @@ class SpecimenSource:
 
     def __init__(self, graph: Graph, sample: Sample) -> None:
         self.graph = graph
+        self.padded = False
+        """Whether a cut also keeps the reshapes and copies before and after its operators. Some faults need them."""
         self._values = Interpreter(graph).run(sample)
-        self.ids = Specimen(graph, sample).ids
+        self.whole = Specimen(graph, sample)
+        self.ids = self.whole.ids
 
     def cut(self, ids: Collection[str]) -> Specimen:
         """The operators, with the reshapes that lie between them."""
@@ -61,7 +64,10 @@ class SpecimenSource:
         passive = {node.name for node in self.graph.calls if not operators.is_computing(node, self.graph)}
         reached = set(own)
         for node in self.graph.ancestors(own, stop=lambda name: name not in passive):
-            if not reached.isdisjoint(node.reads):
+            if not reached.isdisjoint(node.reads) or (self.padded and node.name in self.graph.varying):
+                reached.add(node.name)
+        for node in self.graph.calls if self.padded else ():
+            if node.name in passive and node.spec and not reached.isdisjoint(node.reads):
                 reached.add(node.name)
         graph = extract.piece(self.graph, {origin for name in reached for origin in self.graph.nodes[name].origin})
         return Specimen(graph, extract.inputs_of(graph, self._values))

@@ -128,7 +128,7 @@ def _ladder(report: Report) -> list[Rung]:
 
 def _log(bundle: Bundle) -> list[str]:
     try:
-        text = bundle.read(_LOG)[-8000:].decode(errors="replace")
+        text = bundle.tail(_LOG, 8000).decode(errors="replace")
     except BadInput:
         return []
     return text.rstrip().splitlines()[-_LOG_LINES:]

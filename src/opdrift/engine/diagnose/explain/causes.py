@@ -34,7 +34,7 @@ _NEGLIGIBLE = 0.1
 
 def explained(fault: Fault, judge: Judge) -> Fault:
     """The fault with its cause and the evidence for it, or else with a description of the error."""
-    if fault.mismatch is None or fault.mismatch.segment is None:
+    if fault.mismatch is None or fault.mismatch.segment is None or fault.cause in ("shape", "dtype", "nan-dropped"):
         return fault
     suspect = Suspect(judge, fault.mismatch, fault.mismatch.segment, fault.ids)
     confirmed = [
@@ -68,6 +68,8 @@ def _agreement(suspect: Suspect, hypothesis: Hypothesis) -> float | None:
         return None
     if grid := suspect.mismatch.grid:
         predicted = grid.snap(predicted)
+    if (predicted.isinf() & expected.isfinite() & actual.isfinite()).any():
+        return None  # the largest number may stand in for a true infinity, but confirms no predicted one
     sqnr = metrics.sqnr(predicted, actual)
     if sqnr < max(metrics.sqnr(expected, actual), 0) + PREDICTS_DB:
         return None

@@ -72,6 +72,9 @@ def wrong_parameters(suspect: Suspect) -> Iterator[Hypothesis]:
         return
     for name, value in suspect.mismatch.inputs.items():
         own = grid_after(suspect.graph, name)
+        if isinstance(value, torch.Tensor) and not value.is_floating_point() and _casts(suspect):
+            claim = "as if its input's integers were on the result's scale already"
+            yield Hypothesis("wrong-scale", claim, partial(_uncast, suspect, grid))
         if own and own != grid and (own.low, own.high) == (grid.low, grid.high) and len(suspect.mismatch.inputs) == 1:
             relabelled = {name: grid.dequantize(own.quantize(value))}
             claim = "as if its input's integers were on the result's scale already"
@@ -91,6 +94,15 @@ def wrong_parameters(suspect: Suspect) -> Iterator[Hypothesis]:
         )
     gain = float((actual * exact)[free].sum() / exact[free].square().sum())
     yield Hypothesis("wrong-scale", f"with a scale that is off by a factor of {gain:.4g}", lambda: exact * gain)
+
+
+def _casts(suspect: Suspect) -> bool:
+    """Whether the segment makes floats of integers, and otherwise only moves them."""
+    return all(operators.is_move(node.target) or operators.is_cast(node.target) for node in suspect.nodes)
+
+
+def _uncast(suspect: Suspect, grid: Grid) -> torch.Tensor:
+    return grid.dequantize(_unrounded(suspect))
 
 
 class _Unclamped(Interpreter):
@@ -143,5 +155,15 @@ def lost_state(suspect: Suspect) -> Iterator[Hypothesis]:
     for name in set(graph.state).intersection(suspect.segment.nodes):
         emptied = replace(graph, constants={**graph.constants, name: torch.zeros_like(graph.constants[name])})
         interpreter = Interpreter(emptied, suspect.judge.wide(suspect.segment))
-        claim = f"as if the buffer {name.removeprefix('b_')} began at zero"
+        claim = f"as if the buffer {graph.paths.get(name, name)} began at zero"
         yield Hypothesis("state", claim, partial(suspect.run, interpreter))
+        claim = f"as if the buffer {graph.paths.get(name, name)} began with whatever its memory held"
+        yield Hypothesis("state", claim, partial(_keeping_garbage, suspect, name))
+
+
+def _keeping_garbage(suspect: Suspect, name: str) -> torch.Tensor | None:
+    """The right result wherever it does not depend on the buffer; None if it depends on that everywhere."""
+    graph, mismatch = suspect.graph, suspect.mismatch
+    poisoned = replace(graph, constants={**graph.constants, name: torch.full_like(graph.constants[name], torch.nan)})
+    depends = suspect.run(Interpreter(poisoned, suspect.judge.wide(suspect.segment))).isnan()
+    return None if depends.all() else torch.where(depends, mismatch.actual, mismatch.expected)

@@ -14,13 +14,16 @@ import torch
 from opdrift.core.board import INTEGERS, Exchange
 from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.isolation import Progress
-from opdrift.core.report import MAX_SQNR, OutputQuality, Report, StageQuality, noted
+from opdrift.core.recipe import Tolerances
+from opdrift.core.report import MAX_SQNR, RANDOM, OutputQuality, Report, StageQuality, noted
+from opdrift.core.thresholds import PREDICTS_DB
 from opdrift.core.words import decibels
-from opdrift.engine.diagnose import conclusion, metrics
+from opdrift.engine.diagnose import conclusion, metrics, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.outputs import symptoms
 from opdrift.engine.diagnose.outputs.wrong_output import Explanation, Observed, WrongOutput
+from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.execute import encoding
 from opdrift.engine.execute.board import HostRuntime, ReturnedOutputs
 from opdrift.engine.execute.encoding import Buffer
@@ -60,6 +63,10 @@ class _Figures:
     """Each witness against PyTorch."""
     as_given: float
     """The device against the graph that the backend was given."""
+    part: tuple[str, float] | None
+    """A small part of the output that is under its limit, with its SQNR."""
+    drawn: bool
+    """Whether random numbers explain any difference."""
 
 
 def judged(report: Report, comparison: Comparison, evidence: Evidence, progress: Progress) -> Report:
@@ -80,6 +87,7 @@ class _OutputJudge:
         self._comparison, self._evidence, self._scratch = comparison, evidence, scratch
         self._device, self._limit, self._count = comparison.device, comparison.limit, 0
         self._simulation = comparison.given and (self._device.simulation or f"the simulation on the {simulator}")
+        self._random, self._pool = set[int](), parts.Pool()
         self._host_problem = comparison.host and comparison.host.obstacle
         self._figures: dict[int, list[_Figures]] = {number: [] for number in comparison.exchange.written}
 
@@ -92,7 +100,7 @@ class _OutputJudge:
         # Hypotheses go through the samples again and again. A view would be saved with all of its base.
         torch.save(Observed(copied(sample), copied(pytorch), buffers), self._scratch / group)
         kept = self._evidence.kept(group) if self._simulation else {f"input.{n}": v for n, v in enumerate(sample)}
-        actuals = list(given)
+        actuals, noisy = list(given), randomness.noisy_outputs(comparison.graph, sample, self._limit)
         for number, rows in self._figures.items():
             port, expected = comparison.exchange.outputs[number], metrics.as_tensor(pytorch[number])
             actuals[number] = actual = encoding.decoded(buffers[number], port, expected.shape)
@@ -101,7 +109,14 @@ class _OutputJudge:
                 witnesses[self._simulation] = kept.get(f"output.{number}.target")
             own = {name: _sqnr(value, actual) for name, value in witnesses.items()}
             theirs = {name: _sqnr(expected, value) for name, value in witnesses.items()}
-            rows.append(_Figures(index, _sqnr(expected, actual), own, theirs, _sqnr(given[number], actual)))
+            drawn = number in noisy and actual is not None and randomness.could_be_drawn(expected, actual)
+            self._random.update([number] * drawn)
+            pooled = self._pool.lost(number, expected, actual)
+            short = None if actual is None else parts.worst_part(expected, actual, self._limit, pooled)
+            part = short and (short[0].name.format(number), short[1])
+            rows.append(
+                _Figures(index, _sqnr(expected, actual), own, theirs, _sqnr(given[number], actual), part, drawn)
+            )
             kept |= {f"output.{number}.pytorch": expected, f"output.{number}.{comparison.side}": actual}
         self._evidence.tensors(group, kept)
         if self._evidence.gatherer:
@@ -113,12 +128,22 @@ class _OutputJudge:
         faults = self._faults(any(finding.stage != "export" for finding in before), progress)
         quantized = {output.index: output.quantized_sqnr_db for output in report.outputs}
         outputs = tuple(
-            OutputQuality(number, min(row.overall for row in rows), quantized.get(number), method)
+            OutputQuality(
+                number,
+                min((row.drawn, row.overall) for row in rows)[1],
+                quantized.get(number),
+                method,
+                RANDOM if all(row.drawn for row in rows) else None,
+            )
             for number, rows in self._figures.items()
         )
         rows = [row for listed in self._figures.values() for row in listed]
         overall = min(row.overall for row in rows)
         own = min(row.own[self._simulation] for row in rows) if self._simulation else overall
+        if self._random:
+            report = noted(
+                report, f"Random by design, and so not judged: output {', '.join(map(str, sorted(self._random)))}."
+            )
         if self._host_problem:
             report = noted(report, f"The .pte was run only on the board. Here it {self._host_problem}.")
         return replace(
@@ -161,21 +186,32 @@ class _OutputJudge:
 
     def _faults(self, found_before: bool, progress: Progress) -> list[Fault]:
         faults, covered = [], set()
-        for number, rows in sorted(self._figures.items(), key=lambda item: min(row.overall for row in item[1])):
+        for number, listed in sorted(self._figures.items(), key=lambda item: min(row.overall for row in item[1])):
+            rows = [row for row in listed if not row.drawn]
             wrong = [row for row in rows if row.overall < self._limit]
+            if not (wrong or found_before):
+                faults += [self._part_fault(number, row, *row.part) for row in rows if row.part][:1]
             if self._simulation and found_before:
                 # What the device shares with the simulator or with the quantized graph is in those findings.
                 wrong = [row for row in wrong if max(row.own[self._simulation], row.as_given) < self._limit]
             if wrong and number not in covered:
                 progress("runtime", f"testing hypotheses on output {number}")
                 worst, exchange = min(wrong, key=lambda row: row.overall), self._comparison.exchange
-                output = WrongOutput(
-                    number, worst.sample, self._count, self._observe, exchange, self._limit, self._rerun
-                )
+                # What explains a misread output need not restore it to a float's last bits.
+                enough = min(self._limit, max(Tolerances.min_sqnr, worst.overall + PREDICTS_DB))
+                output = WrongOutput(number, worst.sample, self._count, self._observe, exchange, enough, self._rerun)
                 explanation = symptoms.explain(output)
                 covered.add(explanation and explanation.covers)
                 faults.append(self._fault(output, worst, explanation))
         return faults
+
+    def _part_fault(self, number: int, row: _Figures, name: str, sqnr: float) -> Fault:
+        kept = self._evidence.kept(f"sample-{row.sample}")
+        mismatch = Mismatch(kept[f"output.{number}.pytorch"], kept[f"output.{number}.{self._comparison.side}"])
+        summary = f"From {self._device.name}, {name} keeps {sqnr:.1f} dB against PyTorch."
+        evidence = (f"The whole output keeps {decibels(row.overall)}, since its large values carry that figure.",)
+        deviation = replace(metrics.distance(mismatch.expected, mismatch.actual), sqnr_db=sqnr)
+        return Fault("runtime", (), summary, deviation, row.sample, mismatch, None, evidence)
 
     def _fault(self, output: WrongOutput, worst: _Figures, explanation: Explanation | None) -> Fault:
         seen, number, name = self._observe(worst.sample), output.number, self._device.name

@@ -15,6 +15,8 @@ from opdrift.core.report import MAX_SQNR, Source
 from opdrift.core.thresholds import JITTER_MARGIN_DB, NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
 from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault, Mismatch
+from opdrift.engine.diagnose.randomness import Unseeded
+from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Node, Sample
@@ -62,30 +64,42 @@ def check_graph(
         notes = ("The model is in training mode. No operator of its graph has that flag, but call `.eval()`.",)
     worst, fault = MAX_SQNR, None
     for index, sample in enumerate(samples):
-        interpreter = Interpreter(graph)
+        interpreter = Unseeded(graph)
         with torch.random.fork_rng(devices=[]):
             values = interpreter.run(sample, wanted=())
         lines = _LineLog()
         expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}"))
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
-            if sqnr < worst and not _same(wanted, actual) and not _is_rounding(graph, sample, number, actual, sqnr):
+            if hidden := _same(wanted, actual) and parts.worst_part(wanted, actual, NEVER_ROUNDING_DB):
+                sqnr = hidden[1]
+            if (
+                sqnr < worst
+                and (hidden or not _same(wanted, actual))
+                and not _is_rounding(graph, sample, number, actual, sqnr)
+            ):
                 args, kwargs = nested(sample)
                 with lines:
                     eager.call(args, kwargs, f"sample {index}")
                 with torch.random.fork_rng(devices=[]):
                     values = interpreter.run(sample)
                 wanted, actual = metrics.as_tensor(wanted), metrics.as_tensor(actual)
+                name = hidden[0].name.format(number) if hidden else f"output {number}"
                 comparable = wanted.shape == actual.shape
                 fault = replace(
                     _locate(graph, values, found, lines.runs),
                     deviation=metrics.distance(wanted, actual) if comparable else None,
                     sample=index,
                     mismatch=Mismatch(wanted, actual),
-                    evidence=(f"Output {number} of the exported graph keeps {sqnr:.1f} dB of the model's.",),
+                    evidence=(f"{name.capitalize()} of the exported graph {_keeps(wanted, actual, sqnr)}.",),
                 )
             worst = min(worst, sqnr)
     return ExportResult(found, worst, (fault,) if fault else (), notes)
+
+
+def _keeps(wanted: torch.Tensor, actual: torch.Tensor, sqnr: float) -> str:
+    found = metrics.unlike(wanted, actual)
+    return f"has {found.actual} where the model {found.expected}" if found else f"keeps {sqnr:.1f} dB of the model's"
 
 
 def _same(expected: Any, actual: Any) -> bool:

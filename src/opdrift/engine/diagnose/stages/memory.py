@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from opdrift.core.report import MAX_SQNR
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
 from opdrift.engine.graph.interpreter import Interpreter
@@ -17,7 +18,8 @@ _NAMES: dict[tuple[int, ...], str] = {(0, 1, 2, 3): "contiguous", (0, 2, 3, 1): 
 def overlap_fault(recording: Recording, index: int, mismatch: Mismatch, unshared_db: float) -> Fault:
     """For an output that is wrong, and right with memory reuse off."""
     deviation = metrics.distance(mismatch.expected, mismatch.actual)
-    evidence = (f"The output keeps {deviation.sqnr_db:.1f} dB, and {unshared_db:.1f} dB with memory reuse off.",)
+    apart = "is exact" if unshared_db >= MAX_SQNR else f"{unshared_db:.1f} dB"
+    evidence = (f"The output keeps {deviation.sqnr_db:.1f} dB, and {apart} with memory reuse off.",)
     summary, ids = "The fault vanishes with memory reuse off, though the plan shows no overlap.", []
     if pair := _overlap(recording):
         victim, writer = (_origin(recording, name) for name in pair)
@@ -31,7 +33,7 @@ def _overlap(recording: Recording) -> tuple[str, str] | None:
     assert recording.pte is not None
     graph = recording.lowered
     emitted = {name: place for name, place in recording.emitted.items() if name in graph.nodes}
-    spans = pte.memory_spans(recording.pte, recording.method, emitted)
+    spans = pte.footprints(recording.pte, recording.method, emitted)
 
     def needed_until(name: str) -> float:
         readers = list(graph.readers[name])
@@ -43,12 +45,11 @@ def _overlap(recording: Recording) -> tuple[str, str] | None:
     for position, writer in enumerate(order):
         for victim in order[:position]:
             distinct = emitted[victim].value_index != emitted[writer].value_index
-            # An operator may work in place, so it takes a reader after the writer.
-            if (
-                distinct
-                and spans[victim].overlaps(spans[writer])
-                and needed_until(victim) > emitted[writer].instructions
-            ):
+            distinct &= emitted[victim].instructions < emitted[writer].instructions or not spans[writer].written[1:]
+            shared = any(one.overlaps(other) for one in spans[victim].held for other in spans[writer].written)
+            # An operator may work in place, so it takes a reader after the writer. A branch has several steps.
+            branch = spans[writer].written != spans[writer].held
+            if distinct and shared and needed_until(victim) + branch > emitted[writer].instructions:
                 return victim, writer
     return None
 

@@ -1,6 +1,6 @@
 """The `quantize` stage: the prepared graph against the converted one."""
 
-from dataclasses import dataclass
+import math
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from opdrift.core.report import NOISIEST_LISTED, NoisyTensor
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.stages.parts import Part, needed_for_parts, parts
+from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.diagnose.stages.scales import Harm, ScaleSearch, quantized
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import OBSERVER, Ref, Sample, refs
@@ -17,19 +17,18 @@ from opdrift.engine.graph.ir import OBSERVER, Ref, Sample, refs
 _MOST_SEARCHED = 5
 
 
-@dataclass(frozen=True)
-class _Worst:
-    sqnr_db: float
-    harm: Harm
-
-
 class QuantizeStage:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._graph = case.recording.prepared or case.recording.exported
-        self._worst: dict[int, _Worst] = {}
+        self._harms: list[Harm] = []
+        self._pending: list[Harm] = []
+        self._pool = parts.Pool()
+        self.notes: dict[int, str] = {}
         self._noise: dict[str, float] = {}
-        self.needs = {name for ref in refs(self._graph.outputs) for name in needed_for_parts(self._graph, ref.name)}
+        self.needs = {
+            name for ref in refs(self._graph.outputs) for name in parts.needed_for_parts(self._graph, ref.name)
+        }
         """The values of the float graph that `add` cannot do without."""
 
     def add(self, index: int, sample: Sample, floats: Values, outputs: list[Any]) -> None:
@@ -40,16 +39,32 @@ class QuantizeStage:
                 continue
             if expected.shape != actual.shape:
                 continue
-            whole = Part("", torch.ones(expected.shape, dtype=torch.bool))
-            for part in (whole, *parts(self._graph, floats, output.name)):
-                sqnr = metrics.sqnr(expected[part.mask], actual[part.mask])
-                if number not in self._worst or sqnr < self._worst[number].sqnr_db:
-                    self._worst[number] = _Worst(sqnr, Harm(index, sample, number, part, expected, actual))
+            joined = parts.joined_parts(self._graph, floats, output.name)
+            small = (*parts.small_parts(expected), *self._pool.lost(number, expected, actual))
+            for part in (parts.whole(expected), *joined, *small):
+                harm = Harm(index, sample, number, part, expected, actual, part.limit(self._case.tolerances.min_sqnr))
+                if harm.sqnr(actual) < harm.limit:
+                    self._pending.append(harm)
+
+    def confirm(self, on_target: list[Any] | None) -> None:
+        """Keep the last sample's harms that the target shares. It may quantize more finely, say row by row."""
+        for harm in self._pending:
+            if on_target is None or (real := harm.sqnr(metrics.as_tensor(on_target[harm.output]))) < harm.limit:
+                self._harms.append(harm)
+            else:
+                self.notes[harm.output] = (
+                    f"In PyTorch's quantized graph, {harm.part.name.format(harm.output)} keeps only "
+                    f"{harm.sqnr(harm.actual):.1f} dB. The target keeps {real:.1f} dB, so that is no finding."
+                )
+        # The operands of a concatenation lead to a line, so they go before a part that is only small.
+        ranked = sorted(self._harms, key=lambda harm: (math.isfinite(harm.part.most_db), harm.sqnr(harm.actual)))
+        worst: dict[int, Harm] = {}
+        for harm in ranked:
+            worst.setdefault(harm.output, harm)
+        self._harms, self._pending = list(worst.values()), []
 
     def faults(self) -> list[Fault]:
-        limit = self._case.tolerances.min_sqnr
-        harms = [worst.harm for worst in sorted(self._worst.values(), key=lambda w: w.sqnr_db) if worst.sqnr_db < limit]
-        return [fault for harm in harms[:_MOST_SEARCHED] for fault in ScaleSearch(self._case, harm).faults()]
+        return [fault for harm in self._harms[:_MOST_SEARCHED] for fault in ScaleSearch(self._case, harm).faults()]
 
     def noisiest(self) -> tuple[NoisyTensor, ...]:
         sites = self._case.recording.sites

@@ -11,11 +11,12 @@ from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
 from opdrift.engine.diagnose.focus import FocusedJudge
 from opdrift.engine.diagnose.replay import Replay
+from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.execute.trace import Trace
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Values
-from opdrift.engine.graph.ir import Graph, Ref, Sample
+from opdrift.engine.graph.ir import Graph, Ref, Sample, resolved
 from opdrift.engine.graph.quantization import grid_after
-from opdrift.engine.protocol import Arithmetic
 from opdrift.engine.record.data import Recording
 
 
@@ -24,20 +25,22 @@ class PrepareStage:
 
     def __init__(self, case: Case) -> None:
         self._recording = case.recording
-        self.replay = Replay(FocusedJudge(case, case.recording.exported, Arithmetic()))
+        self.replay = Replay(FocusedJudge(case, case.recording.exported))
 
     def add(self, index: int, sample: Sample, before: list[Any], prepared: Values) -> None:
         exported, graph = self._recording.exported, self._recording.prepared
         assert graph is not None
         outputs = [prepared[output.name] if isinstance(output, Ref) else output for output in graph.outputs]
-        if metrics.worst_sqnr(before, outputs) >= HARMLESS_REWRITE_DB:
+        if min(map(parts.least_sqnr, before, outputs), default=MAX_SQNR) >= HARMLESS_REWRITE_DB:
             return
+        self.replay.judge.minds_nan |= metrics.drops_nan(before, outputs)
         held = {name: prepared.get(node.name) for name, node in graph.holders.items() if name in exported.nodes}
         held |= {ref.name: value for ref, value in zip(exported.outputs, outputs, strict=True) if isinstance(ref, Ref)}
         observed = {
             name: value.to(spec.dtype)
             for name, value in held.items()
-            if isinstance(value, torch.Tensor) and (spec := exported.nodes[name].spec) and spec.admits(value.shape)
+            if isinstance(value, torch.Tensor) and (spec := exported.nodes[name].spec)
+            if spec.admits(value.shape) or Ref(name) in exported.outputs
         }
         self.replay.add(index, sample, observed)
 
@@ -50,12 +53,13 @@ class BackendStage:
 
     def __init__(self, case: Case) -> None:
         self._recording = case.recording
-        self.replay = Replay(FocusedJudge(case, case.recording.reference, case.executor.arithmetic))
+        self.replay = Replay(FocusedJudge(case, case.recording.reference, on_backend=True))
         self.cumulative: dict[str, Deviation] = {}
         """Each value's distance from a run of the reference graph alone, on the worst sample."""
 
     def add(self, index: int, sample: Sample, reference: Values, trace: Trace) -> None:
-        observed = trace.observed
+        observed, graph = trace.observed, self._recording.reference
+        self.replay.judge.minds_nan |= metrics.drops_nan(resolved(graph.outputs, reference), trace.outputs)
         self.replay.add(index, sample, observed)
         for name, actual in observed.items():
             if reference.get(name) is not None and reference[name].shape == actual.shape and not actual.is_complex():
@@ -81,7 +85,7 @@ def unstable(
     faults = []
     for name in sorted(changed, key=graph.position.__getitem__):
         nodes = graph.ancestors([name], stop=first.__contains__)
-        if any(read in changed for node in nodes for read in node.reads):
+        if any(operators.draws(node, graph) or not changed.isdisjoint(node.reads) for node in nodes):
             continue
         ids = blame.origins(graph, (node.name for node in nodes)) or blame.nearest_origin(graph, name)
         deviation = metrics.distance(first[name], again[name])

@@ -12,12 +12,14 @@ from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
 from opdrift.engine.diagnose.explain import causes
 from opdrift.engine.diagnose.focus import FocusedJudge, needed
+from opdrift.engine.diagnose.randomness import DRAWS
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.stages import memory
-from opdrift.engine.diagnose.stages.quality import Watching
 from opdrift.engine.diagnose.stages.sequence import Carried
+from opdrift.engine.diagnose.stages.watching import Watching
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.execute.trace import Trace, Tracer, from_target, to_target
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Sample
 from opdrift.engine.protocol import Arithmetic
 from opdrift.engine.record import pte
@@ -31,14 +33,15 @@ class RuntimeStage:
         self._case, self._recording, self._pte = case, case.recording, case.recording.pte
         self._tracer, self._watching = tracer, watching
         graph = self._graph = case.recording.lowered
-        self.replay = Replay(FocusedJudge(case, graph, Arithmetic()))
+        self.replay = Replay(FocusedJudge(case, graph))
         self._carried = Carried(graph)
         wanted = needed(graph, case.ignored)
         wanted = None if wanted is None else {*wanted, *(tracer.kept or ()), *graph.state, *graph.updates.values()}
+        varying = graph.varying | operators.random_values(graph)
         self._exposed = {
             name: place
             for name, place in case.recording.emitted.items()
-            if name in graph.varying and graph.nodes[name].spec is not None and (wanted is None or name in wanted)
+            if name in varying and graph.nodes[name].spec is not None and (wanted is None or name in wanted)
         }
         self._programs: dict[_Variant, bytes] = {"plain": self._pte}
         self._methods: dict[_Variant, pte.LoadedMethod] = {}
@@ -50,6 +53,8 @@ class RuntimeStage:
         """Run the .pte, and return its outputs."""
         outputs = self._outputs("plain", sample)
         same = metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR
+        self.replay.judge.minds_nan |= metrics.drops_nan(trace.outputs, outputs)
+        self.replay.judge.minds_shapes |= metrics.misshapen(trace.outputs, outputs)
         if same:
             self._watching.saw(MAX_SQNR)
         # In a sequence, the exposing program has to see every call once it has begun.
@@ -94,15 +99,21 @@ class RuntimeStage:
         return blame.distinct([*self._faults, *map(self._described, replayed)])
 
     def _aliasing(self, index: int, sample: Sample, trace: Trace, outputs: list[Any]) -> Fault | None:
-        planned = metrics.worst_sqnr(trace.outputs, outputs)
-        if planned >= ROUNDING_DB or (index and self._case.sequence):
+        planned = list(map(metrics.sqnr, trace.outputs, outputs))
+        if min(planned, default=MAX_SQNR) >= ROUNDING_DB or (index and self._case.sequence):
             return None
-        apart = metrics.worst_sqnr(trace.outputs, self._outputs("unshared", sample))
-        self._methods.pop("unshared", None)
-        if apart < max(planned, 0) + DECISIVE_DB:
+        runs = []
+        for _ in range(DRAWS if operators.random_outputs(self._graph) else 1):
+            runs.append(list(map(metrics.sqnr, trace.outputs, self._outputs("unshared", sample))))
+            self._methods.pop("unshared", None)
+        apart = [min(figures) for figures in zip(*runs, strict=True)]
+        cured = [n for n, sqnr in enumerate(planned) if sqnr < ROUNDING_DB and apart[n] >= max(sqnr, 0) + DECISIVE_DB]
+        if not cured:
             return None
-        expected, actual = min(zip(trace.outputs, outputs, strict=True), key=lambda pair: metrics.sqnr(*pair))
-        return memory.overlap_fault(self._recording, index, Mismatch(expected, actual), apart)
+        worst = min(cured, key=planned.__getitem__)
+        return memory.overlap_fault(
+            self._recording, index, Mismatch(trace.outputs[worst], outputs[worst]), apart[worst]
+        )
 
     def _not_carried(self, sample: Sample) -> list[Fault]:
         """Call twice: the second call must start from what the first left."""
@@ -136,12 +147,13 @@ class RuntimeStage:
         """Each plain delegate of the .pte against the watched one, on the same inputs."""
         values = trace.lowered | observed
         for call in (node for node in self._graph.calls if node.target == DELEGATE):
-            if not all(name in values for name in call.reads):
+            partition = self._recording.partitions[self._graph.constants[call.reads[0]]]
+            if not all(name in values for name in call.reads) or operators.random_outputs(partition.graph):
                 continue
             results = self._tracer.run_nodes([call], values)[call.name]
             for reader in self._graph.readers[call.name]:
                 if reader.target == GETITEM and reader.name in observed:
-                    self._watching.saw(metrics.sqnr(results[reader.args[1]], observed[reader.name]))
+                    self._watching.saw(metrics.sqnr(results[reader.args[1]], observed[reader.name]), partition.index)
 
     def _described(self, fault: Fault) -> Fault:
         assert fault.mismatch is not None and fault.mismatch.segment is not None

@@ -1,7 +1,7 @@
 """Finds the scale groups that ruin an output, by experiment, and the operator behind each."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,7 +11,8 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, SQUEEZED
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
-from opdrift.engine.diagnose.stages.parts import Part
+from opdrift.engine.diagnose.stages.parts import Part, outliers
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Sample
 from opdrift.engine.graph.quantization import Grid
@@ -19,7 +20,7 @@ from opdrift.engine.record.data import ScaleGroup
 
 _MOST_GROUPS = 8
 
-Effect = Literal["both", "rounding", "clipping"]
+Effect = Literal["both", "rounding", "clipping", "copying"]
 
 _FEW = 8
 
@@ -34,14 +35,15 @@ class Harm:
     part: Part
     expected: torch.Tensor
     actual: torch.Tensor
+    limit: float
 
     def sqnr(self, actual: torch.Tensor) -> float:
-        return metrics.sqnr(self.expected[self.part.mask], actual[self.part.mask])
+        return self.part.sqnr(self.expected, actual)
 
 
 class ScaleSearch:
     def __init__(self, case: Case, harm: Harm) -> None:
-        self._case, self._harm, self._limit = case, harm, case.tolerances.min_sqnr
+        self._case, self._harm, self._limit = case, harm, harm.limit
         self._graph: Graph = case.recording.prepared or case.recording.exported
         self._groups = case.recording.scale_groups
         self._values = Interpreter(self._graph).run(harm.sample)
@@ -71,23 +73,39 @@ class ScaleSearch:
             fault = Fault("quantize", ids[:1], summary, deviation, harm.index, mismatch, cause, (evidence, alone))
             known = faults.get("".join(ids[:1]), replace(fault, output=part, pinned=self._is_pinned(group)))
             faults["".join(ids[:1])] = replace(known, group=tuple(dict.fromkeys(known.group + self._touching(group))))
-        return self._miscalibrated(list(faults.values())) or list(faults.values())
+        return self._miscalibrated(list(faults.values()))
 
     def _miscalibrated(self, faults: list[Fault]) -> list[Fault]:
-        """One fault in place of all, if ranges taken from the sample itself restore the output."""
-        if self._case.settings.recipe.calibration is None:
-            return []
-        groups = list(self._groups)
-        for index, members in self._members.items():
-            group, varying = groups[index], not self._graph.varying.isdisjoint(member.name for member in members)
-            if group and varying and group.pinned_by is None:
-                groups[index] = refitted(group, [self._values[member.name] for member in members])
-        simulation = Simulation(self._graph, groups, self._members)
-        quality = self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
-        if quality < max(self._limit, self._harm.sqnr(self._harm.actual) + CLEARLY_BETTER_DB):
-            return []
+        """One fault in place of all, if only ranges taken from the sample itself restore the output."""
+        if self._case.calibration is None:
+            return faults
+        enough = max(self._limit, self._harm.sqnr(self._harm.actual) + CLEARLY_BETTER_DB)
+        if (quality := self._with_ranges_of([self._harm.sample])) < enough:
+            return faults
+        if (usual := self._with_ranges_of(self._case.calibration)) >= enough:
+            proof = (
+                f"With the least and greatest values of the calibration data as ranges, it keeps {usual:.1f} dB. "
+                "So that data fits, and the quantizer's observer chose a poorer range."
+            )
+            return [replace(fault, evidence=(*fault.evidence, proof)) for fault in faults]
         proof = f"With all ranges taken from this sample it keeps {quality:.1f} dB: the calibration data is unlike it."
         return [replace(faults[0], cause="calibration", evidence=(faults[0].evidence[0], proof))]
+
+    def _with_ranges_of(self, samples: Iterable[Sample]) -> float:
+        free = {
+            index: [member.name for member in members]
+            for index, members in self._members.items()
+            if not self._is_pinned(index) and any(member.name in self._graph.varying for member in members)
+        }
+        extremes: dict[int, list[torch.Tensor]] = defaultdict(list)
+        for sample in samples:
+            self._case.progress("quantize", "trying other ranges")
+            values = Interpreter(self._graph).run(sample)
+            for index, names in free.items():
+                extremes[index] += (torch.stack(values[name].aminmax()) for name in names if values[name].numel())
+        groups = [refitted(g, extremes[n]) if g and extremes.get(n) else g for n, g in enumerate(self._groups)]
+        simulation = Simulation(self._graph, groups, self._members)
+        return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
 
     def _touching(self, group: int) -> tuple[str, ...]:
         """The operators that write or read a tensor of the group."""
@@ -122,6 +140,8 @@ class ScaleSearch:
     def _cause(self, group: int) -> str | None:
         """Rounding and clipping are tried apart. One is the cause if it alone does the harm."""
         harmful = self._quality([group]) + ABOUT_EQUAL_DB
+        if self._graph.aliased and self._quality([group], "copying") <= harmful:
+            return "lost-write"
         rounding, clipping = self._quality([group], "rounding"), self._quality([group], "clipping")
         if (rounding <= harmful) == (clipping <= harmful):
             return None
@@ -131,6 +151,9 @@ class ScaleSearch:
         """The node to blame, the member that suffers, and why."""
         group, members = self._groups[index], self._members[index]
         assert group is not None
+        if cause == "lost-write":
+            summary = "Quantizing copies a tensor, so a write into it through a view is lost. Build the result anew."
+            return self._writer(members), members[0], summary
         varying = [node for node in members if node.name in self._graph.varying]
         if not varying:
             return members[0], members[0], "Its constant operand does not fit the scale that it is given."
@@ -139,10 +162,14 @@ class ScaleSearch:
         victim = min(varying, key=lambda n: metrics.sqnr(self._values[n.name], quantized(self._values[n.name], group)))
         spread = "{:.4g} to {:.4g}".format(*self._extent(victim))
         if group.pinned_by is not None:
-            summary = f"Its annotation fixes the range at {span}, for values from {spread}."
+            summary = f"Its annotation fixes the range at {span}, for values from {spread} in {self._called(victim)}."
             return self._graph.nodes[group.pinned_by], victim, summary
         if cause == "clipping":
-            return victim, victim, f"Calibration gave a range of {span} to values from {spread}."
+            return (
+                victim,
+                victim,
+                f"Calibration gave a range of {span} to values from {spread} in {self._called(victim)}.",
+            )
         width = grid.range[1] - grid.range[0]
         wide = [member for member in members if self._width(member) >= SQUEEZED * width]
         # A maximum, say, is narrow and shares its input's scale, but nothing was joined there.
@@ -154,12 +181,31 @@ class ScaleSearch:
                 spread = "{:.4g} to {:.4g}".format(*self._extent(squeezed[0]))
                 return node, squeezed[0], f"Puts values from {spread} on one scale with a range of {span}."
         first = next((node for node in varying if self._width(node) >= SQUEEZED * width), varying[0])
-        summary = f"Its range of {span} makes steps of {grid.scale:.3g}, too coarse for the values that matter."
+        widener = self._widener(first, blamed)
+        own = widener is first and self._graph.nodes[first.reads[0]].origin
+        subject = f"Its range of {span}" if own else f"The range of {span} in {self._called(first)}"
+        verdict = ", too coarse for the values that matter" if cause == "range" else ""
+        summary = f"{subject} makes steps of {grid.scale:.3g}{verdict}."
         sizes = self._values[first.name].abs()
         if 0 < (far := float((sizes > width / 100).double().mean())) < 0.9:
             near = f"{100 - 100 * far:.3g}% of its values lie within {width / 100:.3g} of zero"
-            summary += f" {near}, as with outliers or a mask."
-        return self._widener(first, blamed), first, summary
+            summary += f" {near}." if outliers(sizes) is None else f" {near}, as with outliers or a mask."
+        return widener, first, summary
+
+    def _writer(self, members: Sequence[Node]) -> Node:
+        """The first operator that writes into one of these tensors, or into a view of it."""
+        group = members[0].args[1]
+        for node in (node for node in self._graph.calls if operators.mutates(node.target) and node.reads):
+            written = self._graph.nodes[node.reads[0]]
+            while written.is_call and (written.target == OBSERVER or operators.is_view(written.target)):
+                if written.target == OBSERVER and written.args[1] == group:
+                    return node
+                written = self._graph.nodes[written.reads[0]]
+        return members[0]
+
+    def _called(self, member: Node) -> str:
+        source = self._graph.nodes[member.reads[0]]
+        return f"the result of {source.origin[-1]}" if source.origin else f"the input {source.name}"
 
     def _widener(self, member: Node, blamed: dict[int, Node]) -> Node:
         """Go back while an operator only hands on the range of a group that is to blame already."""
@@ -192,7 +238,7 @@ class ScaleSearch:
         return Mismatch(values, quantized(values, group), grid=self._grid(index) if group.axis is None else None)
 
     def _subject(self) -> str:
-        output, operand = f"output {self._harm.output}", self._harm.part.operand
+        output, operand = self._harm.part.name.format(self._harm.output), self._harm.part.operand
         origin = blame.nearest_origin(self._graph, operand) if operand else ()
         site = self._case.recording.sites.get(origin[-1]) if origin else None
         if site is None:
@@ -205,6 +251,8 @@ def _count(groups: int) -> str:
 
 
 def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both") -> torch.Tensor:
+    if effect == "copying":
+        return tensor.clone()
     shape = [-1 if group.axis is not None and axis == group.axis % tensor.dim() else 1 for axis in range(tensor.dim())]
     scale, zero_point = group.scale.reshape(shape), group.zero_point.reshape(shape)
     steps = tensor / scale

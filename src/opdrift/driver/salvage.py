@@ -1,0 +1,74 @@
+"""The report of a check that failed: whose failure it is, and what the stages before it show."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from opdrift.core.job import LOG, Job, Route, blank_report
+from opdrift.core.report import Finding, Report, noted
+from opdrift.core.worker import WorkerFailed
+
+_OURS = (
+    "This is a fault in opdrift, and says nothing about the model or the backend. Please report it to opdrift's "
+    f"maintainers, with {LOG} and the versions in report.json."
+)
+
+
+def after_failure(
+    job: Job,
+    route: Route,
+    failed: WorkerFailed,
+    diagnosed: Callable[[Route], Report],
+    locate: Callable[[Finding], Finding | None],
+) -> Report:
+    """`locate` gives the finding with its operator, or None if a plain lowering and run works."""
+    failure, finding = failed.failure, _finding(job, failed)
+    report = replace(blank_report(job), verdict="error", scripted=bool(route.captured), killed=failure.killed)
+    if failed.stage == "export":
+        return replace(report, findings=(finding,))
+    by_recipe = route.until != "export" and not (route.captured or route.dumps or job.subject.quantized)
+    if by_recipe and not (failure.timed_out or failure.internal):
+        try:
+            located = locate(finding)
+        except WorkerFailed as again:
+            report = noted(report, f"The operator could not be looked for. {again}")
+            report = replace(report, killed=report.killed or again.failure.killed)
+        else:
+            if located is None:
+                with suppress(WorkerFailed):
+                    note = (
+                        "The check failed with the inner tensors exposed, so only partition boundaries were compared."
+                    )
+                    rest = noted(diagnosed(replace(route, watched=False)), f"{note} {failed}")
+                    return replace(rest, killed=report.killed)
+                doubt = "It did not fail when this sample alone was lowered and run, so no operator is named."
+                located = replace(finding, evidence=(doubt, *finding.evidence))
+            finding = located
+    for way in _shorter(job, route, failed):
+        with suppress(WorkerFailed):
+            rest = diagnosed(way)
+            notes = tuple(dict.fromkeys((*report.notes, *rest.notes)))
+            return replace(rest, verdict="error", findings=(finding, *rest.findings), notes=notes, killed=report.killed)
+    return replace(report, findings=(finding,))
+
+
+def _finding(job: Job, failed: WorkerFailed) -> Finding:
+    failure, done = failed.failure, len(list(job.folder.glob("tensors/sample-*")))
+    if failure.internal:
+        return Finding(failed.stage, None, (), "", (), "internal", str(failed), (_OURS,), sample=done)
+    # At any later stage, the user's code on the stack is a quantizer or a pass, and no line of the model.
+    lines = failure.lines if failed.stage == "export" else ()
+    cause = "timeout" if failure.timed_out else "crash"
+    return Finding(failed.stage, None, (), "", lines, cause, str(failed), (f"The log is {LOG}.",), sample=done)
+
+
+def _shorter(job: Job, route: Route, failed: WorkerFailed) -> Iterator[Route]:
+    """The routes that leave the failed part out, the longest first."""
+    if route.until == "export":
+        return
+    # What hung or ran out of memory on the runtime would do so on the backend too.
+    if failed.stage == "runtime" and not (failed.failure.timed_out or failed.failure.killed or route.dumps):
+        yield replace(route, until="backend", narrows=False)
+    if failed.stage in ("backend", "runtime") and (job.recipe.quantizes or route.captured):
+        yield replace(route, until="quantize")
+    yield replace(route, until="export")

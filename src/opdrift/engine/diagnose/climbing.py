@@ -1,0 +1,129 @@
+"""A case's diagnosis: its samples go up the ladder, and what that finds is narrowed and explained."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from opdrift.core.report import RANDOM, Stage
+from opdrift.engine.diagnose import blame, coverage, focus, narrowing, sizes
+from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
+from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.ladder import Ladder
+from opdrift.engine.diagnose.stages import sequence
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.quantization import is_quantized
+from opdrift.engine.record.data import Recording
+
+# Each costs two more lowerings, so only the worst faults are narrowed.
+_MOST_NARROWED = 5
+_MOST_EXPLAINED = 20
+_MOST_NAMED = 5
+_CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop", "higher_order.map_impl", "higher_order.scan")
+
+
+def climb(case: Case, evidence: Evidence) -> Diagnosis:
+    notes = list(case.recording.notes)
+    if case.sequence and (obstacle := sequence.obstacle(case.recording)):
+        notes.append(f"Each call was checked from fresh state, and not as a sequence: {obstacle}.")
+        case = replace(case, settings=replace(case.settings, sequence=False, decode=0))
+    if case.sequence:
+        recording, samples = sequence.with_state_as_inputs(case.recording, case.samples)
+        case = replace(case, recording=recording, samples=samples)
+    case = replace(case, recording=focus.without_other_taps(case.recording, case.ignored))
+    ladder, recording = Ladder(case, evidence), case.recording
+    faults = _examined(ladder)
+    if case.until == "quantize":
+        return Diagnosis(faults, not_checked=frozenset(["backend", "runtime"]), stages=ladder.quality.by_stage())
+    seen = [fault for fault in faults if fault.stage == "backend"]
+    if seen and ladder.watching.state == "not-checked" and not case.executor.device:
+        ladder.verify(seen[0].sample or 0)
+    not_run = [partition for partition in recording.partitions if not case.executor.can_run(partition)]
+    left_out = case.ignored.union(operators.random_ids(recording.exported))
+    rows, covered = coverage.operator_table(recording, ladder.backend, not_run, left_out)
+    unprepared = recording.prepared is None and is_quantized(recording.reference)
+    unchecked: dict[Stage, bool] = {
+        "prepare": unprepared,
+        "quantize": unprepared and ladder.quantize is None,
+        "backend": bool(not_run),
+        "runtime": "runtime" not in ladder.quality.stages,
+    }
+    at_sizes, size_notes = sizes.exercised(case, faults)
+    notes += (*ladder.watching.notes, *_notes(ladder), *size_notes)
+    if case.ignored:
+        notes.append(
+            "Only the operators in the chosen modules were compared. For a fault outside them, widen --modules."
+        )
+    if any(row.op in _CONTROL_FLOW for row in rows):
+        notes.append("A branch or loop was compared as one operator, and only on the paths that the samples take.")
+    if not recording.partitions:
+        notes.append("The backend took no operator of this model: all of it runs on the CPU.")
+    return Diagnosis(
+        faults=[*faults, *at_sizes],
+        operators=rows,
+        coverage=covered,
+        not_checked=frozenset(stage for stage in unchecked if unchecked[stage]),
+        samples=ladder.samples,
+        watching=ladder.watching.state,
+        notes=tuple(notes),
+        outputs=tuple(
+            replace(output, unlike=RANDOM)
+            if output.index in ladder.redrawn["backend"] & ladder.noisy and not output.unlike
+            else output
+            for output in ladder.quality.outputs(recording.method)
+        ),
+        stages=ladder.quality.by_stage(),
+        noisiest=ladder.quantize.noisiest() if ladder.quantize else (),
+        steps=tuple(ladder.steps.rows) if ladder.steps else (),
+        token_change=ladder.steps.token_change(faults) if ladder.steps else None,
+    )
+
+
+def _notes(ladder: Ladder) -> Iterator[str]:
+    recording = ladder.case.recording
+    yield from ladder.quantize.notes.values() if ladder.quantize else ()
+    if random := operators.random_ids(recording.exported):
+        side: Stage = "backend" if ladder.redrawn["backend"] else "runtime"
+        unjudged = _listed([str(number) for number in sorted(ladder.redrawn[side] & ladder.noisy)])
+        way = f" The {side} draws its own numbers, so there output {unjudged} was not judged as a whole."
+        yield f"The model is random by design ({_listed(random)}).{way * bool(unjudged)}"
+    if misread := sorted(ladder.backend.replay.misread, key=recording.reference.position.__getitem__):
+        ids = dict.fromkeys(name for value in misread for name in blame.nearest_origin(recording.reference, value))
+        yield (
+            f"The backend's tensors for {_listed(list(ids))} differ from the reference, but what it computes from "
+            "them is right. They were set aside, and compared together with the operators after them."
+        )
+
+
+def _listed(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:_MOST_NAMED]) + (f" and {len(ids) - _MOST_NAMED} more" if ids[_MOST_NAMED:] else "")
+
+
+def _examined(ladder: Ladder) -> list[Fault]:
+    """The root causes, narrowed and explained."""
+    case = ladder.case
+    faults = blame.merged(case.recording, ladder.faults())
+    local = [fault for fault in faults if fault.stage in ("prepare", "backend")][:_MOST_NARROWED]
+    faults = blame.distinct(
+        blame.narrowed_alike(f, narrowing.narrowed(case, f)) if any(f is g for g in local) else f for f in faults
+    )
+    explained = (blame.by_cause(case.recording, fault, ladder.explained) for fault in faults[:_MOST_EXPLAINED])
+    faults = blame.distinct([*(fault for parts in explained for fault in parts), *faults[_MOST_EXPLAINED:]])
+    faults = _without_followers_of_state(case.recording, faults)
+    return [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated()]
+
+
+def _without_followers_of_state(recording: Recording, faults: list[Fault]) -> list[Fault]:
+    """Memory that was never set can hold numbers on which no operator is exact."""
+    graph = recording.exported
+    lost = {name for fault in faults if fault.cause == "state" and fault.stage == "backend" for name in fault.ids}
+
+    def follows(fault: Fault) -> bool:
+        own = [node.name for node in graph.calls if not set(node.origin).isdisjoint(fault.ids)]
+        return not lost.isdisjoint(blame.origins(graph, (node.name for node in graph.ancestors(own))))
+
+    return [fault for fault in faults if fault.cause or fault.stage != "backend" or not (lost and follows(fault))]
+
+
+def _with_remarks(case: Case, fault: Fault) -> Fault:
+    blamed = [case.recording.sites[name].op for name in fault.ids]
+    remarks = case.executor.remarks(blamed) if fault.stage == "backend" else ()
+    return replace(fault, evidence=(*fault.evidence, *remarks))

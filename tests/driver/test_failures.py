@@ -1,0 +1,86 @@
+"""A failure is put where it belongs, what came before it is kept, and no model leaves a trace for the next."""
+
+from pathlib import Path
+
+import numpy as np
+from stories import HEALTHY, blamed, extended, marked
+
+import opdrift
+
+SHARED_WEIGHT = {
+    "forward": """
+        x = self.stem(x)
+        return self.one(self.mix(x)) + self.two(self.mix(x.relu()))  # FAULT
+    """,
+    "init": """
+        self.one, self.two = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
+        self.one.running_var.fill_(9)
+        self.two.running_var.fill_(0.1)
+    """,
+}
+BROKEN_COMPILER = """
+from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+XnnpackBackend.preprocess = staticmethod(lambda *_: 1 / 0)
+"""
+
+
+def test_a_crash_keeps_the_findings_of_the_stages_before_it(check, model_file):
+    model = extended(model_file(**SHARED_WEIGHT), BROKEN_COMPILER)
+    report = check(model, "xnnpack", "int8", "--budget", "0")
+    assert (report.verdict, report.findings[0].cause, report.not_checked) == ("error", "crash", ("backend", "runtime"))
+    assert blamed(report)[1][:2] == ("prepare", marked(model))
+
+
+def test_a_failure_in_opdrifts_own_code_blames_no_operator(cli, model_file):
+    slip = "from opdrift.backends.arm import reference_model\nreference_model.math = None\n"
+    result = cli("check", extended(model_file(HEALTHY), slip), "--target", "tosa", "--out", "out")
+    assert (result.status, blamed(opdrift.load("out"))) == (3, [("backend", set(), "internal")])
+    assert "opdrift itself failed" in result.out
+    assert "Please report it" in result.out
+
+
+def test_a_failure_of_export_is_put_on_its_line(check, model_file):
+    model = model_file("x = self.stem(x)\nif x.sum() > 0:  # FAULT\n    x = -x\nreturn x")
+    assert blamed(check(model, "xnnpack", "fp32")) == [("export", marked(model), "crash")]
+
+
+def test_a_crash_that_needs_several_operators_names_the_one_in_the_message_first(check, model_file):
+    forward = """
+        joined = torch.cat([self.stem(x), x], 1)  # FAULT
+        copy = joined.clone()
+        copy[:, ::2] = copy[:, ::2].sigmoid()
+        return copy, joined
+    """
+    model = model_file(forward)
+    (finding,) = check(model, "xnnpack", "fp32").findings
+    assert (finding.cause, {finding.source[0].line}) == ("crash", marked(model))
+    assert not any("on its own" in sentence for sentence in finding.evidence)
+
+
+def test_each_model_of_a_call_has_its_own_modules_settings_and_directory(cli, model_file, tmp_path):
+    bodies = {"first": "return x", "second": "return torch.nn.functional.interpolate(x, None, 0.8, 'bilinear')"}
+    for name, body in bodies.items():
+        (folder := tmp_path / "code" / name).mkdir(parents=True)
+        (folder / "layer.py").write_text(f"import torch\ndef apply(x):\n    {body}\n")
+        prelude = (
+            f"import os, sys\nsys.path.insert(0, {str(folder)!r})\nimport layer\n"
+            "assert 'LEFT' not in os.environ and not torch.are_deterministic_algorithms_enabled()\n"
+            f"os.environ['LEFT'] = '1'\ntorch.use_deterministic_algorithms(True)\nos.chdir({str(folder)!r})\n"
+        )
+        extended(model_file("return layer.apply(self.stem(x))", name=name), prelude)
+    np.save("samples.npy", np.random.default_rng(0).normal(size=(2, 1, 4, 9, 11)))
+    result = cli("check", "first.py", "second.py", "--target", "xnnpack", "--inputs", "samples.npy", "--out", "out")
+    reports = [opdrift.load(Path("out", name)) for name in ("first", "second")]
+    assert [(report.verdict, report.samples) for report in reports] == [("clean", 2), ("diverged", 2)], result.err
+
+
+def test_a_check_that_fails_only_when_watched_compares_the_boundaries(check, model_file):
+    shy = """
+from opdrift.backends.arm.backend import TosaBackend
+def opened(self, partition, watched, original=TosaBackend.open):
+    return 1 / 0 if watched and partition.interior else original(self, partition, False)
+TosaBackend.open = opened
+"""
+    report = check(extended(model_file(HEALTHY), shy), "tosa", "fp32")
+    assert report.verdict == "clean"
+    assert "only partition boundaries were compared" in report.notes[-1]
