@@ -13,11 +13,11 @@ import torch
 from opdrift.bundle.manifests import sample_folder
 from opdrift.core import targets
 from opdrift.core.report import STAGES, Stage
-from opdrift.engine.diagnose import blame, focus, metrics, randomness
+from opdrift.engine.diagnose import blame, focus, metrics
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
-from opdrift.engine.diagnose.stages import memory, sequence
+from opdrift.engine.diagnose.stages import memory, randomness, sequence
 from opdrift.engine.diagnose.stages.quality import Quality
 from opdrift.engine.diagnose.stages.quantize import QuantizeStage
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage, unstable

@@ -18,12 +18,12 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.report import MAX_SQNR, RANDOM, OutputQuality, Report, StageQuality, noted
 from opdrift.core.thresholds import PREDICTS_DB
 from opdrift.core.words import decibels
-from opdrift.engine.diagnose import conclusion, metrics, randomness
+from opdrift.engine.diagnose import conclusion, metrics
 from opdrift.engine.diagnose.case import Fault, Mismatch
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.outputs import symptoms
 from opdrift.engine.diagnose.outputs.wrong_output import Explanation, Observed, WrongOutput
-from opdrift.engine.diagnose.stages import parts
+from opdrift.engine.diagnose.stages import parts, randomness
 from opdrift.engine.execute import encoding
 from opdrift.engine.execute.board import HostRuntime, ReturnedOutputs
 from opdrift.engine.execute.encoding import Buffer

@@ -15,8 +15,8 @@ from opdrift.core.report import MAX_SQNR, Source
 from opdrift.core.thresholds import JITTER_MARGIN_DB, NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
 from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault, Mismatch
-from opdrift.engine.diagnose.randomness import Unseeded
 from opdrift.engine.diagnose.stages import parts
+from opdrift.engine.diagnose.stages.randomness import Unseeded
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Node, Sample

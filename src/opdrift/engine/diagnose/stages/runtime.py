@@ -12,9 +12,9 @@ from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
 from opdrift.engine.diagnose.explain import causes
 from opdrift.engine.diagnose.focus import FocusedJudge, needed
-from opdrift.engine.diagnose.randomness import DRAWS
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.stages import memory
+from opdrift.engine.diagnose.stages.randomness import DRAWS
 from opdrift.engine.diagnose.stages.sequence import Carried
 from opdrift.engine.diagnose.stages.watching import Watching
 from opdrift.engine.diagnose.tolerance import Judge
