@@ -254,6 +254,5 @@ def _results(graph: Graph) -> set[str]:
 
 def _redrawn(recording: Recording) -> dict[Stage, frozenset[int]]:
     """The outputs with random numbers that PyTorch does not draw: those of a delegate, and all on the runtime."""
-    delegated = {name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes)}
     graph = recording.reference
-    return {"backend": operators.random_outputs(graph, delegated), "runtime": operators.random_outputs(graph)}
+    return {"backend": operators.random_outputs(graph, recording.delegated), "runtime": operators.random_outputs(graph)}

@@ -12,7 +12,7 @@ from opdrift.engine.graph.ir import TensorSpec
 from opdrift.engine.graph.quantization import Grid
 
 _SAFE_ENERGIES = (1e-20, 1e30)
-_HALF_MAX = torch.finfo(torch.float16).max
+HALF_MAX = torch.finfo(torch.float16).max
 _AS_INFINITE = 1e30
 """Masks use the largest float as often as infinity itself."""
 
@@ -31,7 +31,7 @@ def difference(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
     error = (expected - actual).abs()
     if (error < _AS_INFINITE / 2).all():
         return error
-    saturated = (expected.abs() > _AS_INFINITE) & (actual * expected.sign() >= _HALF_MAX) & actual.isfinite()
+    saturated = (expected.abs() > _AS_INFINITE) & (actual * expected.sign() >= HALF_MAX) & actual.isfinite()
     alike = (expected == actual) | (expected.isnan() & actual.isnan()) | saturated
     return error.nan_to_num(nan=math.inf, posinf=math.inf).masked_fill(alike, 0)
 

@@ -64,8 +64,11 @@ def narrowed(case: Case, fault: Fault) -> Fault:
     together = _attempt(case, fault.stage, whole, inputs_of(whole, values))
     if together is None:
         return _noted(fault, "It could not be lowered on its own to confirm this.")
-    was_delegated = {name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes)}
-    if not together.faults and fault.stage == "backend" and not was_delegated & set(fault.ids) <= together.delegated:
+    if (
+        not together.faults
+        and fault.stage == "backend"
+        and not recording.delegated & set(fault.ids) <= together.delegated
+    ):
         return _noted(fault, "On its own the backend does not take it, so it could not be confirmed that way.")
     if not together.faults and case.lowerer.scripted:
         return _noted(
@@ -167,8 +170,7 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
         outputs = trace.outputs
     faults, expected = checker.faults(), before.outputs(values)
     named = faulty_pass(rewrites, values, expected, outputs) if faults else None
-    delegated = frozenset(name for p in recording.partitions for name in blame.origins(p.graph, p.graph.nodes))
-    return _Outcome(faults, delegated, named, outputs)
+    return _Outcome(faults, recording.delegated, named, outputs)
 
 
 def _noted(fault: Fault, evidence: str) -> Fault:

@@ -42,7 +42,8 @@ def exercised(case: Case, known: Sequence[Fault]) -> tuple[list[Fault], list[str
         return [], ["Of the dynamic shapes, only the sizes of the samples were run."]
     seen = {_shapes(graph, sample) for sample in case.samples}
     faults, ran, notes = list[Fault](), [], list(_unbounded(graph))
-    for values in _trials(axes, _share_that_fits(graph, len(axes))):
+    share = _share_that_fits(graph, len(axes))
+    for values in _trials(axes, share):
         sample = _resized(graph, example, values)
         if (shapes := _shapes(graph, sample)) in seen:
             continue
@@ -59,7 +60,7 @@ def exercised(case: Case, known: Sequence[Fault]) -> tuple[list[Fault], list[str
             notes.append(f"The size {shapes} was not checked: {death}.")
         else:
             ran.append(shapes)
-    if _share_that_fits(graph, len(axes)) < 1:
+    if share < 1:
         notes.append(
             "The largest declared size would take too much memory to check. Give a sample of it with --inputs."
         )
@@ -155,8 +156,7 @@ def _faults_at(case: Case, example: Sample, sample: Sample, shapes: str, known: 
     if not any(partition.interior for partition in case.recording.partitions):
         raise Died(f"a plain run works, but comparing it failed ({found.reason})")
     # It was only watching that failed, so the boundaries are all there is to judge.
-    partitions = tuple(replace(partition, interior=None) for partition in case.recording.partitions)
-    unwatched = replace(case, recording=replace(case.recording, partitions=partitions))
+    unwatched = replace(case, recording=case.recording.without_interiors())
     return _faults_at(unwatched, example, sample, shapes, known)
 
 

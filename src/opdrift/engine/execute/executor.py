@@ -80,7 +80,7 @@ def for_lowering(lowered: Lowered, route: Route, device: Device | None) -> tuple
     """The executor, and the recording as that can see it."""
     recording = lowered.recording
     if not route.watched:
-        recording = replace(recording, partitions=tuple(replace(p, interior=None) for p in recording.partitions))
+        recording = recording.without_interiors()
     if lowered.recipes is None:
         executor = Executor.of(lowered.backend, device if device and device.shows_tensors else None)
         return replace(executor, runs_pte=executor.runs_pte and route.until == "runtime"), recording

@@ -1,7 +1,7 @@
 """A recording: all that diagnosis needs to know of one lowering. It pickles."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -140,6 +140,16 @@ class Recording:
     def always_called(self) -> set[int]:
         """The indices of the partitions that lie in no branch or loop."""
         return {self.lowered.constants[node.reads[0]] for node in self.lowered.calls if node.target == DELEGATE}
+
+    @property
+    def delegated(self) -> frozenset[str]:
+        """The ids of the exported operators that lie in a partition, whole or in part."""
+        nodes = (node for partition in self.partitions for node in partition.graph.nodes.values())
+        return frozenset(name for node in nodes for name in node.origin)
+
+    def without_interiors(self) -> "Recording":
+        """As it is seen where only the boundaries of partitions can be compared."""
+        return replace(self, partitions=tuple(replace(partition, interior=None) for partition in self.partitions))
 
 
 OnCompiled = Callable[[bytes, Callable[[], Interior]], None]

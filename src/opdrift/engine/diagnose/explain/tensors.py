@@ -10,17 +10,17 @@ import torch
 
 from opdrift.core.thresholds import FEWEST_VALUES
 from opdrift.engine.diagnose.explain.suspect import Hypothesis, Suspect, invoke
+from opdrift.engine.diagnose.metrics import HALF_MAX
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Node, Ref, mapped
 from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, is_conversion
 
-_HALF_MAX = torch.finfo(torch.float16).max
 _HALF_FITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "in float16, where values past its range become infinite": lambda t: t.where(t.abs() <= _HALF_MAX, t * torch.inf),
-    "in float16, where values past its range saturate": lambda t: t.clamp(-_HALF_MAX, _HALF_MAX),
+    "in float16, where values past its range become infinite": lambda t: t.where(t.abs() <= HALF_MAX, t * torch.inf),
+    "in float16, where values past its range saturate": lambda t: t.clamp(-HALF_MAX, HALF_MAX),
     # A half format without infinity has that exponent for one more octave.
-    "in a 16-bit float that saturates at 131008": lambda t: t.clamp(-2 * _HALF_MAX, 2 * _HALF_MAX),
+    "in a 16-bit float that saturates at 131008": lambda t: t.clamp(-2 * HALF_MAX, 2 * HALF_MAX),
 }
 _INT32_FITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "in int32, where values past its range wrap around": lambda t: t.int().long(),
