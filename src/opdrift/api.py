@@ -1,7 +1,6 @@
 """`opdrift.check` and `opdrift.capture`: they record in the caller's process, and leave the rest to a worker."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from opdrift import bundle
 from opdrift.bundle.measures import Measures
 from opdrift.core import capture_folder, targets
+from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
+from opdrift.core.isolation import quietly
 from opdrift.core.job import Data, Job, Settings, Subject, Workspace
 from opdrift.core.recipe import Reading, Recipe, Tolerances
 from opdrift.core.report import Report
@@ -48,6 +49,9 @@ def check(
     labels: Data | None = None,
     measure: Callable[..., Any] | None = None,
     cache: bool = True,
+    reduce: bool = False,
+    fix: bool = False,
+    budget: float = Workspace.budget,
 ) -> Report:
     """Lower the module for the target, run it, and say which operators went wrong.
 
@@ -62,11 +66,12 @@ def check(
     recipe = replace(targets.recipe_for(target, precision, options), reading=Reading.of(reading or {}))
     measures = Measures.of(top_k, labels, measure, samples)
     settings = Settings(recipe, Tolerances(min_sqnr, max_lsb, rtol), verify, 1, sequence, decode, _names(modules))
-    job = Job(Subject(), settings, Workspace(keep_tensors=keep_tensors, cache=cache, timeout=timeout))
+    job = Job(Subject(), settings, Workspace(keep_tensors=keep_tensors, cache=cache, timeout=timeout, budget=budget))
+    remedies = pipeline.remedies(reduce, fix)
     with handed_over(job, module, inputs, samples, calibration, kwargs, dynamic_shapes, quantizer) as job:
         if out is None:
-            return pipeline.check(job, job.subject.model.parent / "bundle", measures=measures)
-        pipeline.check(job, Path(out), measures=measures)
+            return pipeline.check(job, job.subject.model.parent / "bundle", measures=measures, remedies=remedies)
+        pipeline.check(job, Path(out), measures=measures, remedies=remedies)
         return bundle.load(out)
 
 
@@ -81,28 +86,44 @@ def capture(
     max_lsb: float | None = None,
     rtol: float | None = None,
     timeout: float = Workspace.timeout,
+    decode: int | None = None,
+    reduce: bool = False,
+    fix: bool = False,
+    budget: float = Workspace.budget,
 ) -> Iterator[list[Report]]:
     """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
-    The list that it gives then holds a report for each. The arguments are the flags of `opdrift run`.
+    The list that it gives then holds a report for each. If a lowering raises, that is diagnosed too, and then the
+    exception goes on. The arguments are the flags of `opdrift run`.
     """
-    from opdrift.engine.capture.recorder import ScriptRecorder
+    from opdrift.engine.capture.following import Follower
 
     recipe, tolerances = Recipe(targets.OTHER.name, ""), Tolerances(min_sqnr, max_lsb, rtol)
     settings = Settings(recipe, tolerances, sequence=sequence, modules=_names(modules))
-    job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout))
+    job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout, budget=budget))
     out = Path(out).absolute()  # the block may change the working directory
     script.require_room(out)
     reports: list[Report] = []
-    with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
-        with ScriptRecorder(Path(root), capture_folder.most_samples(max_samples, sequence)) as recorder:
-            yield reports
+    with script.capture_place(fix) as (root, lifeline):
+        failure = None
+        try:
+            with Follower(root, capture_folder.most_samples(max_samples, sequence), lifeline) as recorder:
+                yield reports
+        except Exception as error:
+            if not Captured(root, 0).folder.exists():
+                raise
+            failure = error
         recorder.finish(sequence, job.workspace.experiment_seconds)
         del recorder
-        if not (lowerings := capture_folder.lowerings(Path(root))):
+        if not (lowerings := capture_folder.lowerings(root, failed=failure is not None)):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
-        outcomes = script.diagnose(job, lowerings, out, Measures())
+        outcomes = script.diagnose(job, lowerings, out, Measures(), quietly, pipeline.remedies(reduce, fix), decode)
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
+    if failure is not None:
+        failure.add_note(
+            f"opdrift has diagnosed this failure in {out}." if reports else "opdrift could not diagnose it."
+        )
+        raise failure
     for _, result in outcomes:
         if isinstance(result, BadInput):
             raise result

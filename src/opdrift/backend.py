@@ -18,7 +18,19 @@ if TYPE_CHECKING:
     from opdrift.engine.graph.layout import Layout
     from opdrift.engine.graph.quantization import Grid
     from opdrift.engine.hooks import hooked, locate
-    from opdrift.engine.protocol import Arithmetic, Backend, Compiler, Device, Dump, DumpingBackend, Run, Runner, Script
+    from opdrift.engine.protocol import (
+        Arithmetic,
+        Backend,
+        Choice,
+        Compiler,
+        Device,
+        Dump,
+        DumpingBackend,
+        Place,
+        Run,
+        Runner,
+        Script,
+    )
     from opdrift.engine.record import provenance
     from opdrift.engine.record.data import Interior, OnCompiled, Partition, Recording, Site, Tap
     from opdrift.engine.record.pte import LoadedMethod, pte_of
@@ -27,11 +39,12 @@ if TYPE_CHECKING:
 
 # fmt: off
 __all__ = [
-    "DEVICE_OPTION", "Arithmetic", "Artifacts", "Backend", "BackendFailed", "BadInput", "CommandLine", "Compiler",
-    "Device", "DeviceFailed", "Dump", "DumpingBackend", "Graph", "Grid", "Interior", "Layout", "LoadedMethod",
-    "OnCompiled", "Operator", "Option", "Partition", "Recipe", "Recording", "Run", "Runner", "Sample", "Script", "Site",
-    "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at", "cause_of_death", "find", "hooked",
-    "install_command", "locate", "one_line", "operators", "provenance", "pte_of", "say", "spec_of",
+    "DEVICE_OPTION", "Arithmetic", "Artifacts", "Backend", "BackendFailed", "BadInput", "Choice", "CommandLine",
+    "Compiler", "Device", "DeviceFailed", "Dump", "DumpingBackend", "Graph", "Grid", "Interior", "Layout",
+    "LoadedMethod", "OnCompiled", "Operator", "Option", "Partition", "Place", "Recipe", "Recording", "Run", "Runner",
+    "Sample", "Script", "Site", "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at",
+    "cause_of_death", "find", "hooked", "install_command", "locate", "one_line", "operators", "provenance", "pte_of",
+    "say", "spec_of",
 ]
 # fmt: on
 
@@ -43,7 +56,7 @@ _HOMES = {
     "core.targets": "DEVICE_OPTION CommandLine Option Target VendorBuild find install_command",
     "bundle.manifests": "Artifacts artifacts_at",
     "render.terminal": "say",
-    "engine.protocol": "Arithmetic Backend Compiler Device Dump DumpingBackend Run Runner Script",
+    "engine.protocol": "Arithmetic Backend Choice Compiler Device Dump DumpingBackend Place Run Runner Script",
     "engine.hooks": "hooked locate",
     "engine.graph.ir": "Graph Sample TensorSpec",
     "engine.graph.layout": "Layout",

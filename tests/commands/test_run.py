@@ -11,15 +11,16 @@ import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge, to_edge_transform_and_lower
-from executorch.exir.pass_base import ExportPass
 from modules import IMAGE, RESIZE_OP, Resizing, found, xnnpack_quantizer
 from stories import TESTS, blamed, marked
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import opdrift
 from opdrift.core import targets
-from opdrift.engine.capture import recorder, runs
+from opdrift.engine.capture import recorder, runs, untagging
+from opdrift.engine.diagnose import passes
 from opdrift.engine.hooks import locate
+from opdrift.engine.record import custom_operators, interception
 
 SCRIPTS = TESTS / "scripts"
 PLANTED = [("backend", marked(SCRIPTS / "small_net.py"), "argument-ignored")]
@@ -156,18 +157,6 @@ def test_a_random_example_does_not_count_against_the_calibration(tmp_path):
     assert (reports[0].verdict, reports[0].samples) == ("clean", 3)
 
 
-def test_a_wrong_pass_of_the_user_s_own_is_found_and_no_fix_is_claimed(cli):
-    class Halving(ExportPass):
-        def call_operator(self, op, args, kwargs, meta):
-            return super().call_operator(op, (args[0], 0.5) if "leaky" in op.__name__ else args, kwargs, meta)
-
-    model = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), torch.nn.LeakyReLU(0.1)).eval()
-    with opdrift.capture("out") as reports:
-        lowered(torch.export.export(model, (IMAGE,)), transform_passes=[Halving()])
-    assert found(reports[0]) == [("backend", "aten.leaky_relu.default")]
-    assert "No fix was looked for" in cli("fix", "out").out
-
-
 def test_several_methods_and_quantized_inputs_and_outputs(tmp_path):
     from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
 
@@ -193,6 +182,7 @@ def test_a_backend_that_cannot_run_here_is_named_as_not_checked(tmp_path):
     (report,) = reports
     assert (report.verdict, report.not_checked, report.coverage.compared) == ("clean", ("backend", "runtime"), 0)
     assert any("VulkanBackend (1 partition) was not checked" in note for note in report.notes)
+    assert not report.complete
 
 
 def test_an_unknown_backend_that_the_runtime_has_is_compared_at_its_boundaries(tmp_path, monkeypatch):
@@ -238,7 +228,9 @@ def test_a_block_without_a_lowering_says_so(tmp_path):
         exported()
 
 
-@pytest.mark.parametrize("module", [recorder, runs, recorder], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module", [recorder, runs, untagging, interception, custom_operators, passes], ids=lambda module: module.__name__
+)
 def test_every_hooked_name_is_in_this_release(module):
     paths = [
         value for name, value in vars(module).items() if name.isupper() and isinstance(value, str) and ":" in value

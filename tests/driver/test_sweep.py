@@ -8,6 +8,7 @@ import sys
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -197,7 +198,9 @@ def test_a_killed_worker_costs_one_retry(sweep, held):
 def test_an_interrupted_sweep_on_two_processes_resumes(sweep, held, model_file, ending):
     flags = (model_file(SMALL), "held.py", "--target", "xnnpack")
     command = [sys.executable, "-m", "opdrift", "sweep", *flags, "--jobs", "2", "--out", "out"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A test run in the background ignores Ctrl-C, and would hand that on.
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible) as process:
         hanging = held()
         assert process.stderr.readline() == "[1/2] model on xnnpack, fp32: clean\n"
         process.send_signal(ending)

@@ -24,7 +24,7 @@ _KEPT: Mapping[type, str] = {
     "notes outputs stages noisiest operators partitions size_bytes fix versions measures steps cached scripted "
     "on_device settings no_pte killed dtype complete",
     report.Finding: "stage op nodes module source cause summary evidence deviation sample quantization_range "
-    "faulty_pass group step instances pinned prediction no_reproducer",
+    "faulty_pass group step instances pinned prediction no_reproducer pass_source",
     report.Operator: "method id op module source stack partitions became compared segment_size local cumulative "
     "metrics on_cpu",
     report.Source: "file line function",

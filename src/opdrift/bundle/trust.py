@@ -18,24 +18,27 @@ def mark(folder: Path, names: Iterable[str]) -> None:
     """Sign these files of the folder. Without a place for the key, they count as made elsewhere."""
     if key := _key():
         signed = {name: _signature(key, (folder / name).read_bytes()) for name in names}
-        (folder / SIGNATURES).parent.mkdir(exist_ok=True)
-        (folder / SIGNATURES).write_text(json.dumps(signed, indent=2))
+        (file := folder / SIGNATURES).parent.mkdir(exist_ok=True)
+        with suppress(OSError, ValueError, TypeError):
+            signed = dict(json.loads(file.read_bytes())) | signed
+        file.write_text(json.dumps(signed, indent=2))
 
 
 def require(path: Path, read: Callable[[str], bytes], names: Iterable[str], trusted: bool) -> None:
     """Refuse unless the user passed --trust or the files are as they were signed. `read` gives a file by name."""
-    if trusted:
-        return
-    signed, key = {}, _key()
-    with suppress(BadInput, OSError, ValueError, TypeError):
-        signed = dict(json.loads(read(SIGNATURES)))
-    for name in names:
-        content = read(name)
-        if not key or signed.get(name) != _signature(key, content):
+    for name in () if trusted else names:
+        if not is_signed(read, name):
             raise BadInput(
                 f"{path}: {name} was made elsewhere or has changed, and loading it can run any code. "
                 "If you trust whoever made it, add --trust."
             )
+
+
+def is_signed(read: Callable[[str], bytes], name: str) -> bool:
+    signed, key, content = {}, _key(), read(name)
+    with suppress(BadInput, OSError, ValueError, TypeError):
+        signed = dict(json.loads(read(SIGNATURES)))
+    return key is not None and signed.get(name) == _signature(key, content)
 
 
 def signer() -> hmac.HMAC | None:

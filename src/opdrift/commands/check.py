@@ -33,9 +33,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
     parser.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
-    parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
-    parser.add_argument("--fix", action="store_true", help="search for a recipe that removes the findings")
-    options.add_budget(parser)
+    options.add_remedies(parser)
     options.add_timeout(parser)
     parser.add_argument("--json", action="store_true", help="print report.json; for several models, a list of them")
 
@@ -43,7 +41,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Lower models, run them, and name the operators that went wrong."""
     job, measures = options.job(arguments, Path(), options.recipe(arguments)), options.measures(arguments)
-    remedies = [*[pipeline.reduced] * arguments.reduce, *[pipeline.fixed] * arguments.fix]
+    remedies = pipeline.remedies(arguments.reduce, arguments.fix)
     several = len(arguments.models) > 1
     statuses: list[int] = []
     reports: list[Report] = []

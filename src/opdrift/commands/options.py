@@ -146,6 +146,16 @@ def count(text: str) -> int:
     return value
 
 
+def count_or_none(text: str) -> int:
+    return 0 if int(text) == 0 else count(text)
+
+
+def add_remedies(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
+    parser.add_argument("--fix", action="store_true", help="search for a change that removes the findings")
+    add_budget(parser)
+
+
 def add_budget(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from opdrift import bundle
 from opdrift.commands import options, output
-from opdrift.core.job import require_data
+from opdrift.core.job import Workspace, require_data
 from opdrift.core.report import Report
 from opdrift.driver import finishing, pipeline
 from opdrift.driver.reopening import reopened
@@ -15,7 +15,9 @@ from opdrift.render import terminal
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a bundle's folder or zip")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the extended bundle goes (default: in place)")
-    parser.add_argument("--trust", action="store_true", help="load a program made elsewhere, which can run any code")
+    parser.add_argument(
+        "--trust", action="store_true", help="load a program or run a script that another's bundle names"
+    )
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="where the calibration data is now")
     options.add_budget(parser)
     options.add_timeout(parser)
@@ -28,12 +30,16 @@ def _rework(arguments: argparse.Namespace, step: pipeline.Remedy) -> Report:
     report = bundle.load(path)
     if report.findings:
         calibration = arguments.calibration and require_data(arguments.calibration)
+        workspace = Workspace(budget=arguments.budget, timeout=arguments.timeout)
         with (
-            reopened(path, out, arguments.trust, calibration) as (job, report),
+            reopened(path, out, arguments.trust, calibration, workspace, step is pipeline.fixed) as (
+                job,
+                report,
+                route,
+            ),
             output.progress(report.model) as progress,
         ):
-            job = job.with_workspace(budget=arguments.budget, timeout=arguments.timeout)
-            report = finishing.finish(job.folder, step(job, report, progress))
+            report = finishing.finish(job.folder, step(job, report, route, progress))
     if arguments.json:
         output.print_json(report)
     elif report.findings:

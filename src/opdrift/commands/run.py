@@ -2,10 +2,7 @@
 
 import argparse
 import importlib.util
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from opdrift.commands import options, output
@@ -14,7 +11,7 @@ from opdrift.core.errors import BadInput
 from opdrift.core.isolation import cause_of_death
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import EXIT_STATUS, Report, exit_status, worst_status
-from opdrift.driver import script
+from opdrift.driver import pipeline, script
 from opdrift.render import terminal
 
 
@@ -36,10 +33,19 @@ def describe(parser: argparse.ArgumentParser) -> None:
         f"(default: {capture_folder.DEFAULT_MAX_SAMPLES}; in a sequence {capture_folder.DEFAULT_MAX_STEPS})",
     )
     options.add_stepping(parser, decode=False)
+    parser.add_argument(
+        "--decode",
+        type=options.count_or_none,
+        dest="tokens",
+        metavar="N",
+        help="a causal language model: decode N tokens after the prompt "
+        f"(default: {capture_folder.DEFAULT_DECODE} if the script's metadata has use_kv_cache, else 0)",
+    )
     options.add_tolerances(parser)
     options.add_measures(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    options.add_remedies(parser)
     options.add_timeout(parser)
     parser.add_argument(
         "--json", action="store_true", help="print a list of the reports; the script's output goes to stderr"
@@ -50,33 +56,25 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run your own export script unchanged, and diagnose each lowering that it makes."""
-    command, name, stem = _command(arguments)
+    words, name, stem = _command(arguments)
     out, measures = arguments.out or options.DEFAULT_OUT / stem, options.measures(arguments)
     job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=options.reading(arguments)), name)
     script.require_room(out)
-    with tempfile.TemporaryDirectory(prefix="opdrift-") as root:
-        most = capture_folder.most_samples(arguments.max_samples, arguments.sequence)
-        settings = map(str, (root, most, int(arguments.sequence), job.workspace.experiment_seconds))
-        status = subprocess.call(
-            [sys.executable, "-P", "-m", "opdrift.engine.capture.launch", *settings, *command],
-            env=os.environ | _environment(),
-            stdout=2 if arguments.json else None,
-        )
-        lowerings = capture_folder.lowerings(Path(root))
+    most = capture_folder.most_samples(arguments.max_samples, arguments.sequence)
+    inputs = str(job.subject.inputs.resolve()) if job.subject.inputs else None
+    command = script.Command(tuple(words), str(Path.cwd()), most, inputs)
+    with script.launched(job, command, arguments.fix, 2 if arguments.json else None) as (status, lowerings):
         if status:
-            left = (
-                "Its finished lowerings are diagnosed."
-                if lowerings
-                else "`opdrift check` finds the operator behind a failed lowering."
-            )
+            left = "Its lowerings are diagnosed." if lowerings else "It had begun no lowering."
             print(f"opdrift: {name} failed: {cause_of_death(status)}. {left}", file=sys.stderr)
         elif not lowerings:
             raise BadInput(
                 f"{name}: made no lowering in its own process. opdrift records `to_edge_transform_and_lower`, "
                 "`to_backend` and `to_executorch`; give the script the arguments with which it gets there."
             )
+        remedies = pipeline.remedies(arguments.reduce, arguments.fix)
         with output.progress(name) as progress:
-            outcomes = script.diagnose(job, lowerings, out, measures, progress)
+            outcomes = script.diagnose(job, lowerings, out, measures, progress, remedies, arguments.tokens, command)
     statuses, reports = [EXIT_STATUS["error"] if status else 0], list[Report]()
     for place, result in outcomes:
         if isinstance(result, BadInput):
@@ -104,11 +102,3 @@ def _command(arguments: argparse.Namespace) -> tuple[list[str], str, str]:
     if not words or not Path(words[0]).is_file():
         raise BadInput(f"{words[0] if words else 'run'}: no such script. Give a Python file, or -m and a module.")
     return words, words[0], Path(words[0]).stem
-
-
-def _environment() -> dict[str, str]:
-    """A vendor's libraries have to be on the path as the process starts."""
-    usable = (
-        target for target in targets.installed().values() if target.delegate and not target.obstacle(running=False)
-    )
-    return {name: value for target in usable for name, value in target.environment().items()}

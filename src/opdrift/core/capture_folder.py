@@ -6,9 +6,11 @@ from pathlib import Path
 import msgspec
 
 from opdrift.core.recipe import Recipe
+from opdrift.core.report import Stage
 
 DEFAULT_MAX_SAMPLES = 8
 DEFAULT_MAX_STEPS = 256
+DEFAULT_DECODE = 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,21 @@ class Description:
     modules: tuple[str, ...]
     libraries: tuple[str, ...]
     """These two define the custom operators."""
+    is_decoder: bool = False
+    """Whether the script's metadata says that it is a language model with a KV cache."""
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A call of the script's lowering that did not return."""
+
+    stage: Stage
+    function: str
+    reason: str | None = None
+    """The exception in one line. None if the process died."""
+    log: str = ""
+    lowered: bool = False
+    """Whether the recordings reach past the backend."""
 
 
 @dataclass(frozen=True)
@@ -32,21 +49,47 @@ class Captured:
 
     root: Path
     number: int
+    """0 for the lowering that the script was in the middle of."""
+    trial: int = 0
+    """The number of an attempt at a fix, which made this lowering once more. It shares the script's samples."""
 
     @property
     def folder(self) -> Path:
+        return self._shared / f"trial-{self.trial}" if self.trial else self._shared
+
+    @property
+    def _shared(self) -> Path:
         return self.root / f"lowering-{self.number}"
 
     @property
     def recordings(self) -> Path:
+        """Missing if the script's process died in this lowering."""
         return self.folder / "recordings.pt"
+
+    @property
+    def calls(self) -> Path:
+        """For each method, the script's calls that led to it."""
+        return self.folder / "calls.pickle"
+
+    @property
+    def operators(self) -> Path:
+        """The custom operators that no module defines."""
+        return self.folder / "operators.pickle"
+
+    @property
+    def unfinished(self) -> Unfinished | None:
+        file = self.folder / "unfinished.json"
+        return msgspec.json.decode(file.read_bytes(), type=Unfinished) if file.exists() else None
+
+    def leave_unfinished(self, call: Unfinished) -> None:
+        (self.folder / "unfinished.json").write_bytes(msgspec.json.encode(call))
 
     def runs(self, position: int) -> Path:
         """The inputs that one method of its .pte was run on."""
-        return self.folder / f"runs-{position}"
+        return self._shared / f"runs-{position}"
 
     def export_result(self, position: int) -> Path:
-        return self.folder / f"export-{position}.pickle"
+        return self._shared / f"export-{position}.pickle"
 
     @property
     def refusal(self) -> str | None:
@@ -69,9 +112,15 @@ def most_samples(given: int | None, sequence: bool) -> int:
     return given or (DEFAULT_MAX_STEPS if sequence else DEFAULT_MAX_SAMPLES)
 
 
-def lowerings(root: Path) -> list[Captured]:
-    numbers = (int(place.name.rpartition("-")[2]) for place in root.glob("lowering-*"))
-    return [Captured(root, number) for number in sorted(numbers)]
+def lowerings(root: Path, failed: bool) -> list[Captured]:
+    """In the script's order. An unfinished one counts only if the script `failed`, and did not catch the exception."""
+    numbers = {int(place.name.rpartition("-")[2]) for place in root.glob("lowering-*")}
+    return [Captured(root, number) for number in (*sorted(numbers - {0}), *numbers & {0}) if number or failed]
+
+
+def pause(root: Path, call: int) -> Path:
+    """The pipe of a copy of the script's process that waits before this call."""
+    return root / f"pause-{call}"
 
 
 def program(root: Path, model: str) -> Path:

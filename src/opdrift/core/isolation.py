@@ -1,6 +1,7 @@
 """Progress, and experiments in a fork of the worker: one that crashes or hangs costs only itself."""
 
 import ctypes
+import faulthandler
 import os
 import pickle
 import signal
@@ -58,6 +59,8 @@ def isolated(experiment: Callable[[], T], seconds: float) -> T:
         finally:
             os._exit(0)
     sender.close()
+    # If the work hangs, the innermost process prints its stack. Two at once would garble each other's.
+    prints_stack = faulthandler.unregister(signal.SIGUSR1)  # type: ignore[func-returns-value]
     deadline, ended, answer = time.monotonic() + seconds, (0, 0), None
     try:
         # A process that the child started may hold the pipe open after the child's death.
@@ -68,6 +71,8 @@ def isolated(experiment: Callable[[], T], seconds: float) -> T:
             answer = receiver.recv_bytes() if receiver.poll() else None
     finally:
         receiver.close()
+        if prints_stack:
+            faulthandler.register(signal.SIGUSR1)
         if not ended[0]:
             os.kill(child, signal.SIGKILL)
             ended = os.waitpid(child, 0)

@@ -2,12 +2,13 @@
 
 import os
 import platform
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import quote
 
 import msgspec
 
@@ -22,6 +23,7 @@ from opdrift.core.targets import Target
 TESTED_EXECUTORCH = "1.6.0"
 LOG = "artifacts/worker.log"
 PROGRAM = "artifacts/exported_program.pt2"
+COMMAND = "artifacts/command.json"
 RECIPE = "recipe.json"
 
 Work = Literal["diagnose", "locate", "reduce", "fix", "compile", "write_kit", "dump", "write_inputs", "read_pte"]
@@ -45,6 +47,10 @@ class Subject:
     """The pickled `export` stage, where the caller's process had the eager module."""
     quantized: Path | None = None
     """Where the caller's process ran its own quantizer: the pickled `History`, with the .pt2 beside it."""
+    quantizer: Path | None = None
+    """The caller's search path and that quantizer, pickled, for experiments."""
+    others: Mapping[str, "Subject"] = field(default_factory=dict)
+    """Where each method is a file of its own, as in a bundle: those after the first, by name."""
 
     def __str__(self) -> str:
         return self.name or str(self.model)
@@ -191,6 +197,15 @@ class Selection:
 
 def _matches(names: list[str], patterns: tuple[str, ...]) -> bool:
     return not patterns or any(name == p or fnmatchcase(name, p) for name in names for p in patterns)
+
+
+def method_prefix(position: int, method: str) -> str:
+    """The files of each method but the first begin with its name."""
+    return f"{quote(method, safe='')}-" if position else ""
+
+
+def program_of(prefix: str) -> str:
+    return PROGRAM.replace("/", f"/{prefix}")
 
 
 def require_model(path: Path) -> None:

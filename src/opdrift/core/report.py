@@ -92,6 +92,8 @@ class Finding:
     """The sentence of `evidence` that confirms the cause by predicting the wrong tensor."""
     no_reproducer: str | None = None
     """Why `reduce` wrote no reproducer."""
+    pass_source: Source | None = None
+    """Where the class or function of `faulty_pass` is defined."""
 
     @property
     def all_nodes(self) -> tuple[NodeId, ...]:

@@ -67,6 +67,8 @@ class Target:
     """The same, for what compiling does not need."""
     delegate: str | None = None
     """ExecuTorch's name for the backend. A user's own lowering with it is run by the first such target."""
+    entry_point: str | None = None
+    """A function, as `module:name`, that the vendor's scripts call in place of `to_edge_transform_and_lower`."""
     precision_reader: str | None = None
     """A function, as `module:name`, from a delegate's blob to `fp32`, `fp16`, `quantized` or None."""
     command_line: str | None = None
@@ -137,6 +139,9 @@ def install_command(extra: str) -> str:
         what = f"{unquote(urlparse(url).path)}[{extra}]" if url.startswith("file:") else f"opdrift[{extra}] @ {url}"
     return shlex.join([sys.executable, "-m", "pip", "install", *["-e"] * bool(editable), what])
 
+
+PORTABLE = "portable"
+"""The target without a delegate."""
 
 OTHER = Target(
     name="other",

@@ -59,3 +59,6 @@ LEAST_COMPARED = 0.9
 """The share of operators that a complete check compares. Every backend fuses a few beyond recognition."""
 COLLAPSED_BY = 0.1
 """An agreement or an accuracy that lies this far below PyTorch's is pointed out, even where no SQNR is too low."""
+
+SNIPPET_SLACK_DB = 1.0
+"""The lines of a fix may leave this much less than its recipe: a backend's options round in other places."""

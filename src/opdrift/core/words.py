@@ -125,7 +125,11 @@ def details(finding: Finding) -> list[str]:
         more = f" and {len(others) - _MOST_PLACES} more" if others[_MOST_PLACES:] else ""
         lines.append(f"The same call is wrong too in {', '.join(others[:_MOST_PLACES])}{more}.")
     if finding.faulty_pass:
-        lines.append(f"The graph is right before {finding.faulty_pass} and wrong after it.")
+        named = finding.faulty_pass + (f" ({place(finding.pass_source)})" if finding.pass_source else "")
+        failed = finding.cause in FAILURES
+        lines.append(
+            f"It fails inside the pass {named}." if failed else f"The graph is right before {named} and wrong after it."
+        )
     if finding.reproducer:
         lines.append(f"Reproducer: {finding.reproducer}")
     return lines

@@ -204,6 +204,7 @@ def serve() -> None:
     gc.set_threshold(100_000, 50, 100)
     faulthandler.enable()
     # The caller asks for the stack of a worker that it is about to kill.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     faulthandler.register(signal.SIGUSR1)
     while True:
         try:

@@ -4,7 +4,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +14,12 @@ from opdrift.bundle.measures import Measures
 from opdrift.core import targets, words, worker
 from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import LOG, RECIPE, Job, Route, Work
-from opdrift.core.report import Report, noted
+from opdrift.core.report import Finding, Report, noted
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.driver import finishing, gathering, packing, salvage
 from opdrift.driver.finishing import finish
 
-Remedy = Callable[[Job, Report, Progress], Report]
+Remedy = Callable[[Job, Report, Route, Progress], Report]
 Sealed = TypeVar("Sealed", Kit, DumpIndex, InputSet)
 
 
@@ -59,9 +58,7 @@ def check(
         packing.refuse_unless_replaceable(packing.beside(out))
     with staging.staged(out) as folder:
         job, summary = job.with_workspace(folder=folder), None
-        report = examine(job, route, progress)
-        for remedy in remedies if report.findings else ():
-            report = remedy(job, report, progress)
+        report = examine(job, route, progress, remedies)
         if job.workspace.gather:
             progress("backend", "gathering")
             summary = gathering.complete(folder, gathering.Provenance.of_file(job.subject.model, not report.findings))
@@ -71,7 +68,12 @@ def check(
     return report
 
 
-def examine(job: Job, route: Route = Route(), progress: Progress = quietly) -> Report:  # noqa: B008
+def examine(
+    job: Job,
+    route: Route = Route(),  # noqa: B008
+    progress: Progress = quietly,
+    remedies: Iterable[Remedy] = (),
+) -> Report:
     """Fill the job's folder with tensors and artifacts, and return the report for it."""
 
     def diagnosed(way: Route) -> Report:
@@ -80,40 +82,54 @@ def examine(job: Job, route: Route = Route(), progress: Progress = quietly) -> R
         found: Report = call("diagnose", own, way, progress=progress, route=way)
         return found
 
+    def locate(finding: Finding) -> Finding | None:
+        found: Finding | None = call("locate", job, finding, route, progress=progress, route=route)
+        return found
+
     try:
+        if route.captured and (unfinished := route.captured.unfinished):
+            raise salvage.in_script(job, unfinished)
         report = diagnosed(route)
     except worker.WorkerFailed as failed:
-        report = salvage.after_failure(job, route, failed, diagnosed, partial(call, "locate", job, progress=progress))
+        report = salvage.after_failure(job, route, failed, diagnosed, locate)
     # The recipe may have come from the very bundle that this one replaces.
     if job.recipe.overrides or job.recipe.initialize_state:
         (job.folder / RECIPE).write_bytes(bundle.encode(job.recipe))
-    return replace(report, listing=finishing.listing(report))
+    report = replace(report, listing=finishing.listing(report))
+    for remedy in remedies if report.findings else ():
+        report = remedy(job, report, route, progress)
+    return report
 
 
-def reduced(job: Job, report: Report, progress: Progress = quietly) -> Report:
+def remedies(reduce: bool, fix: bool) -> list[Remedy]:
+    return [*[reduced] * reduce, *[fixed] * fix]
+
+
+def reduced(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
     """The report with reproducers, which are written into the job's folder."""
     shutil.rmtree(job.folder / "repro", ignore_errors=True)
     notes = tuple(note for note in report.notes if note not in words.no_reproducers(report))
     bare = tuple(replace(finding, reproducer=None, no_reproducer=None) for finding in report.findings)
     try:
-        report = call("reduce", job, replace(report, findings=bare, notes=notes), progress=progress)
+        report = call("reduce", job, replace(report, findings=bare, notes=notes), route, progress=progress, route=route)
     except worker.WorkerFailed as failure:
         reason = str(failure).rstrip(".")
         report = replace(report, findings=tuple(replace(each, no_reproducer=reason) for each in bare), notes=notes)
     return noted(report, *words.no_reproducers(report))
 
 
-def fixed(job: Job, report: Report, progress: Progress = quietly) -> Report:
+def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
     """The report with the best fix that was found. Its recipe is written into the job's folder."""
     if report.on_device and DEVICE_OPTION not in job.recipe.options:
         return noted(report, "A fix for a device's findings must be proved on it: use `opdrift check --device --fix`.")
     try:
-        mended: Report = call("fix", job, replace(report), progress=progress)  # the copy holds no open bundle
+        # The copy holds no open bundle.
+        mended: Report = call("fix", job, replace(report), route, progress=progress, route=route)
     except worker.WorkerFailed as failure:
         return noted(report, f"No fix could be looked for. {failure}")
     if mended.fix and mended.fix.recipe:
         (job.folder / RECIPE).write_bytes(bundle.encode(mended.fix.recipe))
-    return mended
+    return replace(mended, notes=tuple(dict.fromkeys(mended.notes)))
 
 
 def write(

@@ -4,14 +4,24 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from opdrift.core.capture_folder import Unfinished
+from opdrift.core.failure import Failure
 from opdrift.core.job import LOG, Job, Route, blank_report
 from opdrift.core.report import Finding, Report, noted
-from opdrift.core.worker import WorkerFailed
+from opdrift.core.worker import Activity, WorkerFailed
 
 _OURS = (
     "This is a fault in opdrift, and says nothing about the model or the backend. Please report it to opdrift's "
     f"maintainers, with {LOG} and the versions in report.json."
 )
+
+
+def in_script(job: Job, call: Unfinished) -> WorkerFailed:
+    """The failure of a script's own lowering, as if a worker had met it."""
+    (job.folder / LOG).parent.mkdir(exist_ok=True)
+    (job.folder / LOG).write_text(call.log, encoding="utf-8")
+    reason = call.reason or "the script's process died"
+    return WorkerFailed(Activity(call.stage, f"the script was in {call.function}"), Failure(reason))
 
 
 def after_failure(
@@ -26,24 +36,19 @@ def after_failure(
     report = replace(blank_report(job), verdict="error", scripted=bool(route.captured), killed=failure.killed)
     if failed.stage == "export":
         return replace(report, findings=(finding,))
-    by_recipe = route.until != "export" and not (route.captured or route.dumps or job.subject.quantized)
-    if by_recipe and not (failure.timed_out or failure.internal):
+    located: Finding | None = finding
+    if route.until != "export" and not (route.dumps or failure.timed_out or failure.internal):
         try:
             located = locate(finding)
         except WorkerFailed as again:
             report = noted(report, f"The operator could not be looked for. {again}")
             report = replace(report, killed=report.killed or again.failure.killed)
-        else:
-            if located is None:
-                with suppress(WorkerFailed):
-                    note = (
-                        "The check failed with the inner tensors exposed, so only partition boundaries were compared."
-                    )
-                    rest = noted(diagnosed(replace(route, watched=False)), f"{note} {failed}")
-                    return replace(rest, killed=report.killed)
-                doubt = "It did not fail when this sample alone was lowered and run, so no operator is named."
-                located = replace(finding, evidence=(doubt, *finding.evidence))
-            finding = located
+    if located is None and not (route.captured and route.captured.unfinished):
+        with suppress(WorkerFailed):
+            note = "The check failed with the inner tensors exposed, so only partition boundaries were compared."
+            return replace(noted(diagnosed(replace(route, watched=False)), f"{note} {failed}"), killed=report.killed)
+    doubt = "It did not fail when opdrift lowered and ran this sample alone, so no operator is named."
+    finding = located or replace(finding, evidence=(doubt, *finding.evidence))
     for way in _shorter(job, route, failed):
         with suppress(WorkerFailed):
             rest = diagnosed(way)
@@ -67,7 +72,9 @@ def _shorter(job: Job, route: Route, failed: WorkerFailed) -> Iterator[Route]:
     if route.until == "export":
         return
     # What hung or ran out of memory on the runtime would do so on the backend too.
-    if failed.stage == "runtime" and not (failed.failure.timed_out or failed.failure.killed or route.dumps):
+    unfinished = route.captured and route.captured.unfinished
+    lowered = not route.dumps and (not unfinished or unfinished.lowered)
+    if failed.stage == "runtime" and lowered and not (failed.failure.timed_out or failed.failure.killed):
         yield replace(route, until="backend", narrows=False)
     if failed.stage in ("backend", "runtime") and (job.recipe.quantizes or route.captured):
         yield replace(route, until="quantize")

@@ -2,7 +2,10 @@
 
 import functools
 import importlib
+import importlib.util
 import inspect
+import sys
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
@@ -49,6 +52,45 @@ def hooked(path: str, wrapper: Wrapper) -> Iterator[None]:
             setattr(owner, name, own)
 
 
+_DETOUR = """
+def enclosing({cells}):
+    def detour(*args, opdrift_route, **kwargs):
+        [{cells}]  # a function's code must have as many cells as its closure
+        return opdrift_route(*args, **kwargs)
+    return detour
+"""
+
+
+@contextmanager
+def hooked_everywhere(path: str, wrapper: Wrapper) -> Iterator[None]:
+    """Like `hooked`, but also for callers that have imported the function by its name. Its code is exchanged."""
+    function = getattr(*locate(path))
+    code, keywords, attributes = function.__code__, function.__kwdefaults__, dict(vars(function))
+    original: Any = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    original.__kwdefaults__ = keywords
+    original.__signature__ = function.__signature__ = inspect.signature(function)
+    made: dict[str, Any] = {}
+    exec(compile(_DETOUR.format(cells=", ".join(code.co_freevars)), "<opdrift>", "exec"), made)
+    function.__code__ = made["enclosing"](*code.co_freevars).__code__
+    function.__kwdefaults__ = {"opdrift_route": functools.partial(wrapper, original)}
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__, function.__dict__ = code, keywords, attributes
+
+
+@contextmanager
+def once_imported(module: str, hook: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Set an optional hook if someone else imports the module. Importing it here could change what their code does."""
+    with ExitStack() as hooks:
+        if module in sys.modules:
+            hooks.enter_context(if_there(hook()))
+        else:
+            sys.meta_path.insert(0, finder := _AfterImport(module, lambda: hooks.enter_context(if_there(hook()))))
+            hooks.callback(sys.meta_path.remove, finder)
+        yield
+
+
 @contextmanager
 def if_there(hook: AbstractContextManager[Any]) -> Iterator[None]:
     """Set a hook that the work can do without."""
@@ -63,3 +105,26 @@ def family(kind: Any) -> Iterator[type]:
     yield kind
     for child in kind.__subclasses__():
         yield from family(child)
+
+
+class _AfterImport:
+    def __init__(self, name: str, then: Callable[[], object]) -> None:
+        self._name, self._then, self._looking = name, then, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._looking:
+            return None
+        self._looking = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._looking = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_hook(module: Any) -> None:
+                execute(module)
+                self._then()
+
+            spec.loader.exec_module = execute_and_hook
+        return spec

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
@@ -15,7 +15,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.core import targets
-from opdrift.core.recipe import Recipe
+from opdrift.core.recipe import Change, Recipe
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.operators import Kind
 from opdrift.engine.record import provenance, pte
@@ -67,14 +67,64 @@ class Script:
     """Statements that bind `quantizer`. Used only where the precision has one."""
     run: str
     """Statements that lower `program`, run it on the tuple `inputs`, and bind the list `outputs`."""
-    keep_off: str
-    """Statements, with their imports, after which `partitioner` takes no node for which `off_backend(node)` holds."""
-    keep_float: str = ""
-    """Statements after which `quantizer` does not rewrite the nodes named in `floats`, if it rewrites any."""
     setup: str = ""
     """What must run before torch is imported. `os` and `sys` are there."""
-    hides_partitioner: bool = False
-    """Whether the vendor's entry point makes the partitioner itself. Then `keep_off` does without one."""
+
+
+Place = Literal["prepare", "calibrate", "program", "partitioner", "arguments", "emit"]
+"""Where lines go in an export script, and which variables they may use and bind:
+
+- `prepare`: before `prepare_pt2e`, with `module` and `quantizer`;
+- `calibrate`: after it, with `prepared`;
+- `program`: before lowering, with `program`;
+- `partitioner`: after each partitioner is made, with `partitioner`;
+- `arguments`: before the target's `entry_point`, with the arguments that the script gives that;
+- `emit`: before `to_executorch`, with `config`.
+"""
+
+_SPARING = """\
+from executorch.exir.backend.partitioner import Partitioner
+class Sparing(Partitioner):
+    def __init__(self, inner):
+        super().__init__(inner.spec)
+        self.inner = inner
+    def transform_for_pre_decomposition(self, program):
+        return self.inner.transform_for_pre_decomposition(program)
+    def ops_to_not_decompose(self, program):  # the CPU has kernels only for their decompositions
+        operators, wanted = self.inner.ops_to_not_decompose(program)
+        return operators, lambda node: not marked(node, "cpu") and (wanted is None or wanted(node))
+    def partition(self, program):{flagging}
+        return self.inner.partition(program)
+partitioner = Sparing(partitioner)"""
+_FLAGGING = """
+        for node in program.graph.nodes:
+            if marked(node, "cpu"):
+                node.meta[{flag}] = True"""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The operators that a fix changes in one way, in the terms that a backend's options take.
+
+    If it has neither `operators` nor `modules`, the script's function `marked(node, change)` tells them.
+    """
+
+    change: Change
+    operators: tuple[str, ...] = ()
+    """Such as `aten.relu.default`, if it is all operators of these kinds."""
+    modules: tuple[str, ...] = ()
+    """Their paths, if it is all operators in these modules."""
+    entry: frozenset[str] | None = None
+    """The names of the arguments that the script gives the target's `entry_point`; None if it does not call that."""
+
+    @property
+    def by_marks(self) -> bool:
+        return not (self.operators or self.modules)
+
+    @staticmethod
+    def sparing(flag: str | None = None) -> str:
+        """Lines that wrap `partitioner` so that marked operators are decomposed, and get this key in their `meta`."""
+        return _SPARING.format(flagging=_FLAGGING.format(flag=flag) if flag else "")
 
 
 @dataclass(frozen=True)
@@ -115,6 +165,8 @@ class Backend(ABC):
     """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
     stays_loaded: ClassVar[bool] = True
     """Whether a .pte may stay loaded between runs. A simulator's threads do not survive the fork of an experiment."""
+    delegates: ClassVar[bool] = True
+    """False for a target that leaves every operator to the CPU."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
     deliverables: ClassVar[tuple[str, ...]] = ()
@@ -162,9 +214,12 @@ class Backend(ABC):
         return nullcontext()
 
     @classmethod
-    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe | None:
-        """The recipe nearest to a partition of the user's own; None if this backend cannot run it."""
+    def recognized(cls, compile_specs: Mapping[str, bytes], guess: Recipe) -> Recipe | None:
+        """The recipe nearest to a lowering of the user's own; None if this backend cannot run it."""
         return guess
+
+    def for_experiment(self, partitioner: Any, piece: ExportedProgram | None) -> None:  # noqa: B027
+        """Stop a copy of the user's partitioner from writing into their folders, and fit it to a piece of the model."""
 
     # Reports and remedies
 
@@ -182,6 +237,13 @@ class Backend(ABC):
 
     def script(self) -> Script | None:
         """None for a backend that cannot be driven without opdrift: it gets no reproducers."""
+        return None
+
+    def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
+        """What makes a change in the user's own script; None if the backend cannot say it in the choice's terms.
+
+        By marks, opdrift itself edits the observers, so only `cpu` needs lines from every backend.
+        """
         return None
 
     def wide_observer(self) -> Any | None:

@@ -75,6 +75,9 @@ class Opdrift:
         verify: bool = False,
         timeout: float = Workspace.timeout,
         strict: bool = False,
+        quantizer: Any = None,
+        reduce: bool = False,
+        fix: bool = False,
     ) -> Report:
         """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
 
@@ -94,8 +97,8 @@ class Opdrift:
         folder = Path(tempfile.mkdtemp(prefix="opdrift-"))
         try:
             job = Job(Subject(), Settings(recipe, tolerances, verify), Workspace(folder, gather=True, timeout=timeout))
-            with handover.handed_over(job, model, inputs, samples, calibration) as job:
-                report = pipeline.examine(job)
+            with handover.handed_over(job, model, inputs, samples, calibration, quantizer=quantizer) as job:
+                report = pipeline.examine(job, remedies=pipeline.remedies(reduce, fix))
             objections = list(_objections(report, folder, judges))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)

@@ -52,13 +52,15 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
         out.print()
         for sentence in words.fix_lines(report):
             out.print(line(sentence))
-        if report.fix.recipe and "recipe.json" in report.files:
-            recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
+        recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
+        if report.fix.recipe and "recipe.json" in report.files and not report.scripted:
             out.print(
                 line(f"Use it with --recipe {recipe}" + (", or in your export script:" if report.fix.snippet else "."))
             )
-            for code in report.fix.snippet.splitlines():
-                out.print(line("   ", (code, "cyan")))
+        elif report.fix.snippet:
+            out.print(line("Put these lines into your export script:"))
+        for code in report.fix.snippet.splitlines():
+            out.print(line("   ", (code, "cyan")))
     elif report.noisiest:
         out.print()
         out.print(line("Noisiest tensors, each quantized alone:"))

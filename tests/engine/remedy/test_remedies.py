@@ -1,17 +1,14 @@
 """Crashes are located, reproducers fail without opdrift, and fixes make a check clean."""
 
 import os
-import re
-import runpy
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
 import torch
-from stories import HEALTHY, JOINED_SCALES, RESIZE, RUNNING_SUM, blamed, marked
+from stories import HEALTHY, RESIZE, blamed, marked
 
 import opdrift
 from opdrift.core import words
@@ -81,57 +78,6 @@ def test_a_missing_kernel_is_found_by_bisection(check, model_file):
     model = model_file(body)
     (finding,) = check(model, "xnnpack", "fp32").findings
     assert (finding.cause, {source.line for source in finding.source}) == ("crash", marked(model))
-
-
-def lowered_with(snippet, model, quantized):
-    """Pastes each part of the snippet after the step that it names, into a script of the usual kind."""
-    steps = {
-        "export": "program = torch.export.export(ModelUnderTest, ModelInputs)",
-        "quantizer": "quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config())",
-        "prepare_pt2e": "prepared = prepare_pt2e(program.module(), quantizer)",
-        "calibrate": "prepared(*ModelInputs); program = torch.export.export(convert_pt2e(prepared), ModelInputs)",
-        "partitioner": "partitioner = XnnpackPartitioner()",
-        "to_executorch": "lowered = to_edge_transform_and_lower(program, partitioner=[partitioner])",
-    }
-    imports = """
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import *
-from executorch.exir import to_edge_transform_and_lower
-from executorch.runtime import Runtime
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e"""
-    names, parts = runpy.run_path(str(model)), re.split(r"(?m)^(?=# (?:After|In place))", snippet)[1:]
-    with torch.no_grad():
-        exec(imports, names)
-        for step, line in steps.items():
-            if quantized or step in ("export", "partitioner", "to_executorch"):
-                exec("\n".join([line, *(part for part in parts if step in part.splitlines()[0])]), names)
-        built = names.get("built") or names["lowered"].to_executorch()
-        loaded = names["Runtime"].get().load_program(built.buffer)
-        actual = loaded.load_method("forward").execute(names["ModelInputs"])[0]
-        return names["ModelUnderTest"](*names["ModelInputs"]), actual
-
-
-@pytest.mark.parametrize(
-    ("story", "precision", "change"),
-    [
-        ({"forward": RESIZE}, "fp32", "off the backend"),
-        ({"forward": JOINED_SCALES}, "int8", "in float"),
-        (RUNNING_SUM, "fp32", "initial values"),
-    ],
-)
-def test_the_snippet_does_in_a_script_what_the_recipe_does(check, model_file, story, precision, change):
-    model = model_file(**story)
-    fix = check(model, "xnnpack", precision, "--fix").fix
-    assert (fix.verified, change in fix.changes[0]) == (True, True)
-    expected, actual = lowered_with(fix.snippet, model, precision == "int8")
-    assert (expected - actual)[:, -8:].abs().max() < 0.05
-    expected, actual = lowered_with("", model, precision == "int8")
-    assert (expected - actual)[:, -8:].abs().max() > 0.2
-
-
-def test_sixteen_bits_keep_a_scale_group_on_the_backend(check, model_file):
-    fix = check(model_file(JOINED_SCALES), "tosa", "int8", "--fix").fix
-    assert (fix.verified, "16-bit" in fix.changes[0], fix.after.cpu_operators) == (True, True, 0)
 
 
 def test_when_nothing_helps_it_says_so(check, cli, model_file):

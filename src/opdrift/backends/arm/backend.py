@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
@@ -16,8 +16,10 @@ from opdrift.backend import (
     Arithmetic,
     Backend,
     BadInput,
+    Choice,
     OnCompiled,
     Partition,
+    Place,
     Recipe,
     Runner,
     Script,
@@ -54,10 +56,26 @@ partitioner, config = TOSAPartitioner(TosaCompileSpec({spec!r})), EdgeCompileCon
 lowered = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config).exported_program()
 with TosaReferenceModelDispatch():
     outputs = torch.utils._pytree.tree_leaves(lowered.module(check_guards=False)(*inputs))"""
-_KEEP_OFF = """\
+_CHECKS = "partitioner.additional_checks = [*(partitioner.additional_checks or ()), {}]"
+_NO_OPERATORS = """\
+from executorch.exir.backend.operator_support import DontPartition
+from executorch.exir.dialects._ops import ops
+"""
+_NO_MODULES = "from executorch.exir.backend.operator_support import DontPartitionModule\n"
+_UNMARKED = """\
 from torch.fx.passes.operator_support import create_op_support
-allowed = create_op_support(lambda _, node: not off_backend(node))
-partitioner.additional_checks = [*(partitioner.additional_checks or ()), allowed]"""
+unmarked = create_op_support(lambda _, node: not marked(node, "cpu"))
+"""
+_MARKED_FLOATS = """\
+from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder
+class InFloat(NodeFinder):
+    def find_nodes(self, model):
+        return (node for node in model.graph.nodes if marked(node, "float"))
+quantizer.set_node_finder(None, InFloat())"""
+_WIDE = """\
+if not partitioner.tosa_spec.support_extension("int16"):
+    spec = type(partitioner.compile_spec)(f"{partitioner.tosa_spec}+int16")
+    partitioner = type(partitioner)(spec, partitioner.additional_checks)"""
 
 
 @dataclass(frozen=True)
@@ -150,7 +168,34 @@ class TosaBackend(Backend):
         """On every Arm target it lowers to that target's TOSA, and runs the reference model."""
         spec, config = str(self.compile_spec().tosa_spec), _CONFIGS.get(self.recipe.precision, _CONFIGS["int8"])
         quantizer, run = _QUANTIZER.format(spec=spec, config=config), _RUN.format(spec=spec)
-        return Script(_IMPORTS, quantizer, run, _KEEP_OFF, keep_float="quantizer.set_node_name(floats, None)")
+        return Script(_IMPORTS, quantizer, run)
+
+    def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
+        if choice.change == "16bit" and choice.by_marks:
+            return {} if self.entry == internals.ETHOS_U else {"partitioner": _WIDE}
+        if choice.change == "float":
+            modules = [f"quantizer.set_module_name({path!r}, None)" for path in choice.modules]
+            kinds = [f"quantizer.set_node_target(torch.ops.{name}, None)" for name in choice.operators]
+            return {"prepare": "\n".join(modules or kinds or [_MARKED_FLOATS])}
+        if choice.change != "cpu":
+            return None
+        if choice.modules:
+            checks = (f"DontPartitionModule(instance_name={path!r})" for path in choice.modules)
+            return {"partitioner": _NO_MODULES + _CHECKS.format(", ".join(checks))}
+        if choice.operators:
+            targets = ", ".join(f"ops.edge.{name}" for name in choice.operators)
+            return {"partitioner": _NO_OPERATORS + _CHECKS.format(f"DontPartition({targets})")}
+        return {"partitioner": f"{_UNMARKED}{_CHECKS.format('unmarked')}\n{choice.sparing()}"}
+
+    @classmethod
+    def recognized(cls, compile_specs: Mapping[str, bytes], guess: Recipe) -> Recipe:
+        given = compile_specs.get("tosa_spec", b"").decode()
+        own = given and guess.target == "tosa" and guess.precision in ("fp32", *_CONFIGS)
+        usual = own and given == str(TosaCompileSpec(cls(guess).specification).tosa_spec)
+        return replace(guess, options={SPECIFICATION.name: given}) if own and not usual else guess
+
+    def for_experiment(self, partitioner: Any, piece: ExportedProgram | None) -> None:
+        internals.write_no_intermediates(partitioner)
 
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         embedded = self.recipe.options.get(DEBUG_MODE.name) == "tosa"

@@ -44,8 +44,8 @@ class EthosUBackend(TosaBackend):
         self._given_to_vela: dict[bytes, bytes] = {}
 
     @classmethod
-    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe:
-        found = re.search(rb"--accelerator-config=([\w-]+)", b" ".join(value for _, value in partition.compile_specs))
+    def recognized(cls, compile_specs: Mapping[str, bytes], guess: Recipe) -> Recipe:
+        found = re.search(rb"--accelerator-config=([\w-]+)", b" ".join(compile_specs.values()))
         known = found and any(target.name == found[1].decode() for target in TARGETS)
         return replace(guess, target=found[1].decode()) if found and known else guess
 

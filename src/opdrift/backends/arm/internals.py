@@ -149,6 +149,12 @@ def _vela_traced(flags: list[str]) -> Iterator[dict[str, bytes]]:
         yield files
 
 
+def write_no_intermediates(partitioner: Any) -> None:
+    specs = partitioner.delegation_spec.compile_specs
+    specs[:] = (spec for spec in specs if spec.key not in ("debug_artifact_path", "dump_debug_info"))
+    partitioner.intermediate_path = None
+
+
 def to_vgf(flatbuffer: bytes) -> bytes:
     return bytes(_private(CONVERT_TO_VGF)(flatbuffer, []))
 

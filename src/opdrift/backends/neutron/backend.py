@@ -9,7 +9,19 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 
-from opdrift.backend import Backend, Device, OnCompiled, Partition, Recipe, Runner, Script, Site, operators
+from opdrift.backend import (
+    Backend,
+    Choice,
+    Device,
+    OnCompiled,
+    Partition,
+    Place,
+    Recipe,
+    Runner,
+    Script,
+    Site,
+    operators,
+)
 from opdrift.backends.neutron import internals, ir, nsys, sdk
 from opdrift.backends.neutron.script import SCRIPT
 
@@ -82,6 +94,18 @@ class IrBackend(Backend):
 
     def script(self) -> Script:
         return SCRIPT
+
+    def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
+        if choice.change != "cpu" or not choice.by_marks:
+            return None
+        flag = "from executorch.backends.nxp.neutron_partitioner import NXP_DO_NOT_DELEGATE"
+        return {"partitioner": f"{flag}\n{choice.sparing('NXP_DO_NOT_DELEGATE')}"}
+
+    def for_experiment(self, partitioner: Any, piece: ExportedProgram | None) -> None:
+        if piece is not None:
+            partitioner.post_quantization_state_dict = piece.state_dict
+        for spec in partitioner.delegation_spec.compile_specs:
+            spec.value = b"None" if spec.key == "intermediates_dir" else spec.value
 
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         found = self.ir_of(partition)

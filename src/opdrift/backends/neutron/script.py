@@ -30,11 +30,4 @@ partitioner = neutron_partitioner.NeutronPartitioner(nxp.generate_neutron_compil
 module = exir.to_edge_transform_and_lower(program, NeutronEdgePassManager(), [partitioner], compile_config=exir.EdgeCompileConfig(_check_ir_validity=False)).exported_program().module(check_guards=False)
 for node in module.graph.nodes: node.target = on_litert if "call_delegate" in str(node.target) else node.target
 outputs = torch.utils._pytree.tree_leaves(torch.fx.Interpreter(module).run(*inputs))""",
-    keep_off="""\
-from executorch.backends.nxp.neutron_partitioner import NeutronSupportedOperators as Support
-def supports(self, node, otherwise=Support._is_node_supported_compute):
-    cluster = self.qdq_clusters.get(node.meta.get("cluster"))  # a Q/DQ cluster is taken or left whole
-    return not any(map(off_backend, cluster.ops if cluster else [node])) and otherwise(self, node)
-Support._is_node_supported_compute = supports
-partitioner.check_op_support = lambda node: not off_backend(node)""",
 )

@@ -21,5 +21,6 @@ TARGETS = (
         environment=sdk.environment,
         lacks=sdk.lacks,
         delegate="QnnBackend",
+        entry_point="executorch.backends.qualcomm.utils.utils:to_edge_transform_and_lower_to_qnn",
     ),
 )

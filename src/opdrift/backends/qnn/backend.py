@@ -17,10 +17,12 @@ from opdrift.backend import (
     Arithmetic,
     Backend,
     BadInput,
+    Choice,
     Dump,
     LoadedMethod,
     OnCompiled,
     Partition,
+    Place,
     Recipe,
     Runner,
     Script,
@@ -28,7 +30,7 @@ from opdrift.backend import (
     operators,
     pte_of,
 )
-from opdrift.backends.qnn import etdump, internals
+from opdrift.backends.qnn import etdump, fixes, internals
 
 _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
 # The HTP computes 16-bit results to fewer than 16 bits. docs/measurements.md has the measurements behind these.
@@ -63,13 +65,6 @@ specs = qnn.generate_qnn_executorch_compiler_spec(qnn.QcomChipset.{soc}, qnn.gen
 loaded = Runtime.get().load_program(qnn.to_edge_transform_and_lower_to_qnn(program, None, specs).to_executorch().buffer)
 outputs = loaded.load_method("forward").execute(inputs)"""
 
-# Qualcomm's lowering makes its partitioner itself, so the classes are changed.
-_KEEP_OFF = """\
-from executorch.backends.qualcomm.partition import qnn_partitioner as qp
-supports, preserves = qp.QnnOperatorSupport.is_node_supported, qp.filter_fn
-qp.QnnOperatorSupport.is_node_supported = lambda self, _, node: not off_backend(node) and supports(self, _, node)
-qp.filter_fn = lambda node: not off_backend(node) and preserves(node)"""
-
 
 class QnnBackend(Backend):
     runs_pte = True
@@ -91,8 +86,8 @@ class QnnBackend(Backend):
         self.arch = internals.htp_versions()[self.soc.name]
 
     @classmethod
-    def recognized(cls, partition: Partition, guess: Recipe) -> Recipe | None:
-        if (soc := internals.htp_soc(partition.compile_specs)) is None:
+    def recognized(cls, compile_specs: Mapping[str, bytes], guess: Recipe) -> Recipe | None:
+        if (soc := internals.htp_soc(compile_specs)) is None:
             return None
         precision = guess.precision if guess.precision in _QUANT_DTYPES else "fp16"
         return replace(guess, precision=precision, options={"soc": soc})
@@ -143,6 +138,9 @@ class QnnBackend(Backend):
     def script(self) -> Script:
         return _script(self.soc.name, _QUANT_DTYPES.get(self.recipe.precision))
 
+    def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
+        return fixes.lines_for(choice)
+
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".qnn": partition.blob}
 
@@ -150,4 +148,4 @@ class QnnBackend(Backend):
 def _script(soc: str, quant_dtype: str | None) -> Script:
     quantizer = _QUANTIZER.format(soc=soc, dtype=quant_dtype) if quant_dtype else ""
     run = _RUN.format(soc=soc, fp16=quant_dtype is None)
-    return Script(_IMPORTS, quantizer, run, _KEEP_OFF, setup=_SETUP, hides_partitioner=True)
+    return Script(_IMPORTS, quantizer, run, setup=_SETUP)

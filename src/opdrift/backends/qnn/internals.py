@@ -105,9 +105,9 @@ def _options(specs: Sequence[Any]) -> Any:
     return flatbuffer_to_option(next(spec.value for spec in specs if spec.key == _SPEC_KEY))
 
 
-def htp_soc(specs: Sequence[tuple[str, bytes]]) -> str | None:
+def htp_soc(specs: Mapping[str, bytes]) -> str | None:
     """The SoC that a partition was compiled for; None if not for its HTP."""
-    options = flatbuffer_to_option(dict(specs)[_SPEC_KEY])
+    options = flatbuffer_to_option(specs[_SPEC_KEY])
     return str(options.soc_info.soc_model.name) if options.backend_options.backend_type.name == "kHtpBackend" else None
 
 

@@ -8,7 +8,19 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
-from opdrift.backend import Backend, Dump, LoadedMethod, OnCompiled, Partition, Runner, Script, Site, pte_of
+from opdrift.backend import (
+    Backend,
+    Choice,
+    Dump,
+    LoadedMethod,
+    OnCompiled,
+    Partition,
+    Place,
+    Runner,
+    Script,
+    Site,
+    pte_of,
+)
 from opdrift.backends.xnnpack import internals
 
 SCRIPT = Script(
@@ -23,12 +35,23 @@ quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_confi
 pte = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
 loaded = Runtime.get().load_program(pte)
 outputs = loaded.load_method("forward").execute(inputs)""",
-    keep_off="""\
-for config in partitioner.target_partitioner_configs.values():
-    admits, gather = config.check_constraints, config.get_partition
-    config.check_constraints = lambda node, ep, admits=admits: not off_backend(node) and admits(node, ep)
-    config.get_partition = lambda node, ep, gather=gather: [n for n in gather(node, ep) if not off_backend(n)]""",
 )
+
+_WITHOUT_CONFIGS = """\
+for name in {names}:  # the same as leaving their configs out of XnnpackPartitioner(configs=...)
+    partitioner.target_partitioner_configs.pop(name, None)"""
+_SPARING = """\
+class Sparing:
+    def __init__(self, config):
+        self.config = config
+    def __getattr__(self, name):
+        return getattr(self.config, name)
+    def check_constraints(self, node, program):
+        return not marked(node, "cpu") and self.config.check_constraints(node, program)
+    def get_partition(self, node, program):
+        return [each for each in self.config.get_partition(node, program) if not marked(each, "cpu")]
+configs = partitioner.target_partitioner_configs
+configs.update({name: Sparing(config) for name, config in configs.items()})"""
 
 
 class XnnpackBackend(Backend):
@@ -66,6 +89,12 @@ class XnnpackBackend(Backend):
 
     def script(self) -> Script:
         return SCRIPT
+
+    def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
+        if choice.change != "cpu" or not (choice.operators or choice.by_marks):
+            return None
+        names = [name.removeprefix("aten.") for name in choice.operators]
+        return {"partitioner": _WITHOUT_CONFIGS.format(names=names) if names else _SPARING}
 
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".xnn": partition.blob}

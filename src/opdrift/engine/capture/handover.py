@@ -1,10 +1,11 @@
-"""Puts a module of the caller's process into files for a worker. Modules and quantizers do not pickle."""
+"""Puts a module of the caller's process into files for a worker. Modules do not pickle."""
 
 import os
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, decoding, model
 from opdrift.engine.load.samples import Samples
 from opdrift.engine.lower import lowering
+from opdrift.engine.record import pickling, snapshot
 from opdrift.engine.record.recorder import Recorder
 
 
@@ -66,7 +68,14 @@ def handed_over(
         )
         job, steps = replace(job, subject=subject), job.settings.decode
         if quantizer is not None:
-            data = decoding.Decoded(name, program, given, steps) if steps and calibration is None else calibrating
+            data = (
+                decoding.Decoded(name, snapshot.of_program(program), given, steps)
+                if steps and calibration is None
+                else calibrating
+            )
+            with suppress(Exception):  # it may hold anything; experiments then take the target's own, and say so
+                (file := folder / "quantizer.pickle").write_bytes(pickle.dumps((sys.path, pickling.dumps(quantizer))))
+                job = job.with_subject(quantizer=file)
             job = _quantized(job.with_subject(quantized=folder / "quantized.pickle"), program, quantizer, data)
         yield job
 

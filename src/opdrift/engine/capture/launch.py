@@ -1,29 +1,25 @@
-"""The process of `opdrift run`: `launch FOLDER MAX_SAMPLES SEQUENCE SECONDS [-m] SCRIPT ARGS...` runs the script."""
+"""The process of `opdrift run`: `launch FOLDER MAX_SAMPLES SEQUENCE SECONDS LIFELINE [-m] SCRIPT ARGS...`.
+
+`LIFELINE` is the reading end of a pipe if fixes are to be tried, and else -1.
+"""
 
 import runpy
 import sys
-import traceback
 import types
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from opdrift.engine.capture.recorder import ScriptRecorder
+from opdrift.engine.capture.following import Follower
+from opdrift.engine.record.sites import as_without_opdrift
 
 
-def main(root: str, most_samples: str, sequence: str, seconds: str, *command: str) -> int:
-    recorder = ScriptRecorder(Path(root), int(most_samples))
+def main(root: str, most_samples: str, sequence: str, seconds: str, lifeline: str, *command: str) -> int:
+    recorder = Follower(Path(root), int(most_samples), int(lifeline) if int(lifeline) >= 0 else None)
     try:
         with recorder:
             _run(*command)
     except Exception as error:
-        frames = error.__traceback__
-        while (
-            frames
-            and frames.tb_next
-            and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__)
-        ):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        print(as_without_opdrift(error), end="", file=sys.stderr)
         return 1
     finally:
         if not isinstance(sys.exception(), KeyboardInterrupt):

@@ -1,43 +1,58 @@
 """Writes a script's lowerings into the folder from which they are diagnosed, or says there why it cannot."""
 
 import functools
+import os
 import pickle
 import pkgutil
+import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
 
 from opdrift.core import capture_folder, targets
-from opdrift.core.capture_folder import Description
+from opdrift.core.capture_folder import Captured, Description, Unfinished
 from opdrift.core.errors import NO_ROOM, BadInput, one_line
 from opdrift.core.isolation import Died, isolated
 from opdrift.core.recipe import Recipe
 from opdrift.engine.capture.calls import ScriptSamples
+from opdrift.engine.capture.history import Chains
 from opdrift.engine.capture.original import EagerModel
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive
 from opdrift.engine.load.samples import Signature
+from opdrift.engine.record import custom_operators
 from opdrift.engine.record.data import Recording
 from opdrift.engine.record.programs import AtenProgram, AtenPrograms
 from opdrift.engine.record.recorder import Lowering
 
 _CHANGED = "the script changed the weights in place after lowering. Call `to_executorch` before that, or change a copy."
 
-_BUILT_IN = {"aten", "prims", "higher_order"}
+
+@dataclass
+class Making:
+    """What the script's calls say of a lowering."""
+
+    chains: Chains
+    backends: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    """The compile specs of its partitioners, by ExecuTorch's name for the backend."""
+    is_decoder: bool = False
 
 
 class Outbox:
     def __init__(self, root: Path, programs: AtenPrograms) -> None:
         self._root, self._programs = root, programs
         self._count = 0
-        self.written: dict[Lowering, capture_folder.Captured] = {}
+        self.written: dict[Lowering, Captured] = {}
+        self.kernels = custom_operators.Kernels()
+        self.unfinished = Captured(root, 0)
+        self._defining = functools.cache(custom_operators.defining_modules)
         self.originals: dict[str, EagerModel] = {}
         """By the number of the model's first program."""
         # Graphs share their weights with the script, which may load others into them.
@@ -55,17 +70,30 @@ class Outbox:
     def refuse(self, reason: str) -> None:
         self._next().refuse(reason)
 
-    def write(self, lowering: Lowering, recordings: Sequence[Recording]) -> None:
-        self.written[lowering] = captured = self._next()
+    def begin(self, call: Unfinished, lowering: Lowering, making: Making) -> None:
+        """Leave enough to look for the operator at fault, should the call take the process with it."""
+        self.withdraw()
+        self.unfinished.folder.mkdir()
+        self.unfinished.leave_unfinished(call)
+        self._describe(self.unfinished, lowering, making)
+
+    def withdraw(self) -> None:
+        shutil.rmtree(self.unfinished.folder, ignore_errors=True)
+        self.written = {lowering: place for lowering, place in self.written.items() if place != self.unfinished}
+
+    def write(
+        self, lowering: Lowering, recordings: Sequence[Recording], making: Making, place: Captured | None = None
+    ) -> None:
+        self.written[lowering] = captured = place or self._next()
         try:
-            if self._when_lowered[lowering] != _checksums(lowering):
+            if lowering in self._when_lowered and self._when_lowered[lowering] != _checksums(lowering):
                 raise BadInput(_CHANGED)
             for program in lowering.programs.values():
                 archive.require_within_limits("the model", program.source)
             signatures = [Signature.of(program.source) for program in lowering.programs.values()]
             content = list(map(self._still_valid, recordings)), signatures
             torch.save(content, captured.recordings, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-            captured.finish(description(recordings, {m: p.root for m, p in lowering.programs.items()}))
+            self._describe(captured, lowering, making)
         except BadInput as refusal:
             captured.refuse(str(refusal))
         except Exception as error:
@@ -84,14 +112,29 @@ class Outbox:
                     # In a fork, since a call may change the module, and the user's code may go on using it.
                     with suppress(Died):
                         result = isolated(
-                            functools.partial(original.compared, self._programs.by_number[program.root], samples),
+                            functools.partial(
+                                _silently, original.compared, self._programs.by_number[program.root], samples
+                            ),
                             seconds,
                         )
                         captured.export_result(position).write_bytes(pickle.dumps(result))
 
-    def _next(self) -> capture_folder.Captured:
+    def _describe(self, captured: Captured, lowering: Lowering, making: Making) -> None:
+        recordings = list(lowering.recordings.values())
+        used = frozenset(custom_operators.used_by(recordings))
+        self.kernels.write(used, captured.operators)
+        captured.calls.write_bytes(pickle.dumps(dict(making.chains)))
+        namespaces = frozenset(target.partition(".")[0] for target in used)
+        libraries = tuple(sorted(torch.ops.loaded_libraries))
+        models = {method: program.root for method, program in lowering.programs.items()}
+        recipes = _recipes(recordings, making.backends)
+        captured.finish(
+            Description(*recipes, models, tuple(sys.path), self._defining(namespaces), libraries, making.is_decoder)
+        )
+
+    def _next(self) -> Captured:
         self._count += 1
-        (captured := capture_folder.Captured(self._root, self._count)).folder.mkdir()
+        (captured := Captured(self._root, self._count)).folder.mkdir()
         return captured
 
     def _still_valid(self, recording: Recording) -> Recording:
@@ -100,6 +143,13 @@ class Outbox:
             return recording
         notes = (*recording.notes, "The script changed the float weights after quantizing, so they were not used.")
         return replace(recording, exported=recording.reference, prepared=None, scale_groups=(), notes=notes)
+
+
+def _silently(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a fork. What the model prints there would pass for the script's own output."""
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    return function(*arguments)
 
 
 def _has_partitions(lowering: Lowering) -> bool:
@@ -115,45 +165,20 @@ def _checksum(graph: Graph) -> str:
     return repr([tensor.sum().item() for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1])
 
 
-def description(recordings: Sequence[Recording], models: dict[str, str]) -> Description:
+def _recipes(
+    recordings: Sequence[Recording], backends: Mapping[str, Mapping[str, bytes]]
+) -> tuple[Recipe, dict[str, Recipe]]:
+    """That of the backend with the most operators, and those of all."""
     precision = precision_of(recordings[0].reference)
-    recipes: dict[str, Recipe] = {}
-    sizes: Counter[str] = Counter()
+    specs, sizes = dict(backends), Counter(dict.fromkeys(backends, 0))
     for partition in (partition for recording in recordings for partition in recording.partitions):
         sizes[partition.backend_id] += len(partition.graph.calls)
-        if partition.backend_id not in recipes:
-            target = targets.for_delegate(partition.backend_id)
-            guess = Recipe(target.name, precision)
-            usable = target.obstacle(running=False) is None
-            known = pkgutil.resolve_name(target.backend).recognized(partition, guess) if usable else guess
-            recipes[partition.backend_id] = known or replace(guess, target=targets.OTHER.name)
-    main = recipes[sizes.most_common(1)[0][0]] if sizes else Recipe(targets.OTHER.name, precision)
-    modules = _defining({target.partition(".")[0] for target in operators_of(recordings)} - _BUILT_IN)
-    return Description(
-        main, recipes, models, tuple(sys.path), tuple(modules), tuple(sorted(torch.ops.loaded_libraries))
-    )
-
-
-def operators_of(recordings: Iterable[Recording]) -> set[str]:
-    """The operators that diagnosis may have to run."""
-    graphs: list[Graph | None] = []
-    for recording in recordings:
-        graphs += [recording.exported, recording.prepared, recording.reference, recording.lowered]
-        graphs += [p.graph for p in recording.partitions if targets.for_delegate(p.backend_id) is targets.OTHER]
-    return {
-        node.target
-        for graph in filter(None, graphs)
-        for node in graph.calls
-        if "." in node.target and ":" not in node.target
-    }
-
-
-def _defining(namespaces: set[str]) -> Iterator[str]:
-    """The modules that hold a library or a definition of operators in these namespaces."""
-    attributes: dict[type, str] = {torch.library.Library: "ns", CustomOpDef: "_namespace"}
-    for name, module in list(sys.modules.items()) if namespaces else ():
-        values = list(getattr(module, "__dict__", {}).values())
-        if name != "__main__" and any(
-            type(v) in attributes and getattr(v, attributes[type(v)]) in namespaces for v in values
-        ):
-            yield name
+        specs.setdefault(partition.backend_id, dict(partition.compile_specs))
+    recipes: dict[str, Recipe] = {}
+    for delegate, own in specs.items():
+        target = targets.for_delegate(delegate)
+        guess = Recipe(target.name, precision)
+        usable = target.obstacle(running=False) is None
+        known = pkgutil.resolve_name(target.backend).recognized(own, guess) if usable else guess
+        recipes[delegate] = known or replace(guess, target=targets.OTHER.name)
+    return recipes[sizes.most_common(1)[0][0]] if sizes else Recipe(targets.PORTABLE, precision), recipes

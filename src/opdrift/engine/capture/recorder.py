@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -16,15 +16,17 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from opdrift.core import capture_folder, targets
+from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import one_line
 from opdrift.core.recipe import Recipe
 from opdrift.engine.capture import runs
 from opdrift.engine.capture.calls import SampleWriter
 from opdrift.engine.capture.original import EagerModel
-from opdrift.engine.capture.outbox import Outbox
+from opdrift.engine.capture.outbox import Making, Outbox
+from opdrift.engine.capture.untagging import UNTAGGING
 from opdrift.engine.diagnose.stages.memory import is_unlike
 from opdrift.engine.graph.operators import name_of
-from opdrift.engine.hooks import Wrapper, family, hooked, if_there
+from opdrift.engine.hooks import family, hooked, if_there
 from opdrift.engine.load import archive
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import provenance, sites
@@ -33,19 +35,12 @@ from opdrift.engine.record.recorder import Lowering, Recorder, Watcher, inside_l
 from opdrift.engine.record.snapshot import DELEGATE_CALL
 
 GRAPH_CALL = "torch.fx.graph_module:_WrappedCall.__call__"
-AS_MODULE = "torch.export:ExportedProgram.module"
-DECOMPOSE = "torch.export:ExportedProgram.run_decompositions"
 
-_TO_EDGE = ("to_edge", "_gen_edge_manager_for_partitioners")
 _COMPOSED = "opdrift_composed"
 _UNSEEN = (
     "it was not followed from its export. If it holds modules that were lowered before, "
     "lower the whole model with `to_edge_transform_and_lower` instead."
 )
-
-SAVE_NODE = "torch._export.serde.serialize:GraphModuleSerializer.serialize_metadata"
-RECORD_NODE = "executorch.exir.serde.export_serialize:GraphModuleSerializer.serialize_metadata"
-PRINT = "torch.fx:Graph.python_code"
 
 
 class ScriptRecorder(Recorder):
@@ -58,14 +53,19 @@ class ScriptRecorder(Recorder):
         self._in_graph = False
         self._keepers: dict[Path, SampleWriter] = {}
         self._busy = False
+        self._making = Making({})
+        """Of the call that is being made."""
+        self._makings: dict[Lowering, Making] = {}
+        self._hands_over = True
+        """False in a fork that only tries a fix."""
 
     def __enter__(self) -> Self:
         super().__enter__()
         self._enter(self._hooks, hooked(GRAPH_CALL, self._on_graph_call), "calibration data was not recorded")
-        self._hooks.enter_context(runs.watching(self._on_run))
-        optional: dict[str, Any] = {AS_MODULE: self._on_module, DECOMPOSE: self._on_decompose}
-        for path, wrapper in (optional | UNTAGGING).items():
+        for path, wrapper in UNTAGGING.items():
             self._hooks.enter_context(if_there(hooked(path, wrapper)))
+        for hook in (runs.watching(self._on_run), self._outbox.kernels.watching()):
+            self._hooks.enter_context(hook)
         self._lasting_notes = len(self._notes)
         return self
 
@@ -75,10 +75,11 @@ class ScriptRecorder(Recorder):
         with self._quietly("Comparing the model with its graph"):
             self._outbox.compare_originals(sequence, seconds)
 
-    def _hand_over(self, lowerings: Sequence[Lowering]) -> None:
+    def _hand_over(self, lowerings: Sequence[Lowering], place: Captured | None = None) -> None:
         for lowering in (each for each in lowerings if each not in self._outbox.written):
             with self._quietly("Handing a lowering over"):
-                self._outbox.write(lowering, [self.noted(recording) for recording in lowering.recordings.values()])
+                recordings = [self.noted(recording) for recording in lowering.recordings.values()]
+                self._outbox.write(lowering, recordings, self._makings[lowering], place)
             del self._notes[self._lasting_notes :]
 
     @contextmanager
@@ -117,18 +118,6 @@ class ScriptRecorder(Recorder):
             if node.meta.get("stack_trace") in self._usual_stacks:
                 node.meta["stack_trace"] = self._usual_stacks[node.meta["stack_trace"]]
 
-    def _on_module(self, original: Any, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
-        """A program may have been loaded from a file, or exported before the recording began."""
-        if self._listening and self.programs.parent(program.graph) is None and not inside_lowering():
-            self._exported(program, None)
-        return original(program, *args, **kwargs)
-
-    def _on_decompose(self, original: Any, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(2).f_code.co_name
-        if self._listening and caller in _TO_EDGE and self.programs.parent(program.graph) is None:
-            self._exported(program, None)
-        return original(program, *args, **kwargs)
-
     def _on_convert(self, original: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         with self._quietly("Reading the calibrated scales"):
             self.programs.converting(module)
@@ -141,23 +130,26 @@ class ScriptRecorder(Recorder):
                 self._watch(hooks, _watchers())
             return super()._on_to_backend(original, manager, *args, **kwargs)
 
-    def _settle(self, manager: Any) -> dict[str, AtenProgram]:
+    def _settle(self, manager: Any, labels: bool = True) -> dict[str, AtenProgram]:
         nodes = (node for method in manager.methods for node in manager.exported_program(method).graph.nodes)
         if not any(provenance.read_tag(node, _COMPOSED) for node in nodes):
             with self._quietly("Following a model into its lowering"):
-                return super()._settle(manager)
+                return super()._settle(manager, labels)
         return {}
 
     def _record(self, manager: Any, parents: dict[str, AtenProgram]) -> Lowering:
         before = list(self.lowerings)
         with self._quietly("Recording a lowering"):
             lowering = super()._record(manager, parents)
+            self._makings[lowering] = self._making
             self._outbox.lowered(lowering, [each for each in before if each not in self.lowerings])
             return lowering
         return Lowering({}, {})
 
     def _on_to_executorch(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
         built = super()._on_to_executorch(original, manager, *args, **kwargs)
+        if not self._hands_over:
+            return built
         # The script may yet die, say in its own run of the .pte.
         if fresh := [each for each in self.lowerings if each.emitted and each not in self._outbox.written]:
             self._hand_over(fresh)
@@ -181,7 +173,8 @@ class ScriptRecorder(Recorder):
     def _on_run(self, method: str, inputs: Sequence[Any]) -> None:
         """The run counts for the last lowering that takes these inputs, in their layout if there is one."""
         leaves, takers = pytree.tree_leaves(inputs), []
-        for lowering, captured in self._outbox.written.items() if self._listening and _are_real(leaves) else ():
+        written = {lowering: captured for lowering, captured in self._outbox.written.items() if captured.number}
+        for lowering, captured in written.items() if self._listening and _are_real(leaves) else ():
             nodes = lowering.recordings[method].lowered.inputs if method in lowering.recordings else ()
             pairs = [(v, node.spec) for v, node in zip(leaves, nodes, strict=False) if isinstance(v, torch.Tensor)]
             if len(nodes) == len(leaves) and all(
@@ -193,6 +186,8 @@ class ScriptRecorder(Recorder):
             self._keep(max(takers)[2], leaves)
 
     def _keep(self, place: Path, leaves: Sequence[Any]) -> None:
+        if not self._hands_over:
+            return
         with self._quietly("Keeping a sample"):
             self._keepers.setdefault(place, SampleWriter(place, self._most)).add(leaves)
 
@@ -221,29 +216,3 @@ def _watchers() -> Iterator[Watcher]:
         target = targets.for_delegate(kind.__name__)
         if target is not targets.OTHER and target.obstacle(running=False) is None:
             yield backend_for(Recipe(target.name, target.precisions[0])).watch
-
-
-@contextmanager
-def _untagged(nodes: Iterable[fx.Node]) -> Iterator[None]:
-    """What a script saves or prints of a graph has none of opdrift's tags."""
-    tagged = {node: node.meta["custom"] for node in nodes if node.meta.get("custom")}
-    for node, custom in tagged.items():
-        node.meta["custom"] = provenance.without_tags(custom)
-    try:
-        yield
-    finally:
-        for node, custom in tagged.items():
-            node.meta["custom"] = custom
-
-
-def _save(original: Any, serializer: Any, node: fx.Node) -> Any:
-    with _untagged([node]):
-        return original(serializer, node)
-
-
-def _print(original: Any, graph: fx.Graph, *args: Any, **kwargs: Any) -> Any:
-    with _untagged(graph.nodes if kwargs.get("verbose") else ()):
-        return original(graph, *args, **kwargs)
-
-
-UNTAGGING: dict[str, Wrapper] = {SAVE_NODE: _save, RECORD_NODE: _save, PRINT: _print}

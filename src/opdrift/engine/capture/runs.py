@@ -1,12 +1,11 @@
 """Hooks on the ExecuTorch runtime. They wait for the script to import it, since loading it registers kernels."""
 
-import importlib.util
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from opdrift.engine.hooks import hooked, if_there
+from opdrift.engine.hooks import hooked, once_imported
 
 BINDINGS = "executorch.extension.pybindings.portable_lib"
 METHOD_CALL = f"{BINDINGS}:ExecuTorchMethod.__call__"
@@ -41,37 +40,6 @@ def watching(ran: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
         MODULE_CALL: forward,
     }
     with ExitStack() as hooks:
-
-        def hook() -> None:
-            for path, wrapper in wrappers.items():
-                hooks.enter_context(if_there(hooked(path, wrapper)))
-
-        if BINDINGS in sys.modules:
-            hook()
-        else:
-            sys.meta_path.insert(0, finder := _AfterImport(BINDINGS, hook))
-            hooks.callback(sys.meta_path.remove, finder)
+        for path, wrapper in wrappers.items():
+            hooks.enter_context(once_imported(BINDINGS, partial(hooked, path, wrapper)))
         yield
-
-
-class _AfterImport:
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then, self._looking = name, then, False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name or self._looking:
-            return None
-        self._looking = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._looking = False
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_hook(module: Any) -> None:
-                execute(module)
-                self._then()
-
-            spec.loader.exec_module = execute_and_hook
-        return spec

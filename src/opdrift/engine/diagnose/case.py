@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import Settings, Workspace
+from opdrift.core.job import Route, Settings, Workspace
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import (
     Coverage,
@@ -25,7 +25,8 @@ from opdrift.core.report import (
     Step,
     TokenChange,
 )
-from opdrift.engine.execute.executor import Executor
+from opdrift.engine.diagnose.passes import NamedPass
+from opdrift.engine.execute.executor import Executor, for_lowering
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import Grid
 from opdrift.engine.lower.lowerer import Lowered, Lowerer
@@ -55,7 +56,8 @@ class Case:
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances) -> "Case":
         settings = Settings(lowered.backend.recipe, tolerances)
-        return Case(lowered.recording, Executor.of(lowered.backend), [sample], settings)
+        executor, recording = for_lowering(lowered, Route(), None)
+        return Case(recording, executor, [sample], settings)
 
     @property
     def tolerances(self) -> Tolerances:
@@ -105,7 +107,7 @@ class Fault:
     mismatch: Mismatch | None = None
     cause: str | None = None
     evidence: tuple[str, ...] = ()
-    faulty_pass: str | None = None
+    faulty_pass: NamedPass | None = None
     source: tuple[Source, ...] = ()
     """Lines to blame that have no operator in the graph."""
     group: tuple[str, ...] = ()
@@ -134,7 +136,8 @@ class Fault:
             sample=self.sample,
             tensors=tensors,
             quantization_range=grid.range if grid else None,
-            faulty_pass=self.faulty_pass,
+            faulty_pass=self.faulty_pass.name if self.faulty_pass else None,
+            pass_source=self.faulty_pass.source if self.faulty_pass else None,
             group=self.group,
             step=self.step,
             pinned=self.pinned,

@@ -54,7 +54,7 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         )
     if any(row.op in _CONTROL_FLOW for row in rows):
         notes.append("A branch or loop was compared as one operator, and only on the paths that the samples take.")
-    if not recording.partitions:
+    if not recording.partitions and case.executor.backend.delegates:
         notes.append("The backend took no operator of this model: all of it runs on the CPU.")
     return Diagnosis(
         faults=[*faults, *at_sizes],
@@ -112,13 +112,13 @@ def _examined(ladder: Ladder) -> list[Fault]:
 
 
 def _without_followers_of_state(recording: Recording, faults: list[Fault]) -> list[Fault]:
-    """Memory that was never set can hold numbers on which no operator is exact."""
+    """Memory that was never set can hold numbers on which no operator is exact, and other ones in each run."""
     graph = recording.exported
     lost = {name for fault in faults if fault.cause == "state" and fault.stage == "backend" for name in fault.ids}
 
     def follows(fault: Fault) -> bool:
         own = [node.name for node in graph.calls if not set(node.origin).isdisjoint(fault.ids)]
-        return not lost.isdisjoint(blame.origins(graph, (node.name for node in graph.ancestors(own))))
+        return not own or not lost.isdisjoint(blame.origins(graph, (node.name for node in graph.ancestors(own))))
 
     return [fault for fault in faults if fault.cause or fault.stage != "backend" or not (lost and follows(fault))]
 

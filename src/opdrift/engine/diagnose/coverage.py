@@ -8,6 +8,7 @@ from opdrift.core.thresholds import LARGEST_COMPARED_SEGMENT
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.replay import Outcome
 from opdrift.engine.diagnose.stages.replayed import BackendStage
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Node
 from opdrift.engine.graph.quantization import is_conversion
 from opdrift.engine.record.data import Partition, Recording
@@ -23,10 +24,12 @@ def operator_table(
     cumulative = stage.cumulative if stage else {}
     on_cpu = {name for node in recording.lowered.calls if _computes_on_cpu(node) for name in node.origin}
     graph, sites = recording.reference, recording.sites
-    carriers = _carriers(recording)
+    carriers, lowered = _carriers(recording), on_cpu | recording.delegated
     carried: dict[str, set[str]] = defaultdict(set)
     for name, stand_ins in carriers.items():
-        for carrier in stand_ins if sites[name].computing else ():
+        # Transposes that cancel out are dropped before lowering, so no fault can hide in them.
+        runs = name in lowered or not operators.is_move(sites[name].op)
+        for carrier in stand_ins if sites[name].computing and runs else ():
             carried[carrier].add(name)
 
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
@@ -34,7 +37,8 @@ def operator_table(
     largest = 0
     for outcome in stage.replay.outcomes if stage else ():
         ids = blame.origins(graph, outcome.segment.nodes)
-        size = len(set().union(*(carried[name] for name in ids)))
+        computes = any(sites[name].computing for name in ids if name in sites)
+        size = max(len(set().union(*(carried[name] for name in ids))), int(computes))
         largest = max(largest, size)
         for name in ids:
             outcomes[name].append(outcome)

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import safetensors.torch
 import torch
 
 from opdrift.bundle import gathered, trust
-from opdrift.core.job import PROGRAM, Workspace
+from opdrift.core.job import PROGRAM, Workspace, method_prefix, program_of
 from opdrift.engine.diagnose.case import Mismatch
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import Graph, Sample
@@ -76,10 +75,9 @@ class Evidence:
         self._write(self.path(name), content)
 
     def program(self, content: bytes) -> None:
-        """Keep the exported program. The first method's is signed, since `reduce` and `fix` load it."""
+        """Keep the exported program. It is signed, since `reduce` and `fix` load it."""
         self.artifact(Path(PROGRAM).name, content)
-        if not self.prefix:
-            trust.mark(self.folder, [PROGRAM])
+        trust.mark(self.folder, [program_of(self.prefix)])
 
     def tensors(self, group: str, values: Mapping[str, Any]) -> str:
         plain = {name: numpy_typed(v).clone() for name, v in values.items() if isinstance(v, torch.Tensor)}
@@ -99,11 +97,6 @@ class Evidence:
     def _write(self, path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-
-
-def method_prefix(position: int, method: str) -> str:
-    """The files of each method but the first begin with its name."""
-    return f"{quote(method, safe='')}-" if position else ""
 
 
 def numpy_typed(tensor: torch.Tensor) -> torch.Tensor:

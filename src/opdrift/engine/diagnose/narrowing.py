@@ -1,28 +1,24 @@
 """Lowers a faulty segment again, alone and then apart, to confirm the fault and to find its operator and pass."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import fx
-from torch.fx.passes.infra.pass_base import PassBase
 
 from opdrift.core.isolation import Died, isolated
 from opdrift.core.report import Stage
-from opdrift.core.thresholds import CLEARLY_BETTER_DB, DECISIVE_DB
+from opdrift.core.thresholds import CLEARLY_BETTER_DB
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.passes import NamedPass, faulty_pass, logging_rewrites
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage
 from opdrift.engine.execute.trace import Tracer
 from opdrift.engine.graph import extract
 from opdrift.engine.graph.extract import inputs_of, piece
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Node, Sample, copied
-from opdrift.engine.hooks import HookMoved, family, hooked
-from opdrift.engine.record import snapshot
 
 _MOST_APART = 16
 
@@ -33,7 +29,7 @@ class _Outcome:
 
     faults: list[Fault]
     delegated: frozenset[str]
-    faulty_pass: str | None
+    faulty_pass: NamedPass | None
     outputs: list[Any]
 
 
@@ -70,12 +66,15 @@ def narrowed(case: Case, fault: Fault) -> Fault:
         and not recording.delegated & set(fault.ids) <= together.delegated
     ):
         return _noted(fault, "On its own the backend does not take it, so it could not be confirmed that way.")
-    if not together.faults and case.lowerer.scripted:
+    if not together.faults and not case.lowerer.faithful:
         return _noted(
             fault, "Lowered on its own with the target's defaults it is right: look at your own settings too."
         )
     if not together.faults:
-        return _noted(fault, "Lowered on its own it is right, so the fault depends on its neighbours or its scales.")
+        by_hand = ", or on what your script does to the graph outside of passes" * case.lowerer.scripted
+        return _noted(
+            fault, f"Lowered on its own it is right, so the fault depends on its neighbours or its scales{by_hand}."
+        )
     fault = replace(fault, faulty_pass=together.faulty_pass)
     if inner := _inside_body(case, fault, whole, values):
         return inner
@@ -175,54 +174,3 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
 
 def _noted(fault: Fault, evidence: str) -> Fault:
     return replace(fault, evidence=(*fault.evidence, evidence))
-
-
-@dataclass(frozen=True)
-class _Rewrite:
-    name: str
-    before: Graph
-    after: Graph
-
-
-@contextmanager
-def logging_rewrites() -> Iterator[list[_Rewrite]]:
-    rewrites: list[_Rewrite] = []
-
-    def log(original: Any, rewriter: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        before = _plain(module)
-        result = original(rewriter, module, *args, **kwargs)
-        if before and getattr(result, "modified", False) and (after := _plain(result.graph_module)):
-            rewrites.append(_Rewrite(type(rewriter).__name__, before, after))
-        return result
-
-    with ExitStack() as hooks:
-        for kind in {kind for kind in family(PassBase) if "__call__" in vars(kind)}:
-            with suppress(HookMoved):
-                hooks.enter_context(hooked(f"{kind.__module__}:{kind.__qualname__}.__call__", log))
-        yield rewrites
-
-
-def faulty_pass(rewrites: list[_Rewrite], values: Values, expected: list[Any], actual: list[Any]) -> str | None:
-    """The first pass that turns a right graph into one with the very wrong result.
-
-    `values` has the inputs and constants by name, as the passes' graphs know them.
-    """
-    close = max(metrics.worst_sqnr(expected, actual), 0) + DECISIVE_DB
-
-    def gives(graph: Graph, wanted: list[Any]) -> bool:
-        try:
-            interpreter = Interpreter(graph)
-            inputs = [values[node.name] if graph.readers[node.name] else None for node in graph.inputs]
-            return metrics.worst_sqnr(wanted, interpreter.outputs(interpreter.run(inputs))) >= close
-        except Exception:  # many graphs between passes have no meaning in PyTorch
-            return False
-
-    first = next((rewrite for rewrite in rewrites if gives(rewrite.after, actual)), None)
-    return first.name if first and gives(first.before, expected) else None
-
-
-def _plain(module: Any) -> Graph | None:
-    try:
-        return snapshot.of_module(module) if isinstance(module, fx.GraphModule) else None
-    except Exception:  # a pass may leave its graph unfinished for the next
-        return None

@@ -102,7 +102,9 @@ def piece(exported: Graph, ids: Collection[str]) -> Graph:
     names = [node.name for node in before]
     for name in names:  # it grows on the way
         own = not _converts(exported.nodes[name]) or is_quantize(exported.nodes[name].target)
-        names += [r.name for r in exported.readers[name] if own and is_conversion(r.target) and r.name not in names]
+        after = (r for r in exported.readers[name] if own and is_conversion(r.target) and r.name not in names)
+        # A scale that is found at run time is part of the operator that reads the result, and not of this one.
+        names += [r.name for r in after if exported.varying.isdisjoint(r.reads[1:])]
     return cut(exported, names)
 
 

@@ -1,7 +1,7 @@
 """Runs plain graphs. A new way to run one is a subclass that overrides `call` or `keep`."""
 
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import CONSTANT, OBSERVER, Graph, Node, copied, mapped, refs, resolved
+from opdrift.engine.graph.ir import CONSTANT, OBSERVER, Graph, Node, Ref, copied, mapped, refs, resolved
 from opdrift.engine.graph.quantization import PER_CHANNEL, dequantized_per_channel, is_conversion
 
 Values = dict[str, Any]
@@ -87,6 +87,8 @@ class Interpreter:
                 return self.widened(function(*own, **kwargs))
         if self.wide is None or node.target == "aten.view.dtype":
             return function(*args, **kwargs)
+        if operators.is_foreign(node.target):
+            return self.widened(function(*self._as_traced(node.args, args), **self._as_traced(node.kwargs, kwargs)))
         if not is_conversion(node.target):
             try:
                 return function(*self.widened(args), **self.widened(kwargs))
@@ -94,6 +96,15 @@ class Interpreter:
                 pass  # the operator has no kernel for the wide dtype
         narrow = next((s.dtype for n in node.reads if (s := self.graph.nodes[n].spec) and _is_float(s.dtype)), None)
         return function(*(args if narrow is None else (_cast(args[0], narrow), *args[1:])), **kwargs)
+
+    def _as_traced(self, given: Any, values: Any) -> Any:
+        """A node's arguments, with each tensor in the dtype that the graph says."""
+        if isinstance(given, Ref):
+            spec = self.graph.nodes[given.name].spec
+            return _cast(values, spec.dtype) if spec and _is_float(spec.dtype) else values
+        if isinstance(given, Mapping):
+            return {name: self._as_traced(given[name], value) for name, value in values.items()}
+        return list(map(self._as_traced, given, values)) if isinstance(given, tuple | list) else values
 
     def widened(self, argument: Any) -> Any:
         return argument if self.wide is None else _cast(argument, self.wide)
@@ -109,7 +120,7 @@ class Interpreter:
     def _evaluate(self, node: Node, values: Values) -> Any:
         if "assert" in node.target:
             return None
-        args, kwargs = resolved((node.args, dict(node.kwargs)), values)
+        args, kwargs = operators.arguments(node, values)
         args = tuple(partial(self._run_branch, arg) if isinstance(arg, Graph) else arg for arg in args)
         return self.keep(node, self.call(node, args, kwargs))
 

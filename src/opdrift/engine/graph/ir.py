@@ -28,6 +28,13 @@ class Ref:
 
 
 @dataclass(frozen=True)
+class OperatorName:
+    """An argument that is an operator, as `auto_functionalized` takes one."""
+
+    target: str
+
+
+@dataclass(frozen=True)
 class Axis:
     """An axis that was declared dynamic. Its size is `factor` times a symbol, plus `offset`."""
 
@@ -116,6 +123,8 @@ class Node:
     """The ids of the exported operators that this node was made of."""
     holds: tuple[str, ...] = ()
     """The values of an earlier graph that this node stands for."""
+    scopes: tuple[tuple[str, tuple[str, str]], ...] = ()
+    """The items of its `nn_module_stack`. Settings for single modules go by them."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

@@ -3,15 +3,16 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import torch
 
-from opdrift.engine.graph.ir import GETITEM, Graph, Node, Ref
+from opdrift.engine.graph.ir import GETITEM, Graph, Node, OperatorName, Ref, mapped, refs
 
 Kind = Literal["move", "linear", "reduce", "resize", "softmax", "norm", "function"]
 
+_OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _RESHAPES = frozenset(
     {"view", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
     | {"contiguous", "clone", "detach", "alias", "lift_fresh", "dropout", "feature_dropout", "alpha_dropout"}
@@ -21,7 +22,7 @@ _MOVES = _RESHAPES | (
     | {"expand_as", "split", "split_with_sizes", "chunk", "unbind", "cat", "concat", "concatenate", "stack", "repeat"}
     | {"tile", "flip", "roll", "pixel_shuffle", "pixel_unshuffle", "index", "index_select", "gather", "embedding"}
 )
-_BOOKKEEPING = ("sym_", "choose_qparams", "access_subclass")
+_BOOKKEEPING = ("sym_", "item", "_local_scalar_dense", "choose_qparams", "access_subclass")
 _CASTS = frozenset({"to", "_to", "type_as"})
 # By the words of an operator's name, without a suffix such as `2d`. The first kind that has one of them counts.
 _KINDS: dict[Kind, str] = {
@@ -37,9 +38,14 @@ _KINDS: dict[Kind, str] = {
 _RANDOM_IN_TRAINING = frozenset({"dropout", "attention", "lstm", "gru", "rnn", "rrelu"})
 
 
+def is_operator(value: object) -> bool:
+    """Whether it is one of torch's operators, or of the edge dialect's."""
+    return isinstance(value, _OPERATORS) or (callable(value) and isinstance(getattr(value, "_op", None), _OPERATORS))
+
+
 def name_of(target: Any) -> str:
     """The text that stands for an FX node's target. An edge operator is named as its ATen one."""
-    if not isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    if not isinstance(target, _OPERATORS):
         target = getattr(target, "_op", target)
     if isinstance(target, torch._ops.HigherOrderOperator):
         return f"higher_order.{target.name()}"
@@ -54,6 +60,17 @@ def function(target: str) -> Callable[..., Any]:
     root: Any = importlib.import_module(module) if module else torch.ops
     found: Callable[..., Any] = functools.reduce(getattr, name.split("."), root)
     return found
+
+
+def arguments(node: Node, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What the node's function is called with."""
+
+    def real(item: Any) -> Any:
+        if isinstance(item, OperatorName):
+            return function(item.target)
+        return values[item.name] if isinstance(item, Ref) else item
+
+    return mapped(node.args, real), mapped(dict(node.kwargs), real)
 
 
 def schema(target: str) -> Any:
@@ -77,6 +94,21 @@ def mutates(target: str) -> bool:
     signature = schema(target)
     alias = signature.arguments[0].alias_info if signature and signature.arguments else None
     return alias is not None and bool(alias.is_write)
+
+
+def written(node: Node) -> list[str]:
+    """The values that the node changes in place. A custom operator, or `out=`, may change any of its arguments."""
+    signature, given = schema(node.target), named_arguments(node)
+    changed = (a.name for a in (signature.arguments if signature else ()) if a.alias_info and a.alias_info.is_write)
+    return [ref.name for name in changed for ref in refs(given.get(name))]
+
+
+def is_foreign(target: str) -> bool:
+    """Whether it runs a kernel that is not PyTorch's. Such a one may end the process over a dtype that it lacks."""
+    namespace = target.partition(".")[0] if ":" not in target else "aten"
+    return namespace not in ("aten", "prims", "higher_order", "torchao", "quantized_decomposed") or (
+        target.startswith("higher_order.auto_functionalized")
+    )
 
 
 def is_view(target: str) -> bool:

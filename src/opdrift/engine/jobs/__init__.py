@@ -42,13 +42,13 @@ def do(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> 
 
 
 def _functions() -> dict[Work, Callable[..., Any]]:
-    from opdrift.engine.jobs import compile, dump, handing_out, pipeline, remedies
+    from opdrift.engine.jobs import compile, dump, handing_out, mending, pipeline, remedies
 
     return {
         "diagnose": pipeline.diagnose,
         "locate": remedies.locate,
         "reduce": remedies.reduce,
-        "fix": remedies.mend,
+        "fix": mending.mend,
         "compile": compile.compile_model,
         "dump": dump.dump,
         "write_kit": handing_out.write_kit,

@@ -14,9 +14,8 @@ from opdrift.bundle.manifests import Compilation
 from opdrift.core import targets
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.isolation import Progress
-from opdrift.core.job import Build, Job
+from opdrift.core.job import Build, Job, method_prefix
 from opdrift.engine.diagnose import coverage
-from opdrift.engine.diagnose.evidence import method_prefix
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.operators import in_training_mode

@@ -4,12 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from opdrift.core.errors import BadInput, one_line
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
-from opdrift.engine.record import snapshot
 
 _FORM = "It takes a model whose inputs are the tokens [1, n] and their positions, with its KV cache in buffers."
 
@@ -22,8 +20,8 @@ def last_logits(outputs: Sequence[Any]) -> torch.Tensor:
 class Decoded:
     """The prompt, then a call for each token that PyTorch picks greedily. The target is fed the same tokens."""
 
-    def __init__(self, name: str, program: ExportedProgram, prompt: Iterable[Sample], steps: int) -> None:
-        self._prompt, self._calls = prompt, _continuation(name, snapshot.of_program(program), prompt, steps)
+    def __init__(self, name: str, graph: Graph, prompt: Iterable[Sample], steps: int) -> None:
+        self._prompt, self._calls = prompt, _continuation(name, graph, prompt, steps)
 
     def __iter__(self) -> Iterator[Sample]:
         yield from self._prompt

@@ -103,7 +103,11 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     if settings.modules:
         elsewhere = [name for name, _ in eager.module.named_modules()] if eager and eager.others else []
         sites.require_modules(settings.modules, [*elsewhere, *(s.module for s in sites.of_program(program).values())])
-    calls = decoding.Decoded(str(subject), program, samples, settings.decode) if settings.decode else samples
+    calls = (
+        decoding.Decoded(str(subject), snapshot.of_program(program), samples, settings.decode)
+        if settings.decode
+        else samples
+    )
     calibration = calls if calibration is samples else calibration
     return Loaded(subject.method, recipe, program, eager, calls, count + settings.decode, calibration)
 

@@ -1,10 +1,14 @@
 """Who lowers: the recipe with a target's defaults, or the user's own code. Checks and experiments ask here."""
 
-from collections.abc import Mapping
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from opdrift.core import targets
 from opdrift.core.errors import one_line
@@ -16,9 +20,10 @@ from opdrift.engine.graph.ir import Graph, Sample, copied
 from opdrift.engine.load import archive
 from opdrift.engine.load.subject import Loaded
 from opdrift.engine.lower import cache, lowering
+from opdrift.engine.lower.replaying import replayed
 from opdrift.engine.protocol import Backend, backend_for
-from opdrift.engine.record import snapshot
-from opdrift.engine.record.data import Recording
+from opdrift.engine.record import pickling, snapshot
+from opdrift.engine.record.data import Recording, ScriptCall
 
 
 class NotExported(Exception):
@@ -38,11 +43,15 @@ class Lowerer:
     """Lowers pieces of a model for experiments. Its subclasses know where the whole method comes from."""
 
     scripted = False
-    """Whether the user's own code had a part in `whole`. `piece` uses the target's defaults all the same."""
+    """Whether the user's own code had a part in `whole`."""
+    faithful = True
+    """Whether `piece` lowers as `whole` does. If not, it takes the target's defaults in place of the user's code."""
     lowers_pieces = True
 
     def __init__(self, recipe: Recipe, dumping: bool = False) -> None:
         self.recipe, self._dumping = recipe, dumping
+        self.quantizer: Callable[[], Any] | None = None
+        """Makes the user's own, which takes the place of the backend's."""
 
     @cached_property
     def backend(self) -> Backend:
@@ -54,19 +63,29 @@ class Lowerer:
 
     def piece(self, graph: Graph, sample: Sample, until: Stage = "runtime", dynamic: bool = False) -> Lowered:
         """Lower a graph from the start, calibrated on the one sample. With `dynamic`, its inputs keep their axes."""
-        backend, shapes = backend_for(self.recipe), snapshot.dynamic_shapes(graph) if dynamic else None
+        shapes = snapshot.dynamic_shapes(graph) if dynamic else None
         try:
             with torch.no_grad():
                 program = torch.export.export(snapshot.to_module(graph), copied(sample), dynamic_shapes=shapes)
         except Exception as error:
             raise NotExported(one_line(error)) from None
-        return Lowered(lowering.lower({"forward": (program, [sample])}, backend, until=until)["forward"], backend)
+        return self._piece(program, sample, until)
+
+    def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
+        backend, methods = backend_for(self.recipe), {"forward": (program, [sample])}
+        return Lowered(lowering.lower(methods, backend, until=until, quantizer=self.quantizer)["forward"], backend)
 
 
 class RecipeLowerer(Lowerer):
     def __init__(self, job: Job, loaded: Loaded, dumping: bool = False) -> None:
         super().__init__(loaded.recipe, dumping)
-        self._job, self._loaded, self.scripted = job, loaded, job.subject.quantized is not None
+        self._job, self._loaded = job, loaded
+        self.scripted = bool(job.subject.quantized or job.subject.quantizer)
+        if file := job.subject.quantizer:
+            search_path, pickled = pickle.loads(file.read_bytes())
+            sys.path += search_path
+            self.quantizer = partial(pickling.loads, pickled)
+        self.faithful = not self.scripted or self.quantizer is not None
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
         job, loaded = self._job, self._loaded
@@ -95,19 +114,44 @@ class RecipeLowerer(Lowerer):
         if file := self._job.subject.quantized:
             program, history = archive.from_archive(file.with_suffix(".pt2")), torch.load(file, weights_only=False)
         methods, sequence = {loaded.method: (program, loaded.calibration)}, self._job.settings.consecutive
-        return lowering.lower(methods, self.backend, progress, sequence=sequence, history=history, until=until)[
-            loaded.method
-        ]
+        settings: dict[str, Any] = {"history": history, "until": until, "quantizer": self.quantizer}
+        return lowering.lower(methods, self.backend, progress, sequence=sequence, **settings)[loaded.method]
 
 
 class RecordedLowerer(Lowerer):
-    """The whole method was lowered earlier: by the user's script, or for a kit."""
+    """The whole method was lowered earlier, for a kit."""
 
-    def __init__(self, recipe: Recipe, recording: Recording, recipes: Mapping[str, Recipe] | None = None) -> None:
-        """`recipes` are those of a script's backends."""
-        super().__init__(recipe, dumping=recipes is None)
-        self._recording, self._recipes, self.scripted = recording, recipes, recipes is not None
-        self.lowers_pieces = recipe.target != targets.OTHER.name and len(recipes or ()) <= 1
+    def __init__(self, recipe: Recipe, recording: Recording) -> None:
+        super().__init__(recipe, dumping=True)
+        self._recording = recording
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
-        return Lowered(self._recording, self.backend, self._recipes)
+        return Lowered(self._recording, self.backend)
+
+
+class ScriptLowerer(Lowerer):
+    """The user's script has lowered the whole method. Pieces go through the same calls."""
+
+    scripted = True
+
+    def __init__(
+        self, recipe: Recipe, recording: Recording, recipes: Mapping[str, Recipe], calls: Sequence[ScriptCall]
+    ) -> None:
+        """`recipes` are those of the script's backends."""
+        super().__init__(recipe)
+        self.recording, self._recipes, self.calls, self.method = recording, recipes, calls, recording.method
+        self.own_delegates = frozenset(name for name, each in recipes.items() if each.target == recipe.target)
+        """ExecuTorch's names for the backend of `recipe`."""
+        self.faithful = bool(calls) and all(call.arguments is not None for call in calls)
+        self.lowers_pieces = self.faithful or (recipe.target != targets.OTHER.name and len(recipes) <= 1)
+
+    def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
+        return Lowered(self.recording, self.backend, self._recipes)
+
+    def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
+        if not self.faithful:
+            return super()._piece(program, sample, until)
+        usable = {name: r for name, r in self._recipes.items() if not targets.find(r.target).obstacle(running=False)}
+        backends = {name: backend_for(recipe) for name, recipe in usable.items()}
+        recording = replayed(self.calls, self.method, program, sample, backends, until)
+        return Lowered(recording, self.backend, self._recipes)

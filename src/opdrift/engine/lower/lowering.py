@@ -1,13 +1,13 @@
 """opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from opdrift.core.errors import one_line
 from opdrift.core.isolation import Progress, quietly
@@ -19,9 +19,10 @@ from opdrift.engine.hooks import hooked, if_there
 from opdrift.engine.load.model import arguments, state_keeper
 from opdrift.engine.lower import overrides
 from opdrift.engine.protocol import Backend
+from opdrift.engine.record import provenance
 from opdrift.engine.record.data import History, Recording
 from opdrift.engine.record.recorder import Recorder
-from opdrift.engine.record.snapshot import bounds
+from opdrift.engine.record.snapshot import exported_like
 
 _UNPACKED = "No kernel takes some of torchao's packed weights, so the .pte holds their values as floats."
 SCAN_OPERATORS = "torch._export.utils:_materialize_cpp_cia_ops"
@@ -35,20 +36,22 @@ def lower(
     sequence: bool = False,
     history: History | None = None,
     until: Stage = "runtime",
+    quantizer: Callable[[], Any] | None = None,
 ) -> dict[str, Recording]:
     """Quantize each program on its data, partition them, and emit one .pte. Passes use the programs up.
 
     A failure to emit is only noted, unless the backend runs the .pte or the lowering is `for_pte`.
     A program that is quantized already stays as it is; `history` says what it was made of, if that is known.
     `until` ends the work after the stage `quantize`, or before the .pte for the stage `backend`.
+    `quantizer` makes one of the user's, in place of the backend's.
     """
     programs, no_pte = {}, False
-    with torch.no_grad(), _one_operator_scan(), Recorder([backend.watch]) as recorder:
+    with torch.no_grad(), one_operator_scan(), Recorder([backend.watch]) as recorder:
         for method, (program, calibration) in methods.items():
             progress("backend", "reading the exported graph")
             graph, _ = recorder.adopt(program, history)
-            if not is_quantized(graph) and (quantizer := backend.quantizer()) is not None:
-                program = quantized(program, quantizer, calibration, progress, backend, sequence)
+            if not is_quantized(graph) and (chosen := (quantizer or backend.quantizer)()) is not None:
+                program = quantized(program, chosen, calibration, progress, backend, sequence)
                 recorder.adopt(program)
             programs[method] = program
         if until == "quantize":
@@ -82,7 +85,7 @@ def _unpacks_weights(edge: ExportedProgram) -> bool:
     return others != targets
 
 
-def _one_operator_scan() -> AbstractContextManager[None]:
+def one_operator_scan() -> AbstractContextManager[None]:
     """torch touches every registered operator some 200 times in a lowering, a third of a small model's time."""
     scanned: list[None] = []
     return if_there(hooked(SCAN_OPERATORS, lambda scan: None if scanned else scanned.append(scan())))
@@ -97,12 +100,31 @@ def quantized(
     sequence: bool = False,
 ) -> ExportedProgram:
     """In a sequence, each calibration sample starts from the buffers that the one before has left."""
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+    module = calibrated(
+        program.module(check_guards=False), program, quantizer, calibration, progress, backend, sequence
+    )
+    progress("quantize", "converting")
+    return exported_like(convert_pt2e(module), program)
+
+
+def calibrated(
+    module: fx.GraphModule,
+    program: ExportedProgram,
+    quantizer: Any,
+    calibration: Iterable[Sample],
+    progress: Progress = quietly,
+    backend: Backend | None = None,
+    sequence: bool = False,
+) -> fx.GraphModule:
+    """Prepare a module that was made of the program, and run it on the data."""
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
     progress("prepare", "preparing for quantization")
-    module = program.module(check_guards=False)
+    _name_as_in_the_model(module)
     buffers = dict(module.named_buffers())
-    prepared = prepare_pt2e(module, quantizer)
+    prepared: fx.GraphModule = prepare_pt2e(module, quantizer)
     if backend is not None:
         backend.before_calibration(prepared)
         overrides.apply(prepared, backend)
@@ -114,21 +136,14 @@ def quantized(
         if not sequence:
             reset()
     reset()
-    progress("quantize", "converting")
-    args, kwargs = program.example_inputs
-    return torch.export.export(convert_pt2e(prepared), args, kwargs, dynamic_shapes=_dynamic_shapes(program))
+    return prepared
 
 
-def _dynamic_shapes(program: ExportedProgram) -> Any:
-    """The program's own dynamic axes and bounds, for exporting it again."""
-    if not program.range_constraints:
-        return None
-    names = set(program.graph_signature.user_inputs)
-    traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    examples = [value for value in pytree.tree_leaves(program.example_inputs) if isinstance(value, torch.Tensor)]
-    shapes = torch.export.ShapesCollection()
-    for example, fake in zip(examples, (value for value in traced if isinstance(value, torch.Tensor)), strict=True):
-        sizes: list[Any] = list(fake.shape)
-        axes = {axis: bounds(size) for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
-        shapes[example] = {axis: torch.export.Dim.AUTO(min=low, max=high) for axis, (low, high) in axes.items()}
-    return shapes
+def _name_as_in_the_model(module: fx.GraphModule) -> None:
+    """A quantizer may have settings for single nodes, and exporting a piece has numbered its nodes anew."""
+    names = {node: (*provenance.origin(node), node.name)[0] for node in module.graph.nodes}
+    if len(set(names.values())) == len(names) and all(name.isidentifier() for name in names.values()):
+        for node, name in names.items():
+            node.name = name
+        module.graph._graph_namespace._used_names.update(names.values())
+        module.recompile()

@@ -10,6 +10,7 @@ from opdrift.core.report import Source
 from opdrift.engine.graph.ir import DELEGATE, Graph, TensorSpec
 from opdrift.engine.graph.layout import Layout
 from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.record.interception import Kind
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,22 @@ class History:
     """None where training has changed the model since, so that the later graph is the first that counts."""
     prepared: Graph | None = None
     scale_groups: tuple[ScaleGroup | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class ScriptCall:
+    """One call of a script's lowering, as an experiment makes it again."""
+
+    number: int
+    """Its place among all the script's calls."""
+    kind: Kind
+    function: str
+    arguments: bytes | None
+    """Pickled before the call, without the graph that it works on. None if they do not pickle."""
+    given: frozenset[str] = frozenset()
+    """The names of those arguments."""
+    trouble: str = ""
+    """Why they do not pickle."""
 
 
 @dataclass(frozen=True)

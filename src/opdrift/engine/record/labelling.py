@@ -43,6 +43,9 @@ def label(program: ExportedProgram, number: str) -> Graph:
 def _named_by_value(graph: Graph, labelled: Graph) -> Graph:
     names = {name: Ref(f"{name}.piece" if name in labelled.nodes else name) for name in graph.nodes}
     names |= {node.name: Ref(value) for value, node in graph.holders.items()}
+    for value, item in graph.holders.items():  # an operator with several results goes by the name that they know
+        if item.target == GETITEM and value in labelled.nodes and labelled.nodes[value].target == GETITEM:
+            names[item.reads[0]] = Ref(labelled.nodes[value].reads[0])
     nodes: dict[str, Node] = {}
     for node in graph.nodes.values():
         args, kwargs = resolved((node.args, dict(node.kwargs)), names)

@@ -16,6 +16,8 @@ from opdrift.engine.record import labelling, provenance, sites, snapshot
 from opdrift.engine.record.data import History, ScaleGroup, Site
 
 _CONVERSION = "opdrift_conversion"
+_TWIN = "opdrift_twin"
+_SETTLED = "opdrift_settled"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,21 @@ class AtenPrograms:
         for node in module.graph.nodes:
             provenance.write_tag(node, _CONVERSION, [token])
 
+    def before_users_pass(self, module: fx.GraphModule) -> None:
+        """Make a quantized graph the reference as it is now, so that what the pass does is not taken for rounding."""
+        parent, inputs = self.parent(module.graph), module.graph.find_nodes(op="placeholder")
+        calls = [node for node in module.graph.nodes if node.op == "call_function"]
+        lifted = parent is not None and len(inputs) != len(parent.graph.inputs)
+        if parent is None or lifted or _is_settled(module.graph) or not any(map(provenance.converts, calls)):
+            return
+        for node in calls:
+            provenance.write_tag(node, _TWIN, [node.name])
+        self.add(program := snapshot.exported_like(module, parent.source))
+        twins = {name: node for node in program.graph.nodes for name in provenance.read_tag(node, _TWIN)}
+        for node in calls:
+            provenance.set_labels(node, provenance.labels(twins[node.name]) if node.name in twins else ())
+            provenance.write_tag(node, _SETTLED, ["yes"])
+
     def add(self, program: ExportedProgram, history: History | None = None, wraps: bool = False) -> AtenProgram:
         """`wraps` says that the exported module is more than an earlier graph."""
         if known := next((known for known in self.by_number.values() if known.source is program), None):
@@ -64,12 +81,16 @@ class AtenPrograms:
         parent = None if wraps else self.parent(program.graph)
         if parent and not _continues(parent.graph, plain):
             parent = None
+        if parent and _is_settled(program.graph) and _specs(parent.graph) == _specs(plain):
+            return parent
         if parent:
             tags = (tag for node in program.graph.nodes for tag in provenance.read_tag(node, _CONVERSION))
             history = self._conversions.get(next(tags, ""), parent.history)
             if history.prepared is None and not is_quantized(plain) and parent.number == parent.root:
                 history = replace(history, prepared=plain)  # whatever the user's own passes made of it
         history = history or History(_new_sites(program), None)
+        for node in (node for node in program.graph.nodes if provenance.read_tag(node, _SETTLED)):
+            provenance.write_tag(node, _SETTLED, [])
         graph = labelling.label(program, number)
         if history.exported is None:
             history, root = replace(history, exported=graph), number
@@ -81,6 +102,14 @@ class AtenPrograms:
                 history = replace(history, prepared=prepared, scale_groups=groups)
         self.by_number[number] = AtenProgram(number, program, graph, history, root)
         return self.by_number[number]
+
+
+def _is_settled(graph: fx.Graph) -> bool:
+    return any(provenance.read_tag(node, _SETTLED) for node in graph.nodes)
+
+
+def _specs(graph: Graph) -> list[object]:
+    return [node.spec for node in graph.inputs]
 
 
 def _new_sites(program: ExportedProgram) -> dict[str, Site]:

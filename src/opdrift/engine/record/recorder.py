@@ -14,23 +14,23 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
 from opdrift.core.errors import one_line
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import DELEGATE, Graph, Ref
 from opdrift.engine.hooks import HookMoved, hooked
 from opdrift.engine.record import labelling, provenance, sites, snapshot
 from opdrift.engine.record.data import Emitted, History, Interior, OnCompiled, Partition, Recording, Site
+from opdrift.engine.record.interception import EXPORT, TO_BACKEND, TO_EXECUTORCH
 from opdrift.engine.record.programs import AtenProgram, AtenPrograms
 
 Watcher = Callable[[OnCompiled], AbstractContextManager[Any]]
 """A backend's hooks."""
 
-EXPORT = "torch.export._trace:_export"
 CONVERT = "torchao.quantization.pt2e.quantize_pt2e:_convert_to_reference_decomposed_fx"
-TO_BACKEND = "executorch.exir:EdgeProgramManager.to_backend"
-TO_EXECUTORCH = "executorch.exir:EdgeProgramManager.to_executorch"
 EMIT_NODE = "executorch.exir.emit._emitter:_TopLevelEmitter.run_node"
 REJECT = "executorch.exir.backend.utils:WhyNoPartitionReporter.report_reject"
 
 _LOWERED_NAME = "opdrift_lowered"
+_NO_TENSOR = -1
 _QUANTIZERS = "/torchao/quantization/pt2e/"
 
 
@@ -94,7 +94,9 @@ class Recorder:
 
     def unlowered(self, method: str, program: ExportedProgram) -> Recording:
         """The recording of an ATen program that no backend has seen."""
-        known = self.programs.add(program)
+        return self.recording_of(method, self.programs.add(program))
+
+    def recording_of(self, method: str, known: AtenProgram) -> Recording:
         return self.noted(_recording(method, known, known.graph, ()))
 
     def note(self, text: str) -> None:
@@ -152,15 +154,21 @@ class Recorder:
             self._emitting = {}
         content = bytes(built.buffer)
         for method, recording in lowering.recordings.items():
-            lowering.recordings[method] = as_emitted(replace(recording, pte=content, emitted=emitted[method]))
+            lowering.recordings[method] = as_emitted(
+                replace(recording, pte=content, emitted=_with_writes(recording.lowered, emitted[method]))
+            )
         lowering.emitted = True
         return built
 
     def _on_emit_node(self, original: Any, emitter: Any, node: fx.Node) -> Any:
         value = original(emitter, node)
-        if emitter.name in self._emitting and getattr(value, "tensor", None) is not None:
-            place = Emitted(value.id, len(emitter.chain.instructions), get_scalar_type(value.tensor.scalar_type))
-            self._emitting[emitter.name] |= dict.fromkeys(provenance.read_tag(node, _LOWERED_NAME), place)
+        if emitter.name in self._emitting:
+            done, tensor = len(emitter.chain.instructions), getattr(value, "tensor", None)
+            for name in provenance.read_tag(node, _LOWERED_NAME):
+                if tensor is None:
+                    self._emitting[emitter.name].setdefault(name, Emitted(_NO_TENSOR, done))
+                else:
+                    self._emitting[emitter.name][name] = Emitted(value.id, done, get_scalar_type(tensor.scalar_type))
         return value
 
     def _on_compiled(self, blob: bytes, describe: Callable[[], Interior]) -> None:
@@ -170,14 +178,15 @@ class Recorder:
             logging.getLogger(__name__).exception("Could not read a partition's interior")
             self._notes.append(f"A partition could not be read ({one_line(error)}), so only its boundary was compared.")
 
-    def _settle(self, manager: Any) -> dict[str, AtenProgram]:
+    def _settle(self, manager: Any, labels: bool = True) -> dict[str, AtenProgram]:
+        """The program that each method was made of. With `labels`, its values are marked for the partitioner."""
         parents = {}
         for method in sorted(manager.methods):
             program = manager.exported_program(method)
             number = _lineage_through_delegates(program.graph_module) or self.programs.idle_parent(program)
             if number is not None and number in self.programs.by_number:
                 parents[method] = parent = self.programs.by_number[number]
-                if not _lowered_modules(program.graph_module):
+                if labels and not _lowered_modules(program.graph_module):
                     labelling.settle(program, parent.graph, number)
         return parents
 
@@ -234,10 +243,25 @@ def inside_lowering() -> bool:
         code = frame.f_code
         if code.co_name in ("call", "__call__") and isinstance(frame.f_locals.get("self"), PassBase):
             return True
-        if code.co_name in ("to_edge_transform_and_lower", "to_backend") or _QUANTIZERS in code.co_filename:
+        # ExecuTorch's LLM exporter has methods of these names too, in which it exports the model.
+        lowers = code.co_name in ("to_edge_transform_and_lower", "to_backend") and "/exir/" in code.co_filename
+        if lowers or _QUANTIZERS in code.co_filename:
             return True
         frame = frame.f_back
     return False
+
+
+def _with_writes(graph: Graph, emitted: dict[str, Emitted]) -> dict[str, Emitted]:
+    """In a .pte, a custom operator's new value for an argument is that very argument, once the operator has run."""
+    for call in (node for node in graph.calls if node.target.startswith("higher_order.auto_functionalized")):
+        bases = [ref.name for ref in call.kwargs.get("_all_bases", ())]
+        first = max(len(operators.schema(call.args[0].target).returns), 1)
+        for reader in (reader for reader in graph.readers[call.name] if reader.args[1] >= first):
+            if (place := emitted.pop(reader.name, None)) and bases and call.name in emitted:
+                emitted.setdefault(bases[reader.args[1] - first], place)
+                emitted[reader.name] = replace(place, instructions=emitted[call.name].instructions)
+        emitted.pop(call.name, None)
+    return {name: place for name, place in emitted.items() if place.value_index != _NO_TENSOR}
 
 
 def as_emitted(recording: Recording) -> Recording:

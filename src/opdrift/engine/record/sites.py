@@ -1,6 +1,7 @@
 """The module and source lines behind each exported operator."""
 
 import difflib
+import importlib
 import linecache
 import re
 import traceback
@@ -27,6 +28,7 @@ from opdrift.engine.record.data import Site
 FILTER_FRAMES = "torch.fx.proxy:TracerBase._filter_traceback_frames"
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in (?P<function>.*)(?:\n(?!\s*File ")(?P<text>.*))?')
+_VENDORS = ("torch", "torchao", "executorch")
 _OWN_PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, opdrift.__file__))
 # A .pt2 names the files of the machine that exported it.
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]torch[/\\]")
@@ -35,6 +37,29 @@ _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]torch[/\\]")
 def is_users(file: str) -> bool:
     generated = file.startswith(("<eval_with_key>", "<frozen "))
     return not (generated or file.startswith(_OWN_PACKAGES) or _INSTALLED.search(file))
+
+
+def is_vendors(code: Any) -> bool:
+    """Whether a class or function is part of PyTorch or ExecuTorch."""
+    return str(code.__module__).partition(".")[0] in _VENDORS
+
+
+def is_vendors_file(file: str) -> bool:
+    packages = (importlib.import_module(name) for name in _VENDORS)
+    return any(Path(file).is_relative_to(folder) for package in packages for folder in package.__path__)
+
+
+def as_without_opdrift(error: BaseException) -> str:
+    """An exception's traceback, less the frames of opdrift's hooks and of what started the script."""
+    whole = traceback.TracebackException.from_exception(error)
+    pending = [whole]
+    while pending:
+        each = pending.pop()
+        each.stack[:] = (
+            f for f in each.stack if not f.filename.startswith((_OWN_PACKAGES[1], "<opdrift>", "<frozen runpy>"))
+        )
+        pending += filter(None, (each.__cause__, each.__context__))
+    return "".join(whole.format())
 
 
 def source(file: str, line: int, function: str) -> Source:

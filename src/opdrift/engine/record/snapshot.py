@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
 
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import (
@@ -20,6 +21,7 @@ from opdrift.engine.graph.ir import (
     Axis,
     Graph,
     Node,
+    OperatorName,
     Ref,
     TensorSpec,
     mapped,
@@ -95,6 +97,22 @@ def dynamic_shapes(graph: Graph) -> Any:
     )
 
 
+def exported_like(module: torch.nn.Module, program: ExportedProgram) -> ExportedProgram:
+    """Export a module that was made of the program, with the program's examples, dynamic axes and bounds."""
+    args, kwargs = program.example_inputs
+    if not program.range_constraints:
+        return torch.export.export(module, args, kwargs)
+    names = set(program.graph_signature.user_inputs)
+    traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    examples = [value for value in pytree.tree_leaves(program.example_inputs) if isinstance(value, torch.Tensor)]
+    shapes = torch.export.ShapesCollection()
+    for example, fake in zip(examples, (value for value in traced if isinstance(value, torch.Tensor)), strict=True):
+        sizes: list[Any] = list(fake.shape)
+        axes = {axis: bounds(size) for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
+        shapes[example] = {axis: torch.export.Dim.AUTO(min=low, max=high) for axis, (low, high) in axes.items()}
+    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+
+
 def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> Graph:
     signature = program.graph_signature
     stored = {**program.constants, **program.state_dict}
@@ -122,7 +140,7 @@ def of_module(
     constants: dict[str, Any] = {}
     origins = provenance.origins(module.graph)
     for node in module.graph.nodes:
-        args, kwargs = mapped((node.args, dict(node.kwargs)), lambda a: Ref(a.name) if isinstance(a, fx.Node) else a)
+        args, kwargs = mapped((node.args, dict(node.kwargs)), _argument)
         if node.op == "output":
             bare = not isinstance(args[0], tuple | list)
             graph = Graph(nodes, constants, (args[0],) if bare else tuple(args[0]), bare_output=bare)
@@ -142,11 +160,25 @@ def of_module(
             origin = () if provenance.converts(node) or target == DELEGATE_CALL else origins[node]
             target = DELEGATE if target == DELEGATE_CALL else target
             nodes[node.name] = Node(
-                node.name, target, args, kwargs, spec_of(node.meta.get("val")), origin, _holds(node)
+                node.name, target, args, kwargs, spec_of(node.meta.get("val")), origin, _holds(node), _scopes(node)
             )
     graph = _with_mutations(graph)
     attributes = {node.name: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
     return replace(graph, paths={name: attributes[name] for name in graph.state if name in attributes})
+
+
+def _argument(item: Any) -> Any:
+    if isinstance(item, fx.Node):
+        return Ref(item.name)
+    return OperatorName(operators.name_of(item)) if operators.is_operator(item) else item
+
+
+def _scopes(node: fx.Node) -> tuple[tuple[str, tuple[str, str]], ...]:
+    stack = node.meta.get("nn_module_stack") or {}
+    return tuple(
+        (key, (path, kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"))
+        for key, (path, kind) in stack.items()
+    )
 
 
 def _attribute(module: fx.GraphModule, node: fx.Node) -> Any:
@@ -169,10 +201,10 @@ def _with_mutations(graph: Graph) -> Graph:
     """Mark a graph whose in-place operators cannot be read as their functional twins."""
     state, aliased = [], False
     returned = {ref.name for ref in refs(graph.outputs)}
-    for node in graph.calls:
-        if not (operators.mutates(node.target) and node.reads):
-            continue
-        written = graph.nodes[node.reads[0]]
+    for node, name in [(call, name) for call in graph.calls for name in operators.written(call)]:
+        written = graph.nodes[name]
+        # Only an operator that returns its first argument has a functional twin.
+        aliased |= not (operators.mutates(node.target) and name == node.reads[0] and node.spec)
         while True:
             late = any(graph.position[other.name] > graph.position[node.name] for other in graph.readers[written.name])
             aliased |= late or written.name in returned or not written.is_call
@@ -205,12 +237,13 @@ def to_module(graph: Graph) -> fx.GraphModule:
                 root.register_buffer(name, value.clone())
             made[node.name] = built.get_attr(name)
         elif node.is_call:
-            args, kwargs = resolved((node.args, dict(node.kwargs)), made)
+            args, kwargs = operators.arguments(node, made)
             if operators.mutates(node.target) and graph.nodes[node.reads[0]].target == INPUT:
                 # An input that was an intermediate must not become a mutated input.
                 args = (built.call_function(torch.ops.aten.clone.default, args[:1]), *args[1:])
             made[node.name] = built.call_function(operators.function(node.target), args, kwargs)
             provenance.set_origin(made[node.name], node.origin)
+            made[node.name].meta |= {"nn_module_stack": dict(node.scopes)} if node.scopes else {}
     for name, update in graph.updates.items():
         built.call_function(torch.ops.aten.copy_.default, (made[name], made[update]))
     outputs = resolved(graph.outputs, made)

@@ -16,15 +16,30 @@ _MOST_BLAMED = 8
 
 
 def locate(
-    fault: Fault, graph: Graph, sites: Mapping[str, Site], sample: Sample, lab: Lab, budget: Budget, progress: Progress
+    fault: Fault,
+    graph: Graph,
+    sites: Mapping[str, Site],
+    sample: Sample,
+    lab: Lab,
+    budget: Budget,
+    progress: Progress,
+    seen: Crash | None = None,
 ) -> Fault | None:
-    """The fault with the operators that fail on their own. None if a plain lowering and run does not fail at all."""
+    """The fault with the operators that fail on their own. None if a plain lowering and run does not fail at all.
+
+    `seen` is how the user's script failed. An experiment that fails in another way says nothing about that.
+    """
     progress(fault.stage, "repeating the failure")
     crash = lab.crash(Specimen(graph, sample))
     if crash is None:
-        return _with_dynamic_axes(fault, graph, sample, lab, progress)
+        return _with_dynamic_axes(fault, graph, sample, lab, progress, seen)
     if crash.ours:
         return replace(fault, evidence=("The operator was not found: the model cannot be cut apart.", *fault.evidence))
+
+    if seen and not crash.like(seen):
+        other = f"The operator was not found: repeated by opdrift, the lowering fails in another way ({crash.reason})."
+        return replace(fault, evidence=(other, *fault.evidence))
+    fault = replace(fault, faulty_pass=crash.inside)
 
     def fails(specimen: Specimen) -> bool:
         progress(fault.stage, f"looking for the failure in {len(specimen.ids)} operator(s)")
@@ -59,12 +74,15 @@ def locate(
     return replace(fault, ids=tuple(dict.fromkeys((*named, *blamed))), evidence=(*evidence, *fault.evidence))
 
 
-def _with_dynamic_axes(fault: Fault, graph: Graph, sample: Sample, lab: Lab, progress: Progress) -> Fault | None:
+def _with_dynamic_axes(
+    fault: Fault, graph: Graph, sample: Sample, lab: Lab, progress: Progress, seen: Crash | None
+) -> Fault | None:
     """For a model that does not fail with fixed shapes."""
     dynamic = any(node.spec and node.spec.declared for node in graph.inputs)
     crash = lab.crash(Specimen(graph, sample), dynamic=True) if dynamic else None
-    if crash is None or crash.ours:
+    if crash is None or crash.ours or (seen and not crash.like(seen)):
         return None
+    fault = replace(fault, faulty_pass=crash.inside)
 
     def fails(beginning: Graph) -> bool | None:
         progress(fault.stage, f"looking for the failure in the first {len(beginning.calls)} operator(s)")

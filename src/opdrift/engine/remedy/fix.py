@@ -1,19 +1,20 @@
-"""Searches for the smallest change of the recipe that makes a check clean, and writes it as lines for a script."""
+"""Searches for the smallest change of the recipe that makes a check clean."""
 
-import inspect
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from opdrift.core.recipe import Change, Override, Recipe
 from opdrift.core.report import FAILURES, Finding, Fix, Price, Report
+from opdrift.core.thresholds import SAME_GRAPH_DB, SNIPPET_SLACK_DB
 from opdrift.core.words import place
-from opdrift.engine.lower import overrides
-from opdrift.engine.protocol import Backend, backend_for
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.record import sites
 from opdrift.engine.remedy.search import Budget
 
 Check = Callable[[Recipe], Report | None]
 """A whole check under a recipe; None if it fails."""
+Write = Callable[[Report], tuple[Report, str]]
+"""From the best check: the one whose figures count, and proved lines for a script."""
 
 _WORDS: dict[Change, str] = {
     "cpu": "keep {} off the backend",
@@ -23,37 +24,11 @@ _WORDS: dict[Change, str] = {
     "histogram": "calibrate {} by histogram",
 }
 
-_MARK = """\
-# After program = torch.export.export(...):
-for node in program.graph.nodes:
-    if mark := {marks}.get(node.name):
-        node.meta["custom"] = {{**node.meta.get("custom", {{}}), "fix": mark}}
-def marked(node, change):
-    return change in node.meta.get("custom", {{}}).get("fix", "")"""
 
-_KEEP_OFF = """\
-# {when}:
-def off_backend(node):
-    return node.op == "call_function" and "quantize" not in str(node.target) and {test}
-{keep_off}"""
-
-_PRESERVE_FEWER = """\
-preserve = partitioner.ops_to_not_decompose
-def preserve_fewer(ep):
-    operators, wanted = preserve(ep)
-    return operators, lambda node: not off_backend(node) and (wanted is None or wanted(node))
-partitioner.ops_to_not_decompose = preserve_fewer"""
-
-_STATE = """\
-# In place of to_executorch():
-from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-built = lowered.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])]))"""
-
-
-def search(report: Report, check: Check, budget: Budget) -> Fix:
+def search(report: Report, check: Check, budget: Budget, write: Write | None = None) -> Fix:
     """Mend the worst finding that can be mended, check again, and go on from there."""
-    best, tried, stuck = report, [report.recipe], set[tuple[object, ...]]()
+    best, tried = report, [report.recipe]
+    stuck = {_key(finding) for finding in report.findings if is_by_users_pass(finding)}
     while pending := [finding for finding in best.findings if _key(finding) not in stuck]:
         for recipe in _candidates(best.recipe, pending[0]):
             if recipe in tried or not budget.allows_more():
@@ -67,12 +42,30 @@ def search(report: Report, check: Check, budget: Budget) -> Fix:
     attempts = len(tried) - 1
     if best is report:
         return Fix(False, None, (), _price(report), None, attempts, budget.ran_out)
+    best, code = write(best) if write else (best, "")
     # A check of a bundle's program has no eager module to show an `export` finding again.
     left = {_key(f) for f in best.findings} | {_key(f) for f in report.findings if f.stage == "export"}
     price = replace(_price(best), findings=len(left))
-    code = snippet(best.recipe, backend_for(best.recipe))
     changes = tuple(_changes(report.recipe, best))
     return Fix(not (left or best.no_pte), best.recipe, changes, _price(report), price, attempts, budget.ran_out, code)
+
+
+def is_by_users_pass(finding: Finding) -> bool:
+    """Such a pass runs wherever the operator is sent."""
+    return finding.pass_source is not None and not sites.is_vendors_file(finding.pass_source.file)
+
+
+def does_as_well(other: Report | None, best: Report) -> bool:
+    """Whether a check with a fix's lines gives what the check under its recipe gave."""
+    if (
+        other is None
+        or other.no_pte > best.no_pte
+        or not set(map(_key, other.findings)) <= set(map(_key, best.findings))
+    ):
+        return False
+    own, aim = _price(other), _price(best)
+    exact_enough = min(aim.sqnr_db or 0, SAME_GRAPH_DB) - SNIPPET_SLACK_DB <= (own.sqnr_db or 0)
+    return exact_enough and (own.cpu_operators or 0) <= (aim.cpu_operators or 0)
 
 
 def _key(finding: Finding) -> tuple[object, ...]:
@@ -112,6 +105,8 @@ def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
             yield changed("16bit", finding.group)
         yield changed("float", finding.group)
         return
+    if not backend_for(recipe).delegates:
+        return
     changes: tuple[Change, ...] = ("cpu", "float") if quantized else ("cpu",)
     places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
     for chosen in [*zip(*places, strict=False), ids]:
@@ -140,48 +135,3 @@ def _changes(original: Recipe, report: Report) -> Iterator[str]:
         yield "calibrate on data like the samples (the proof used the samples themselves)"
     if recipe.initialize_state != original.initialize_state:
         yield "store the initial values of mutable buffers in the .pte"
-
-
-def snippet(recipe: Recipe, backend: Backend) -> str:
-    """The recipe as lines for the user's own export script, each under the step that it follows."""
-    marks: dict[str, str] = {}
-    for override in recipe.overrides:
-        marks[override.node] = f"{marks.get(override.node, '')} {override.change}".strip()
-    script = backend.script()
-    if script is None and backend.off_backend:
-        return ""  # only the backend knows how its partitioner is told
-    parts = [_MARK.format(marks=marks)] if marks else []
-    if script and script.keep_float and recipe.nodes("float"):
-        parts.append(f"# After making the quantizer:\nfloats = {sorted(recipe.nodes('float'))}\n{script.keep_float}")
-    if edits := _observer_edits(recipe, backend):
-        parts.append("\n".join(["# After prepared = prepare_pt2e(...), before calibrating:", *edits]))
-    if script and backend.off_backend:
-        changes = [change for change in ("cpu", "float") if recipe.nodes(change) & backend.off_backend]
-        test = " or ".join(f'marked(node, "{change}")' for change in changes)
-        when = "Before lowering" if script.hides_partitioner else "After making the partitioner"
-        parts.append(_KEEP_OFF.format(when=when, test=f"({test})" if changes[1:] else test, keep_off=script.keep_off))
-        parts += [] if script.hides_partitioner else [_PRESERVE_FEWER]
-    return "\n".join(parts + [_STATE] * recipe.initialize_state)
-
-
-def _observer_edits(recipe: Recipe, backend: Backend) -> list[str]:
-    """The very functions that opdrift proved the fix with, and their calls."""
-    lines = []
-
-    def use(function: object, change: str, last: str = "") -> None:
-        source = inspect.getsource(function)  # type: ignore[arg-type]
-        bare = re.sub(r": (fx\.\w+|list\[fx\.Node\]|str|Callable\[\[\], Any\]|dict\[Any, Any\])| -> None", "", source)
-        nodes = f'[node for node in prepared.graph.nodes if node.op == "call_function" and marked(node, "{change}")]'
-        lines.extend([bare.rstrip(), f"{function.__name__}(prepared, {nodes}{last})"])  # type: ignore[attr-defined]
-
-    for change, kind in overrides.OBSERVERS.items():
-        if recipe.nodes(change):
-            use(overrides.recalibrate, change, f", {kind!r}")
-    if recipe.nodes("16bit") and (wide := backend.wide_observer()) is not None:
-        settings = ", ".join(f"{name}={getattr(wide, name)}" for name in overrides.SETTINGS)
-        lines.append(f"from {type(wide).__module__} import {type(wide).__name__}")
-        use(overrides.widen, "16bit", f", lambda: {type(wide).__name__}({settings}, eps={float(wide.eps):g})")
-        lines.append("# The compile spec must allow 16 bits too.")
-    if recipe.nodes("float"):
-        use(overrides.leave_in_float, "float")
-    return lines

@@ -14,6 +14,7 @@ from opdrift.core.isolation import Died, isolated
 from opdrift.core.job import Job
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
+from opdrift.engine.diagnose.passes import NamedPass, raising_pass
 from opdrift.engine.execute.trace import run_plainly
 from opdrift.engine.lower.lowerer import Lowerer
 from opdrift.engine.record import provenance, snapshot
@@ -29,6 +30,7 @@ class Crash:
     """Whether it took the process with it."""
     ours: bool = False
     """Whether opdrift failed to make or run the piece, which says nothing about its operators."""
+    inside: NamedPass | None = None
 
     def like(self, other: "Crash") -> bool:
         """Whether both are the same failure. Only a vendor's message can tell, less its names and numbers."""
@@ -43,8 +45,13 @@ def _skeleton(reason: str) -> str:
 
 class Lab:
     def __init__(self, lowerer: Lowerer, job: Job) -> None:
-        self.lowerer, self.recipe = lowerer, lowerer.recipe
+        self.lowerer, self.recipe, self._job = lowerer, lowerer.recipe, job
         self._tolerances, self.seconds = job.settings.tolerances, job.workspace.experiment_seconds
+
+    def with_defaults(self) -> "Lab | None":
+        """A lab that takes the target's defaults in place of the user's code; None if this one does."""
+        own = self.lowerer.scripted and self.lowerer.faithful and self.recipe.target != targets.OTHER.name
+        return Lab(Lowerer(self.recipe), self._job) if own else None
 
     def warm_up(self) -> None:
         """Lower and run a trivial model in this process, so that no fork has to import and set up again."""
@@ -60,7 +67,7 @@ class Lab:
             try:
                 self._run_plainly(specimen, dynamic)
             except (Exception, SystemExit) as error:
-                return Crash(one_line(error), _hint(error), ours=Failure.of(error).internal)
+                return Crash(one_line(error), _hint(error), ours=Failure.of(error).internal, inside=raising_pass(error))
             return None
 
         try:

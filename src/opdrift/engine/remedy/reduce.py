@@ -5,7 +5,7 @@ import io
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from opdrift.core.isolation import Progress
 from opdrift.core.report import Finding, Report
 from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault
-from opdrift.engine.graph.quantization import is_quantized
-from opdrift.engine.protocol import Backend
+from opdrift.engine.graph.quantization import is_conversion
+from opdrift.engine.record import custom_operators
 from opdrift.engine.remedy import reproducer, specimen
+from opdrift.engine.remedy.drafts import Draft, drafts
 from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.search import Budget, Search
 from opdrift.engine.remedy.specimen import Specimen, SpecimenSource, Synthetic
@@ -36,11 +37,12 @@ class NotReduced(Exception):
 @dataclass(frozen=True)
 class Reproducer:
     script: str
-    data: bytes | None
-    """The user's own tensors, where random ones do not show the fault."""
+    files: Mapping[str, bytes]
+    """What the script reads, by suffix."""
     output: str
     """What the script printed."""
-    operators: int
+    private: bool
+    """Whether the files hold the user's own tensors, since random ones do not show the fault."""
 
 
 class Reduction:
@@ -50,12 +52,13 @@ class Reduction:
         self._crash: Crash | None = None
         self._fault = functools.cache(self._find_fault)
 
-    def run(self, data_file: str) -> Reproducer:
-        backend = self._lab.lowerer.backend
-        finding, script = self._finding, backend.script()
-        if script is None or finding.stage == "export" or not self._ids:
-            unwritten = "this backend does not tell opdrift how to write its lowering as a script"
-            raise NotReduced("it names no operator of the lowering" if script else unwritten)
+    def run(self, stem: str) -> Reproducer:
+        """`stem` is the name of the script and its files, without their suffixes."""
+        finding, lowerer = self._finding, self._lab.lowerer
+        if finding.stage == "export" or not self._ids:
+            raise NotReduced("it names no operator of the lowering")
+        if lowerer.backend.script() is None and not (lowerer.scripted and lowerer.faithful):
+            raise NotReduced("this backend does not tell opdrift how to write its lowering as a script")
         if finding.sample is None:
             raise NotReduced("it needs dynamic shapes, and a reproducer has fixed ones")
         ids = self._fewest()
@@ -66,20 +69,25 @@ class Reduction:
             steps = self._shrunk(random, lambda smaller: specimen.synthesized(smaller, ranges))
         else:
             steps = self._shrunk(real, lambda smaller: smaller)
+        why = "it needs settings of your script that cannot be written into a reproducer"
         # The script compares only outputs, so the smallest specimen may be too small for it.
         for chosen in dict.fromkeys((steps[-1], steps[0], real)):
-            try:
-                text = reproducer.source(chosen, self._claim(chosen, backend), script, data_file)
-            except reproducer.Unwritable as error:
-                raise NotReduced(str(error)) from None
-            if tested := self._tested(text, chosen, data_file):
-                return tested
-        raise NotReduced("the script that was made of it did not fail")
+            for draft in drafts(finding, chosen, self._claim(chosen), self._lab, self._shows_in):
+                try:
+                    text = reproducer.source(draft.specimen, draft.claim, draft.script, f"{stem}.pt")
+                except reproducer.Unwritable as error:
+                    raise NotReduced(str(error)) from None
+                if tested := self._tested(text, draft, stem, private=chosen.synthetic is None):
+                    return tested
+                why = "the script that was made of it did not fail"
+        raise NotReduced(why)
 
     def _fewest(self) -> list[str]:
         finding, model = self._finding, self._model
         if finding.cause == "crash":
             self._crash = self._lab.crash(model.whole)
+        if not (self._lab.lowerer.faithful or self._shows(model.whole)):
+            raise NotReduced("it needs your script's own settings, which opdrift does not have here")
         for model.padded in (False, True):
             search = Search(model, self._shows, self._budget)
             if ids := search.near([*self._ids, *(name for name in finding.group if name not in self._ids)]):
@@ -89,9 +97,9 @@ class Reduction:
         unseen = "it does not show when the graph is lowered again with fixed shapes, and calibrated on its sample"
         raise NotReduced("time ran out" if self._budget.ran_out else unseen)
 
-    def _find_fault(self, candidate: Specimen) -> Fault | None:
+    def _find_fault(self, lab: Lab, candidate: Specimen) -> Fault | None:
         finding = self._finding
-        for fault in self._lab.faults(candidate):
+        for fault in lab.faults(candidate):
             # Fusion and calibration are found by further experiments, which are not repeated here.
             same_cause = finding.cause in (None, "fusion", "calibration", fault.cause)
             if fault.stage == finding.stage and same_cause and not set(fault.ids).isdisjoint(self._ids):
@@ -99,11 +107,14 @@ class Reduction:
         return None
 
     def _shows(self, candidate: Specimen) -> bool:
+        return self._shows_in(self._lab, candidate)
+
+    def _shows_in(self, lab: Lab, candidate: Specimen) -> bool:
         operators, elements = specimen.size(candidate)
         self._progress(self._finding.stage, f"trying {operators} operator(s) on {elements:,} numbers")
         if self._finding.cause != "crash":
-            return self._fault(candidate) is not None
-        crash = self._lab.crash(candidate)
+            return self._fault(lab, candidate) is not None
+        crash = lab.crash(candidate)
         return crash is not None and self._crash is not None and crash.like(self._crash)
 
     def _shrunk(self, start: Specimen, refill: Callable[[Specimen], Specimen | None]) -> list[Specimen]:
@@ -122,12 +133,12 @@ class Reduction:
                     break
         return steps
 
-    def _claim(self, chosen: Specimen, backend: Backend) -> reproducer.Claim:
+    def _claim(self, chosen: Specimen) -> reproducer.Claim:
         finding, recipe = self._finding, self._lab.recipe
         how = "fails" if finding.cause == "crash" else "is wrong"
         title = f"{finding.op} {how} at the {finding.stage} stage for {recipe.target}, {recipe.precision}."
-        quantizes = backend.quantizer() is not None and not is_quantized(chosen.graph)
-        claim = reproducer.Claim(title, finding.stage, quantizes, None)
+        used = {target for target in custom_operators.in_graph(chosen.graph) if not is_conversion(target)}
+        claim = reproducer.Claim(title, finding.stage, False, None, modules=custom_operators.defining_modules(used))
         if self._crash is not None:
             return replace(claim, killed=self._crash.killed)
         if finding.cause in ("shape", "dtype"):
@@ -136,7 +147,7 @@ class Reduction:
 
     def _limit(self, chosen: Specimen) -> float:
         """An error that the fault exceeds and rounding does not."""
-        fault = self._fault(chosen)
+        fault = self._fault(self._lab, chosen)
         if fault is None or fault.mismatch is None:
             raise NotReduced("it does not show every time")
         mismatch = fault.output or fault.mismatch
@@ -144,17 +155,17 @@ class Reduction:
         size = float(mismatch.expected.double().nan_to_num(0, 0, 0).abs().max())
         return max(_LIMIT_SHARE * min(error, size or error), 2.5 * mismatch.grid.scale if mismatch.grid else 0)
 
-    def _tested(self, text: str, chosen: Specimen, data_file: str) -> Reproducer | None:
+    def _tested(self, text: str, draft: Draft, stem: str, private: bool) -> Reproducer | None:
         self._progress(self._finding.stage, "running the reproducer")
-        data = None
+        files = {".pickle": draft.settings} if draft.settings else {}
+        if draft.specimen.synthetic is None:
+            torch.save({name: tensor.clone() for name, tensor in draft.specimen.tensors.items()}, data := io.BytesIO())
+            files[".pt"] = data.getvalue()
         with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "reproducer.py").write_text(text)
-            if chosen.synthetic is None:
-                buffer = io.BytesIO()
-                torch.save({name: tensor.clone() for name, tensor in chosen.tensors.items()}, buffer)
-                (Path(folder) / data_file).write_bytes(data := buffer.getvalue())
+            for suffix, content in {".py": text.encode(), **files}.items():
+                (Path(folder) / f"{stem}{suffix}").write_bytes(content)
             run = subprocess.run(
-                [sys.executable, "reproducer.py"], cwd=folder, capture_output=True, text=True, errors="replace"
+                [sys.executable, f"{stem}.py"], cwd=folder, capture_output=True, text=True, errors="replace"
             )
         print(run.stdout, run.stderr, sep="\n")
         last = run.stderr.strip().rpartition("\n")[2]
@@ -165,7 +176,7 @@ class Reduction:
         else:
             failed = any(self._crash.like(Crash(_unqualified(line))) for line in run.stderr.splitlines())
             output = self._crash.reason
-        return Reproducer(text, data, output, len(chosen.ids)) if run.returncode == 1 and failed else None
+        return Reproducer(text, files, output, private) if run.returncode == 1 and failed else None
 
 
 def _unqualified(line: str) -> str:
@@ -184,8 +195,11 @@ def bug_report(report: Report, finding: Finding, reproducer: Reproducer, script_
     lines += [f"- First wrong after the pass `{finding.faulty_pass}`"] if finding.faulty_pass else []
     lines += [f"- {finding.prediction}"] if finding.prediction else []
     lines += ["", "## To reproduce", "", f"Run `python {script_name}`. It exits with 1 while the fault exists."]
-    if reproducer.data is not None:
-        lines += ["It reads the data file beside it, which holds tensors of the real model: random ones did not fail."]
+    if ".pt" in reproducer.files:
+        held = "tensors of the real model: random ones did not fail" if reproducer.private else "random numbers"
+        lines += [f"It reads the data file beside it, which holds {held}."]
+    if ".pickle" in reproducer.files:
+        lines += ["It loads the export script's own settings from the .pickle beside it, which needs cloudpickle."]
     lines += ["", "````python", reproducer.script.rstrip(), "````", "", "## What it prints", ""]
     lines += ["````text", reproducer.output[-_MOST_OUTPUT:].replace("````", "'''"), "````", "", "## Versions", ""]
     return "\n".join([*lines, *(f"- {name}: {version}" for name, version in report.versions.items()), ""])

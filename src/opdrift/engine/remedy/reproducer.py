@@ -9,7 +9,7 @@ import torch
 
 from opdrift.core.report import Stage
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import GETITEM, Graph, Node, Ref
+from opdrift.engine.graph.ir import GETITEM, Graph, Node, OperatorName, Ref
 from opdrift.engine.protocol import Script
 from opdrift.engine.remedy.specimen import Specimen
 
@@ -33,6 +33,8 @@ class Claim:
     """Whether the crash takes the process with it."""
     compares: str | None = None
     """The attribute of a tensor that is wrong, if not its values."""
+    modules: tuple[str, ...] = ()
+    """Those that define its custom operators."""
 
 
 def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> str:
@@ -43,7 +45,7 @@ def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> 
         lines.append("import os, sys")
     if claim.killed:
         lines.append("if os.fork(): sys.exit(int(os.wait()[1] != 0))  # the failure kills the process")
-    lines += [script.setup, "import torch", script.imports]
+    lines += [script.setup, "import torch", script.imports, *(f"import {name}" for name in claim.modules)]
     if claim.quantized:
         lines.append("from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e")
     lines.append("torch.set_grad_enabled(False)")
@@ -61,7 +63,7 @@ def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> 
     ]
     lines += [f"        {names[n.name]} = {_call(n, names)}" for n in graph.calls if "assert" not in n.target]
     lines += [f"        {names[name]}.copy_({names[update]})" for name, update in graph.updates.items()]
-    lines += [f"        return {_literal(list(graph.outputs), names)}", "model = Model().eval()"]
+    lines += [f"        return {literal(list(graph.outputs), names)}", "model = Model().eval()"]
     for name, value in graph.constants.items():
         if not isinstance(value, torch.Tensor):
             raise Unwritable("it has control flow")
@@ -71,7 +73,7 @@ def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> 
         else:
             lines.append(f"model.register_buffer({attribute!r}, {tensor(name)})")
     given = zip(graph.inputs, specimen.sample, strict=True)
-    inputs = [tensor(node.name) if isinstance(value, torch.Tensor) else _literal(value, names) for node, value in given]
+    inputs = [tensor(node.name) if isinstance(value, torch.Tensor) else literal(value, names) for node, value in given]
     lines += [f"inputs = ({', '.join(inputs)},)", *_lowering(claim, script, bool(graph.state))]
     return "\n".join(line for line in lines if line) + "\n"
 
@@ -119,12 +121,12 @@ def _names(graph: Graph) -> dict[str, str]:
 
 def _call(node: Node, names: dict[str, str]) -> str:
     if node.target == GETITEM:
-        return f"{_literal(node.args[0], names)}[{node.args[1]}]"
-    arguments = [_literal(argument, names) for argument in node.args]
+        return f"{literal(node.args[0], names)}[{node.args[1]}]"
+    arguments = [literal(argument, names) for argument in node.args]
     if operators.mutates(node.target) and arguments[0].startswith("x"):
         arguments[0] += ".clone()"
     for key, value in node.kwargs.items():
-        text = _literal(value, names)
+        text = literal(value, names)
         arguments.append(f"**{{{key!r}: {text}}}" if keyword.iskeyword(key) else f"{key}={text}")
     module, _, name = node.target.rpartition(":")
     if not re.fullmatch(r"[\w.]+", module + name):
@@ -133,11 +135,13 @@ def _call(node: Node, names: dict[str, str]) -> str:
     return f"{function}({', '.join(arguments)})"
 
 
-def _literal(value: Any, names: dict[str, str]) -> str:
+def literal(value: Any, names: dict[str, str]) -> str:
     if isinstance(value, Ref):
         return names[value.name]
+    if isinstance(value, OperatorName):
+        return f"torch.ops.{value.target}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_literal(item, names) for item in value)}]"
+        return f"[{', '.join(literal(item, names) for item in value)}]"
     if isinstance(value, float) and value - value != 0:
         return f'float("{value}")'
     if isinstance(value, torch.device):

@@ -39,7 +39,7 @@ class Specimen:
         sample = tuple(tensors.get(node.name, value) for node, value in zip(graph.inputs, self.sample, strict=True))
         try:
             values = Interpreter(graph).run(sample)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError, AssertionError):
             return None
         nodes = {name: replace(node, spec=spec_of(values[name])) for name, node in graph.nodes.items()}
         if any(node.spec and 0 in node.spec.shape for node in nodes.values()):
@@ -132,7 +132,9 @@ def size(specimen: Specimen) -> tuple[int, int]:
 
 
 def extents(specimen: Specimen) -> list[tuple[str, int]]:
-    """Every axis of every tensor, the longest first."""
+    """The axes that may be shortened, the longest first."""
+    if any(operators.is_foreign(node.target) for node in specimen.graph.calls):
+        return []  # such a kernel may read past the end of a tensor that it did not expect
     axes = [(name, axis) for name, tensor in specimen.tensors.items() for axis in range(tensor.dim())]
     return sorted(axes, key=lambda found: -specimen.tensors[found[0]].shape[found[1]])
 

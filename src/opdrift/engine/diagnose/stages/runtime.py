@@ -46,13 +46,16 @@ class RuntimeStage:
         self._programs: dict[_Variant, bytes] = {"plain": self._pte}
         self._methods: dict[_Variant, pte.LoadedMethod] = {}
         self._faults: list[Fault] = []
+        self._outputs_differ = False
         # State lives in the loaded method, so a fresh one needs a new load.
         self._reuses = case.sequence or (case.executor.stays_loaded and not graph.state)
 
     def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
         """Run the .pte, and return its outputs."""
         outputs = self._outputs("plain", sample)
-        same = metrics.worst_sqnr(trace.outputs, outputs) == MAX_SQNR
+        agreement = metrics.worst_sqnr(trace.outputs, outputs)
+        same = agreement == MAX_SQNR
+        self._outputs_differ |= agreement < ROUNDING_DB
         self.replay.judge.minds_nan |= metrics.drops_nan(trace.outputs, outputs)
         self.replay.judge.minds_shapes |= metrics.misshapen(trace.outputs, outputs)
         if same:
@@ -95,8 +98,14 @@ class RuntimeStage:
             self._carried.keep(observed)
 
     def faults(self) -> list[Fault]:
-        replayed = blame.faults_of(self.replay, "runtime", self._recording)
-        return blame.distinct([*self._faults, *map(self._described, replayed)])
+        replayed = map(self._described, blame.faults_of(self.replay, "runtime", self._recording))
+        # A KV cache may start from anything, since a call reads only what has been written.
+        harmful = (
+            fault
+            for fault in replayed
+            if self._outputs_differ or fault.cause != "state" or (self._case.sequence and fault.sample)
+        )
+        return blame.distinct([*self._faults, *harmful])
 
     def _aliasing(self, index: int, sample: Sample, trace: Trace, outputs: list[Any]) -> Fault | None:
         planned = list(map(metrics.sqnr, trace.outputs, outputs))

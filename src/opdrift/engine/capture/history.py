@@ -1,0 +1,62 @@
+"""Which of a script's calls led to a graph. The calls keep their arguments, so that experiments can repeat them."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from executorch.exir import EdgeProgramManager
+from torch import fx
+from torch.export import ExportedProgram
+
+from opdrift.core.errors import one_line
+from opdrift.engine.record import pickling, provenance
+from opdrift.engine.record.data import ScriptCall
+from opdrift.engine.record.interception import Call
+
+Chains = Mapping[str, tuple[ScriptCall, ...]]
+"""For each method that a call works on, all calls up to it."""
+
+_LAST_CALL = "opdrift_call"
+
+
+class CallHistory:
+    def __init__(self) -> None:
+        self._numbers = itertools.count(1)
+        self._by_tag: dict[str, tuple[ScriptCall, ...]] = {}
+        self._by_manager: WeakKeyDictionary[Any, Chains] = WeakKeyDictionary()
+
+    def extended(self, call: Call) -> Chains:
+        """Call it first: a quantizer or partitioner is changed by its use."""
+        try:
+            pickled, trouble = pickling.dumps({} if call.kind in ("export", "module") else dict(call.arguments)), ""
+        except Exception as error:  # the user's objects may hold anything
+            pickled, trouble = None, one_line(error)
+        made = ScriptCall(next(self._numbers), call.kind, call.function, pickled, frozenset(call.arguments), trouble)
+        if isinstance(call.subject, EdgeProgramManager):
+            earlier = self._by_manager.get(call.subject, {})
+        else:
+            earlier = {method: self._before(graph) for method, graph in graphs(call.subject)}
+        return {method: (*chain, made) for method, chain in earlier.items()}
+
+    def made(self, result: Any, chains: Chains) -> None:
+        if isinstance(result, EdgeProgramManager):
+            self._by_manager[result] = chains
+            return
+        for (_, graph), chain in zip(graphs(result), chains.values(), strict=False):
+            self._by_tag[tag := str(chain[-1].number) if chain else ""] = chain
+            # Unlike an attribute, a tag goes along when the graph is copied.
+            for node in (node for node in graph.nodes if provenance.origin(node)):
+                provenance.write_tag(node, _LAST_CALL, [tag])
+
+    def _before(self, graph: fx.Graph) -> tuple[ScriptCall, ...]:
+        tags = (tag for node in graph.nodes for tag in provenance.read_tag(node, _LAST_CALL))
+        return self._by_tag.get(next(tags, ""), ())
+
+
+def graphs(subject: Any) -> Iterator[tuple[str, fx.Graph]]:
+    """The graphs of a call's subject or result, by method. A module that has none yet gets an empty one."""
+    if isinstance(subject, EdgeProgramManager):
+        subject = {method: subject.exported_program(method) for method in sorted(subject.methods)}
+    for method, each in subject.items() if isinstance(subject, dict) else [("forward", subject)]:
+        yield method, each.graph if isinstance(each, fx.GraphModule | ExportedProgram) else fx.Graph()

@@ -1,0 +1,180 @@
+"""Keeps a copy of the script's process waiting before a call, so that a fix can be tried in the script itself.
+
+For each attempt the copy forks, and the fork goes on with the script until its lowering is done.
+"""
+
+import builtins
+import errno
+import fcntl
+import io
+import os
+import pickle
+import random
+import select
+import signal
+import stat
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opdrift.core.capture_folder import Captured
+from opdrift.core.isolation import die_with_parent
+from opdrift.engine.capture.history import Chains
+from opdrift.engine.lower.pasting import Snippet
+from opdrift.engine.record.data import ScriptCall
+
+_REQUEST, _ENDED, LOG = "request.pickle", "ended", "script.log"
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    captured: Captured
+    """Where its lowering goes."""
+    snippet: Snippet
+    last: int
+    """The number of the call that ended the script's own lowering."""
+    failed: bool
+    """Whether that call failed, so that the script may now get further."""
+    seconds: float
+
+    def ends_with(self, call: ScriptCall) -> bool:
+        return call.number >= self.last and (call.kind == "emit" or not self.failed)
+
+
+def first_to_change(calls: Sequence[ScriptCall]) -> ScriptCall | None:
+    """The first call before which a fix may have lines to run."""
+    return next((call for call in calls if call.kind in ("prepare", "lower")), None)
+
+
+def is_first_to_change(chains: Chains) -> bool:
+    """Whether the last call is that one. A fix covers one method."""
+    return len(chains) == 1 and all(first_to_change(calls) is calls[-1] for calls in chains.values())
+
+
+def attempt(pipe: Path, trial: Trial) -> None:
+    """From the worker: have the waiting process try a fix, and return when that is over."""
+    (folder := trial.captured.folder).mkdir()
+    (folder / _REQUEST).write_bytes(pickle.dumps(trial))
+    with suppress(OSError), os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb") as requests:
+        requests.write(os.fsencode(folder) + b"\0")
+        requests.flush()
+        deadline = time.monotonic() + trial.seconds + 1
+        while not (folder / _ENDED).exists() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def pause(pipe: Path, lifeline: int) -> Trial | None:
+    """Returns None at once, and later, in a fork, once for each trial.
+
+    The waiting process ends when the other end of the pipe `lifeline` is closed.
+    """
+    os.mkfifo(pipe)
+    requests, drawn, offsets = os.open(pipe, os.O_RDWR), random.getstate(), _offsets()
+    if child := os.fork():
+        os.close(requests)
+        os.waitpid(child, 0)
+        return None
+    trial = None
+    try:
+        if not os.fork():  # the script must not find a child that it did not start
+            _silence(keep=requests)
+            trial = _serve(requests, lifeline)
+    finally:
+        if trial is None:
+            os._exit(0)
+    die_with_parent()
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    random.setstate(drawn)
+    for descriptor, offset in offsets.items():
+        os.lseek(descriptor, offset, os.SEEK_SET)
+    for descriptor in (1, 2):
+        os.dup2(os.open(trial.captured.folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    _spare_files(trial.captured.folder)
+    return trial
+
+
+def _serve(requests: int, lifeline: int) -> Trial | None:
+    while lifeline not in select.select([requests, lifeline], [], [])[0]:
+        folder = Path(os.fsdecode(os.read(requests, 1 << 16).split(b"\0")[-2]))
+        trial: Trial = pickle.loads((folder / _REQUEST).read_bytes())
+        if not (child := os.fork()):
+            return trial
+        deadline = time.monotonic() + trial.seconds
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            if select.select([lifeline], [], [], _POLL_SECONDS)[0] or time.monotonic() > deadline:
+                os.kill(child, signal.SIGKILL)
+        (folder / _ENDED).touch()
+    return None
+
+
+def _open_files() -> dict[int, tuple[bool, bool]]:
+    """For each descriptor: whether it is a regular file, and whether it is open for writing."""
+    found = {}
+    for descriptor in (int(entry.name) for entry in Path("/dev/fd").iterdir()):
+        with suppress(OSError):
+            writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+            found[descriptor] = stat.S_ISREG(os.fstat(descriptor).st_mode), writes
+    return found
+
+
+def _offsets() -> dict[int, int]:
+    """A fork shares its place in each open file with the script, which reads on."""
+    return {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd, (regular, writes) in _open_files().items() if regular > writes}
+
+
+def _silence(keep: int) -> None:
+    """Let go of the script's terminal, logs, pipes and connections."""
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor, (_, writes) in _open_files().items():
+        if (writes or descriptor == 0) and descriptor not in (keep, nowhere):
+            os.dup2(nowhere, descriptor)
+
+
+def _spare_files(folder: Path) -> None:
+    """Send what the script writes to a scratch folder, and end the trial before it changes a file in another way."""
+    (scratch := folder / "scratch").mkdir()
+    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
+    sys.dont_write_bytecode = True
+    copies: dict[str, str] = {}
+
+    def is_theirs(file: object) -> bool:
+        if not isinstance(file, str | bytes | os.PathLike):
+            return False
+        return not os.path.realpath(os.fsdecode(file)).startswith((os.path.realpath(folder.parents[1]), "/dev/"))
+
+    def diverted(function: Callable[..., Any], usual_mode: str) -> Callable[..., Any]:
+        def call(file: Any, *args: Any, **kwargs: Any) -> Any:
+            mode = args[0] if args and isinstance(args[0], str) else kwargs.get("mode", usual_mode)
+            if is_theirs(file):
+                real = os.path.realpath(os.fsdecode(file))
+                if set(mode) & set("wax"):
+                    copies.setdefault(real, str(scratch / f"file-{len(copies)}"))
+                file = copies.get(real, file)
+            return function(file, *args, **kwargs)
+
+        return call
+
+    def guard(event: str, arguments: tuple[Any, ...]) -> None:
+        writes = event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY
+        relative = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)  # inside `rmtree`
+        if (writes or event in ("os.remove", "os.rmdir", "os.rename", "shutil.rmtree")) and not relative:
+            for file in filter(is_theirs, arguments[: 2 if event == "os.rename" else 1]):
+                if os.path.lexists(file):
+                    raise PermissionError(errno.EPERM, "opdrift lets no trial of a fix change this file", file)
+
+    def make_folder(path: Any, *args: Any, **kwargs: Any) -> None:
+        with suppress(FileExistsError):  # the script's own run has made it
+            mkdir(path, *args, **kwargs)
+
+    mkdir, os.mkdir = os.mkdir, make_folder
+    builtins.open = io.open = diverted(io.open, "r")
+    vars(torch._C)["PyTorchFileWriter"] = diverted(torch._C.PyTorchFileWriter, "w")
+    sys.addaudithook(guard)

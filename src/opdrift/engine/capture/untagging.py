@@ -1,0 +1,39 @@
+"""Keeps opdrift's tags out of what a script saves or prints of a graph."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import fx
+
+from opdrift.engine.hooks import Wrapper
+from opdrift.engine.record import provenance
+
+SAVE_NODE = "torch._export.serde.serialize:GraphModuleSerializer.serialize_metadata"
+RECORD_NODE = "executorch.exir.serde.export_serialize:GraphModuleSerializer.serialize_metadata"
+PRINT = "torch.fx:Graph.python_code"
+
+
+@contextmanager
+def _untagged(nodes: Iterable[fx.Node]) -> Iterator[None]:
+    tagged = {node: node.meta["custom"] for node in nodes if node.meta.get("custom")}
+    for node, custom in tagged.items():
+        node.meta["custom"] = provenance.without_tags(custom)
+    try:
+        yield
+    finally:
+        for node, custom in tagged.items():
+            node.meta["custom"] = custom
+
+
+def _save(original: Any, serializer: Any, node: fx.Node) -> Any:
+    with _untagged([node]):
+        return original(serializer, node)
+
+
+def _print(original: Any, graph: fx.Graph, *args: Any, **kwargs: Any) -> Any:
+    with _untagged(graph.nodes if kwargs.get("verbose") else ()):
+        return original(graph, *args, **kwargs)
+
+
+UNTAGGING: dict[str, Wrapper] = {SAVE_NODE: _save, RECORD_NODE: _save, PRINT: _print}

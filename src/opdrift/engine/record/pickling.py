@@ -1,0 +1,80 @@
+"""Pickles a user's quantizers, passes and partitioners for the worker, which has not run their script."""
+
+import functools
+import io
+import marshal
+import pickle
+import pkgutil
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from executorch.exir import EdgeProgramManager
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+
+from opdrift.engine.graph import operators
+
+# These belong to the whole model. An experiment puts its own in their place.
+_REPLACED: dict[str, type] = {"program": ExportedProgram, "manager": EdgeProgramManager, "module": fx.GraphModule}
+_LARGEST_TENSOR = 1 << 20
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.by_value: list[types.ModuleType] = []
+
+    def persistent_id(self, value: object) -> str | None:
+        if isinstance(value, torch.Tensor) and value.nbytes > _LARGEST_TENSOR:
+            return "weight"
+        return next((name for name, kind in _REPLACED.items() if isinstance(value, kind)), None)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType):
+            module = sys.modules.get(value.__module__)
+            if module and not is_importable(module.__name__) and module not in self.by_value:
+                cloudpickle.register_pickle_by_value(module)
+                self.by_value.append(module)
+        elif isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle's own way drops the name of the file
+        elif isinstance(value, fx.Tracer | fx.Interpreter | FakeTensorMode):
+            return types.SimpleNamespace, ()  # a pass makes these anew for each graph
+        elif operators.is_operator(value):
+            if type(value).__module__.startswith("executorch."):
+                return pkgutil.resolve_name, (f"executorch.exir.dialects._ops:ops.edge.{value._op}",)
+            return pkgutil.resolve_name, (f"torch:ops.{operators.name_of(value)}",)
+        return super().reducer_override(value)
+
+
+@functools.cache
+def is_importable(module: str) -> bool:
+    """Whether another process with this search path would find it."""
+    top = module.partition(".")[0]
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return top != "__main__" and any(finder.find_spec(top, None) for finder in finders)
+
+
+def dumps(value: object) -> bytes:
+    """Code that cannot be imported is carried along, and operators go by name."""
+    pickler = _Pickler(buffer := io.BytesIO())
+    try:
+        pickler.dump(value)
+    finally:
+        for module in pickler.by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    return buffer.getvalue()
+
+
+def loads(content: bytes, replacements: Mapping[str, object] | None = None) -> Any:
+    """`replacements` may give a `program`, a `manager` and a `module`. What it lacks becomes None."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> object:
+            return (replacements or {}).get(name)
+
+    return Unpickler(io.BytesIO(content)).load()

@@ -1,0 +1,132 @@
+"""The scripts that may reproduce a fault, from the one that is best to pass on. Each is run before it counts."""
+
+import pickle
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opdrift.core.isolation import Died, isolated
+from opdrift.core.report import Finding
+from opdrift.engine.diagnose.passes import NamedPass, code_of, logging_rewrites
+from opdrift.engine.graph.quantization import is_quantized
+from opdrift.engine.lower.lowerer import ScriptLowerer
+from opdrift.engine.lower.replaying import for_method
+from opdrift.engine.protocol import Script
+from opdrift.engine.record import pickling, sites
+from opdrift.engine.record.interception import delegate_of, partitioners
+from opdrift.engine.remedy.carrying import carried
+from opdrift.engine.remedy.lab import Lab
+from opdrift.engine.remedy.reproducer import Claim
+from opdrift.engine.remedy.specimen import Specimen
+
+_ON_EDGE = """\
+config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=[{whole}])
+edge = to_edge(program, compile_config=config)
+rewritten = edge.transform([{rewriter}]).exported_program().module(check_guards=False)
+outputs = torch.utils._pytree.tree_leaves(rewritten(*inputs))"""
+_ON_ATEN = """\
+module = program.module(check_guards=False)
+outputs = getattr({rewriter}(module), "graph_module", module)(*inputs)"""
+
+_SETTINGS = 'settings = pickle.load(open(os.path.splitext(__file__)[0] + ".pickle", "rb"))'
+_OWN_QUANTIZER = """\
+quantizer = settings["quantizer"]
+for node, meta in zip((node for node in program.graph.nodes if node.op == "call_function"), settings["modules"]):
+    node.meta["nn_module_stack"] = meta  # the quantizer's settings go by module"""
+_OWN_CALLS = """\
+built = {{{method!r}: program}}
+for function, arguments in settings["calls"]:
+    built = function(built, **arguments)
+loaded = Runtime.get().load_program((built if hasattr(built, "buffer") else built.to_executorch()).buffer)
+outputs = loaded.load_method({method!r}).execute(inputs)"""
+
+
+@dataclass(frozen=True)
+class Draft:
+    specimen: Specimen
+    claim: Claim
+    script: Script
+    settings: bytes | None = None
+    """The user's own objects, pickled, for a script that loads them."""
+
+
+def drafts(
+    finding: Finding, specimen: Specimen, claim: Claim, lab: Lab, shows: Callable[[Lab, Specimen], bool]
+) -> Iterator[Draft]:
+    """The user's pass alone; the target's defaults; those on the user's quantized graph; the user's own objects."""
+    lowerer, script, defaults = lab.lowerer, lab.lowerer.backend.script(), lab.with_defaults()
+    plain = replace(claim, quantized=lowerer.backend.quantizer() is not None and not is_quantized(specimen.graph))
+    if not (lowerer.scripted and lowerer.faithful):
+        yield from [Draft(specimen, plain, script)] if script else []
+        return
+    # What the script then lowers holds the user's scales, so it needs no quantizer.
+    given = specimen if finding.stage in ("prepare", "quantize") else _quantized(specimen, lab)
+    if finding.faulty_pass and (alone := _of_pass(finding.faulty_pass, specimen, lab)):
+        yield Draft(given, replace(claim, stage="backend"), alone)
+    if script and defaults and shows(defaults, specimen):
+        yield Draft(specimen, plain, script)
+    if script and defaults and given is not specimen and shows(defaults, given):
+        yield Draft(given, claim, script)
+    with suppress(Died):
+        if own := isolated(lambda: _with_own_objects(given, claim, lab, script), lab.seconds):
+            yield replace(own, specimen=given)
+
+
+def _quantized(specimen: Specimen, lab: Lab) -> Specimen:
+    def attempt() -> Any:
+        return lab.lowerer.piece(specimen.graph, specimen.sample, "quantize").recording.reference
+
+    with suppress(Died):
+        if is_quantized(graph := isolated(attempt, lab.seconds)) and not is_quantized(specimen.graph):
+            return Specimen(graph, specimen.sample)
+    return specimen
+
+
+def _of_pass(name: str, specimen: Specimen, lab: Lab) -> Script | None:
+    """Lines that run a pass of the user's in PyTorch, with no backend."""
+
+    def attempt() -> Script | None:
+        with logging_rewrites() as rewrites, suppress(Exception):  # the pass may be one that raises
+            lab.lowerer.piece(specimen.graph, specimen.sample, "backend")
+        rewrite = next(each for each in rewrites if NamedPass.of(each.rewriter).name == name)
+        if sites.is_vendors(code_of(rewrite.rewriter)):
+            return None
+        statements, rewriter = carried(rewrite.rewriter, "edge.exported_program()" if rewrite.on_edge else "program")
+        if not rewrite.on_edge:
+            return Script(statements, "", _ON_ATEN.format(rewriter=rewriter))
+        seen = {node.target for node in rewrite.before.calls} if rewrite.before else set()
+        whole = sorted(
+            {f"torch.ops.{n.target}" for n in specimen.graph.calls if n.target in seen and ":" not in n.target}
+        )
+        imports = "from executorch.exir import EdgeCompileConfig, to_edge"
+        return Script(f"{imports}\n{statements}", "", _ON_EDGE.format(whole=", ".join(whole), rewriter=rewriter))
+
+    with suppress(Died):
+        return isolated(attempt, lab.seconds)
+    return None
+
+
+def _with_own_objects(specimen: Specimen, claim: Claim, lab: Lab, script: Script | None) -> Draft | None:
+    """For a fault that needs a quantizer, partitioner or configuration that has no spelling in a script."""
+    lowerer, settings = lab.lowerer, dict[str, Any]()
+    calls = lowerer.calls if isinstance(lowerer, ScriptLowerer) else ()
+    made = [(call, pickling.loads(call.arguments)) for call in calls if call.arguments]
+    imports, run = f"import os, pickle\n{_SETTINGS}", ""
+    if claim.stage in ("prepare", "quantize"):
+        own = (arguments["quantizer"] for call, arguments in made if call.kind == "prepare")
+        settings["quantizer"] = lowerer.quantizer() if lowerer.quantizer else next(own)
+        settings["modules"] = [dict(node.scopes) for node in specimen.graph.calls if "assert" not in node.target]
+    elif isinstance(lowerer, ScriptLowerer) and lowerer.backend.runs_pte:
+        late = [each for each in made if each[0].kind in ("lower", "transform", "partition", "emit")]
+        for partitioner in (each for _, arguments in late for each in partitioners(arguments)):
+            if delegate_of(partitioner) in lowerer.own_delegates:
+                lowerer.backend.for_experiment(partitioner, None)
+        settings["calls"] = [(pkgutil.resolve_name(c.function), for_method(a, lowerer.method)) for c, a in late]
+        imports, run = f"from executorch.runtime import Runtime\n{imports}", _OWN_CALLS.format(method=lowerer.method)
+    else:
+        return None
+    pickle.loads(content := pickling.dumps(settings))  # it must need nothing of the whole model
+    lines = Script(imports, _OWN_QUANTIZER, run, script.setup if script else "")
+    return Draft(specimen, replace(claim, quantized="quantizer" in settings), lines, content)

@@ -1,0 +1,138 @@
+"""A recipe as lines for the user's export script: with the backend's own options, or else by marking operators."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opdrift.core import targets
+from opdrift.core.recipe import Change, Recipe
+from opdrift.engine.lower import overrides
+from opdrift.engine.lower.pasting import Snippet
+from opdrift.engine.protocol import Backend, Choice, Place, backend_for
+from opdrift.engine.record.data import Site
+
+_MARKING = """\
+def mark(graph, change, module, operator, only=None):
+    nodes = [node for node in graph.nodes if node.target is operator]
+    paths = ([""] + [path for path, _ in node.meta.get("nn_module_stack", {}).values()] for node in nodes)
+    for index, node in enumerate(node for node, path in zip(nodes, paths) if path[-1] == module):
+        if only is None or index in only:  # passes hand `custom` on to the nodes that they make
+            node.meta["custom"] = {**node.meta.get("custom", {}), f"fix_{change}": "yes"}
+def marked(node, change):
+    computes = node.op == "call_function" and "quantize" not in str(node.target)
+    return computes and f"fix_{change}" in node.meta.get("custom", {})"""
+
+_STATE = """\
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+config.passes.append(InitializedMutableBufferPass([""]))  # every buffer's name contains the empty pattern"""
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What a snippet has to know of the model and of the script that it is for."""
+
+    sites: Mapping[str, Site]
+    prepares: bool
+    """Whether the script calls `prepare_pt2e`."""
+    entry: frozenset[str] | None
+    """As `Choice.entry`."""
+    delegates: frozenset[str] | None = None
+    """As `Snippet.delegates`."""
+
+
+@dataclass
+class _Draft:
+    backend: Backend
+    flow: Flow
+    lines: dict[Place, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, choice: Choice) -> bool:
+        """Whether the backend has lines for it."""
+        found = self.backend.lines_for(choice)
+        for place, text in (found or {}).items():
+            self.lines[place].append(text)
+        return found is not None
+
+    def finished(self) -> Snippet | None:
+        if self.backend.recipe.initialize_state:
+            self.lines["emit"].append(_STATE)
+        if not self.flow.prepares and self.lines.keys() & {"prepare", "calibrate"}:
+            return None
+        parts = {place: "\n".join(dict.fromkeys(texts)) for place, texts in self.lines.items()}
+        entry = targets.find(self.backend.recipe.target).entry_point
+        return Snippet(parts, entry, self.flow.delegates)
+
+
+def with_options(recipe: Recipe, flow: Flow) -> Snippet | None:
+    """In the backend's own options, if those can name just the operators that are meant."""
+    draft = _Draft(backend := backend_for(recipe), flow)
+    if {override.change for override in recipe.overrides} - {"cpu", "float"} or not recipe.overrides:
+        return None
+    changes: dict[Change, frozenset[str]] = {"float": recipe.nodes("float"), "cpu": backend.off_backend}
+    for change, ids in changes.items():
+        if ids and not any(map(draft.add, _choices(change, ids, flow))):
+            return None
+    return draft.finished()
+
+
+def _choices(change: Change, ids: frozenset[str], flow: Flow) -> Iterator[Choice]:
+    chosen = [site for site in flow.sites.values() if site.id in ids]
+    others = [site for site in flow.sites.values() if site.id not in ids and site.computing]
+    modules = tuple(dict.fromkeys(site.module for site in chosen))
+    if all(modules) and not any(f"{site.module}.".startswith(f"{path}.") for site in others for path in modules):
+        yield Choice(change, modules=modules, entry=flow.entry)
+    kinds = tuple(dict.fromkeys(site.op for site in chosen))
+    if all(kind.startswith("aten.") for kind in kinds) and not any(site.op in kinds for site in others):
+        yield Choice(change, operators=kinds, entry=flow.entry)
+
+
+def with_marks(recipe: Recipe, flow: Flow) -> Snippet | None:
+    """By marking each operator, which is told by its module, its kind and its place among its like there."""
+    draft = _Draft(backend := backend_for(recipe), flow)
+    changes = {override.change: recipe.nodes(override.change) for override in recipe.overrides}
+    changes |= {"cpu": backend.off_backend} if backend.off_backend else {}
+    place: Place = "prepare" if flow.prepares else "program"
+    graph = "module.graph" if flow.prepares else "program.graph"
+    for change, ids in changes.items():
+        draft.lines[place] += [_MARKING, *_marks(graph, change, ids, flow.sites)]
+        if not draft.add(Choice(change, entry=flow.entry)) and change == "cpu":
+            return None
+    if edits := _observer_edits(recipe, backend):
+        draft.lines["calibrate"] += edits
+    return draft.finished()
+
+
+def _marks(graph: str, change: Change, ids: frozenset[str], sites: Mapping[str, Site]) -> Iterator[str]:
+    alike = defaultdict(list)
+    for site in sites.values():
+        if ":" not in site.op and "." not in site.id:  # an operator, and not in the body of a branch or loop
+            alike[site.module, site.op].append(site.id)
+    for (module, op), names in alike.items():
+        if only := [index for index, name in enumerate(names) if name in ids]:
+            some = f", only={only}" if len(only) < len(names) else ""
+            yield f'mark({graph}, "{change}", {module!r}, torch.ops.{op}{some})'
+
+
+def _observer_edits(recipe: Recipe, backend: Backend) -> list[str]:
+    """The very functions that apply a recipe, and their calls."""
+    lines = []
+
+    def use(function: Callable[..., Any], change: str, last: str = "") -> None:
+        annotations = r": (fx\.\w+|list\[fx\.Node\]|str|Callable\[\[\], Any\]|dict\[Any, Any\])| -> None"
+        nodes = f'[node for node in prepared.graph.nodes if marked(node, "{change}")]'
+        lines.append(re.sub(annotations, "", inspect.getsource(function)).rstrip())
+        lines.append(f"{function.__name__}(prepared, {nodes}{last})")
+
+    for change, kind in overrides.OBSERVERS.items():
+        if recipe.nodes(change):
+            use(overrides.recalibrate, change, f", {kind!r}")
+    if recipe.nodes("16bit") and (wide := backend.wide_observer()) is not None:
+        settings = ", ".join(f"{name}={getattr(wide, name)}" for name in overrides.SETTINGS)
+        lines.append(f"from {type(wide).__module__} import {type(wide).__name__}")
+        use(overrides.widen, "16bit", f", lambda: {type(wide).__name__}({settings}, eps={float(wide.eps):g})")
+    if recipe.nodes("float"):
+        use(overrides.leave_in_float, "float")
+    return lines
