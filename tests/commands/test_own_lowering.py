@@ -1,4 +1,4 @@
-"""Experiments with the user's own quantizer, passes and partitioners: the pass at fault, crashes, reproducers, fixes."""
+"""Experiments with the user's own quantizer, passes and partitioners: faulty passes, crashes and remedies."""
 
 import os
 import subprocess
@@ -12,6 +12,7 @@ import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge, to_edge_transform_and_lower
+from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.pass_base import ExportPass, PassResult
 from modules import IMAGE, RESIZE_OP, Resizing, found, xnnpack_quantizer
 from pasting import pasted
@@ -73,19 +74,20 @@ def test_a_faulty_pass_gets_its_line_its_class_and_a_reproducer(cli, tmp_path, b
 
 @pytest.mark.parametrize("backend", ["ethos-u55", slow("xnnpack"), slow("qnn")])
 def test_a_fix_is_proved_in_the_script_and_makes_a_second_run_clean(cli, backend):
-    assert cli("run", "--fix", "--out", "out", SCRIPT, backend, "resize", "made").status == 1
+    assert cli("run", "--fix", "--out", "out", SCRIPT, backend, "backend", "made").status == 1
     report = opdrift.load("out")
-    assert (found(report), report.fix.verified) == ([("backend", RESIZE_OP)], True)
+    wrong = "aten.celu.default" if backend == "ethos-u55" else RESIZE_OP
+    assert (found(report), report.fix.verified) == ([("backend", wrong)], True)
     made = {path: content for path, (content, _) in files("made").items()}
     assert max(when for _, when in files("made").values()) == Path("made/model.pte").stat().st_mtime_ns
-    plain = [sys.executable, SCRIPT, backend, "resize", "made"]
+    plain = [sys.executable, SCRIPT, backend, "backend", "made"]
     subprocess.run(plain, check=True, capture_output=True, env=os.environ | targets.find("qnn").environment())
     # Two plain runs already give different files on QNN.
     differing = [path.name for path, (content, _) in files("made").items() if made[path] != content]
     assert differing == [] or (backend, differing) == ("qnn", ["model.pte"])
 
     Path("fixed.py").write_text(pasted(SCRIPT.read_text(), report.fix.snippet))
-    assert cli("run", "--out", "again", "fixed.py", backend, "resize", "made").status == 0
+    assert cli("run", "--out", "again", "fixed.py", backend, "backend", "made").status == 0
     assert opdrift.load("again").outputs[0].sqnr_db == pytest.approx(report.fix.after.sqnr_db, abs=1)
 
 
@@ -175,7 +177,8 @@ def test_operators_that_the_script_itself_defines(cli):
 
 class Halving(ExportPass):
     def call_operator(self, op, args, kwargs, meta):
-        return super().call_operator(op, (args[0], 0.5) if "leaky" in op.__name__ else args, kwargs, meta)
+        leaks = op == exir_ops.edge.aten.leaky_relu.default
+        return super().call_operator(op, (args[0], 0.5) if leaks else args, kwargs, meta)
 
 
 def leaky():
@@ -264,10 +267,10 @@ def test_a_quantizer_given_to_check_keeps_its_settings_for_a_module_in_the_exper
     from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import get_symmetric_quantization_config
 
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Conv2d(4, 4, 1) for _ in range(3))).eval()
-    quantizer = xnnpack_quantizer().set_module_name("1", get_symmetric_quantization_config(act_qmin=-2, act_qmax=1))
+    model = nn.Sequential(*(nn.Linear(11, 11) for _ in range(3))).eval()
+    quantizer = xnnpack_quantizer().set_module_name("2", get_symmetric_quantization_config(act_qmin=-2, act_qmax=1))
     out = tmp_path / "out"
     report = opdrift.check(model, (IMAGE,), target="xnnpack", quantizer=quantizer, reduce=True, fix=True, out=out)
     assert ({finding.stage for finding in report.findings}, report.fix.verified) == ({"quantize"}, True)
-    assert "'1', torch.ops.aten.conv2d.default" in report.fix.snippet
+    assert "'2', torch.ops.aten.linear.default" in report.fix.snippet
     assert 'settings["quantizer"]' in reproduced(out, report.findings[0], tmp_path)

@@ -1,6 +1,6 @@
 """Lowers with settings for single modules and a pass of its own. It knows nothing of opdrift.
 
-usage: export_own.py xnnpack|ethos-u55|qnn FAULT OUT, where FAULT is `resize`, or the place of a faulty pass.
+usage: export_own.py xnnpack|ethos-u55|qnn FAULT OUT, where FAULT is `backend`, or the place of a faulty pass.
 """
 
 import sys
@@ -21,13 +21,16 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem, self.mix, self.head = nn.Conv2d(4, 8, 3, padding=1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 4, 1)
+        self.rows = nn.Linear(11, 11)
 
     def forward(self, x):
-        x = F.max_pool2d(self.stem(x), 3, 1, 1)
+        x = F.max_pool2d(self.stem(self.rows(x)), 3, 1, 1)
         x = F.hardtanh(x, -2.0, 2.0)  # the pass's line
         x = self.mix(x)
-        if fault == "resize":
-            x = F.interpolate(x, scale_factor=0.8, mode="bilinear")  # the resize's line
+        if fault == "backend" and backend == "ethos-u55":
+            return F.elu(x, 2.5), F.celu(x, 0.3)
+        if fault == "backend":
+            x = F.interpolate(x, scale_factor=0.8, mode="bilinear")
         return self.head(x)
 
 
@@ -47,7 +50,7 @@ if backend == "xnnpack":
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
 
     quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config())
-    quantizer.set_module_name("mix", xq.get_symmetric_quantization_config(is_per_channel=True))
+    quantizer.set_module_name("rows", xq.get_symmetric_quantization_config(is_per_channel=True))
     partitioner = XnnpackPartitioner()
 elif backend == "ethos-u55":
     from executorch.backends.arm import ethosu

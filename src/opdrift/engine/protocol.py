@@ -86,7 +86,7 @@ _SPARING = """\
 from executorch.exir.backend.partitioner import Partitioner
 class Sparing(Partitioner):
     def __init__(self, inner):
-        super().__init__(inner.spec)
+        super().__init__()
         self.inner = inner
     def transform_for_pre_decomposition(self, program):
         return self.inner.transform_for_pre_decomposition(program)

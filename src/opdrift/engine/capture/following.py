@@ -1,4 +1,4 @@
-"""Follows a script's lowering call by call: to repeat it on pieces, to look into its failure, and to try fixes in it."""
+"""Follows a script's lowering call by call, to repeat it on pieces, to look into its failure and to try fixes."""
 
 import os
 import traceback
@@ -138,8 +138,8 @@ class Follower(ScriptRecorder):
         name = type(call.arguments["self"]).__name__ if call.kind == "pass" else outermost.function.split(":")[1]
         lowering = Lowering(known, {method: self.recording_of(method, program) for method, program in known.items()})
         self._under_way = Unfinished(_STAGES[outermost.kind], name), lowering
-        # Only the compilers of backends, and the writing of a .pte, are native code that may end the process.
-        if outermost.kind in ("lower", "partition", "emit"):
+        # From here on, native code of backends runs, which may end the process.
+        if outermost.kind in ("lower", "transform", "partition", "emit"):
             self._outbox.begin(*self._under_way, making)
 
     def _parents(self, subject: Any) -> dict[str, AtenProgram]:
@@ -149,7 +149,7 @@ class Follower(ScriptRecorder):
         return {method: program for method, program in found.items() if program}
 
     def _end(self, call: Call, result: Any, making: Making) -> None:
-        if self._under_way:
+        if self._under_way and self._hands_over:
             self._outbox.withdraw()
         if isinstance(result, EdgeProgramManager):
             self._of_managers[result] = making

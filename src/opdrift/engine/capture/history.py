@@ -46,7 +46,7 @@ class CallHistory:
         for (_, graph), chain in zip(graphs(result), chains.values(), strict=False):
             self._by_tag[tag := str(chain[-1].number) if chain else ""] = chain
             # Unlike an attribute, a tag goes along when the graph is copied.
-            for node in (node for node in graph.nodes if provenance.origin(node)):
+            for node in (n for n in graph.nodes if provenance.origin(n) or provenance.read_tag(n, _LAST_CALL)):
                 provenance.write_tag(node, _LAST_CALL, [tag])
 
     def _before(self, graph: fx.Graph) -> tuple[ScriptCall, ...]:

@@ -16,6 +16,7 @@ import stat
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -63,12 +64,12 @@ def attempt(pipe: Path, trial: Trial) -> None:
     """From the worker: have the waiting process try a fix, and return when that is over."""
     (folder := trial.captured.folder).mkdir()
     (folder / _REQUEST).write_bytes(pickle.dumps(trial))
-    with suppress(OSError), os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb") as requests:
+    with suppress(OSError), os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as requests:
         requests.write(os.fsencode(folder) + b"\0")
-        requests.flush()
-        deadline = time.monotonic() + trial.seconds + 1
-        while not (folder / _ENDED).exists() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        # This reports an error once the waiting process is gone. Until then, that process minds the time.
+        (gone := select.poll()).register(requests, select.POLLERR)
+        while not ((folder / _ENDED).exists() or gone.poll(_POLL_SECONDS * 1000)):
+            pass
 
 
 def pause(pipe: Path, lifeline: int) -> Trial | None:
@@ -82,23 +83,28 @@ def pause(pipe: Path, lifeline: int) -> Trial | None:
         os.close(requests)
         os.waitpid(child, 0)
         return None
-    trial = None
     try:
         if not os.fork():  # the script must not find a child that it did not start
             _silence(keep=requests)
-            trial = _serve(requests, lifeline)
-    finally:
-        if trial is None:
-            os._exit(0)
+            if trial := _serve(requests, lifeline):
+                os.close(requests)
+                _take_up(trial, drawn, offsets)
+                return trial
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)  # nothing but a trial may return into the user's code
+
+
+def _take_up(trial: Trial, drawn: Any, offsets: dict[int, int]) -> None:
+    for descriptor in (1, 2):
+        os.dup2(os.open(trial.captured.folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
     die_with_parent()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     random.setstate(drawn)
     for descriptor, offset in offsets.items():
         os.lseek(descriptor, offset, os.SEEK_SET)
-    for descriptor in (1, 2):
-        os.dup2(os.open(trial.captured.folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     _spare_files(trial.captured.folder)
-    return trial
 
 
 def _serve(requests: int, lifeline: int) -> Trial | None:

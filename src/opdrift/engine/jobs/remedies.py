@@ -87,6 +87,7 @@ def reduce(job: Job, report: Report, route: Route, progress: Progress) -> Report
     with closing(exported(job, route, progress)) as methods:
         for position, method in enumerate(methods):
             own = [n for n, f in pending.items() if (f.nodes[0].method == method.method if f.nodes else not position)]
+            method.lowerer.faithful &= method.lowerer.scripted or not report.scripted  # a bundle without its script
             lab = Lab(method.lowerer, job)
             if own:
                 progress("backend", "trying the backend on a trivial model")

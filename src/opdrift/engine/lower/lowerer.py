@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -44,8 +45,6 @@ class Lowerer:
 
     scripted = False
     """Whether the user's own code had a part in `whole`."""
-    faithful = True
-    """Whether `piece` lowers as `whole` does. If not, it takes the target's defaults in place of the user's code."""
     lowers_pieces = True
 
     def __init__(self, recipe: Recipe, dumping: bool = False) -> None:
@@ -56,6 +55,11 @@ class Lowerer:
     @cached_property
     def backend(self) -> Backend:
         return backend_for(self.recipe, self._dumping)
+
+    @cached_property
+    def faithful(self) -> bool:
+        """Whether `piece` lowers as `whole` does. If not, the target's defaults stand in for the user's code."""
+        return not self.scripted or self.quantizer is not None
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
         """It uses the method's program up, so call it once."""
@@ -85,7 +89,6 @@ class RecipeLowerer(Lowerer):
             search_path, pickled = pickle.loads(file.read_bytes())
             sys.path += search_path
             self.quantizer = partial(pickling.loads, pickled)
-        self.faithful = not self.scripted or self.quantizer is not None
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
         job, loaded = self._job, self._loaded
@@ -142,8 +145,18 @@ class ScriptLowerer(Lowerer):
         self.recording, self._recipes, self.calls, self.method = recording, recipes, calls, recording.method
         self.own_delegates = frozenset(name for name, each in recipes.items() if each.target == recipe.target)
         """ExecuTorch's names for the backend of `recipe`."""
-        self.faithful = bool(calls) and all(call.arguments is not None for call in calls)
-        self.lowers_pieces = self.faithful or (recipe.target != targets.OTHER.name and len(recipes) <= 1)
+        self._copied = bool(calls) and all(call.arguments is not None for call in calls)
+        self.lowers_pieces = self._copied or (recipe.target != targets.OTHER.name and len(recipes) <= 1)
+
+    @cached_property
+    def faithful(self) -> bool:
+        try:
+            for call in self.calls if self._copied else ():
+                pickling.loads(call.arguments or b"")
+        except Exception:  # a module that they need may not import here
+            traceback.print_exc()
+            return False
+        return self._copied
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
         return Lowered(self.recording, self.backend, self._recipes)

@@ -5,9 +5,12 @@ import io
 import marshal
 import pickle
 import pkgutil
+import re
 import sys
 import types
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -21,6 +24,8 @@ from opdrift.engine.graph import operators
 
 # These belong to the whole model. An experiment puts its own in their place.
 _REPLACED: dict[str, type] = {"program": ExportedProgram, "manager": EdgeProgramManager, "module": fx.GraphModule}
+_OPERATORS = {"torch": "torch:ops", "exir": "executorch.exir.dialects._ops:ops"}
+_NAMESPACES = re.compile(r"(torch|exir)\.ops((?:\.\w+)*)$")
 _LARGEST_TENSOR = 1 << 20
 
 
@@ -44,19 +49,29 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle's own way drops the name of the file
         elif isinstance(value, fx.Tracer | fx.Interpreter | FakeTensorMode):
             return types.SimpleNamespace, ()  # a pass makes these anew for each graph
+        elif isinstance(value, types.ModuleType) and (place := _NAMESPACES.match(value.__name__)):
+            return pkgutil.resolve_name, (f"{_OPERATORS[place[1]]}{place[2]}",)
         elif operators.is_operator(value):
             if type(value).__module__.startswith("executorch."):
-                return pkgutil.resolve_name, (f"executorch.exir.dialects._ops:ops.edge.{value._op}",)
-            return pkgutil.resolve_name, (f"torch:ops.{operators.name_of(value)}",)
+                return pkgutil.resolve_name, (f"{_OPERATORS['exir']}.edge.{value._op}",)
+            return pkgutil.resolve_name, (f"{_OPERATORS['torch']}.{operators.name_of(value)}",)
         return super().reducer_override(value)
 
 
+def is_importable(name: str) -> bool:
+    """Whether another process with this search path would find this very module."""
+    top, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None)
+    if top == "__main__" or (spec := _found(top, tuple(sys.path))) is None:
+        return False
+    homes = spec.submodule_search_locations or [spec.origin or ""]
+    return file is None or spec.origin == "frozen" or any(Path(file).is_relative_to(home) for home in homes)
+
+
 @functools.cache
-def is_importable(module: str) -> bool:
-    """Whether another process with this search path would find it."""
-    top = module.partition(".")[0]
+def _found(top: str, search_path: tuple[str, ...]) -> ModuleSpec | None:
+    """As if it had not been imported yet."""
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return top != "__main__" and any(finder.find_spec(top, None) for finder in finders)
+    return next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
 
 
 def dumps(value: object) -> bytes:
