@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -14,6 +15,7 @@ import pytest
 from stories import HEALTHY, RELEASED, extended
 
 import opdrift
+from opdrift import bundle
 from opdrift.bundle.data import text
 from opdrift.core import words
 from opdrift.core.report import Coverage, Measure, worst_status
@@ -92,6 +94,22 @@ def test_show_on_a_full_disk_is_refused(tmp_path, form, unbuffered):
         environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
         run = subprocess.run(command, stdout=page, stderr=subprocess.PIPE, env=environment, preexec_fn=small_files)
     assert (run.returncode, b"could not be written whole" in run.stderr, b"Traceback" in run.stderr) == (2, True, False)
+
+
+def test_a_log_and_a_summary_of_gigabytes_are_not_read_whole(tmp_path):
+    def little_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+
+    folder, report = shutil.copytree(RELEASED / "bundle", tmp_path / "bundle"), opdrift.load(RELEASED / "bundle")
+    crash = replace(report.findings[0], cause="crash")
+    files = (*{*report.files, "summary.yaml", "artifacts/worker.log"},)
+    (folder / "report.json").write_bytes(bundle.encode(replace(report, findings=(crash,), files=files)))
+    for name in ("summary.yaml", "artifacts/worker.log"):
+        with (folder / name).open("wb") as file:
+            file.truncate(3 << 29)
+    for command in (["show", folder, "--html"], ["pack", folder, "--redact"]):
+        run = subprocess.run([sys.executable, "-m", "opdrift", *command], capture_output=True, preexec_fn=little_memory)
+        assert (run.returncode in (0, 1), run.stderr) == (True, b"")
 
 
 def test_a_small_zip_of_millions_of_records_is_refused(cli):

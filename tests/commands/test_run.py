@@ -84,8 +84,9 @@ def test_a_decoder_with_two_methods_and_a_quantized_cache_on_qnn(cli):
     report = opdrift.load("out")
     assert (report.recipe.precision, report.coverage.compared) == ("16a4w", report.coverage.operators)
     assert {row.method for row in report.operators} == {"kv_forward", "prefill_forward"}
-    # QNN makes a reshape of `select`, and that hands its integers on although the scale changes.
-    assert {(f.op, f.cause) for f in report.findings if f.stage != "quantize"} == {("aten.select.int", "wrong-scale")}
+    # QNN dumps the result of `select` on its input's scale, but the operators that read it are right.
+    assert [finding for finding in report.findings if finding.stage != "quantize"] == []
+    assert any("select" in note and "set aside" in note for note in report.notes)
 
 
 def test_a_script_that_fails_after_lowering_is_still_diagnosed(cli):

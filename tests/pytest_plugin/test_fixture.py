@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -276,7 +276,32 @@ def test_twenty_tests_on_four_backends_give_the_same_bundles_in_parallel(tmp_pat
     for entry in alone.index:
         first, second = (session.outputs / entry["bundle"] for session in (alone, both))
         report = opdrift.load(first)
-        assert report == opdrift.load(second)
+        # Arm's passes do not always give a tensor the same name, which changes the size of the .pte.
+        assert report == replace(opdrift.load(second), size_bytes=report.size_bytes)
         for name in report.files:
             if name.startswith(("model_dataset", "results_", "diff_", "tensors/")):
                 assert (first / name).read_bytes() == (second / name).read_bytes(), first / name
+
+
+OWN_SUITE = """
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
+
+def shrink(x):
+    return F.interpolate(x, scale_factor=0.8, mode="bilinear")
+
+def test_own(opdrift):
+    quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config())
+    opdrift.assert_matches(Net(shrink), image(), target="xnnpack", quantizer=quantizer, fix=True)
+
+# TOSA takes it, but no .pte can be written for what is left to the CPU.
+@pytest.mark.parametrize("strict", [False, True])
+def test_incomplete(opdrift, strict):
+    opdrift.assert_matches(Net(torch.special.bessel_j0), image(), target="tosa", precision="fp32", strict=strict)
+"""
+
+
+def test_a_quantizer_of_the_test_s_own_gets_a_fix_and_an_incomplete_check_warns(tmp_path):
+    session = run_pytest(tmp_path, OWN_SUITE)
+    assert "Fix, verified" in session.failure("test_own") and "# After making each partitioner" in session.out
+    assert session.failure("test_incomplete[False]") is None and "--opdrift-strict makes that a failure" in session.out
+    assert "The check is incomplete: no .pte could be made" in session.failure("test_incomplete[True]")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from stories import HEALTHY, RESIZE, blamed, marked
+from stories import HEALTHY, RESIZE, blamed, extended, marked
 
 import opdrift
 from opdrift.core import words
@@ -115,3 +115,10 @@ def test_a_model_that_never_had_a_pte_gets_its_fix_as_a_partial_one(check, model
     report = check(model, "tosa", "fp32", "--fix")
     assert (report.no_pte, report.fix.after.findings, report.fix.verified) == (True, 0, False)
     assert "still gives no .pte" in words.fix_lines(report)[1]
+
+
+def test_a_finding_in_a_second_method_is_reduced_from_the_bundle(check, cli, model_file):
+    shrink = "Model.shrink = lambda self, x: F.interpolate(x, scale_factor=0.8, mode='bilinear')\n"
+    check(extended(model_file(HEALTHY), f"{shrink}ModelMethods = {{'shrink': ModelInputs}}\n"), "xnnpack", "fp32")
+    assert cli("reduce", "out").status == 0
+    assert [finding.nodes[0].method for finding in opdrift.load("out").findings] == ["shrink"]

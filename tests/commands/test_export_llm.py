@@ -1,0 +1,86 @@
+"""`opdrift run` on ExecuTorch's own exporter for language models, with its custom attention and KV cache."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from stories import TESTS
+
+import opdrift
+
+EXPORTER = ("-m", "executorch.extension.llm.export.export_llm")
+PLANTED = TESTS / "scripts/export_llm_planted.py"
+FOUR_BITS = ("quantization.qmode=8da4w", "quantization.group_size=32")
+ALL_QUANTIZED = (*FOUR_BITS, 'quantization.embedding_quantize="8,0"', "model.quantize_kv_cache=True")
+
+
+def arguments(weights, **params):
+    torch.save(weights, "model.pth")
+    Path("model.json").write_text(json.dumps(params))
+    return (
+        *("base.checkpoint=model.pth", "base.params=model.json", "backend.xnnpack.enabled=True"),
+        *("model.use_kv_cache=True", "model.use_sdpa_with_kv_cache=True"),
+        *("export.max_seq_length=32", "export.max_context_length=32", "export.output_name=model.pte"),
+    )
+
+
+def tiny(layers):
+    from executorch.examples.models.llama.llama_transformer import construct_transformer
+    from executorch.examples.models.llama.model_args import ModelArgs
+
+    torch.manual_seed(0)
+    params = {"dim": 64, "hidden_dim": 128, "n_heads": 2, "n_layers": layers, "vocab_size": 96}
+    return arguments(construct_transformer(ModelArgs(**params)).state_dict(), **params)
+
+
+def smollm2():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    names = {"model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn": "attention"}
+    names |= {f"{letter}_proj": f"w{letter}" for letter in "qkvo"} | {"mlp": "feed_forward"}
+    names |= {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    names |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
+    weights = model.state_dict()
+    for old, new in names.items():
+        weights = {name.replace(old, new): value for name, value in weights.items()}
+    sizes = {"dim": 576, "hidden_dim": 1536, "n_heads": 9, "n_kv_heads": 3, "n_layers": 30, "vocab_size": 49152}
+    return arguments(weights, **sizes, rope_theta=model.config.rope_parameters["rope_theta"], use_hf_rope=True)
+
+
+def assert_planted_fault(report, module):
+    (finding,) = report.findings
+    assert (finding.stage, finding.op, finding.module) == ("backend", "aten.silu.default", module)
+    assert (finding.faulty_pass, finding.step) == ("Planted", 0)
+    assert report.coverage.compared == report.coverage.operators
+
+
+def test_a_fault_in_one_layer_is_found_through_prefill_and_decode(cli):
+    module = "layers.1.feed_forward"
+    assert cli("run", "--out", "out", PLANTED, module, *tiny(layers=2), *ALL_QUANTIZED).status == 1
+    assert_planted_fault(report := opdrift.load("out"), module)
+    assert (len(report.steps), report.not_checked) == (5, ("prepare",))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [(), FOUR_BITS, ALL_QUANTIZED, ("quantization.pt2e_quantize=xnnpack_dynamic",)])
+def test_a_healthy_export_is_clean(cli, more):
+    assert cli("run", "--strict", "--decode", "8", "--out", "out", *EXPORTER, *tiny(layers=1), *more).status == 0
+    report = opdrift.load("out")
+    assert (len(report.steps), report.coverage.compared) == (9, report.coverage.operators)
+
+
+@pytest.mark.slow
+def test_the_failure_in_bfloat16_is_put_on_a_linear_layer_that_the_backend_leaves(cli):
+    assert cli("run", "--out", "out", *EXPORTER, *tiny(layers=1), *FOUR_BITS, "model.dtype_override=bf16").status == 3
+    finding = opdrift.load("out").findings[0]
+    assert (finding.cause, finding.op, finding.module) == ("crash", "aten.linear.default", "layers.0.attention.wq")
+
+
+@pytest.mark.slow
+def test_a_fault_in_one_layer_of_a_pretrained_model_changes_its_token(cli):
+    module = "layers.17.feed_forward"
+    assert cli("run", "--out", "out", PLANTED, module, *smollm2()).status == 1
+    assert_planted_fault(report := opdrift.load("out"), module)
+    assert report.token_change.nodes == report.findings[0].nodes
