@@ -274,3 +274,17 @@ def test_a_quantizer_given_to_check_keeps_its_settings_for_a_module_in_the_exper
     assert ({finding.stage for finding in report.findings}, report.fix.verified) == ({"quantize"}, True)
     assert "'2', torch.ops.aten.linear.default" in report.fix.snippet
     assert 'settings["quantizer"]' in reproduced(out, report.findings[0], tmp_path)
+
+
+def test_check_takes_a_custom_operator_of_the_caller_s_along():
+    @torch.library.custom_op("callers::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    class Doubling(Resizing):
+        def forward(self, x):
+            return super().forward(doubled(x))
+
+    doubled.register_fake(torch.empty_like)
+    report = opdrift.check(Doubling().eval(), (IMAGE,), target="tosa", precision="fp32")
+    assert (found(report), report.coverage.compared) == ([("backend", RESIZE_OP)], 4)

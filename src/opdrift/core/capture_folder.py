@@ -22,10 +22,6 @@ class Description:
     """By ExecuTorch's name for each backend in it."""
     models: dict[str, str]
     """For each method, the number of its model."""
-    search_path: tuple[str, ...]
-    modules: tuple[str, ...]
-    libraries: tuple[str, ...]
-    """These two define the custom operators."""
     is_decoder: bool = False
     """Whether the script's metadata says that it is a language model with a KV cache."""
 
@@ -73,7 +69,7 @@ class Captured:
 
     @property
     def operators(self) -> Path:
-        """The custom operators that no module defines."""
+        """What the worker needs to have the script's custom operators."""
         return self.folder / "operators.pickle"
 
     @property

@@ -48,7 +48,9 @@ class Subject:
     quantized: Path | None = None
     """Where the caller's process ran its own quantizer: the pickled `History`, with the .pt2 beside it."""
     quantizer: Path | None = None
-    """The caller's search path and that quantizer, pickled, for experiments."""
+    """That quantizer, pickled, for experiments."""
+    operators: Path | None = None
+    """What the worker needs to have the custom operators of the caller's process."""
     others: Mapping[str, "Subject"] = field(default_factory=dict)
     """Where each method is a file of its own, as in a bundle: those after the first, by name."""
 

@@ -25,7 +25,7 @@ from opdrift.engine.record import sites
 from opdrift.engine.record.data import ScriptCall
 from opdrift.engine.record.interception import Call, Kind, delegate_of, intercepted, partitioners
 from opdrift.engine.record.programs import AtenProgram
-from opdrift.engine.record.recorder import Lowering
+from opdrift.engine.record.recorder import Lowering, inside_lowering
 
 _STAGES: dict[Kind, Stage] = {
     "pass": "prepare",
@@ -73,7 +73,8 @@ class Follower(ScriptRecorder):
     def _on_call(self, call: Call) -> Any:
         """One call of the script's lowering: keep its arguments, make it, and note what came of it."""
         making = None
-        if self._listening:
+        # A quantizer exports small patterns of its own, and not only inside the calls that are followed.
+        if self._listening and (call.kind in _STAGES or not inside_lowering()):
             with self._quietly("Following a call of the lowering"):
                 making = self._begin(call)
         if making is None:

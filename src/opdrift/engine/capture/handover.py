@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -24,7 +23,7 @@ from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, decoding, model
 from opdrift.engine.load.samples import Samples
 from opdrift.engine.lower import lowering
-from opdrift.engine.record import pickling, snapshot
+from opdrift.engine.record import custom_operators, pickling, snapshot
 from opdrift.engine.record.recorder import Recorder
 
 
@@ -63,9 +62,10 @@ def handed_over(
             (calibrating := Samples(program, calibration_path, label, reading)).count(calibrating=True)
             source = label or str(Path(str(calibration_path)).resolve())
             job = job.with_settings(recipe=replace(job.recipe, calibration=source))
-        subject = Subject(
-            folder / "model.pt2", sample_path, calibration_path, name, export_result=folder / "export.pickle"
-        )
+        subject = Subject(folder / "model.pt2", sample_path, calibration_path, name)
+        subject = replace(subject, export_result=folder / "export.pickle", operators=folder / "operators.pickle")
+        used = set(custom_operators.in_graph(snapshot.of_program(program)))
+        custom_operators.Kernels().write(used, folder / "operators.pickle")
         job, steps = replace(job, subject=subject), job.settings.decode
         if quantizer is not None:
             data = (
@@ -74,7 +74,7 @@ def handed_over(
                 else calibrating
             )
             with suppress(Exception):  # it may hold anything; experiments then take the target's own, and say so
-                (file := folder / "quantizer.pickle").write_bytes(pickle.dumps((sys.path, pickling.dumps(quantizer))))
+                (file := folder / "quantizer.pickle").write_bytes(pickling.dumps(quantizer))
                 job = job.with_subject(quantizer=file)
             job = _quantized(job.with_subject(quantized=folder / "quantized.pickle"), program, quantizer, data)
         yield job

@@ -5,7 +5,6 @@ import os
 import pickle
 import pkgutil
 import shutil
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -52,7 +51,6 @@ class Outbox:
         self.written: dict[Lowering, Captured] = {}
         self.kernels = custom_operators.Kernels()
         self.unfinished = Captured(root, 0)
-        self._defining = functools.cache(custom_operators.defining_modules)
         self.originals: dict[str, EagerModel] = {}
         """By the number of the model's first program."""
         # Graphs share their weights with the script, which may load others into them.
@@ -121,16 +119,10 @@ class Outbox:
 
     def _describe(self, captured: Captured, lowering: Lowering, making: Making) -> None:
         recordings = list(lowering.recordings.values())
-        used = frozenset(custom_operators.used_by(recordings))
-        self.kernels.write(used, captured.operators)
+        self.kernels.write(custom_operators.used_by(recordings), captured.operators)
         captured.calls.write_bytes(pickle.dumps(dict(making.chains)))
-        namespaces = frozenset(target.partition(".")[0] for target in used)
-        libraries = tuple(sorted(torch.ops.loaded_libraries))
         models = {method: program.root for method, program in lowering.programs.items()}
-        recipes = _recipes(recordings, making.backends)
-        captured.finish(
-            Description(*recipes, models, tuple(sys.path), self._defining(namespaces), libraries, making.is_decoder)
-        )
+        captured.finish(Description(*_recipes(recordings, making.backends), models, making.is_decoder))
 
     def _next(self) -> Captured:
         self._count += 1

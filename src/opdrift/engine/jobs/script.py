@@ -33,7 +33,7 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
     captured = route.captured
     assert captured is not None
     progress("export", "loading the recording")
-    custom_operators.load(job.subject, captured.description(), captured.operators)
+    custom_operators.load(job.subject, captured.operators)
     recordings, signatures = _recorded(captured)
     custom_operators.require(job.subject, custom_operators.used_by(recordings))
     require_modules(job.settings.modules, (site.module for each in recordings for site in each.sites.values()))

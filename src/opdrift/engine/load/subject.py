@@ -21,7 +21,7 @@ from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, decoding, model
 from opdrift.engine.load.samples import Samples
 from opdrift.engine.protocol import Compiler
-from opdrift.engine.record import provenance, sites, snapshot
+from opdrift.engine.record import custom_operators, provenance, sites, snapshot
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ def load(
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
+    if job.subject.operators:
+        custom_operators.load(job.subject, job.subject.operators)
     own = compiler.model(path) if compiler else None
     if own is None and path.suffix.lower() == ".pt2":
         program = archive.from_archive(path)

@@ -1,7 +1,5 @@
 """Who lowers: the recipe with a target's defaults, or the user's own code. Checks and experiments ask here."""
 
-import pickle
-import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -86,9 +84,7 @@ class RecipeLowerer(Lowerer):
         self._job, self._loaded = job, loaded
         self.scripted = bool(job.subject.quantized or job.subject.quantizer)
         if file := job.subject.quantizer:
-            search_path, pickled = pickle.loads(file.read_bytes())
-            sys.path += search_path
-            self.quantizer = partial(pickling.loads, pickled)
+            self.quantizer = partial(pickling.loads, file.read_bytes())
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
         job, loaded = self._job, self._loaded

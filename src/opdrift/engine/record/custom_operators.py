@@ -1,5 +1,6 @@
-"""Brings the custom operators of the user's process into the worker: by import where it can, else by their code."""
+"""Brings the custom operators of the user's process into the worker: by import where it can, else as code."""
 
+import functools
 import importlib
 import inspect
 import pickle
@@ -14,7 +15,6 @@ import torch
 from torch._library import custom_ops, simple_registry
 
 from opdrift.core import targets
-from opdrift.core.capture_folder import Description
 from opdrift.core.errors import BadInput, one_line
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Graph, OperatorName
@@ -38,6 +38,14 @@ class _Definition:
     """Its kernels by dispatch key, and the function that gives its shapes."""
 
 
+@dataclass(frozen=True)
+class _Handover:
+    search_path: tuple[str, ...]
+    modules: tuple[str, ...]
+    libraries: tuple[str, ...]
+    definitions: tuple[_Definition, ...]
+
+
 def used_by(recordings: Iterable[Recording]) -> set[str]:
     """The operators that diagnosis may have to run."""
     graphs: list[Graph | None] = []
@@ -55,7 +63,11 @@ def in_graph(graph: Graph) -> Iterator[str]:
 
 def defining_modules(used: Collection[str]) -> tuple[str, ...]:
     """The modules that hold a library or a definition in the namespace of one of these operators."""
-    namespaces = {target.partition(".")[0] for target in used} - _BUILT_IN
+    return _defining(frozenset(target.partition(".")[0] for target in used) - _BUILT_IN, len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _defining(namespaces: frozenset[str], modules_so_far: int) -> tuple[str, ...]:
     attributes: dict[type, str] = {torch.library.Library: "ns", custom_ops.CustomOpDef: "_namespace"}
     return tuple(
         name
@@ -84,14 +96,15 @@ class Kernels:
         return if_there(hooked(IMPLEMENT, implement))
 
     def write(self, used: Collection[str], file: Path) -> None:
-        """Every overload of the operators, since lowering needs the one with `out` too."""
+        """What `load` needs. It has every overload of the operators, since lowering needs the one with `out` too."""
         packets = {target.rpartition(".")[0] for target in used if target.partition(".")[0] not in _BUILT_IN}
         found = []
         for packet in map(operators.function, sorted(packets)):
             for overload in (getattr(packet, name) for name in getattr(packet, "overloads", list)()):
                 with suppress(pickle.PicklingError, TypeError):  # the worker says which one it lacks
                     found += self._definition(overload)
-        file.write_bytes(pickle.dumps(found))
+        libraries = tuple(sorted(torch.ops.loaded_libraries))
+        file.write_bytes(pickle.dumps(_Handover(tuple(sys.path), defining_modules(used), libraries, tuple(found))))
 
     def _definition(self, overload: Any) -> list[_Definition]:
         name = overload.name()
@@ -107,9 +120,11 @@ class Kernels:
         return [_Definition(name, str(overload._schema), pickling.dumps((kernels, fake)))] if kernels else []
 
 
-def load(subject: object, description: Description, file: Path) -> None:
-    sys.path += description.search_path
-    for name in description.modules:
+def load(subject: object, file: Path) -> None:
+    """It also takes on the search path of the user's process, so that their other objects can be unpickled."""
+    handover: _Handover = pickle.loads(file.read_bytes())
+    sys.path += handover.search_path
+    for name in handover.modules:
         try:
             importlib.import_module(name)
         except Exception as error:
@@ -117,9 +132,9 @@ def load(subject: object, description: Description, file: Path) -> None:
                 f"{subject}: {name} defines operators, but cannot be imported again ({one_line(error)}). "
                 "Move them into a module that imports on its own."
             ) from None
-    for library in description.libraries:
+    for library in handover.libraries:
         torch.ops.load_library(library)
-    for definition in pickle.loads(file.read_bytes()):
+    for definition in handover.definitions:
         # Unpickling may import the module that defines it.
         kernels, fake = pickling.loads(definition.functions) if not _exists(definition.name) else ({}, None)
         if not _exists(definition.name):
