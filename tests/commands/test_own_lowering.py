@@ -206,8 +206,12 @@ def test_a_pass_that_is_a_function_is_named_and_the_bundle_says_at_once_what_it_
 
 def test_a_pass_that_raises_is_located_with_a_reproducer_and_the_exception_goes_on(tmp_path):
     class Raising(ExportPass):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.zeros(1 << 19)
+
         def call_operator(self, op, *rest):
-            if "leaky" in op.__name__:
+            if "leaky" in op.__name__ and self.table.numel():
                 raise ValueError("cannot take this slope")
             return super().call_operator(op, *rest)
 

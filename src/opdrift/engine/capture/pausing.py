@@ -3,10 +3,7 @@
 For each attempt the copy forks, and the fork goes on with the script until its lowering is done.
 """
 
-import builtins
-import errno
 import fcntl
-import io
 import os
 import pickle
 import random
@@ -14,10 +11,9 @@ import select
 import signal
 import stat
 import sys
-import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +24,7 @@ import torch
 from opdrift.core.capture_folder import Captured
 from opdrift.core.isolation import die_with_parent
 from opdrift.engine.capture.history import Chains
+from opdrift.engine.capture.sparing import spare_files
 from opdrift.engine.lower.pasting import Snippet
 from opdrift.engine.record.data import ScriptCall
 
@@ -104,7 +101,7 @@ def _take_up(trial: Trial, drawn: Any, offsets: dict[int, int]) -> None:
     random.setstate(drawn)
     for descriptor, offset in offsets.items():
         os.lseek(descriptor, offset, os.SEEK_SET)
-    _spare_files(trial.captured.folder)
+    spare_files(trial.captured.folder)
 
 
 def _serve(requests: int, lifeline: int) -> Trial | None:
@@ -142,45 +139,3 @@ def _silence(keep: int) -> None:
     for descriptor, (_, writes) in _open_files().items():
         if (writes or descriptor == 0) and descriptor not in (keep, nowhere):
             os.dup2(nowhere, descriptor)
-
-
-def _spare_files(folder: Path) -> None:
-    """Send what the script writes to a scratch folder, and end the trial before it changes a file in another way."""
-    (scratch := folder / "scratch").mkdir()
-    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
-    sys.dont_write_bytecode = True
-    copies: dict[str, str] = {}
-
-    def is_theirs(file: object) -> bool:
-        if not isinstance(file, str | bytes | os.PathLike):
-            return False
-        return not os.path.realpath(os.fsdecode(file)).startswith((os.path.realpath(folder.parents[1]), "/dev/"))
-
-    def diverted(function: Callable[..., Any], usual_mode: str) -> Callable[..., Any]:
-        def call(file: Any, *args: Any, **kwargs: Any) -> Any:
-            mode = args[0] if args and isinstance(args[0], str) else kwargs.get("mode", usual_mode)
-            if is_theirs(file):
-                real = os.path.realpath(os.fsdecode(file))
-                if set(mode) & set("wax"):
-                    copies.setdefault(real, str(scratch / f"file-{len(copies)}"))
-                file = copies.get(real, file)
-            return function(file, *args, **kwargs)
-
-        return call
-
-    def guard(event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY
-        relative = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)  # inside `rmtree`
-        if (writes or event in ("os.remove", "os.rmdir", "os.rename", "shutil.rmtree")) and not relative:
-            for file in filter(is_theirs, arguments[: 2 if event == "os.rename" else 1]):
-                if os.path.lexists(file):
-                    raise PermissionError(errno.EPERM, "opdrift lets no trial of a fix change this file", file)
-
-    def make_folder(path: Any, *args: Any, **kwargs: Any) -> None:
-        with suppress(FileExistsError):  # the script's own run has made it
-            mkdir(path, *args, **kwargs)
-
-    mkdir, os.mkdir = os.mkdir, make_folder
-    builtins.open = io.open = diverted(io.open, "r")
-    vars(torch._C)["PyTorchFileWriter"] = diverted(torch._C.PyTorchFileWriter, "w")
-    sys.addaudithook(guard)

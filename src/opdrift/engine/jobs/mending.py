@@ -34,6 +34,8 @@ _UNPROVED = "The fix was proved with the target's defaults, which give the same 
 class _Attempts:
     def __init__(self, job: Job, progress: Progress) -> None:
         self._job, self._progress, self._numbers = job, progress, itertools.count(1)
+        self.last_words = ""
+        """Of the last attempt in the script that made no lowering."""
 
     def under(self, recipe: Recipe) -> Report | None:
         """opdrift's own lowering under the recipe."""
@@ -54,7 +56,8 @@ class _Attempts:
         trial = pausing.Trial(place, snippet, calls[-1].number, captured.unfinished is not None, seconds)
         pausing.attempt(capture_folder.pause(captured.root, first.number), trial)
         if (log := place.folder / pausing.LOG).exists():
-            print(log.read_text(errors="replace"))
+            print(text := log.read_text(errors="replace"))
+            self.last_words = text.strip().rpartition("\n")[2] if place.refusal else self.last_words
         return None if place.refusal else self._checked(self._job, Route(place, narrows=False), number)
 
     def _with_data(self, recipe: Recipe) -> Job:
@@ -89,6 +92,8 @@ def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
         found = _in_script(job, report, route, attempts, budget, progress)
     else:
         found = _in_own_lowering(job, report, attempts, budget, progress)
+    if attempts.last_words and found.fix and not found.fix.verified:
+        found = noted(found, f"An attempt stopped before your script's lowering ended, with: {attempts.last_words}")
     if job.settings.modules and found.fix and not found.fix.verified:
         return noted(found, "A fault outside the chosen modules can stand in the way of a fix. Widen --modules.")
     return found

@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 import torch
 from executorch.exir import EdgeProgramManager
+from executorch.exir.backend.partitioner import Partitioner
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
@@ -26,17 +27,26 @@ from opdrift.engine.graph import operators
 _REPLACED: dict[str, type] = {"program": ExportedProgram, "manager": EdgeProgramManager, "module": fx.GraphModule}
 _OPERATORS = {"torch": "torch:ops", "exir": "executorch.exir.dialects._ops:ops"}
 _NAMESPACES = re.compile(r"(torch|exir)\.ops((?:\.\w+)*)$")
-_LARGEST_TENSOR = 1 << 20
+_MOST_MEGABYTES = 256
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.by_value: list[types.ModuleType] = []
+        self._weights: set[int] = set()
+        self._sizes: dict[int, int] = {}
 
     def persistent_id(self, value: object) -> str | None:
-        if isinstance(value, torch.Tensor) and value.nbytes > _LARGEST_TENSOR:
-            return "weight"
+        if isinstance(value, Partitioner):  # NXP's holds the whole model's state, and gets that of each piece
+            states = (each for each in vars(value).values() if isinstance(each, Mapping))
+            self._weights |= {id(tensor) for state in states for tensor in state.values() if torch.is_tensor(tensor)}
+        if isinstance(value, torch.Tensor):
+            if id(value) in self._weights:
+                return "weight"
+            self._sizes[id(value)] = value.nbytes
+            if sum(self._sizes.values()) > _MOST_MEGABYTES << 20:
+                raise pickle.PicklingError(f"they hold more than {_MOST_MEGABYTES} MB of tensors")
         return next((name for name, kind in _REPLACED.items() if isinstance(value, kind)), None)
 
     def reducer_override(self, value: Any) -> Any:

@@ -63,7 +63,9 @@ class AtenPrograms:
         parent, inputs = self.parent(module.graph), module.graph.find_nodes(op="placeholder")
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         lifted = parent is not None and len(inputs) != len(parent.graph.inputs)
-        if parent is None or lifted or _is_settled(module.graph) or not any(map(provenance.converts, calls)):
+        # A quantizer may have found nothing to quantize in a piece of a model.
+        converted = any(provenance.converts(node) or provenance.read_tag(node, _CONVERSION) for node in calls)
+        if parent is None or lifted or _is_settled(module.graph) or not converted:
             return
         for node in calls:
             provenance.write_tag(node, _TWIN, [node.name])
