@@ -8,6 +8,7 @@ from shutil import rmtree
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from opdrift.core.isolation import isolated
 from opdrift.engine.capture.sparing import spare_files
@@ -37,6 +38,7 @@ def test_a_trial_changes_no_file(tmp_path, monkeypatch):
         Path("model.tmp").write_text("trial")
         Path("model.tmp").replace("out/model.pte")
         torch.save(torch.ones(1), "weights.pt")
+        save_file({"weight": torch.ones(1)}, "weights.safetensors")
         with Path("log.txt").open("a") as log:
             log.write(" and trial")
         with pytest.raises(PermissionError):

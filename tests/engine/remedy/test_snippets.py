@@ -5,12 +5,17 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from symtable import symtable
 
 import pytest
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from pasting import pasted
 from stories import JOINED_SCALES, RESIZE, RUNNING_SUM, TESTS
 
 from opdrift.core import targets
+from opdrift.core.recipe import Recipe
+from opdrift.engine.protocol import Choice, backend_for
+from opdrift.engine.record import pickling
 
 SCRIPT = TESTS / "scripts/export_model.py"
 # Only the second is wrong, so no option for a kind of operator or for a module can name it.
@@ -59,8 +64,18 @@ def test_the_lines_reach_the_stated_sqnr_in_a_plain_script(check, model_file, ta
     assert (fix.verified, says in fix.snippet) == (True, True), fix
     # No line goes by a name that export has generated, or puts a function in the place of a vendor's.
     assert not re.search(r"node\.name|\.\w+ = lambda", fix.snippet)
+    # Nor does it take a plain word, such as `name`, that the script may be using.
+    bound = (each.get_name() for each in symtable(fix.snippet, "fix", "exec").get_symbols() if each.is_local())
+    assert set(filter(str.isalpha, filter(str.islower, bound))) <= {"partitioner", "program", "mark", "marked"}
     assert sqnr_with(fix.snippet, model, target, precision) >= min(fix.after.sqnr_db, 100) - 1
 
 
 def test_without_the_lines_the_plain_script_is_wrong(cli, model_file):
     assert sqnr_with("", model_file(RESIZE), "xnnpack", "fp32") < 20
+
+
+def test_a_partitioner_with_the_lines_can_be_copied_for_the_next_diagnosis():
+    lines = backend_for(Recipe("xnnpack", "fp32")).lines_for(Choice("cpu"))["partitioner"]
+    exec(lines, names := {"partitioner": XnnpackPartitioner(), "__name__": "__main__"})
+    copy = pickling.loads(pickling.dumps(names["partitioner"]))
+    assert copy.target_partitioner_configs["add.Tensor"].target_name == "add.Tensor"

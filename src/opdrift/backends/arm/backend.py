@@ -59,12 +59,12 @@ with TosaReferenceModelDispatch():
 _CHECKS = "partitioner.additional_checks = [*(partitioner.additional_checks or ()), {}]"
 _NO_OPERATORS = """\
 from executorch.exir.backend.operator_support import DontPartition
-from executorch.exir.dialects._ops import ops
+from executorch.exir.dialects._ops import ops as exir_ops
 """
 _NO_MODULES = "from executorch.exir.backend.operator_support import DontPartitionModule\n"
 _UNMARKED = """\
 from torch.fx.passes.operator_support import create_op_support
-unmarked = create_op_support(lambda _, node: not marked(node, "cpu"))
+only_unmarked = create_op_support(lambda _, node: not marked(node, "cpu"))
 """
 _MARKED_FLOATS = """\
 from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder
@@ -74,8 +74,8 @@ class InFloat(NodeFinder):
 quantizer.set_node_finder(None, InFloat())"""
 _WIDE = """\
 if not partitioner.tosa_spec.support_extension("int16"):
-    spec = type(partitioner.compile_spec)(f"{partitioner.tosa_spec}+int16")
-    partitioner = type(partitioner)(spec, partitioner.additional_checks)"""
+    int16_spec = type(partitioner.compile_spec)(f"{partitioner.tosa_spec}+int16")
+    partitioner = type(partitioner)(int16_spec, partitioner.additional_checks)"""
 
 
 @dataclass(frozen=True)
@@ -183,9 +183,9 @@ class TosaBackend(Backend):
             checks = (f"DontPartitionModule(instance_name={path!r})" for path in choice.modules)
             return {"partitioner": _NO_MODULES + _CHECKS.format(", ".join(checks))}
         if choice.operators:
-            targets = ", ".join(f"ops.edge.{name}" for name in choice.operators)
+            targets = ", ".join(f"exir_ops.edge.{name}" for name in choice.operators)
             return {"partitioner": _NO_OPERATORS + _CHECKS.format(f"DontPartition({targets})")}
-        return {"partitioner": f"{_UNMARKED}{_CHECKS.format('unmarked')}\n{choice.sparing()}"}
+        return {"partitioner": f"{_UNMARKED}{_CHECKS.format('only_unmarked')}\n{choice.sparing()}"}
 
     @classmethod
     def recognized(cls, compile_specs: Mapping[str, bytes], guess: Recipe) -> Recipe:

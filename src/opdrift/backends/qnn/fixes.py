@@ -11,23 +11,25 @@ _DECOMPOSED = """\
 from torch.fx.traceback import get_current_meta
 def if_marked(decompose):  # the CPU has kernels only for an operator's decomposition
     return lambda *args, **kwargs: decompose(*args, **kwargs) if "fix_cpu" in get_current_meta().get("custom", {}) else NotImplemented
-usual = torch.export.default_decompositions()
-kinds = {node.target for node in program.graph.nodes if marked(node, "cpu") and node.target in usual}
-program = program.run_decompositions({kind: if_marked(usual[kind]) for kind in kinds})"""  # noqa: E501
+def decompose_marked(program):
+    usual = torch.export.default_decompositions()
+    kinds = {node.target for node in program.graph.nodes if marked(node, "cpu") and node.target in usual}
+    return program.run_decompositions({kind: if_marked(usual[kind]) for kind in kinds})
+program = decompose_marked(program)"""  # noqa: E501
 
 _FALLBACK = """\
 from executorch.backends.qualcomm._passes import ResolveDebugHandle, TagQuantIO
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
-from executorch.backends.qualcomm.utils import constants
+from executorch.backends.qualcomm.utils import constants as qcom_keys
 from executorch.exir.pass_base import ExportPass, PassResult
 class FallBack(ExportPass):
     def call(self, graph_module):
         for node in graph_module.graph.nodes:
             if marked(node, "cpu"):
-                node.meta[constants.QCOM_FALLBACK_NODE] = True
+                node.meta[qcom_keys.QCOM_FALLBACK_NODE] = True
         return PassResult(graph_module, True)
 passes_job = {passes_job}get_qnn_pass_manager_cls().get_capture_program_passes()
-passes_job[FallBack] = {{constants.QCOM_PASS_ACTIVATE_KEY: True, constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY: {{}}}}
+passes_job[FallBack] = {{qcom_keys.QCOM_PASS_ACTIVATE_KEY: True, qcom_keys.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY: {{}}}}
 dep_table = {dep_table}get_qnn_pass_manager_cls().get_passes_dependency_for_capture_program()
 dep_table |= {{FallBack: [TagQuantIO], ResolveDebugHandle: [*dep_table.get(ResolveDebugHandle, ()), FallBack]}}"""
 

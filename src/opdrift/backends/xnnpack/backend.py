@@ -37,21 +37,18 @@ loaded = Runtime.get().load_program(pte)
 outputs = loaded.load_method("forward").execute(inputs)""",
 )
 
-_WITHOUT_CONFIGS = """\
-for name in {names}:  # the same as leaving their configs out of XnnpackPartitioner(configs=...)
-    partitioner.target_partitioner_configs.pop(name, None)"""
+_WITHOUT_CONFIG = "partitioner.target_partitioner_configs.pop({!r}, None)  # as if `configs` left it out"
 _SPARING = """\
 class Sparing:
     def __init__(self, config):
         self.config = config
-    def __getattr__(self, name):
-        return getattr(self.config, name)
+    def __getattr__(self, name):  # a copy has no config at first
+        return getattr(vars(self).get("config"), name)
     def check_constraints(self, node, program):
         return not marked(node, "cpu") and self.config.check_constraints(node, program)
     def get_partition(self, node, program):
         return [each for each in self.config.get_partition(node, program) if not marked(each, "cpu")]
-configs = partitioner.target_partitioner_configs
-configs.update({name: Sparing(config) for name, config in configs.items()})"""
+partitioner.target_partitioner_configs = {n: Sparing(c) for n, c in partitioner.target_partitioner_configs.items()}"""
 
 
 class XnnpackBackend(Backend):
@@ -93,8 +90,8 @@ class XnnpackBackend(Backend):
     def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
         if choice.change != "cpu" or not (choice.operators or choice.by_marks):
             return None
-        names = [name.removeprefix("aten.") for name in choice.operators]
-        return {"partitioner": _WITHOUT_CONFIGS.format(names=names) if names else _SPARING}
+        lines = (_WITHOUT_CONFIG.format(name.removeprefix("aten.")) for name in choice.operators)
+        return {"partitioner": "\n".join(lines) or _SPARING}
 
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".xnn": partition.blob}

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 
@@ -25,6 +26,8 @@ def spare_files(folder: Path) -> None:
     builtins.open = io.open = files.opening(io.open, "r")
     vars(torch._C)["PyTorchFileWriter"] = files.opening(torch._C.PyTorchFileWriter, "w")
     sqlite3.connect = sqlite3.dbapi2.connect = files.opening(sqlite3.connect, "r+")
+    save = files.opening(lambda file, **named: safetensors.serialize_file(filename=file, **named), "w")
+    vars(safetensors.torch)["serialize_file"] = lambda tensors, file, **more: save(file, tensor_dict=tensors, **more)
     os.mkdir, os.rename, os.replace = _unless_there(os.mkdir), files.renaming(os.rename), files.renaming(os.replace)
     for module, name in ((os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")):
         setattr(module, name, files.deleting(getattr(module, name)))
