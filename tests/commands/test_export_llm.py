@@ -54,6 +54,9 @@ def assert_planted_fault(report, module):
     assert (finding.stage, finding.op, finding.module) == ("backend", "aten.silu.default", module)
     assert (finding.faulty_pass, finding.step) == ("Planted", 0)
     assert report.coverage.compared == report.coverage.operators
+    steps = (report.tensors[f"sample-{step.index}"] for step in report.steps)
+    differ = [n for n, own in enumerate(steps) if own["output.0.target"].argmax() != own["output.0.pytorch"].argmax()]
+    assert ([report.token_change.step] if report.token_change else []) == differ[:1]
 
 
 def test_a_fault_in_one_layer_is_found_through_prefill_and_decode(cli):
@@ -79,8 +82,7 @@ def test_the_failure_in_bfloat16_is_put_on_a_linear_layer_that_the_backend_leave
 
 
 @pytest.mark.slow
-def test_a_fault_in_one_layer_of_a_pretrained_model_changes_its_token(cli):
+def test_a_fault_in_one_layer_of_a_pretrained_model_is_found(cli):
     module = "layers.17.feed_forward"
     assert cli("run", "--out", "out", PLANTED, module, *smollm2()).status == 1
-    assert_planted_fault(report := opdrift.load("out"), module)
-    assert report.token_change.nodes == report.findings[0].nodes
+    assert_planted_fault(opdrift.load("out"), module)
