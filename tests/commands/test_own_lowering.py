@@ -88,7 +88,8 @@ def test_a_fix_is_proved_in_the_script_and_makes_a_second_run_clean(cli, backend
 
     Path("fixed.py").write_text(pasted(SCRIPT.read_text(), report.fix.snippet))
     assert cli("run", "--out", "again", "fixed.py", backend, "backend", "made").status == 0
-    assert opdrift.load("again").outputs[0].sqnr_db == pytest.approx(report.fix.after.sqnr_db, abs=1)
+    worst = min(output.sqnr_db for output in opdrift.load("again").outputs)
+    assert worst == pytest.approx(report.fix.after.sqnr_db, abs=1)
 
 
 SHORT = """

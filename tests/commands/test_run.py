@@ -191,7 +191,8 @@ def test_an_unknown_backend_that_the_runtime_has_is_compared_at_its_boundaries(t
     with opdrift.capture(tmp_path) as reports:
         lowered(exported(0.8))
     (finding,) = reports[0].findings
-    assert {node.id for node in finding.nodes} == {"conv2d", "upsample_bilinear2d", "conv2d_1"}
+    # The boundaries leave three suspects. Lowering each with the script's own partitioner leaves one.
+    assert [node.id for node in finding.nodes] == ["upsample_bilinear2d"]
     assert any("only the boundaries were compared" in note for note in reports[0].notes)
 
 

@@ -293,10 +293,16 @@ def test_own(opdrift):
     quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config())
     opdrift.assert_matches(Net(shrink), image(), target="xnnpack", quantizer=quantizer, fix=True)
 
-# TOSA takes it, but no .pte can be written for what is left to the CPU.
+# It is left to the CPU, and no .pte can hold an operator without an out variant.
+@torch.library.custom_op("library::no_out_variant", mutates_args=())
+def no_out_variant(x: torch.Tensor) -> torch.Tensor:
+    return x.tanh()
+
+no_out_variant.register_fake(torch.empty_like)
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_incomplete(opdrift, strict):
-    opdrift.assert_matches(Net(torch.special.bessel_j0), image(), target="tosa", precision="fp32", strict=strict)
+    opdrift.assert_matches(Net(no_out_variant), image(), target="tosa", precision="fp32", strict=strict)
 """
 
 

@@ -272,7 +272,7 @@ def test_a_fix_is_shown_with_its_code(visit, rewritten):
     fix = Fix(True, Recipe("xnnpack", "fp32"), ("keep it on the CPU",), *prices, 1, snippet="if a < b:\n    skip()")
     page = visit(rewritten(lambda report, _: replace(report, fix=fix)))
     expect(page.locator("#fix")).to_contain_text("Fix, verified: keep it on the CPU")
-    page.get_by_text("The same in your export script").click()
+    page.get_by_text("The lines for your export script").click()
     assert page.locator("#fix pre").inner_text().rstrip() == fix.snippet
 
 
