@@ -37,6 +37,14 @@ RUNNING_SUM = {
     "init": 'self.register_buffer("seen", torch.full((1, 8, 9, 11), 7.0))',
 }
 
+# It is left to the CPU, and no .pte can hold an operator without an out variant.
+NO_OUT_VARIANT = """
+@torch.library.custom_op("library::no_out_variant", mutates_args=())
+def no_out_variant(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+no_out_variant.register_fake(torch.empty_like)
+"""
+
 
 def marked(path):
     return {number for number, line in enumerate(path.read_text().splitlines(), 1) if "# FAULT" in line}

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import yaml
+from stories import NO_OUT_VARIANT
 
 import opdrift
 from opdrift.pytest_plugin.index import FolderNames
@@ -293,13 +294,6 @@ def test_own(opdrift):
     quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config())
     opdrift.assert_matches(Net(shrink), image(), target="xnnpack", quantizer=quantizer, fix=True)
 
-# It is left to the CPU, and no .pte can hold an operator without an out variant.
-@torch.library.custom_op("library::no_out_variant", mutates_args=())
-def no_out_variant(x: torch.Tensor) -> torch.Tensor:
-    return x.tanh()
-
-no_out_variant.register_fake(torch.empty_like)
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_incomplete(opdrift, strict):
     opdrift.assert_matches(Net(no_out_variant), image(), target="tosa", precision="fp32", strict=strict)
@@ -307,7 +301,7 @@ def test_incomplete(opdrift, strict):
 
 
 def test_a_quantizer_of_the_test_s_own_gets_a_fix_and_an_incomplete_check_warns(tmp_path):
-    session = run_pytest(tmp_path, OWN_SUITE)
+    session = run_pytest(tmp_path, NO_OUT_VARIANT + OWN_SUITE)
     assert "Fix, verified" in session.failure("test_own") and "# After making each partitioner" in session.out
     assert session.failure("test_incomplete[False]") is None and "--opdrift-strict makes that a failure" in session.out
     assert "The check is incomplete: no .pte could be made" in session.failure("test_incomplete[True]")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from stories import HEALTHY, RESIZE, blamed, extended, marked
+from stories import HEALTHY, NO_OUT_VARIANT, RESIZE, blamed, extended, marked
 
 import opdrift
 from opdrift.core import words
@@ -16,13 +16,6 @@ from opdrift.engine.record.recorder import Recorder
 from opdrift.engine.remedy.fix import search as search_fix
 from opdrift.engine.remedy.search import Budget, Search
 from opdrift.engine.remedy.specimen import SpecimenSource
-
-NO_OUT_VARIANT = """
-@torch.library.custom_op("library::no_out_variant", mutates_args=())
-def no_out_variant(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
-no_out_variant.register_fake(torch.empty_like)
-"""
 
 
 def without_opdrift(script, tmp_path):
