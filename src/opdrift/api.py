@@ -32,7 +32,7 @@ def check(
     calibration: Data | None = None,
     out: str | os.PathLike[str] | None = None,
     options: Mapping[str, str] | None = None,
-    min_sqnr: float = Tolerances.min_sqnr,
+    min_sqnr: float | None = None,
     max_lsb: float | None = None,
     rtol: float | None = None,
     verify: bool = False,
@@ -52,6 +52,9 @@ def check(
     reduce: bool = False,
     fix: bool = False,
     budget: float = Workspace.budget,
+    goal: Mapping[str, float] | None = None,
+    quantization: Mapping[str, Any] | None = None,
+    sensitivity: bool = False,
 ) -> Report:
     """Lower the module for the target, run it, and say which operators went wrong.
 
@@ -61,13 +64,15 @@ def check(
 
     Raises `BadInput` where the command exits with status 2. A failure to lower or run is the verdict `error`.
     """
-    from opdrift.engine.capture.handover import handed_over
+    from opdrift.engine.capture.handover import aimed, handed_over, requantized
 
     recipe = replace(targets.recipe_for(target, precision, options), reading=Reading.of(reading or {}))
     measures = Measures.of(top_k, labels, measure, samples)
-    settings = Settings(recipe, Tolerances(min_sqnr, max_lsb, rtol), verify, 1, sequence, decode, _names(modules))
+    recipe = requantized(recipe, quantization, quantizer)
+    tolerances = Tolerances(max_lsb=max_lsb, rtol=rtol)
+    settings = Settings(recipe, tolerances, verify, 1, sequence, decode, _names(modules), sensitivity=sensitivity)
     job = Job(Subject(), settings, Workspace(keep_tensors=keep_tensors, cache=cache, timeout=timeout, budget=budget))
-    remedies = pipeline.remedies(reduce, fix)
+    job, remedies = aimed(job, min_sqnr, goal, measures), pipeline.remedies(reduce, fix)
     with handed_over(job, module, inputs, samples, calibration, kwargs, dynamic_shapes, quantizer) as job:
         if out is None:
             return pipeline.check(job, job.subject.model.parent / "bundle", measures=measures, remedies=remedies)
@@ -82,7 +87,7 @@ def capture(
     max_samples: int | None = None,
     sequence: bool = False,
     modules: Iterable[str] = (),
-    min_sqnr: float = Tolerances.min_sqnr,
+    min_sqnr: float | None = None,
     max_lsb: float | None = None,
     rtol: float | None = None,
     timeout: float = Workspace.timeout,
@@ -90,6 +95,10 @@ def capture(
     reduce: bool = False,
     fix: bool = False,
     budget: float = Workspace.budget,
+    goal: Mapping[str, float] | None = None,
+    top_k: int | None = None,
+    labels: Data | None = None,
+    measure: Callable[..., Any] | None = None,
 ) -> Iterator[list[Report]]:
     """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
@@ -97,10 +106,12 @@ def capture(
     exception goes on. The arguments are the flags of `opdrift run`.
     """
     from opdrift.engine.capture.following import Follower
+    from opdrift.engine.capture.handover import aimed
 
-    recipe, tolerances = Recipe(targets.OTHER.name, ""), Tolerances(min_sqnr, max_lsb, rtol)
+    recipe, tolerances = Recipe(targets.OTHER.name, ""), Tolerances(max_lsb=max_lsb, rtol=rtol)
     settings = Settings(recipe, tolerances, sequence=sequence, modules=_names(modules))
     job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout, budget=budget))
+    job = aimed(job, min_sqnr, goal, measures := Measures.of(top_k, labels, measure))
     out = Path(out).absolute()  # the block may change the working directory
     script.require_room(out)
     reports: list[Report] = []
@@ -117,7 +128,7 @@ def capture(
         del recorder
         if not (lowerings := capture_folder.lowerings(root, failed=failure is not None)):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
-        outcomes = script.diagnose(job, lowerings, out, Measures(), quietly, pipeline.remedies(reduce, fix), decode)
+        outcomes = script.diagnose(job, lowerings, out, measures, quietly, pipeline.remedies(reduce, fix), decode)
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
     if failure is not None:
         failure.add_note(

@@ -20,9 +20,11 @@ from opdrift.core.report import Measure, Report
 Outputs = tuple[Array, ...]
 Pairs = Iterable[tuple[Outputs, Outputs]]
 """For each sample, the outputs of the target and those of PyTorch."""
+Worse = Callable[..., int]
+"""`min` or `max`."""
 
 
-class _Unmeasurable(Exception):
+class Unmeasurable(Exception):
     """Why a measure cannot be taken. The diagnosis stands without it."""
 
 
@@ -54,22 +56,22 @@ class Measures:
         """The report with its measures, and a note for each that could not be taken."""
         takers: dict[str, Callable[[Pairs], list[Measure]]] = {}
         if (k := self.top_k) is not None:
-            takers[f"Top-{k} agreement"] = lambda pairs: [_agreement(pairs, k)]
+            takers[f"Top-{k} agreement"] = lambda pairs: [agreement(pairs, k)]
         if (labels := self.labels) is not None:
-            takers["Accuracy"] = lambda pairs: _accuracies(pairs, labels, sorted({1, k or 1}))
+            takers["Accuracy"] = lambda pairs: accuracies(pairs, labels, sorted({1, k or 1}))
         if (function := self.function) is not None:
-            takers[f"The measure {_name(function)}"] = lambda pairs: _means(pairs, function)
+            takers[f"The measure {_name(function)}"] = lambda pairs: means(pairs, function)
         for what, take in takers.items():
             try:
-                report = replace(report, measures=(*report.measures, *take(_pairs(folder, report.samples))))
-            except _Unmeasurable as reason:
+                report = replace(report, measures=(*report.measures, *take(pairs_in(folder, report.samples))))
+            except Unmeasurable as reason:
                 report = replace(report, notes=(*report.notes, f"{what} was not taken: {reason}"))
         return report
 
 
-def _pairs(folder: Path, samples: int) -> Iterator[tuple[Outputs, Outputs]]:
+def pairs_in(folder: Path, samples: int) -> Iterator[tuple[Outputs, Outputs]]:
     if not samples:
-        raise _Unmeasurable("the samples did not run on the target.")
+        raise Unmeasurable("the samples did not run on the target.")
     for index in range(samples):
         try:
             with safe_open(folder / f"tensors/sample-{index}.safetensors", "numpy") as file:
@@ -82,7 +84,7 @@ def _pairs(folder: Path, samples: int) -> Iterator[tuple[Outputs, Outputs]]:
         except (OSError, SafetensorError):
             target = pytorch = ()
         if not target:
-            raise _Unmeasurable(f"the bundle does not hold the outputs of sample {index}.")
+            raise Unmeasurable(f"the bundle does not hold the outputs of sample {index}.")
         yield target, pytorch
 
 
@@ -91,58 +93,95 @@ def _class_scores(pairs: Pairs, k: int) -> Iterator[tuple[Array, Array]]:
     for target, pytorch in pairs:
         shape = pytorch[0].shape
         if target[0].shape != shape:
-            raise _Unmeasurable(f"the first output is {list(target[0].shape)} on the target, not {list(shape)}.")
+            raise Unmeasurable(f"the first output is {list(target[0].shape)} on the target, not {list(shape)}.")
         # A classifier may end in a pooled map. In any other map, the last axis is a width.
         kept = shape[:2] if shape[2:] == (1, 1) else shape
         if not 1 <= len(kept) <= 3 or 0 in kept or kept[-1] < 2 or pytorch[0].dtype.kind == "c":
-            raise _Unmeasurable(f"the first output, {list(shape)}, does not end in an axis of classes. Use --measure.")
+            raise Unmeasurable(f"the first output, {list(shape)}, does not end in an axis of classes. Use --measure.")
         if k >= kept[-1]:
-            raise _Unmeasurable(f"the first output has {kept[-1]} classes. Choose a smaller --top-k.")
+            raise Unmeasurable(f"the first output has {kept[-1]} classes. Choose a smaller --top-k.")
         yield rows(target[0].reshape(kept)), rows(pytorch[0].reshape(kept))
 
 
-def _agreement(pairs: Pairs, k: int) -> Measure:
-    agreed = total = 0
-    for target, pytorch in _class_scores(pairs, k):
-        agreed, total = agreed + int(agreeing(pytorch, target, k).sum()), total + len(target)
-    return Measure(f"top-{k} agreement", agreed / total, count=total)
+def _over_samples(name: str, figures: Mapping[int, tuple[float, int]], worse: Worse | None = min) -> Measure:
+    """From each sample's sum and count."""
+    total, count = (sum(column) for column in zip(*figures.values(), strict=True))
+    own = {sample: value / number for sample, (value, number) in figures.items()}
+    worst = worse(own, key=own.__getitem__) if worse else None
+    return Measure(name, total / count, None, int(count), worst, None if worst is None else own[worst])
 
 
-def _accuracies(pairs: Pairs, labels: Array, ks: list[int]) -> list[Measure]:
-    right, total = np.zeros((len(ks), 2)), 0
-    for sides in _class_scores(pairs, 1):
+def agreement(pairs: Pairs, k: int) -> Measure:
+    each = ((float(agreeing(pytorch, target, k).sum()), len(target)) for target, pytorch in _class_scores(pairs, k))
+    return _over_samples(f"top-{k} agreement", dict(enumerate(each)))
+
+
+def accuracies(pairs: Pairs, labels: Array, ks: list[int]) -> list[Measure]:
+    right: dict[tuple[int, int], dict[int, tuple[float, int]]] = {(k, side): {} for k in ks for side in (0, 1)}
+    total = 0
+    for sample, sides in enumerate(_class_scores(pairs, 1)):
         count, classes = sides[0].shape
         own, total = labels[total : total + count], total + count
         if own.max(initial=0) >= classes:
-            raise _Unmeasurable(f"a label is {own.max()}, but the first output has the classes 0 to {classes - 1}.")
-        if len(own) == count:
-            right += [[is_right(side, own, k).sum() for side in sides] for k in ks]
+            raise Unmeasurable(f"a label is {own.max()}, but the first output has the classes 0 to {classes - 1}.")
+        for k, side in right if len(own) == count else ():
+            right[k, side][sample] = float(is_right(sides[side], own, k).sum()), count
     if total != len(labels):
-        raise _Unmeasurable(f"there are {len(labels)} labels for {total} predictions. Give one for each.")
-    shares = zip(ks, (right / total).tolist(), strict=True)
-    return [Measure(f"top-{k} accuracy", target, pytorch, total) for k, (target, pytorch) in shares]
+        raise Unmeasurable(f"there are {len(labels)} labels for {total} predictions. Give one for each.")
+    both = ([_over_samples(f"top-{k} accuracy", right[k, side]) for side in (0, 1)] for k in ks)
+    return [replace(target, pytorch=pytorch.target) for target, pytorch in both]
 
 
-def _means(pairs: Pairs, function: Callable[..., Any]) -> list[Measure]:
-    sums: dict[str, tuple[float, int]] = {}
+def cosine(pairs: Pairs) -> Measure:
+    """Each sample counts with its worst output."""
+
+    def of(target: Array, pytorch: Array) -> float:
+        one, other = target.astype(np.float64).ravel(), pytorch.astype(np.float64).ravel()
+        if target.shape != pytorch.shape:
+            return -1.0
+        # A mask's infinities, where both sides have them, are no part of the direction.
+        kept = np.isfinite(other) | ((one != other) & ~(np.isnan(one) & np.isnan(other)))
+        one, other = one[kept], other[kept]
+        if np.array_equal(one, other):
+            return 1.0
+        sizes = float(np.linalg.norm(one) * np.linalg.norm(other))
+        return float(np.clip(one @ other / sizes, -1, 1)) if 0 < sizes < math.inf else 0.0
+
+    figures = {}
+    for sample, sides in enumerate(pairs):
+        if not (each := [of(*pair) for pair in zip(*sides, strict=True) if pair[1].dtype.kind == "f"]):
+            raise Unmeasurable("the model has no output of floats, so there is no cosine. Choose another measure.")
+        figures[sample] = min(each), 1
+    return _over_samples("cosine similarity", figures)
+
+
+def means(pairs: Pairs, function: Callable[..., Any], worse: Worse | None = None) -> list[Measure]:
+    figures: dict[str, dict[int, tuple[float, int]]] = {}
     keywords = _keywords(function)
     for index, sides in enumerate(pairs):
         try:
             given = function(*(side[0] if len(side) == 1 else side for side in sides), **dict.fromkeys(keywords, index))
         except (Exception, SystemExit) as error:
-            raise _Unmeasurable(f"on sample {index} it raised {one_line(error)}") from None
+            raise Unmeasurable(f"on sample {index} it raised {one_line(error)}") from None
         for name, value in given.items() if isinstance(given, Mapping) else [(_name(function), given)]:
             try:
                 figure = float(np.asarray(value).item())
             except (TypeError, ValueError, RuntimeError, OverflowError):
-                raise _Unmeasurable(f"on sample {index} it gave a {type(value).__name__}, not one number.") from None
-            total, count = sums.get(str(name), (0.0, 0))
-            if not math.isfinite(total + figure):
-                raise _Unmeasurable(f"on sample {index} it gave {figure}, which has no finite mean.")
-            sums[str(name)] = total + figure, count + 1
-    if not sums:
-        raise _Unmeasurable("it gave no figure.")
-    return [Measure(name, total / count, count=count) for name, (total, count) in sums.items()]
+                raise Unmeasurable(f"on sample {index} it gave a {type(value).__name__}, not one number.") from None
+            if not math.isfinite(figure * (index + 1)):
+                raise Unmeasurable(f"on sample {index} it gave {figure}, which has no finite mean.")
+            figures.setdefault(str(name), {})[index] = figure, 1
+    if not figures:
+        raise Unmeasurable("it gave no figure.")
+    found = [_over_samples(name, each, worse) for name, each in figures.items()]
+    if not all(math.isfinite(measure.target) for measure in found):
+        raise Unmeasurable("its figures have no finite mean.")
+    return found
+
+
+def needs_sample(function: Callable[..., Any]) -> bool:
+    """Whether it asks for the sample's index, and so can judge no other data."""
+    return bool(_keywords(function))
 
 
 def _name(function: object) -> str:

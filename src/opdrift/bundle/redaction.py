@@ -22,7 +22,7 @@ REMAINS = (
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage executed_on not_checked model recipe tolerances samples watching "
     "notes outputs stages noisiest operators partitions size_bytes fix versions measures steps cached scripted "
-    "on_device settings no_pte killed dtype complete",
+    "on_device settings no_pte killed dtype complete goal cost sensitivity",
     report.Finding: "stage op nodes module source cause summary evidence deviation sample quantization_range "
     "faulty_pass group step instances pinned prediction no_reproducer pass_source",
     report.Operator: "method id op module source stack partitions became compared segment_size local cumulative "
@@ -32,14 +32,23 @@ _KEPT: Mapping[type, str] = {
     report.Deviation: "unit error sqnr_db tolerance",
     report.Coverage: "operators compared largest_segment ignored",
     report.StageQuality: "stage sqnr_db own_sqnr_db",
-    report.OutputQuality: "index sqnr_db quantized_sqnr_db method unlike",
+    report.OutputQuality: "index sqnr_db quantized_sqnr_db method unlike worst_sample",
     report.Instance: "nodes module deviation",
     report.Step: "index sqnr_db buffer buffer_sqnr_db",
     report.NoisyTensor: "id op module source sqnr_db",
-    report.Measure: "name target pytorch count",
-    report.Fix: "verified recipe changes before after attempts out_of_time",
-    report.Price: "sqnr_db findings cpu_operators partitions size_bytes",
-    recipe.Recipe: "target precision calibration overrides options initialize_state reading",
+    report.Measure: "name target pytorch count worst_sample worst",
+    report.Limit: "measure bound at_most met",
+    report.Cost: "macs operators weight_bytes",
+    report.Sensitivity: "subject samples sqnr_db weights_sqnr_db activations_sqnr_db scales modules forecasts method",
+    report.ScaleCost: "id op module source weight bits sqnr_db simulated range clipped",
+    report.ModuleCost: "module sqnr_db share",
+    report.Forecast: "remedy sqnr_db",
+    report.Attempt: "changes lowered price chosen",
+    report.Fix: "verified recipe changes before after attempts out_of_time tried flattered",
+    report.Price: "sqnr_db findings cpu_operators partitions size_bytes goal cost cycles",
+    recipe.Recipe: "target precision calibration overrides options initialize_state reading quantization rules",
+    recipe.Quantization: "scheme observer weight_ranges finite_masks equalize bias_correction",
+    recipe.Rule: "change module operator",
     recipe.Reading: "layout raw_dtype resize mean std",
     recipe.Override: "node change",
     recipe.Tolerances: "min_sqnr max_lsb rtol",

@@ -32,7 +32,7 @@ _COMMANDS = {
     "compare": (compare.describe, compare.run),
     "sweep": (sweep.describe, sweep.run),
     "reduce": (remedies.describe, remedies.reduce),
-    "fix": (remedies.describe, remedies.fix),
+    "fix": (remedies.describe_fix, remedies.fix),
     "compile": (compile.describe, compile.run),
     "ingest": (kit.describe, kit.run),
     "dump": (dump.describe, dump.run),

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from opdrift import bundle
+from opdrift.bundle import goals
 from opdrift.commands import options, output
 from opdrift.core.errors import BadInput
 from opdrift.core.job import require_model
@@ -26,6 +27,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_stepping(parser)
     options.add_tolerances(parser)
     options.add_measures(parser)
+    options.add_sensitivity(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     parser.add_argument(
@@ -41,6 +43,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Lower models, run them, and name the operators that went wrong."""
     job, measures = options.job(arguments, Path(), options.recipe(arguments)), options.measures(arguments)
+    job = goals.with_goal(job, options.goal(arguments), measures)
     remedies = pipeline.remedies(arguments.reduce, arguments.fix)
     several = len(arguments.models) > 1
     statuses: list[int] = []

@@ -58,8 +58,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Compare a built .pte, or your board's outputs, with PyTorch and with a target's simulator."""
     simulate = bool(arguments.target or arguments.recipe)
-    if (asked := arguments.min_sqnr) is None:
-        del arguments.min_sqnr  # the simulator's check keeps the default
+    asked = arguments.min_sqnr
     job = _job(arguments, simulate)
     out = arguments.out or options.DEFAULT_OUT / f"{arguments.model.stem}-compare"
     for given in filter(None, (arguments.pte, arguments.outputs)):

@@ -4,22 +4,31 @@ import argparse
 import json
 import math
 import re
-import sys
-import types
-from collections.abc import Callable
-from contextlib import chdir, redirect_stdout
 from dataclasses import fields, replace
-from functools import wraps
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import msgspec
 
+from opdrift.bundle.data.functions import FileFunction
 from opdrift.bundle.measures import Measures
 from opdrift.core import targets
-from opdrift.core.errors import BadInput, one_line
+from opdrift.core.errors import BadInput
 from opdrift.core.job import Job, Settings, Subject, Workspace, require_data
-from opdrift.core.recipe import AxisOrder, RawDtype, Reading, Recipe, Tolerances
+from opdrift.core.recipe import (
+    GOAL_LIMITS,
+    AxisOrder,
+    Change,
+    Goal,
+    Observer,
+    RawDtype,
+    Reading,
+    Recipe,
+    Rule,
+    Scheme,
+    Tolerances,
+    WeightRanges,
+)
 from opdrift.core.targets import Option
 
 DEFAULT_OUT = Path("opdrift-out")
@@ -42,7 +51,7 @@ def job(arguments: argparse.Namespace, model: Path, recipe: Recipe, name: str | 
 
     def given(kind: Any) -> dict[str, Any]:
         names = {field.name for field in fields(kind)} - {"recipe"}
-        return {name: value for name, value in vars(arguments).items() if name in names}
+        return {name: value for name, value in vars(arguments).items() if name in names and value is not None}
 
     inputs = require_data(arguments.inputs) if vars(arguments).get("inputs") else None
     settings = Settings(recipe, Tolerances(**given(Tolerances)), **given(Settings))
@@ -69,7 +78,39 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="data to calibrate on (default: the samples)")
     for name, option in _target_options().items():
         parser.add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
+    _add_quantization(parser)
     add_reading(parser)
+
+
+def _add_quantization(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("quantization", "Changes to the target's own. `opdrift fix` searches among them.")
+    group.add_argument("--scheme", choices=get_args(Scheme), help="what is quantized, and when scales are found")
+    group.add_argument("--observer", choices=get_args(Observer), help="how the ranges of activations are chosen")
+    group.add_argument("--weight-ranges", choices=get_args(WeightRanges), help="how those of weights are chosen")
+    for name, text in (
+        ("finite-masks", "keep an attention mask's huge values out of the ranges"),
+        ("equalize", "even out a layer's input channels, at the expense of its weights"),
+        ("bias-correction", "take the mean error of each rounded weight out of its bias"),
+    ):
+        group.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=text)
+    group.add_argument(
+        "--set",
+        dest="rules",
+        action="append",
+        type=rule,
+        metavar="CHANGE:MODULE[:OPERATOR]",
+        help=f"{', '.join(get_args(Change))} for some operators, as in float:head or '16bit:blocks.*:linear'",
+    )
+
+
+def rule(text: str) -> Rule:
+    change, module, operator = (*text.split(":", 2), "", "")[:3]
+    if change not in get_args(Change) or not (module or operator):
+        raise argparse.ArgumentTypeError(
+            f"{text} is no rule; give one of {', '.join(get_args(Change))}, a colon and a module, "
+            "or two colons and an operator, as in float:head or 16bit::softmax"
+        )
+    return Rule(cast(Change, change), module, operator)
 
 
 def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
@@ -83,7 +124,11 @@ def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
     data = arguments.calibration or (base.calibration and arguments.recipe.parent / base.calibration)
     calibration = str(require_data(data).resolve()) if data else None
     base = replace(base, calibration=calibration, reading=reading(arguments, base.reading))
-    return replace(base, target=target, precision=chosen.precision, options=chosen.options)
+    base = base.quantized(**{n: value for n in vars(base.quantization) if (value := getattr(arguments, n)) is not None})
+    base = replace(base, rules=tuple(dict.fromkeys((*base.rules, *(arguments.rules or ())))))
+    return targets.require_quantization(
+        replace(base, target=target, precision=chosen.precision, options=chosen.options)
+    )
 
 
 def numbers(text: str) -> tuple[float, ...]:
@@ -134,6 +179,8 @@ def _read_recipe(path: Path) -> Recipe:
         raise BadInput(f"{path}: cannot be read as a recipe ({error}). `opdrift fix` writes one.") from None
     parts = [("a recipe", fields, recipe), ("a recipe's `reading`", fields.get("reading", {}), recipe.reading)]
     parts += [("an override", *pair) for pair in zip(fields.get("overrides", ()), recipe.overrides, strict=True)]
+    parts += [("a rule", *pair) for pair in zip(fields.get("rules", ()), recipe.rules, strict=True)]
+    parts += [("a recipe's `quantization`", fields.get("quantization", {}), recipe.quantization)]
     for what, given, known in parts:
         for unknown in sorted(given.keys() - vars(known).keys()):
             raise BadInput(f"{path}: {what} has no field {unknown!r}. Its fields are {', '.join(vars(known))}.")
@@ -172,15 +219,14 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_min_sqnr(parser: argparse.ArgumentParser, usual: str) -> None:
+    text = f"the least SQNR that an output must keep (default: {usual})"
+    parser.add_argument("--min-sqnr", type=number, metavar="DB", help=text)
+
+
 def add_tolerances(parser: argparse.ArgumentParser, derived: bool = False) -> None:
-    usual = "by the program's precision" if derived else "%(default)g"
-    parser.add_argument(
-        "--min-sqnr",
-        type=number,
-        default=None if derived else Tolerances.min_sqnr,
-        metavar="DB",
-        help=f"the least SQNR that an output must keep (default: {usual})",
-    )
+    usual = "by the program's precision" if derived else f"{Tolerances.min_sqnr:g}"
+    add_min_sqnr(parser, usual)
     parser.add_argument("--max-lsb", type=amount, metavar="N", help="local error allowed on quantized tensors")
     parser.add_argument("--rtol", type=amount, metavar="R", help="relative local error allowed on float tensors")
     parser.add_argument("--strict", action="store_true", help="exit with 4 if a check is clean but incomplete")
@@ -219,7 +265,7 @@ def add_stepping(parser: argparse.ArgumentParser, decode: bool = True) -> None:
 
 
 def add_measures(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the task's own measures", "They are reported, and do not decide the verdict.")
+    group = parser.add_argument_group("the task's own measures", "Without a goal, they do not decide the verdict.")
     group.add_argument("--top-k", type=count, metavar="K", help="how often the K best classes are PyTorch's")
     group.add_argument(
         "--labels", type=Path, metavar="PATH", help="accuracy against a file of class numbers, or a folder of classes"
@@ -227,38 +273,25 @@ def add_measures(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--measure", metavar="FILE.py:FUNCTION", help="the mean of function(target, pytorch) over the samples"
     )
+    group = parser.add_argument_group(
+        "a goal", "Limits on the mean over the samples. They take the place of the limit on SQNR, unless that is given."
+    )
+    group.add_argument("--min-agreement", type=number, metavar="SHARE", help="of the top class, or the --top-k best")
+    group.add_argument("--min-accuracy", type=number, metavar="SHARE", help="against --labels")
+    group.add_argument("--min-cosine", type=number, metavar="C", help="cosine similarity to PyTorch's outputs")
+    group.add_argument("--min-measure", type=number, metavar="V", help="the least that --measure may give")
+    group.add_argument("--max-measure", type=number, metavar="V", help="the most that --measure may give")
+
+
+def add_sensitivity(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sensitivity", action="store_true", help="show what each scale and module costs the output")
 
 
 def measures(arguments: argparse.Namespace) -> Measures:
-    function = None if arguments.measure is None else _function(arguments.measure)
-    return Measures.of(arguments.top_k, arguments.labels, function, arguments.inputs)
+    function = None if arguments.measure is None else FileFunction.of(arguments.measure)
+    return Measures.of(arguments.top_k, arguments.labels, function, vars(arguments).get("inputs"))
 
 
-def _function(given: str) -> Callable[..., Any]:
-    file, _, name = given.rpartition(":")
-    if not (file and name.isidentifier()):
-        raise BadInput(f"--measure {given}: names no function. Give it as FILE.py:FUNCTION.")
-    if not (path := Path(file)).is_file():
-        raise BadInput(f"{path}: no such file for --measure. Check the path.")
-    module = sys.modules["opdrift_measure"] = types.ModuleType("opdrift_measure")
-    module.__file__ = str(path.resolve())
-    neighbours = str(path.resolve().parent)
-    sys.path.insert(0, neighbours)
-    try:
-        # What the user's code prints must not end up in the output of --json.
-        with redirect_stdout(sys.stderr), chdir("."):
-            exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        raise BadInput(f"{path}: cannot be run ({one_line(error)}). Check that `python {path}` works.") from None
-    finally:
-        sys.path.remove(neighbours)
-    if not callable(function := getattr(module, name, None)):
-        raise BadInput(f"{path}: defines no function {name}. Name one of `(target, pytorch)`.")
-
-    @wraps(function)
-    def quiet(*sides: Any, **keywords: Any) -> Any:
-        with redirect_stdout(sys.stderr):
-            return function(*sides, **keywords)
-
-    quiet.__name__ = name
-    return quiet
+def goal(arguments: argparse.Namespace) -> Goal | None:
+    limits = {name: getattr(arguments, name) for name in GOAL_LIMITS}
+    return Goal.of(limits, arguments.top_k, with_sqnr=arguments.min_sqnr is not None)

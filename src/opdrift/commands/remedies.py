@@ -1,11 +1,19 @@
 """`opdrift reduce` and `opdrift fix`: both lower a bundle's program again and add to the bundle."""
 
 import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from rich.console import Console
+
 from opdrift import bundle
+from opdrift.bundle import goals
 from opdrift.commands import options, output
-from opdrift.core.job import Workspace, require_data
+from opdrift.core.isolation import Progress
+from opdrift.core.job import Job, Route, Settings, Workspace, require_data
 from opdrift.core.report import Report
 from opdrift.driver import finishing, pipeline
 from opdrift.driver.reopening import reopened
@@ -24,38 +32,66 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print report.json")
 
 
-def _rework(arguments: argparse.Namespace, step: pipeline.Remedy) -> Report:
+def describe_fix(parser: argparse.ArgumentParser) -> None:
+    describe(parser)
+    options.add_min_sqnr(parser, "that of the check")
+    options.add_measures(parser)
+
+
+@contextmanager
+def _reopened(arguments: argparse.Namespace, out: Path, fixing: bool) -> Iterator[tuple[Job, Report, Route, Progress]]:
+    calibration = arguments.calibration and require_data(arguments.calibration)
+    workspace = Workspace(budget=arguments.budget, timeout=arguments.timeout)
+    aimed = partial(_aimed, arguments) if fixing else None
+    with (
+        reopened(bundle.Bundle(arguments.bundle).path, out, arguments.trust, calibration, workspace, aimed) as opened,
+        output.progress(opened[1].model) as progress,
+    ):
+        yield *opened, progress
+
+
+def _aimed(arguments: argparse.Namespace, job: Job) -> Job:
+    """The job under the limits that the flags give, or else under the check's."""
+    goal, given = options.goal(arguments) or job.settings.goal, arguments.min_sqnr
+    if given is not None:
+        job = job.with_settings(tolerances=replace(job.settings.tolerances, min_sqnr=given))
+        goal = goal and replace(goal, with_sqnr=True)
+    return goals.with_goal(job, goal, options.measures(arguments))
+
+
+def _out(arguments: argparse.Namespace) -> Path:
     path = bundle.Bundle(arguments.bundle).path
-    out = arguments.out or (path if path.is_dir() else path.with_suffix(""))
-    report = bundle.load(path)
-    if report.findings:
-        calibration = arguments.calibration and require_data(arguments.calibration)
-        workspace = Workspace(budget=arguments.budget, timeout=arguments.timeout)
-        with (
-            reopened(path, out, arguments.trust, calibration, workspace, step is pipeline.fixed) as (
-                job,
-                report,
-                route,
-            ),
-            output.progress(report.model) as progress,
-        ):
-            report = finishing.finish(job.folder, step(job, report, route, progress))
+    out: Path = arguments.out or (path if path.is_dir() else path.with_suffix(""))
+    return out
+
+
+def _print(arguments: argparse.Namespace, report: Report, show: Callable[[Console, Report, str], None] | None) -> None:
     if arguments.json:
         output.print_json(report)
-    elif report.findings:
-        terminal.show(terminal.console(), report, str(out), named=True)
+    elif show:
+        show(terminal.console(), report, str(_out(arguments)))
     else:
-        print(f"{path}: has no findings, so there is nothing to do.")
-    return report
+        print(f"{bundle.Bundle(arguments.bundle).path}: has no findings, so there is nothing to do.")
 
 
 def reduce(arguments: argparse.Namespace) -> int:
     """Shrink each finding of a bundle to a short script that needs only torch and ExecuTorch."""
-    report = _rework(arguments, pipeline.reduced)
+    if (report := bundle.load(arguments.bundle)).findings:
+        with _reopened(arguments, _out(arguments), fixing=False) as (job, report, route, progress):
+            report = finishing.finish(job.folder, pipeline.reduced(job, report, route, progress))
+    _print(arguments, report, partial(terminal.show, named=True) if report.findings else None)
     return int(any(finding.reproducer is None for finding in report.findings))
 
 
 def fix(arguments: argparse.Namespace) -> int:
-    """Search for the smallest change of the lowering that makes a bundle's model right, and prove it."""
-    report = _rework(arguments, pipeline.fixed)
+    """Search for the cheapest change of the lowering that makes a bundle's model meet its goal, and prove it."""
+    report, new_goal = bundle.load(arguments.bundle), options.goal(arguments) or arguments.min_sqnr is not None
+    if report.findings or new_goal:
+        with _reopened(arguments, _out(arguments), fixing=True) as (job, report, route, progress):
+            if job.settings != Settings.of(report):
+                report = pipeline.checked_again(job, report, route, progress)
+            report = pipeline.fixed(job, report, route, progress) if report.findings else report
+            report = finishing.finish(job.folder, report)
+    clean = partial(terminal.show, named=True) if new_goal else None
+    _print(arguments, report, terminal.show_fix if report.findings else clean)
     return int(bool(report.findings) and not (report.fix and report.fix.verified))

@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
+from opdrift.bundle import goals
 from opdrift.commands import options, output
 from opdrift.core import capture_folder, targets
 from opdrift.core.errors import BadInput
@@ -43,6 +44,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     options.add_tolerances(parser)
     options.add_measures(parser)
+    options.add_sensitivity(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     options.add_remedies(parser)
@@ -59,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     words, name, stem = _command(arguments)
     out, measures = arguments.out or options.DEFAULT_OUT / stem, options.measures(arguments)
     job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=options.reading(arguments)), name)
+    job = goals.with_goal(job, options.goal(arguments), measures)
     script.require_room(out)
     most = capture_folder.most_samples(arguments.max_samples, arguments.sequence)
     inputs = str(job.subject.inputs.resolve()) if job.subject.inputs else None

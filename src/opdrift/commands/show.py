@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from opdrift import bundle
-from opdrift.commands import output
+from opdrift.commands import options, output
 from opdrift.core.errors import BadInput
 from opdrift.driver import pte
 from opdrift.render import html, markdown, program, spreadsheet, terminal
@@ -14,6 +14,7 @@ from opdrift.render import html, markdown, program, spreadsheet, terminal
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a bundle's folder or zip, or a .pte")
     parser.add_argument("--operators", action="store_true", help="add every operator's local and cumulative error")
+    options.add_sensitivity(parser)
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print report.json")
     forms.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request or a ticket")
@@ -40,11 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
         terminal.show(console, report, str(arguments.bundle), named=True, whole=True)
         if arguments.operators:
             terminal.show_operators(console, report)
+        if arguments.sensitivity:
+            terminal.show_sensitivity(console, report, None)
     return 0
 
 
 def _show_program(arguments: argparse.Namespace) -> int:
-    for flag in ("operators", "markdown", "csv", "html"):
+    for flag in ("operators", "sensitivity", "markdown", "csv", "html"):
         if getattr(arguments, flag):
             raise BadInput(
                 f"{arguments.bundle}: is a program, and --{flag} is for bundles. Leave it out, or use --json."

@@ -16,7 +16,7 @@ from opdrift.core import targets
 from opdrift.core.board import Board
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
-from opdrift.core.recipe import Recipe, Tolerances
+from opdrift.core.recipe import Goal, Recipe, Tolerances
 from opdrift.core.report import FORMAT, STAGES, Coverage, Report, Stage
 from opdrift.core.targets import Target
 
@@ -25,6 +25,7 @@ LOG = "artifacts/worker.log"
 PROGRAM = "artifacts/exported_program.pt2"
 COMMAND = "artifacts/command.json"
 RECIPE = "recipe.json"
+SNIPPET = "fix.txt"
 
 Work = Literal["diagnose", "locate", "reduce", "fix", "compile", "write_kit", "dump", "write_inputs", "read_pte"]
 """What a worker can do with a job. `engine.jobs` has a function for each."""
@@ -53,6 +54,8 @@ class Subject:
     """What the worker needs to have the custom operators of the caller's process."""
     others: Mapping[str, "Subject"] = field(default_factory=dict)
     """Where each method is a file of its own, as in a bundle: those after the first, by name."""
+    measures: bytes | None = None
+    """The labels and the user's function that a goal needs, as pickled `Measures`."""
 
     def __str__(self) -> str:
         return self.name or str(self.model)
@@ -71,6 +74,9 @@ class Settings:
     """The calls that a language model makes after the samples."""
     modules: tuple[str, ...] = ()
     """Patterns for the modules to compare; none for all."""
+    goal: Goal | None = None
+    sensitivity: bool = False
+    """Whether to analyse what each scale costs even if quantization has no finding."""
 
     @property
     def consecutive(self) -> bool:

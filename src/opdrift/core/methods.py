@@ -44,6 +44,7 @@ def merged(reports: Sequence[Report]) -> Report:
         partitions=sum(report.partitions for report in reports),
         no_pte=any(report.no_pte for report in reports),
         on_device=any(report.on_device for report in reports),
+        sensitivity=min(filter(None, (r.sensitivity for r in reports)), key=lambda each: each.sqnr_db, default=None),
     )
 
 

@@ -1,19 +1,25 @@
 """How a model is lowered and judged, as plain data."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from opdrift.core.errors import BadInput
+
+T = TypeVar("T")
 
 Change = Literal["cpu", "float", "16bit", "minmax", "histogram"]
 """Keep it off the backend; leave it unquantized; give its activations 16 bits; or calibrate its result so."""
 AS_BUILT = "as built"
 """The precision of a .pte that opdrift did not make."""
 AxisOrder = Literal["nchw", "nhwc", "input"]
+Observer = Literal["minmax", "histogram", "percentile", "mse"]
+WeightRanges = Literal["minmax", "mse"]
+Scheme = Literal["static", "dynamic", "weight-only", "grouped"]
+"""Activations with calibrated scales, with scales found at run time, or in float; or 4-bit weights in groups of 32."""
 RawDtype = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 
 
@@ -23,6 +29,31 @@ class Override:
 
     node: str
     change: Change
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An override for all operators of one kind, or in the modules that match a pattern, or both."""
+
+    change: Change
+    module: str = ""
+    operator: str = ""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How the whole model is quantized, where that is not as the backend's quantizer has it."""
+
+    scheme: Scheme = "static"
+    observer: Observer | None = None
+    weight_ranges: WeightRanges | None = None
+    finite_masks: bool = False
+    equalize: bool = False
+    bias_correction: bool = False
+
+    @staticmethod
+    def of(flags: Mapping[str, Any]) -> "Quantization":
+        return _from_flags(Quantization, flags, "quantization")
 
 
 @dataclass(frozen=True)
@@ -72,6 +103,14 @@ class Recipe:
     initialize_state: bool = False
     """Whether the .pte holds the initial values of mutable buffers. By default ExecuTorch leaves them out."""
     reading: Reading = Reading()
+    quantization: Quantization = Quantization()
+    rules: tuple[Rule, ...] = ()
+    """They become `overrides` when the model is loaded."""
+
+    @property
+    def is_default(self) -> bool:
+        """Whether it leaves the target's own lowering as it is."""
+        return not (self.overrides or self.rules or self.initialize_state) and self.quantization == Quantization()
 
     @property
     def quantizes(self) -> bool:
@@ -79,6 +118,12 @@ class Recipe:
 
     def nodes(self, change: Change) -> frozenset[str]:
         return frozenset(override.node for override in self.overrides if override.change == change)
+
+    def changed(self, change: Change, ids: Iterable[str]) -> "Recipe":
+        return replace(self, overrides=tuple(dict.fromkeys((*self.overrides, *(Override(n, change) for n in ids)))))
+
+    def quantized(self, **changes: Any) -> "Recipe":
+        return replace(self, quantization=replace(self.quantization, **changes))
 
 
 @dataclass(frozen=True)
@@ -88,3 +133,45 @@ class Tolerances:
     min_sqnr: float = 20.0
     max_lsb: float | None = None
     rtol: float | None = None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Limits on the task's own measures. Each holds for the mean over all samples."""
+
+    min_agreement: float | None = None
+    min_accuracy: float | None = None
+    min_cosine: float | None = None
+    min_measure: float | None = None
+    max_measure: float | None = None
+    top_k: int = 1
+    with_sqnr: bool = False
+    """Whether the user gave a limit on SQNR too. If not, these limits alone judge what quantization does."""
+
+    @staticmethod
+    def of(limits: Mapping[str, Any], top_k: int | None, with_sqnr: bool) -> "Goal | None":
+        """None if no limit is given."""
+        for unknown in sorted(limits.keys() - set(GOAL_LIMITS)):
+            raise BadInput(f"goal has no limit {unknown!r}. Its limits are {', '.join(GOAL_LIMITS)}.")
+        given = {name: value for name, value in limits.items() if value is not None}
+        goal = _from_flags(Goal, {**given, "top_k": top_k or 1, "with_sqnr": with_sqnr}, "goal")
+        for name, value in given.items():
+            flag = f"--{name.replace('_', '-')}"
+            if not math.isfinite(value):
+                raise BadInput(f"{flag} is {value}. Give a finite number.")
+            if not name.endswith("measure") and not 0 <= value <= 1:
+                raise BadInput(f"{flag} is {value:g}. Give a share between 0 and 1, such as 0.95.")
+        return goal if given else None
+
+
+GOAL_LIMITS = ("min_agreement", "min_accuracy", "min_cosine", "min_measure", "max_measure")
+
+
+def _from_flags(kind: type[T], flags: Mapping[str, Any], what: str) -> T:
+    known = vars(kind())
+    for unknown in sorted(flags.keys() - known.keys()):
+        raise BadInput(f"{what} has no setting {unknown!r}. Its settings are {', '.join(known)}.")
+    try:
+        return msgspec.convert(dict(flags), kind)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{what} cannot be used: {error}. `opdrift check --help` has the values.") from None

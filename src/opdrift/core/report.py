@@ -156,6 +156,7 @@ class OutputQuality:
     method: str = "forward"
     unlike: str | None = None
     """Why no SQNR can be taken, such as another shape."""
+    worst_sample: int | None = None
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,86 @@ class Measure:
     """None for a figure that compares the two sides, such as their agreement."""
     count: int = 0
     """The predictions or samples behind it."""
+    worst_sample: int | None = None
+    worst: float | None = None
+    """The figure of that sample alone. Both are None for the user's function, unless a goal says which way is worse."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One limit of the user's goal, and how the target's outputs stand to it."""
+
+    measure: Measure
+    bound: float
+    at_most: bool
+    met: bool
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The arithmetic of one call of a quantized graph."""
+
+    macs: dict[str, int]
+    """Multiply-accumulates by the width of the activations: `8-bit`, `16-bit` or `float`."""
+    operators: dict[str, int]
+    """Computing operators, by the same widths."""
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class ScaleCost:
+    """What quantizing the tensors of one scale, and nothing else, costs the output."""
+
+    id: str
+    """The operator that makes its first tensor or, for a weight or an input, reads it."""
+    op: str
+    module: str
+    source: Source | None
+    weight: bool
+    bits: int
+    sqnr_db: float
+    simulated: bool
+    """Whether that figure comes from running the graph so. If not, it is estimated from gradients."""
+    range: tuple[float, float] | None
+    """Of its widest channel. None where the scale is found at run time."""
+    clipped: float
+    """The share of its values that lie outside the range."""
+
+
+@dataclass(frozen=True)
+class ModuleCost:
+    module: str
+    sqnr_db: float
+    """With the noise of all scales in the module and its submodules added up."""
+    share: float
+    """Of the noise of all scales."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the simulation expects of one remedy."""
+
+    remedy: str
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """Where an output's quantization noise comes from. Each SQNR is of the mean noise over `samples`."""
+
+    subject: str
+    """The output, or the part of it, that quantization harms most."""
+    samples: int
+    sqnr_db: float
+    weights_sqnr_db: float
+    """With only the weights and other constants quantized."""
+    activations_sqnr_db: float
+    scales: tuple[ScaleCost, ...]
+    """In running order."""
+    modules: tuple[ModuleCost, ...]
+    forecasts: tuple[Forecast, ...] = ()
+    """The best first."""
+    method: str = "forward"
 
 
 @dataclass(frozen=True)
@@ -215,6 +296,22 @@ class Price:
     cpu_operators: int | None
     partitions: int | None
     size_bytes: int | None
+    goal: tuple[Limit, ...] = ()
+    cost: Cost | None = None
+    cycles: float | None = None
+    """The vendor compiler's estimate."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One recipe that a search has tried."""
+
+    changes: tuple[str, ...]
+    lowered: bool
+    """Whether it was lowered and checked on the samples. If not, it was simulated on the calibration data."""
+    price: Price
+    """A simulation gives only its `sqnr_db` and `cost`."""
+    chosen: bool = False
 
 
 @dataclass(frozen=True)
@@ -232,6 +329,10 @@ class Fix:
     out_of_time: bool = False
     snippet: str = ""
     """Lines that do the same in the user's own export script."""
+    tried: tuple[Attempt, ...] = ()
+    """In order. `attempts` counts those that were lowered."""
+    flattered: bool = False
+    """Whether quantization was tuned on the very samples of the proof."""
 
 
 @dataclass
@@ -284,6 +385,11 @@ class Report:
     """The model's own floats, where they are not those of the recipe's precision."""
     complete: bool = True
     """Whether there are no `gaps`. It follows from the other fields."""
+    goal: tuple[Limit, ...] = ()
+    cost: Cost | None = None
+    """None unless the model is quantized."""
+    sensitivity: Sensitivity | None = None
+    """Only with a `quantize` finding, or on request."""
 
     def __post_init__(self) -> None:
         self.complete = not gaps(self)

@@ -17,7 +17,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from opdrift.core.errors import BadInput, one_line
-from opdrift.core.recipe import Recipe
+from opdrift.core.recipe import Quantization, Recipe, Scheme
 
 DEVICE_OPTION = "device"
 """With this option, a target that has a `dumping_backend` is checked on the device that it names."""
@@ -73,6 +73,8 @@ class Target:
     """A function, as `module:name`, from a delegate's blob to `fp32`, `fp16`, `quantized` or None."""
     command_line: str | None = None
     """The vendor's `CommandLine` class, as `module:name`."""
+    schemes: tuple[tuple[Scheme, str], ...] = ()
+    """The schemes beside `static` that the backend can lower, each with the precision that it goes with."""
 
     def obstacle(self, running: bool = True) -> str | None:
         """Why the target cannot run, or else compile, on this machine, and what to do; None if it can."""
@@ -193,6 +195,23 @@ def recipe_for(
     if (target := find(name)) is OTHER:
         raise BadInput(f"opdrift cannot lower for this backend itself. Its targets are {', '.join(installed())}.")
     return target.recipe(precision, options, running)
+
+
+def require_quantization(recipe: Recipe) -> Recipe:
+    """The recipe, unless it asks for a way of quantizing that its target cannot lower."""
+    target, scheme = find(recipe.target), recipe.quantization.scheme
+    if scheme != "static" and (scheme, recipe.precision) not in target.schemes:
+        known = (f"{name} on {t.name} {p}" for t in installed().values() for name, p in t.schemes)
+        raise BadInput(
+            f"The target {target.name} cannot lower --scheme {scheme} at the precision {recipe.precision}. "
+            f"Leave it out, or choose one of these: {', '.join(known)}."
+        )
+    if not recipe.quantizes and (recipe.quantization != Quantization() or any(r.change != "cpu" for r in recipe.rules)):
+        raise BadInput(
+            f"The precision {recipe.precision} quantizes nothing, so the flags for quantization have no effect. "
+            "Leave them out, or give --precision, such as int8."
+        )
+    return recipe
 
 
 def command_lines() -> list[CommandLine]:

@@ -1,18 +1,24 @@
 """The wording that every kind of report shares."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from opdrift.core.report import (
     FAILURES,
     MAX_SQNR,
     RANDOM,
+    Cost,
     Deviation,
     Finding,
+    Fix,
+    Limit,
     Measure,
     NodeId,
     Operator,
+    Price,
     Report,
+    Sensitivity,
     Source,
     Step,
     gaps,
@@ -92,10 +98,14 @@ def headline(report: Report) -> str:
         text = f"{output}: {worst.unlike or 'no signal left, or NaN or infinity on one side only'}"
     else:
         text = f"{output}: SQNR {decibels(worst.sqnr_db)} against PyTorch"
+    if report.samples > 1 and worst.worst_sample is not None and worst.sqnr_db < MAX_SQNR:
+        text += f" on the worst {'step' if report.steps else 'sample'}, number {worst.worst_sample}"
     if worst.quantized_sqnr_db is not None and abs(worst.quantized_sqnr_db) < MAX_SQNR:
         text += f"; the quantized graph in PyTorch keeps {decibels(worst.quantized_sqnr_db)}"
     if any(finding.stage == "export" for finding in report.findings):
         text = f"the exported graph is unlike the model; from there on, {text}"
+    if report.goal:
+        text = f"the goal is {'met' if all(each.met for each in report.goal) else 'missed'}; {text}"
     if report.verdict == "clean" and not report.complete:
         text = f"{' and '.join(gaps(report))}. In what ran, {text}"
     return text
@@ -136,13 +146,17 @@ def details(finding: Finding) -> list[str]:
 
 
 def fix_lines(report: Report) -> list[str]:
-    """What the search for a fix found. `Fix.snippet` is shown apart, as code."""
+    """What the search for a fix found. `Fix.snippet` and `Fix.tried` are shown apart."""
     fix = report.fix
     if fix is None:
         return []
-    search = f"{counted(fix.attempts, 'attempt')}{', until time ran out' if fix.out_of_time else ''}"
+    simulated = sum(not attempt.lowered for attempt in fix.tried)
+    search = counted(fix.attempts, "attempt") + f" and {counted(simulated, 'simulation')}" * bool(simulated)
+    search += ", until time ran out" * fix.out_of_time
+    more_time = ["Give the search more seconds with --budget."] * fix.out_of_time
     if fix.after is None:
-        return [f"No fix: nothing helped in {search}." if fix.attempts else "No fix: no recipe can change this."]
+        tried = fix.attempts or simulated or fix.out_of_time
+        return [f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this.", *more_time]
     lines = [f"{'Fix, verified' if fix.verified else 'Partial fix'}: {'; '.join(fix.changes)}."]
     if fix.after.findings:
         lines.append(f"{counted(fix.after.findings, 'finding')} left after {search}.")
@@ -154,19 +168,105 @@ def fix_lines(report: Report) -> list[str]:
         "operators on the CPU": [side.cpu_operators for side in sides],
         "partitions": [side.partitions for side in sides],
         "bytes": [side.size_bytes for side in sides],
+        "estimated cycles": [side.cycles and round(side.cycles) for side in sides],
     }
     shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
-    return [*lines, ", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + "."]
+    lines.append(", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + ".")
+    before = {(each.measure.name, each.at_most): each.measure.target for each in fix.before.goal}
+    for each in fix.after.goal:
+        was = before.get((each.measure.name, each.at_most))
+        lines.append(limit(each) + ("" if was is None else f" Before, it was {was:.4g}."))
+    if fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
+        was_so = f" Before: {widths(fix.before.cost)}." if fix.before.cost else ""
+        lines.append(f"Now {widths(fix.after.cost)}.{was_so}")
+    elif fix.before.cost:
+        lines.append("No operator computes on quantized activations any more: the model now runs in float.")
+    if fix.flattered:
+        way = "--inputs" if report.scripted and not report.recipe.calibration else "--calibration"
+        lines.append(f"The proof is flattered: the search was tuned on the same samples. Give other data with {way}.")
+    return lines + more_time
+
+
+def shares(counts: Mapping[str, int]) -> str:
+    """Such as `90.0% 8-bit, 10.0% float`."""
+    return ", ".join(f"{count / sum(counts.values()):.1%} {width}" for width, count in counts.items() if count)
+
+
+def widths(cost: Cost) -> str:
+    operators = ", ".join(f"{count} {width}" for width, count in cost.operators.items() if count)
+    return f"the operators are {operators}" + f", and the multiply-accumulates {shares(cost.macs)}" * any(
+        cost.macs.values()
+    )
+
+
+ATTEMPT_HEADINGS = ("tried", "SQNR", "goal", "multiply-accumulates", "weights", "on CPU", ".pte", "change")
+
+
+def attempt_rows(fix: Fix) -> list[tuple[str, ...]]:
+    """Quality against cost, under `ATTEMPT_HEADINGS`. Empty for a search that simulated nothing."""
+
+    def row(how: str, price: Price, changes: Sequence[str]) -> tuple[str, ...]:
+        return (
+            how,
+            "fails" if price.sqnr_db is None else decibels(price.sqnr_db),
+            ", ".join(f"{each.measure.target:.4g}" for each in price.goal),
+            shares(price.cost.macs) if price.cost else "",
+            size(price.cost.weight_bytes) if price.cost else "",
+            "" if price.cpu_operators is None else str(price.cpu_operators),
+            "" if price.size_bytes is None else size(price.size_bytes),
+            "; ".join(changes) or "none",
+        )
+
+    if all(attempt.lowered for attempt in fix.tried):
+        return []
+    how = ("chosen" if each.chosen else "lowered" if each.lowered else "simulated" for each in fix.tried)
+    return [
+        row("the check", fix.before, ()),
+        *(row(h, e.price, e.changes) for h, e in zip(how, fix.tried, strict=True)),
+    ]
+
+
+ATTEMPTS_KEY = "Simulated figures are for the calibration data. The others are for the samples, on the lowered program."
+
+
+def size(count: float) -> str:
+    unit, steps = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)) if count >= pair[1]), ("B", 1))
+    return f"{count / steps:.{int(steps > 1)}f} {unit}"
+
+
+def weights_and_activations(found: Sensitivity) -> str:
+    return (
+        f"On average over {counted(found.samples, 'sample')}, {found.subject[:1].lower()}{found.subject[1:]} keeps "
+        f"{decibels(found.sqnr_db)} in the simulation: {decibels(found.weights_sqnr_db)} with only the weights "
+        f"quantized, and {decibels(found.activations_sqnr_db)} with only the activations."
+    )
+
+
+def _worst(measure: Measure) -> str:
+    known = measure.worst is not None and measure.worst != measure.target
+    return f"; worst {measure.worst:.4g}, on sample {measure.worst_sample}" if known else ""
 
 
 def _measure(measure: Measure) -> str:
     beside = "" if measure.pytorch is None else f" on the target, {measure.pytorch:.4g} in PyTorch"
-    return f"Measured {measure.name}: {measure.target:.4g}{beside} (of {measure.count})."
+    return f"Measured {measure.name}: {measure.target:.4g}{beside} (of {measure.count}){_worst(measure)}."
+
+
+def limit(one: Limit) -> str:
+    measure, way = one.measure, "at most" if one.at_most else "at least"
+    figure = next(
+        text for digits in (4, 6, 17) if float(text := f"{measure.target:.{digits}g}") != one.bound or one.met
+    )
+    beside = "" if measure.pytorch is None else f", PyTorch has {measure.pytorch:.4g}"
+    return (
+        f"The goal is {'met' if one.met else 'missed'}: {measure.name} is {figure} on average and must be {way} "
+        f"{one.bound:g}{beside}{_worst(measure)}."
+    )
 
 
 def _beside_clean(report: Report) -> list[str]:
     """The verdict goes by SQNR, which can stay high while the task's own figure is lost."""
-    if report.verdict != "clean" or not report.measures:
+    if report.verdict != "clean" or not report.measures or report.goal:
         return []
     shares = [each for each in report.measures if re.fullmatch(r"top-\d+ (agreement|accuracy)", each.name)]
     lost = [m.name for m in shares if m.target < (1 if m.pytorch is None else m.pytorch) - COLLAPSED_BY]
@@ -217,7 +317,9 @@ def _where(report: Report) -> str:
 
 def scope(report: Report) -> list[str]:
     """What else was measured, and what was and was not checked."""
-    coverage, lines = report.coverage, [*map(_measure, report.measures), *_beside_clean(report), *_sequence(report)]
+    coverage, judged = report.coverage, {each.measure.name for each in report.goal}
+    lines = [*map(limit, report.goal), *(_measure(each) for each in report.measures if each.name not in judged)]
+    lines += [*_beside_clean(report), *_sequence(report)]
     if outputs_only(report):
         lines.append(
             f"Compared only the outputs, from the {report.executed_on}, on {counted(report.samples, 'sample')}."

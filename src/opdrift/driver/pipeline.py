@@ -13,7 +13,7 @@ from opdrift.bundle.manifests import DumpIndex, InputSet, Kit, Manifest
 from opdrift.bundle.measures import Measures
 from opdrift.core import targets, words, worker
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import LOG, RECIPE, Job, Route, Work
+from opdrift.core.job import LOG, RECIPE, SNIPPET, Job, Route, Work
 from opdrift.core.report import Finding, Report, noted
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.driver import finishing, gathering, packing, salvage
@@ -93,7 +93,7 @@ def examine(
     except worker.WorkerFailed as failed:
         report = salvage.after_failure(job, route, failed, diagnosed, locate)
     # The recipe may have come from the very bundle that this one replaces.
-    if job.recipe.overrides or job.recipe.initialize_state:
+    if not job.recipe.is_default:
         (job.folder / RECIPE).write_bytes(bundle.encode(job.recipe))
     report = replace(report, listing=finishing.listing(report))
     for remedy in remedies if report.findings else ():
@@ -103,6 +103,27 @@ def examine(
 
 def remedies(reduce: bool, fix: bool) -> list[Remedy]:
     return [*[reduced] * reduce, *[fixed] * fix]
+
+
+def checked_again(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
+    """A bundle's report under the job's other limits. Its files for the old findings go."""
+    shutil.rmtree(job.folder / "repro", ignore_errors=True)
+    exported = tuple(replace(finding, tensors=None) for finding in report.findings if finding.stage == "export")
+    for stale in [*job.folder.glob("tensors/*finding-*"), job.folder / SNIPPET]:
+        stale.unlink(missing_ok=True)
+    again = examine(job, route, progress)
+    if route.captured:
+        return again
+    # A bundle's program has no eager module, and its source files may have changed.
+    return replace(
+        again,
+        verdict="diverged" if exported and again.verdict == "clean" else again.verdict,
+        findings=(*again.findings, *exported),
+        not_checked=tuple(stage for stage in again.not_checked if stage != "export" or stage in report.not_checked),
+        stages=(*(quality for quality in report.stages if quality.stage == "export"), *again.stages),
+        listing=report.listing,
+        measures=report.measures,
+    )
 
 
 def reduced(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
@@ -129,6 +150,9 @@ def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) 
         return noted(report, f"No fix could be looked for. {failure}")
     if mended.fix and mended.fix.recipe:
         (job.folder / RECIPE).write_bytes(bundle.encode(mended.fix.recipe))
+    (job.folder / SNIPPET).unlink(missing_ok=True)
+    if mended.fix and mended.fix.snippet:
+        (job.folder / SNIPPET).write_text(f"{mended.fix.snippet}\n", encoding="utf-8")
     return replace(mended, notes=tuple(dict.fromkeys(mended.notes)))
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +20,17 @@ from opdrift.driver import pipeline, script
 
 @contextmanager
 def reopened(
-    path: Path, out: Path, trusted: bool, calibration: Path | None, workspace: Workspace, fixing: bool
+    path: Path,
+    out: Path,
+    trusted: bool,
+    calibration: Path | None,
+    workspace: Workspace,
+    aimed: Callable[[Job], Job] | None,
 ) -> Iterator[tuple[Job, Report, Route]]:
-    """A staged copy of the bundle, which becomes `out` if the block succeeds. A script's bundle runs that again."""
+    """A staged copy of the bundle, which becomes `out` if the block succeeds. A script's bundle runs that again.
+
+    For a fix, `aimed` gives the job its limits.
+    """
     bundle = Bundle(path)
     report = bundle.report()
     try:
@@ -33,8 +41,9 @@ def reopened(
         subject = Subject(Path(report.model), Path(command.inputs) if command.inputs else None, name=report.model)
         with _copied(bundle, report, out) as folder:
             job = Job(subject, settings, replace(workspace, folder=folder))
-            with _run_again(path, job, report, command, fixing) as route:
-                yield job, report, route
+            wanted = aimed(job) if aimed else job
+            with _run_again(path, job, report, command, bool(aimed)) as route:
+                yield wanted, report, route
         return
     if PROGRAM not in report.files:
         raise BadInput(
@@ -65,7 +74,7 @@ def reopened(
         inputs = _samples(report, "", settings.decode, Path(samples))
         subject = Subject(folder / PROGRAM, inputs, calibration, report.model, first, others=subjects)
         job = Job(subject, replace(settings, recipe=recipe), replace(workspace, folder=folder))
-        yield job, replace(report, recipe=job.recipe), Route()
+        yield aimed(job) if aimed else job, replace(report, recipe=job.recipe), Route()
 
 
 @contextmanager
@@ -101,8 +110,13 @@ def _run_again(path: Path, job: Job, report: Report, command: script.Command, fi
             raise BadInput(f"{path}: run again, {report.model} did not get to this lowering. {way_out}")
         captured = lowerings[command.lowering]
         again = script.job_for(job, captured, job.settings.decode).with_workspace(folder=Path(folder))
-        found = pipeline.examine(again, Route(captured))
-        if again.recipe != job.recipe or {f.nodes for f in found.findings} != {f.nodes for f in report.findings}:
+        found = pipeline.examine(again.with_settings(goal=None, sensitivity=False), Route(captured))
+        # What quantization may do depends on the goal, whose labels or function may not be at hand.
+        old, new = (
+            {f.nodes for f in r.findings if not (report.goal and (f.stage == "quantize" or not f.nodes))}
+            for r in (report, found)
+        )
+        if again.recipe != job.recipe or old != new:
             raise BadInput(f"{path}: run again, {report.model} gives other findings than this bundle. {way_out}")
         yield Route(captured)
 

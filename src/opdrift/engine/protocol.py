@@ -71,11 +71,12 @@ class Script:
     """What must run before torch is imported. `os` and `sys` are there."""
 
 
-Place = Literal["prepare", "calibrate", "program", "partitioner", "arguments", "emit"]
+Place = Literal["prepare", "calibrate", "convert", "program", "partitioner", "arguments", "emit"]
 """Where lines go in an export script, and which variables they may use and bind:
 
 - `prepare`: before `prepare_pt2e`, with `module` and `quantizer`;
 - `calibrate`: after it, with `prepared`;
+- `convert`: after calibrating and before `convert_pt2e`, with `prepared`;
 - `program`: before lowering, with `program`;
 - `partitioner`: after each partitioner is made, with `partitioner`;
 - `arguments`: before the target's `entry_point`, with the arguments that the script gives that;
@@ -243,6 +244,13 @@ class Backend(ABC):
         """What makes a change in the user's own script; None if the backend cannot say it in the choice's terms.
 
         By marks, opdrift itself edits the observers, so only `cpu` needs lines from every backend.
+        """
+        return None
+
+    def quantizer_lines(self) -> str | None:
+        """Lines for the place `prepare` that give a script's `quantizer` the recipe's precision and scheme.
+
+        None if the backend cannot say that. A search then stays with the precision and scheme that it was given.
         """
         return None
 

@@ -14,13 +14,14 @@ from rich.console import Console
 
 from opdrift import comparators
 from opdrift.bundle import gathered
+from opdrift.bundle.measures import Measures
 from opdrift.comparators import Comparator
 from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Data, Job, Settings, Subject, Workspace
 from opdrift.core.recipe import Recipe, Tolerances
 from opdrift.core.report import Report, gaps
-from opdrift.core.words import counted
+from opdrift.core.words import counted, limit
 from opdrift.driver import gathering, packing, pipeline
 from opdrift.engine.capture import handover
 from opdrift.pytest_plugin import index
@@ -69,7 +70,7 @@ class Opdrift:
         samples: Data | None = None,
         calibration: Data | None = None,
         options: Mapping[str, str] | None = None,
-        min_sqnr: float = Tolerances.min_sqnr,
+        min_sqnr: float | None = None,
         max_lsb: float | None = None,
         rtol: float | None = None,
         verify: bool = False,
@@ -78,6 +79,11 @@ class Opdrift:
         quantizer: Any = None,
         reduce: bool = False,
         fix: bool = False,
+        goal: Mapping[str, float] | None = None,
+        top_k: int | None = None,
+        labels: Data | None = None,
+        measure: Callable[..., Any] | None = None,
+        quantization: Mapping[str, Any] | None = None,
     ) -> Report:
         """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
 
@@ -88,7 +94,9 @@ class Opdrift:
         judges = [judge for judge in chosen if isinstance(judge, Comparator)]
         if not chosen or judges != chosen:
             raise BadInput(f"compare={compare!r}: give a comparator such as opdrift.AllClose(atol=0.1), or a list.")
-        recipe, tolerances = self._recipe(target, precision, options or {}), Tolerances(min_sqnr, max_lsb, rtol)
+        recipe, tolerances = self._recipe(target, precision, options or {}), Tolerances(max_lsb=max_lsb, rtol=rtol)
+        recipe = handover.requantized(recipe, quantization, quantizer)
+        measures = Measures.of(top_k, labels, measure, samples)
         provenance = gathering.Provenance(
             self._item.name, self._item.path.parent, handover.seed(), ", ".join(map(str, judges)), passed=True
         )
@@ -97,8 +105,10 @@ class Opdrift:
         folder = Path(tempfile.mkdtemp(prefix="opdrift-"))
         try:
             job = Job(Subject(), Settings(recipe, tolerances, verify), Workspace(folder, gather=True, timeout=timeout))
+            job = handover.aimed(job, min_sqnr, goal, measures)
             with handover.handed_over(job, model, inputs, samples, calibration, quantizer=quantizer) as job:
                 report = pipeline.examine(job, remedies=pipeline.remedies(reduce, fix))
+            report = measures.measured(report, folder)
             objections = list(_objections(report, folder, judges))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
@@ -180,6 +190,7 @@ def _objections(report: Report, folder: Path, judges: Sequence[Comparator]) -> I
     if report.verdict == "error" or not report.samples:
         yield "The model did not run on the target."
         return
+    yield from (limit(each) for each in report.goal if not each.met)
     misshapen = [
         f"Sample {r.sample}, output {r.output}: has the shape {list(r.npu.shape)}, not {list(r.cpu.shape)}."
         for r in gathered.results(folder)

@@ -27,6 +27,9 @@ def _blocks(report: Report, operators: bool) -> Iterator[str]:
     if report.fix:
         yield "### Fix"
         yield _list(words.fix_lines(report))
+        if attempts := words.attempt_rows(report.fix):
+            yield _table(words.ATTEMPT_HEADINGS, (tuple(map(_text, row)) for row in attempts))
+            yield words.ATTEMPTS_KEY
         if report.fix.snippet:
             yield _fenced(report.fix.snippet.splitlines())
     yield "### What was checked"

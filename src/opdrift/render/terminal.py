@@ -1,7 +1,7 @@
 """The report in a terminal."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -9,11 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from opdrift.core import words
+from opdrift.core.job import SNIPPET
 from opdrift.core.report import NodeId, Operator, Report
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_SHOWN = 10
 _MOST_PLACED = 5
+_MOST_WEIGHED = 15
+_MOST_CODE = 60
 
 _HEADINGS = {"cycles": "cycles", "peak_sram_bytes": "peak SRAM, B", "weight_bytes": "weights, B"}
 
@@ -50,23 +53,15 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
         out.print(line(f"`opdrift show` lists the other {len(report.findings) - len(findings)}."))
     if report.fix:
         out.print()
-        for sentence in words.fix_lines(report):
-            out.print(line(sentence))
-        recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
-        if report.fix.recipe and "recipe.json" in report.files and not report.scripted:
-            out.print(
-                line(f"Use it with --recipe {recipe}" + (", or in your export script:" if report.fix.snippet else "."))
-            )
-        elif report.fix.snippet:
-            out.print(line("Put these lines into your export script:"))
-        for code in report.fix.snippet.splitlines():
-            out.print(line("   ", (code, "cyan")))
+        _fix(out, report, bundle)
     elif report.noisiest:
         out.print()
         out.print(line("Noisiest tensors, each quantized alone:"))
         for tensor in report.noisiest:
             where = "  ".join(filter(None, (tensor.op, tensor.module, words.place(tensor.source))))
             out.print(line(f"   {words.decibels(tensor.sqnr_db):>9}  {where}"))
+    if report.settings.get("sensitivity") and report.sensitivity and not whole:
+        show_sensitivity(out, report)
     for step in report.steps if whole else ():
         out.print(line(words.step(step)))
     for text in placement(report.operators, None if whole else _MOST_PLACED):
@@ -79,6 +74,95 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
         f"Bundle: {bundle}" + ("  (open report.html)" if "report.html" in report.files else ""),
     ):
         out.print(line(sentence))
+
+
+def show_fix(out: Console, report: Report, bundle: str) -> None:
+    """The outcome of a search alone, for a user who has read the findings."""
+    if report.fix:
+        word, colour = ("FIXED", "green") if report.fix.verified else ("NOT FIXED", "red")
+        recipe = report.fix.recipe or report.recipe
+        out.print(line((word, f"bold {colour}"), f"  {report.model} for {recipe.target}, {recipe.precision}"))
+        _fix(out, report, bundle)
+    else:
+        out.print(line(("NOT FIXED", "bold red"), f"  {report.model}"))
+    out.print()
+    for note in report.notes:
+        out.print(line(("Note: ", "yellow"), note))
+    out.print(line(f"Bundle: {bundle}  (`opdrift show` and report.html have the findings before the fix)"))
+
+
+def _fix(out: Console, report: Report, bundle: str) -> None:
+    assert report.fix is not None
+    for sentence in words.fix_lines(report):
+        out.print(line(sentence))
+    if rows := words.attempt_rows(report.fix):
+        _table(out, words.ATTEMPT_HEADINGS, rows, {"SQNR", "weights", "on CPU", ".pte"})
+        out.print(line(words.ATTEMPTS_KEY), end="\n\n")
+    recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
+    if report.fix.recipe and "recipe.json" in report.files and not report.scripted:
+        out.print(
+            line(f"Use it with --recipe {recipe}" + (", or in your export script:" if report.fix.snippet else "."))
+        )
+    elif report.fix.snippet:
+        out.print(line("Put these lines into your export script:"))
+    if len(code := report.fix.snippet.splitlines()) > _MOST_CODE and SNIPPET in report.files:
+        code = [f"see the {len(code)} lines of {bundle}/{SNIPPET}"]
+    for text in code:
+        out.print(line("   ", (text, "cyan")))
+
+
+def show_sensitivity(out: Console, report: Report, most: int | None = _MOST_WEIGHED) -> None:
+    out.print()
+    if (found := report.sensitivity) is None:
+        out.print(
+            line("There is no sensitivity analysis. `opdrift check --sensitivity` makes one of a quantized model.")
+        )
+        return
+    out.print(line((words.weights_and_activations(found), "bold")))
+    out.print(line("Below, each SQNR is that of the output, with nothing else quantized. A ~ marks an estimate."))
+    scales = sorted(found.scales, key=lambda scale: scale.sqnr_db)
+    rows: list[tuple[str, ...]] = [
+        (
+            "~" * (not scale.simulated) + words.decibels(scale.sqnr_db),
+            "weight" if scale.weight else "activation",
+            str(scale.bits),
+            "{:g} to {:g}".format(*scale.range) if scale.range else "dynamic",
+            f"{scale.clipped:.2%}",
+            *(scale.id, scale.module, words.place(scale.source)),
+        )
+        for scale in scales[:most]
+    ]
+    _table(out, ("SQNR", "tensor", "bits", "range", "clipped", "id", "module", "line"), rows, {"SQNR", "clipped"})
+    for text in _rest(len(scales), most):
+        out.print(line(text, "; `opdrift show --sensitivity` lists all"))
+    modules = sorted((each for each in found.modules if each.module), key=lambda each: each.sqnr_db)
+    rows = [("~" + words.decibels(each.sqnr_db), f"{each.share:.1%}", each.module) for each in modules[:most]]
+    _table(out, ("SQNR", "share of the noise", "module, with its submodules"), rows, {"SQNR", "share of the noise"})
+    _table(
+        out, ("SQNR", "simulated remedy"), [(words.decibels(f.sqnr_db), f.remedy) for f in found.forecasts], {"SQNR"}
+    )
+
+
+def _table(out: Console, headings: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str]) -> None:
+    """Columns that no row fills are left out."""
+    filled = [number for number in range(len(headings)) if any(row[number] for row in rows)]
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for number in filled:
+        table.add_column(headings[number], no_wrap=True, justify="right" if headings[number] in right else "left")
+    for row in rows:
+        table.add_row(*(line(row[number]) for number in filled))
+    if rows:
+        _uncut(out, table)
+
+
+def _uncut(out: Console, table: Table) -> None:
+    out.print()
+    # Cutting cells to the terminal's width would hide the very names that are looked for.
+    width = out.measure(table, options=out.options.update_width(10_000)).maximum
+    wide = Console(width=width, file=out.file)
+    with wide.capture() as text:
+        wide.print(table)
+    out.file.write("".join(f"{row.rstrip()}\n" for row in text.get().splitlines()))
 
 
 def show_operators(out: Console, report: Report) -> None:
@@ -102,10 +186,7 @@ def show_operators(out: Console, report: Report) -> None:
         cells += (words.tolerance(row.local), words.error(row.cumulative))  # type: ignore[assignment]
         last = f"finding {blamed[node]}" if node in blamed else remark
         table.add_row(*map(line, (*cells, last)), style="red" if node in blamed else None)
-    out.print()
-    # Cutting cells to the terminal's width would hide the very names that are looked for.
-    width = out.measure(table, options=out.options.update_width(10_000)).maximum
-    Console(width=width, file=out.file).print(table)
+    _uncut(out, table)
 
 
 def placement(operators: Sequence[Operator], most: int | None = None) -> Iterator[str]:

@@ -144,10 +144,12 @@ class TosaBackend(Backend):
 
     def wide_observer(self) -> Any | None:
         from executorch.backends.arm.quantizer import get_symmetric_a16w8_quantization_config
+        from torchao.quantization.pt2e import MinMaxObserver
 
         spec = get_symmetric_a16w8_quantization_config().input_activation
         limits = {"quant_min": spec.quant_min, "quant_max": spec.quant_max}
-        return spec.observer_or_fake_quant_ctr(dtype=spec.dtype, qscheme=spec.qscheme, **limits)
+        # Arm's own observer has no step below 2**-12, which leaves a tensor within 1 of zero only 13 bits.
+        return MinMaxObserver(dtype=spec.dtype, qscheme=spec.qscheme, eps=2**-23, **limits)
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         allowed = create_op_support(lambda _, node: not self.kept_on_cpu(node))

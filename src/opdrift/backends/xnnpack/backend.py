@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -37,6 +38,9 @@ loaded = Runtime.get().load_program(pte)
 outputs = loaded.load_method("forward").execute(inputs)""",
 )
 
+_CONFIG = """\
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import get_symmetric_quantization_config
+quantizer.set_global(get_symmetric_quantization_config(is_per_channel=True{dynamic}))"""
 _WITHOUT_CONFIG = "partitioner.target_partitioner_configs.pop({!r}, None)  # as if `configs` left it out"
 _SPARING = """\
 class Sparing:
@@ -60,8 +64,15 @@ class XnnpackBackend(Backend):
             return None
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 
-        config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+        config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=self._dynamic)
         return xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+
+    @property
+    def _dynamic(self) -> bool:
+        return self.recipe.quantization.scheme == "dynamic"
+
+    def quantizer_lines(self) -> str:
+        return _CONFIG.format(dynamic=", is_dynamic=True" * self._dynamic)
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         partitioner = XnnpackPartitioner()
@@ -85,7 +96,9 @@ class XnnpackBackend(Backend):
         return run
 
     def script(self) -> Script:
-        return SCRIPT
+        return replace(
+            SCRIPT, quantizer=SCRIPT.quantizer.replace("=True", "=True" + ", is_dynamic=True" * self._dynamic)
+        )
 
     def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
         if choice.change != "cpu" or not (choice.operators or choice.by_marks):

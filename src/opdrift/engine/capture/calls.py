@@ -43,7 +43,7 @@ class ScriptSamples:
     """What one method was calibrated and run on, and then its example. Each pass reads them anew."""
 
     def __init__(self, recording: Recording, example: Sample, calls: Path, runs: Path, sequence: bool) -> None:
-        self._recording, self._example = recording, example
+        self._recording, self._example, self._calls = recording, example, calls
         self._files: list[Path] = []
         # Calibration and the runtime each have buffers of their own, so their calls are not one sequence.
         folders = [runs if runs.exists() else calls] if sequence else [calls, runs]
@@ -65,6 +65,10 @@ class ScriptSamples:
         yield from filter(None, map(self._read, self._files))
         if self._with_example:
             yield self._example
+
+    def calibration(self) -> Iterator[Sample]:
+        """The calls that calibrated the quantizer."""
+        return filter(None, map(self._read, sorted(self._calls.glob("*.pt"))))
 
     def _read(self, file: Path) -> Sample | None:
         """None for a call that the lowered method does not take."""

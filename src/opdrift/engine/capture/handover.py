@@ -7,15 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from opdrift.bundle import goals
+from opdrift.bundle.measures import Measures
 from opdrift.core import job, targets
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.job import Data, Subject, require_data
+from opdrift.core.recipe import Goal, Quantization, Recipe
 from opdrift.engine import startup
 from opdrift.engine.diagnose.stages.export import check_export
 from opdrift.engine.graph.ir import Sample
@@ -62,7 +66,7 @@ def handed_over(
             (calibrating := Samples(program, calibration_path, label, reading)).count(calibrating=True)
             source = label or str(Path(str(calibration_path)).resolve())
             job = job.with_settings(recipe=replace(job.recipe, calibration=source))
-        subject = Subject(folder / "model.pt2", sample_path, calibration_path, name)
+        subject = Subject(folder / "model.pt2", sample_path, calibration_path, name, measures=job.subject.measures)
         subject = replace(subject, export_result=folder / "export.pickle", operators=folder / "operators.pickle")
         used = set(custom_operators.in_graph(snapshot.of_program(program)))
         custom_operators.Kernels().write(used, folder / "operators.pickle")
@@ -78,6 +82,19 @@ def handed_over(
                 job = job.with_subject(quantizer=file)
             job = _quantized(job.with_subject(quantized=folder / "quantized.pickle"), program, quantizer, data)
         yield job
+
+
+def aimed(job: job.Job, min_sqnr: float | None, limits: Mapping[str, float] | None, measures: Measures) -> job.Job:
+    """The job with a caller's limit on SQNR and goal."""
+    if min_sqnr is not None:
+        job = job.with_settings(tolerances=replace(job.settings.tolerances, min_sqnr=min_sqnr))
+    return goals.with_goal(job, Goal.of(limits or {}, measures.top_k, min_sqnr is not None), measures, pickling.dumps)
+
+
+def requantized(recipe: Recipe, quantization: Mapping[str, Any] | None, quantizer: object) -> Recipe:
+    if quantization and quantizer is not None:
+        raise BadInput("`quantization` changes the target's own quantizer, so it cannot go with yours. Leave one out.")
+    return targets.require_quantization(replace(recipe, quantization=Quantization.of(quantization or {})))
 
 
 def seed(value: int | None = None) -> int:

@@ -7,18 +7,22 @@ from typing import Literal
 
 import torch
 
+from opdrift.bundle.measures import Measures
 from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import Route, Settings, Workspace
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import (
+    Cost,
     Coverage,
     Deviation,
     Finding,
     Instance,
+    Limit,
     NodeId,
     NoisyTensor,
     Operator,
     OutputQuality,
+    Sensitivity,
     Source,
     Stage,
     StageQuality,
@@ -52,6 +56,10 @@ class Case:
     until: Stage = "runtime"
     calibration: Iterable[Sample] | None = None
     """None where the samples calibrated, or where the data is not known."""
+    measures: Measures = field(default_factory=Measures)
+    """What the goal needs."""
+    advises: bool = False
+    """Whether a `quantize` fault gets the sensitivity analysis."""
 
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances) -> "Case":
@@ -165,3 +173,6 @@ class Diagnosis:
     noisiest: tuple[NoisyTensor, ...] = ()
     steps: tuple[Step, ...] = ()
     token_change: TokenChange | None = None
+    goal: tuple[Limit, ...] = ()
+    cost: Cost | None = None
+    sensitivity: Sensitivity | None = None

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opdrift.core.report import RANDOM, Stage
-from opdrift.engine.diagnose import blame, coverage, focus, narrowing, sizes
+from opdrift.engine.diagnose import blame, coverage, focus, goal, narrowing, sizes
 from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.ladder import Ladder
+from opdrift.engine.diagnose.noise import sensitivity
+from opdrift.engine.diagnose.noise.cost import Ledger
 from opdrift.engine.diagnose.stages import sequence
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.quantization import is_quantized
@@ -17,6 +19,7 @@ from opdrift.engine.record.data import Recording
 _MOST_NARROWED = 5
 _MOST_EXPLAINED = 20
 _MOST_NAMED = 5
+_NOT_WEIGHED = "There is no sensitivity analysis: it needs a graph that `prepare_pt2e` has put observers into."
 _CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop", "higher_order.map_impl", "higher_order.scan")
 
 
@@ -30,7 +33,12 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         case = replace(case, recording=recording, samples=samples)
     case = replace(case, recording=focus.without_other_taps(case.recording, case.ignored))
     ladder, recording = Ladder(case, evidence), case.recording
-    faults = _examined(ladder)
+    limits = goal.judged(case, evidence, ladder.samples)
+    alone = bool(limits and case.settings.goal and not case.settings.goal.with_sqnr)
+    if (waived := alone and all(limit.met for limit in limits)) and ladder.quantize:
+        ladder.quantize.waive()
+    faults = [fault for fault in _examined(ladder) if not (waived and fault.stage == "quantize")]
+    faults += goal.missed(limits, ladder.quality.by_stage(), faults)
     if case.until == "quantize":
         return Diagnosis(faults, not_checked=frozenset(["backend", "runtime"]), stages=ladder.quality.by_stage())
     seen = [fault for fault in faults if fault.stage == "backend"]
@@ -46,6 +54,11 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         "backend": bool(not_run),
         "runtime": "runtime" not in ladder.quality.stages,
     }
+    weighed = None
+    if case.advises and (case.settings.sensitivity or any(fault.stage == "quantize" for fault in faults)):
+        weighed = sensitivity.analysed(case, min(ladder.quality.worst_samples.values(), default=(0, 0))[1])
+        faults = sensitivity.with_advice(faults, weighed, case.tolerances.min_sqnr) if weighed else faults
+        notes += [_NOT_WEIGHED] * (weighed is None)
     at_sizes, size_notes = sizes.exercised(case, faults)
     notes += (*ladder.watching.notes, *_notes(ladder), *size_notes)
     if case.ignored:
@@ -74,6 +87,9 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         noisiest=ladder.quantize.noisiest() if ladder.quantize else (),
         steps=tuple(ladder.steps.rows) if ladder.steps else (),
         token_change=ladder.steps.token_change(faults) if ladder.steps else None,
+        goal=limits,
+        cost=Ledger(recording.reference).cost() if is_quantized(recording.reference) else None,
+        sensitivity=weighed,
     )
 
 

@@ -54,6 +54,9 @@ def with_diagnosis(report: Report, diagnosis: Diagnosis, recording: Recording, e
         dtype=_own_floats(recording.exported) if report.recipe.precision == "fp32" else None,
         steps=diagnosis.steps,
         token_change=diagnosis.token_change,
+        goal=diagnosis.goal,
+        cost=diagnosis.cost,
+        sensitivity=diagnosis.sensitivity,
     )
 
 

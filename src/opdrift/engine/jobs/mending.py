@@ -4,8 +4,9 @@ import itertools
 import pickle
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from opdrift.core import capture_folder, targets
@@ -16,6 +17,7 @@ from opdrift.core.recipe import Recipe
 from opdrift.core.report import Fix, Report, noted
 from opdrift.core.words import place
 from opdrift.engine.capture import pausing
+from opdrift.engine.diagnose import goal
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.jobs import pipeline, remedies
 from opdrift.engine.lower.lowerer import Lowerer, ScriptLowerer
@@ -24,10 +26,17 @@ from opdrift.engine.record.data import ScriptCall
 from opdrift.engine.record.interception import intercepted
 from opdrift.engine.remedy import fix, snippets
 from opdrift.engine.remedy.lab import Lab
+from opdrift.engine.remedy.requantizing.aim import Aim
+from opdrift.engine.remedy.requantizing.planner import Planner
+from opdrift.engine.remedy.requantizing.workshop import Data
 from opdrift.engine.remedy.search import Budget
 from opdrift.engine.remedy.snippets import Flow
 
 _NO_LINES = "The fix has no lines for an export script: none that opdrift can write did as well as the recipe."
+_UNLIKE = (
+    "The search sees only the calibration data, which is unlike the samples. "
+    "Calibrate on data like that which the model will meet, and check again."
+)
 _UNPROVED = "The fix was proved with the target's defaults, which give the same findings, and not in your script."
 
 
@@ -39,12 +48,13 @@ class _Attempts:
 
     def under(self, recipe: Recipe) -> Report | None:
         """opdrift's own lowering under the recipe."""
-        return self._checked(self._with_data(recipe), Route(narrows=False), next(self._numbers))
+        return self._checked(self._job.with_settings(recipe=recipe), Route(narrows=False), next(self._numbers))
 
     def pasted(self, recipe: Recipe, snippet: Snippet) -> Report | None:
         """opdrift's own lowering, with the lines in place of the recipe's changes."""
-        unchanged = replace(recipe, overrides=(), initialize_state=False)
-        job = self._with_data(unchanged).with_subject(quantized=None).with_workspace(cache=False)
+        given = self._job.recipe
+        unchanged = Recipe(given.target, given.precision, given.calibration, (), given.options, reading=given.reading)
+        job = self._job.with_settings(recipe=unchanged).with_subject(quantized=None).with_workspace(cache=False)
         return self._checked(job, Route(narrows=False), next(self._numbers), lambda: intercepted(Pasted(snippet).run))
 
     def in_script(self, captured: Captured, calls: tuple[ScriptCall, ...], snippet: Snippet) -> Report | None:
@@ -60,10 +70,6 @@ class _Attempts:
             self.last_words = text.strip().rpartition("\n")[2] if place.refusal else self.last_words
         return None if place.refusal else self._checked(self._job, Route(place, narrows=False), number)
 
-    def _with_data(self, recipe: Recipe) -> Job:
-        calibration = self._job.subject.calibration if recipe.calibration else None
-        return self._job.with_settings(recipe=recipe).with_subject(calibration=calibration)
-
     def _checked(
         self, job: Job, route: Route, number: int, hooks: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> Report | None:
@@ -74,8 +80,11 @@ class _Attempts:
                     own, route, lambda stage, doing: self._progress(stage, f"fix {number}: {doing}")
                 )
 
-        with tempfile.TemporaryDirectory() as folder, suppress(Died):
-            return isolated(attempt, job.workspace.experiment_seconds + job.workspace.budget)
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                return isolated(attempt, job.workspace.experiment_seconds + job.workspace.budget)
+            except Died as death:
+                print(f"Attempt {number} failed: {death}")
         return None
 
 
@@ -94,6 +103,11 @@ def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
         found = _in_own_lowering(job, report, attempts, budget, progress)
     if attempts.last_words and found.fix and not found.fix.verified:
         found = noted(found, f"An attempt stopped before your script's lowering ended, with: {attempts.last_words}")
+    if found.fix and any(not attempt.lowered for attempt in found.fix.tried):
+        apart = job.subject.inputs if route.captured else job.subject.calibration
+        found = replace(found, fix=replace(found.fix, flattered=apart is None))
+    if found.fix and not found.fix.verified and any(finding.cause == "calibration" for finding in report.findings):
+        found = noted(found, _UNLIKE)
     if job.settings.modules and found.fix and not found.fix.verified:
         return noted(found, "A fault outside the chosen modules can stand in the way of a fix. Widen --modules.")
     return found
@@ -109,10 +123,18 @@ def _in_script(
     if first is None or not capture_folder.pause(captured.root, first.number).exists():
         return noted(report, "No fix was looked for: the script's lowering was not followed from its beginning.")
     flow = isolated(lambda: _flow(job, route, progress), job.workspace.experiment_seconds)
-    return replace(report, fix=_by_lines(report, flow, lambda _, s: attempts.in_script(captured, calls, s), budget))
+    planning = partial(_planner, job, route, budget, progress)
+    found = _by_lines(report, flow, lambda _, lines: attempts.in_script(captured, calls, lines), budget, planning)
+    return replace(report, fix=found)
 
 
-def _by_lines(report: Report, flow: Flow, prove: Callable[[Recipe, Snippet], Report | None], budget: Budget) -> Fix:
+def _by_lines(
+    report: Report,
+    flow: Flow,
+    prove: Callable[[Recipe, Snippet], Report | None],
+    budget: Budget,
+    planning: fix.Planning,
+) -> Fix:
     """The search where only lines can change the lowering, since it is the user's."""
 
     def checked(recipe: Recipe, snippet: Snippet | None) -> Report | None:
@@ -127,18 +149,22 @@ def _by_lines(report: Report, flow: Flow, prove: Callable[[Recipe, Snippet], Rep
         marking = snippets.with_marks(best.recipe, flow)
         return best, marking.text if marking else ""
 
-    return fix.search(report, lambda recipe: checked(recipe, snippets.with_marks(recipe, flow)), budget, write)
+    return fix.search(
+        report, lambda recipe: checked(recipe, snippets.with_marks(recipe, flow)), budget, write, planning
+    )
 
 
 def _in_own_lowering(job: Job, report: Report, attempts: _Attempts, budget: Budget, progress: Progress) -> Report:
     progress("backend", "trying the backend on a trivial model")
     Lab(Lowerer(job.recipe), job).warm_up()
 
+    planning = partial(_planner, job, Route(), budget, progress)
+
     def flow() -> Flow:
         return isolated(lambda: _flow(job, Route(), progress), job.workspace.experiment_seconds)
 
     if job.subject.quantizer:
-        return replace(report, fix=_by_lines(report, flow(), attempts.pasted, budget))
+        return replace(report, fix=_by_lines(report, flow(), attempts.pasted, budget, planning))
     if report.scripted:
         # A recipe mends opdrift's own lowering, which proves nothing unless that has the same faults.
         own = attempts.under(job.recipe)
@@ -153,10 +179,31 @@ def _in_own_lowering(job: Job, report: Report, attempts: _Attempts, budget: Budg
                 return best, snippet.text
         return best, ""
 
-    found = fix.search(report, attempts.under, budget, write)
-    changed = found.recipe and (found.recipe.overrides or found.recipe.initialize_state)
+    found = fix.search(report, attempts.under, budget, write, planning)
+    changed = found.recipe and not found.recipe.is_default
     notes = [_NO_LINES] * bool(changed and not found.snippet) + [_UNPROVED] * bool(found.recipe and report.scripted)
     return replace(noted(report, *notes), fix=found)
+
+
+def _planner(job: Job, route: Route, budget: Budget, progress: Progress, start: Report) -> Planner | None:
+    """It is given the calibration data, and never the samples."""
+    # In the user's own lowering a recipe is only lines, which edit the graph after it is prepared.
+    own = job if route.captured else job.with_settings(recipe=start.recipe)
+    with closing(remedies.exported(own, route, progress)) as methods:
+        method = next(methods)
+        data = Data.of(method.calibration, method.graph, method.consecutive)
+    if not (data.calibrating and method.lowerer.faithful) or is_quantized(method.graph):
+        return None
+    return Planner(
+        start.recipe,
+        partial(method.lowerer.prepared, method.graph, data.calibrating[0]),
+        data,
+        Aim.of(job.settings, goal.means_of(job.subject), start.goal),
+        {row.id: row.metrics["cycles"] for row in start.operators if "cycles" in row.metrics},
+        method.consecutive,
+        budget,
+        progress,
+    )
 
 
 def _flow(job: Job, route: Route, progress: Progress) -> Flow:
@@ -165,6 +212,12 @@ def _flow(job: Job, route: Route, progress: Progress) -> Flow:
     entry_point = targets.find(job.recipe.target).entry_point
     if isinstance(lowerer, ScriptLowerer):
         entry = next((call.given for call in lowerer.calls if call.function == entry_point), None)
-        return Flow(sites, any(call.kind == "prepare" for call in lowerer.calls), entry, lowerer.own_delegates)
+        return Flow(
+            sites,
+            job.recipe.precision,
+            any(call.kind == "prepare" for call in lowerer.calls),
+            entry,
+            lowerer.own_delegates,
+        )
     quantizes = bool(lowerer.quantizer or lowerer.backend.quantizer()) and not is_quantized(graph)
-    return Flow(sites, quantizes, frozenset() if entry_point else None)
+    return Flow(sites, job.recipe.precision, quantizes, frozenset() if entry_point else None)

@@ -18,7 +18,7 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Report, noted
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.core.thresholds import PROGRAM_DB
-from opdrift.engine.diagnose import climbing, conclusion
+from opdrift.engine.diagnose import climbing, conclusion, goal
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.outputs import judge
 from opdrift.engine.diagnose.outputs.judge import Comparison
@@ -102,6 +102,8 @@ def _lowered_and_executed(
         method.stand_ins,
         route.until,
         method.loaded.calibration if method.loaded and job.recipe.calibration else None,
+        goal.means_of(job.subject),
+        advises=route.narrows,
     )
     try:
         report = conclusion.with_diagnosis(report, climbing.climb(case, evidence), recording, evidence)

@@ -34,6 +34,7 @@ class Exported:
     samples: Iterable[Sample]
     lowerer: Lowerer
     consecutive: bool
+    calibration: Iterable[Sample]
 
 
 def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, None, None]:
@@ -41,20 +42,19 @@ def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, 
     job = job.with_settings(modules=())
     if route.captured:
         for position, method in enumerate(script.methods(job, route, progress)):
-            lowerer = method.lowerer
+            lowerer: Lowerer = method.lowerer
             assert isinstance(lowerer, ScriptLowerer)
             graph, sites = lowerer.recording.exported, lowerer.recording.sites
             consecutive = job.settings.sequence if position else job.settings.consecutive
-            yield Exported(method.name, graph, sites, method.samples, lowerer, consecutive)
+            yield Exported(method.name, graph, sites, method.samples, lowerer, consecutive, method.calibration)
         return
     jobs = [job, *(replace(job, subject=other).with_settings(decode=0) for other in job.subject.others.values())]
     for own in jobs:
         with load(own, progress) as loaded:
             jobs += [job.with_subject(method=name).with_settings(decode=0) for name in loaded.others if own is job]
             graph, sites = Recorder().adopt(loaded.program)
-            yield Exported(
-                loaded.method, graph, sites, loaded.samples, RecipeLowerer(own, loaded), own.settings.consecutive
-            )
+            lowerer, consecutive = RecipeLowerer(own, loaded), own.settings.consecutive
+            yield Exported(loaded.method, graph, sites, loaded.samples, lowerer, consecutive, loaded.calibration)
 
 
 def locate(job: Job, failure: Finding, route: Route, progress: Progress) -> Finding | None:

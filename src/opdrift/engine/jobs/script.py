@@ -62,11 +62,12 @@ def _method(job: Job, captured: Captured, position: int, recording: Recording, s
         evidence.program(program.read_bytes())
     samples: Iterable[Sample]
     stand_ins, result = frozenset[int](), captured.export_result(position)
+    folders = capture_folder.calls(captured.root, model), captured.runs(position)
+    own = ScriptSamples(recording, signature.example, *folders, job.settings.sequence)
     if given := for_method(job.subject.inputs, name, list(description.models)):
         (samples := Samples(signature, given, reading=job.recipe.reading)).count()
     else:
-        folders = capture_folder.calls(captured.root, model), captured.runs(position)
-        samples = ScriptSamples(recording, signature.example, *folders, job.settings.sequence)
+        samples = own
         stand_ins = samples.stand_ins
         if samples.unfit:
             notes.append(f"Left out {counted(samples.unfit, 'call')} of the script that {name} cannot be given.")
@@ -95,4 +96,14 @@ def _method(job: Job, captured: Captured, position: int, recording: Recording, s
         )
     report = noted(replace(blank_report(job), scripted=True), *notes)
     lowerer = ScriptLowerer(job.recipe, recording, description.recipes, calls)
-    return Method(name, report, samples, export, lowerer, evidence, as_fed=not given, stand_ins=stand_ins)
+    return Method(
+        name,
+        report,
+        samples,
+        export,
+        lowerer,
+        evidence,
+        as_fed=not given,
+        stand_ins=stand_ins,
+        calibration=own.calibration(),
+    )

@@ -38,6 +38,8 @@ class Method:
     as_fed: bool = False
     stand_ins: frozenset[int] = frozenset()
     """These two are those of `Case`."""
+    calibration: Iterable[Sample] = ()
+    """What a script calibrated on, as far as that was kept."""
 
 
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
-from opdrift.core.job import Job
+from opdrift.core.job import Job, Selection
 from opdrift.core.recipe import Recipe
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import precision_of
@@ -88,6 +88,7 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     subject, settings, recipe = job.subject, job.settings, job.recipe
     if any(map(provenance.converts, program.graph.nodes)):
         recipe = targets.at_precision(recipe, precision_of(snapshot.of_program(program)))
+    recipe = _with_rules(recipe, program, str(subject), strict=subject.method == "forward")
     named = {override.node for override in recipe.overrides if subject.method == "forward"}
     for unknown in sorted(named - {name for name, _ in sites.calls(program.graph_module)}):
         raise BadInput(f"{subject.model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
@@ -112,6 +113,19 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     )
     calibration = calls if calibration is samples else calibration
     return Loaded(subject.method, recipe, program, eager, calls, count + settings.decode, calibration)
+
+
+def _with_rules(recipe: Recipe, program: ExportedProgram, model: str, strict: bool) -> Recipe:
+    """The recipe with an override for each operator that one of its rules means."""
+    known = sites.of_program(program).values() if recipe.rules else ()
+    for rule in recipe.rules:
+        meant = Selection((rule.module,) * bool(rule.module), (rule.operator,) * bool(rule.operator))
+        ids = [site.id for site in known if meant.admits(site.module, site.op)]
+        if strict and not ids:
+            what = " in ".join(filter(None, (rule.operator or "operator", rule.module and f"a module {rule.module}")))
+            raise BadInput(f"{model}: has no {what}. `opdrift show BUNDLE --operators` lists operators and modules.")
+        recipe = recipe.changed(rule.change, ids)
+    return recipe
 
 
 def for_method(data: Path | None, method: str, names: Sequence[str], flat: bool = False) -> Path | None:

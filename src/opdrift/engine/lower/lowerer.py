@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.core import targets
@@ -19,14 +20,20 @@ from opdrift.engine.graph.ir import Graph, Sample, copied
 from opdrift.engine.load import archive
 from opdrift.engine.load.subject import Loaded
 from opdrift.engine.lower import cache, lowering
+from opdrift.engine.lower.pasting import Pasted, Snippet
 from opdrift.engine.lower.replaying import replayed
 from opdrift.engine.protocol import Backend, backend_for
 from opdrift.engine.record import pickling, snapshot
 from opdrift.engine.record.data import Recording, ScriptCall
+from opdrift.engine.record.interception import Call, intercepted
 
 
 class NotExported(Exception):
     """A piece could not be made a program, so nothing was asked of the backend."""
+
+
+class _Prepared(Exception):
+    """Ends a lowering early, and carries the prepared module out of it."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,23 @@ class Lowerer:
         except Exception as error:
             raise NotExported(one_line(error)) from None
         return self._piece(program, sample, until)
+
+    def prepared(self, graph: Graph, sample: Sample, lines: str = "") -> fx.GraphModule | None:
+        """The graph as `prepare_pt2e` leaves it, with these lines run before; None if the lowering has no such call."""
+        pasted = Pasted(Snippet({"prepare": lines}))
+
+        def until_prepared(call: Call) -> Any:
+            if call.kind == "prepare":
+                raise _Prepared(pasted.run(call))
+            return call.run()
+
+        try:
+            with intercepted(until_prepared):
+                self.piece(graph, sample, "quantize", dynamic=any(n.spec and n.spec.dynamic for n in graph.inputs))
+        except _Prepared as reached:
+            module: fx.GraphModule = reached.args[0]
+            return module
+        return None
 
     def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
         backend, methods = backend_for(self.recipe), {"forward": (program, [sample])}

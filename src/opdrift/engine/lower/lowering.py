@@ -1,8 +1,8 @@
 """opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from opdrift.engine.graph.operators import name_of
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.hooks import hooked, if_there
 from opdrift.engine.load.model import arguments, state_keeper
-from opdrift.engine.lower import overrides
+from opdrift.engine.lower import edits
+from opdrift.engine.lower.rewrites import Arguments
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record import provenance
 from opdrift.engine.record.data import History, Recording
@@ -127,16 +128,42 @@ def calibrated(
     prepared: fx.GraphModule = prepare_pt2e(module, quantizer)
     if backend is not None:
         backend.before_calibration(prepared)
-        overrides.apply(prepared, backend)
+    calibrate(prepared, buffers, _Calls(program, calibration), progress, backend, sequence)
+    return prepared
+
+
+@dataclass(frozen=True)
+class _Calls:
+    """The samples as a module's arguments. Like them, it can be read more than once."""
+
+    program: ExportedProgram
+    samples: Iterable[Sample]
+
+    def __iter__(self) -> Iterator[Arguments]:
+        return (arguments(self.program, sample) for sample in self.samples)
+
+
+def calibrate(
+    prepared: fx.GraphModule,
+    buffers: Collection[str],
+    calls: Iterable[Arguments],
+    progress: Progress,
+    backend: Backend | None,
+    sequence: bool,
+) -> None:
+    """Run the prepared graph on the data, between the edits of the backend's recipe. `buffers` are the model's own."""
+    if backend is not None:
+        edits.apply("calibrate", prepared, backend, calls)
     reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
-    for index, sample in enumerate(calibration):
+    for index, (args, kwargs) in enumerate(calls):
         progress("quantize", f"calibrating on sample {index + 1}")
-        args, kwargs = arguments(program, sample)
         prepared(*args, **kwargs)
         if not sequence:
             reset()
+    if backend is not None:
+        progress("quantize", "tuning the weights")
+        edits.apply("convert", prepared, backend, calls)
     reset()
-    return prepared
 
 
 def _name_as_in_the_model(module: fx.GraphModule) -> None:

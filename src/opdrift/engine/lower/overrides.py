@@ -1,6 +1,6 @@
-"""Applies a recipe's overrides to a prepared graph by editing its observers, which works for any quantizer.
+"""Edits for single operators of a prepared graph. They change its observers, which works for any quantizer.
 
-The three edits are printed for users' own scripts, so each stands alone. Only observers are called as modules.
+They are printed for users' own scripts, so each needs only torch and torchao. Only observers are called as modules.
 """
 
 from collections.abc import Callable
@@ -8,31 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from opdrift.core.errors import BadInput
-from opdrift.core.recipe import Change
-from opdrift.engine.protocol import Backend
-from opdrift.engine.record import provenance
-
-OBSERVERS: dict[Change, str] = {"minmax": "MinMaxObserver", "histogram": "HistogramObserver"}
-SETTINGS = ("dtype", "qscheme", "quant_min", "quant_max")
-
-
-def apply(prepared: fx.GraphModule, backend: Backend) -> None:
-    recipe, origins = backend.recipe, provenance.origins(prepared.graph)
-
-    def chosen(change: Change) -> list[fx.Node]:
-        ids = recipe.nodes(change)
-        return [node for node, origin in origins.items() if not ids.isdisjoint(origin)]
-
-    for change, kind in OBSERVERS.items():
-        if nodes := chosen(change):
-            recalibrate(prepared, nodes, kind)
-    if nodes := chosen("16bit"):
-        if backend.wide_observer() is None:
-            raise BadInput(f"The target {recipe.target} cannot give single operators 16 bits. Use `float` instead.")
-        widen(prepared, nodes, backend.wide_observer)
-    if nodes := chosen("float"):
-        leave_in_float(prepared, nodes)
+from opdrift.engine.lower.ranges import swap_observers
 
 
 def leave_in_float(prepared: fx.GraphModule, nodes: list[fx.Node]) -> None:
@@ -58,11 +34,7 @@ def recalibrate(prepared: fx.GraphModule, nodes: list[fx.Node], kind: str) -> No
     # A range that is fixed, derived or found at run time is not calibration's to choose.
     free = [o for o in old if hasattr(o, "min_val") and not getattr(o, "is_dynamic", False)]
     new = {o: make(dtype=o.dtype, qscheme=o.qscheme, quant_min=o.quant_min, quant_max=o.quant_max) for o in free}
-    for name, module in list(prepared.named_modules(remove_duplicate=False)):
-        if module in new:
-            setattr(prepared, name, new[module])
-        elif hasattr(module, "obs_or_fqs"):  # a bias takes its scale from these observers
-            module.obs_or_fqs = [new.get(source, source) for source in module.obs_or_fqs]
+    swap_observers(prepared, new)
 
 
 def widen(prepared: fx.GraphModule, nodes: list[fx.Node], make: Callable[[], Any]) -> None:
@@ -71,7 +43,8 @@ def widen(prepared: fx.GraphModule, nodes: list[fx.Node], make: Callable[[], Any
         source, name = observer.args[0], f"{observer.target}_wide"
         readers = [user for user in observer.users if user in nodes or (user.op == "output" and source in nodes)]
         old = getattr(prepared, observer.target)
-        weight = hasattr(old, "obs_or_fqs") or hasattr(old, "ch_axis")
+        layers = (user for user in observer.users if "linear" in str(user.target) or "conv" in str(user.target))
+        weight = hasattr(old, "obs_or_fqs") or any(observer in layer.args[1:] for layer in layers)
         if weight or (not readers and source not in nodes):
             continue
         setattr(prepared, name, twins.setdefault(old, make()))

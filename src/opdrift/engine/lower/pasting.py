@@ -14,6 +14,7 @@ from opdrift.engine.record.interception import TO_EDGE, TO_EDGE_AND_LOWER, Call,
 _HEADINGS: dict[Place, str] = {
     "prepare": "Before prepare_pt2e(module, quantizer)",
     "calibrate": "After prepared = prepare_pt2e(...), before calibrating",
+    "convert": "After calibrating, before convert_pt2e(prepared)",
     "program": "Before lowering `program`, the exported program",
     "partitioner": "After making each partitioner",
     "arguments": "Before {entry}(...), which must then be given {names}",
@@ -55,6 +56,8 @@ class Pasted:
             made = self._part("prepare", module=call.subject, quantizer=call.arguments["quantizer"])
             prepared = replace(call, subject=made["module"], arguments={"quantizer": made["quantizer"]}).run()
             return self._part("calibrate", prepared=prepared)["prepared"]
+        if call.kind == "convert":
+            self._part("convert", prepared=call.subject)
         if call.kind == "emit" and "emit" in self._snippet.parts:
             config = self._part("emit", config=call.arguments.get("config") or ExecutorchBackendConfig())["config"]
             call = replace(call, arguments={**call.arguments, "config": config})

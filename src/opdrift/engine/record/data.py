@@ -41,6 +41,12 @@ class ScaleGroup:
     """The channel axis, where each channel has its own scale."""
     pinned_by: str | None = None
     """The node whose annotation fixed the range, where calibration did not."""
+    dynamic: bool = False
+    """Whether each call takes the range from its own values. `scale` and `zero_point` then mean nothing."""
+
+    @property
+    def bits(self) -> int:
+        return (self.high - self.low).bit_length()
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +145,7 @@ class Recording:
     prepared: Graph | None
     """The quantizer's float graph, with its observers. Its nodes hold values of `exported`."""
     scale_groups: tuple[ScaleGroup | None, ...]
-    """None for an observer whose parameters are derived or dynamic."""
+    """None for an observer whose parameters are derived, or that has one scale a block."""
     reference: Graph
     """The last ATen graph before any vendor or edge pass."""
     lowered: Graph

@@ -54,7 +54,11 @@ class AtenPrograms:
         if was_trained(module):
             self._conversions[token] = History(parent.history.sites, None)
         else:
-            self._conversions[token] = History(parent.history.sites, parent.history.exported, *prepared_graph(module))
+            graph, groups = prepared_graph(module)
+            # A corrected bias makes up for rounding, so the float graph is right only with the old one.
+            old = {node.name: node.meta["uncorrected"] for node in module.graph.nodes if "uncorrected" in node.meta}
+            graph = replace(graph, constants={**graph.constants, **old})
+            self._conversions[token] = History(parent.history.sites, parent.history.exported, graph, groups)
         for node in module.graph.nodes:
             provenance.write_tag(node, _CONVERSION, [token])
 
@@ -175,15 +179,22 @@ def as_applied(
         key = source.origin, source.target
         twin = inputs.get(source.name) or (twins.get(key) if pieces[key] == 1 else None)
         grid = grid_after(converted, twin) if twin and len(prepared.readers[source.name]) == 1 else None
-        if group and grid and group.axis is None and not math.isclose(grid.scale, float(group.scale), rel_tol=1e-5):
+        if (
+            group
+            and grid
+            and not group.dynamic
+            and group.axis is None
+            and not math.isclose(grid.scale, float(group.scale), rel_tol=1e-5)
+        ):
             scale, zero_point = torch.tensor([grid.scale]), torch.tensor([grid.zero_point])
             applied[observer.args[1]] = replace(group, scale=scale, zero_point=zero_point)
     return tuple(applied)
 
 
 def _group(observer: Any, pinned_by: str | None) -> ScaleGroup | None:
-    static = hasattr(observer, "quant_min") and not getattr(observer, "is_dynamic", False)
-    if not static or type(observer).__name__.startswith(("Placeholder", "Derived")):
+    if getattr(observer, "is_dynamic", False) and None not in (observer.quant_min, observer.quant_max):
+        return ScaleGroup(torch.ones(1), torch.zeros(1), observer.quant_min, observer.quant_max, dynamic=True)
+    if not hasattr(observer, "quant_min") or type(observer).__name__.startswith(("Placeholder", "Derived")):
         return None
     # A bias has 32 bits. Some quantizers keep 16-bit activations in that dtype too.
     if observer.dtype == torch.int32 and observer.quant_max - observer.quant_min >= 1 << 16:

@@ -1,53 +1,139 @@
 """Searches for the smallest change of the recipe that makes a check clean."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from opdrift.core.recipe import Change, Override, Recipe
-from opdrift.core.report import FAILURES, Finding, Fix, Price, Report
-from opdrift.core.thresholds import SAME_GRAPH_DB, SNIPPET_SLACK_DB
-from opdrift.core.words import place
+from opdrift.core.recipe import Change, Recipe
+from opdrift.core.report import FAILURES, MAX_SQNR, Attempt, Finding, Fix, Price, Report
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import sites
+from opdrift.engine.remedy.prices import changes, price
+from opdrift.engine.remedy.requantizing.planner import Plan, Planner
 from opdrift.engine.remedy.search import Budget
 
 Check = Callable[[Recipe], Report | None]
 """A whole check under a recipe; None if it fails."""
 Write = Callable[[Report], tuple[Report, str]]
 """From the best check: the one whose figures count, and proved lines for a script."""
+Planning = Callable[[Report], Planner | None]
+"""The planner that starts from this check's recipe; None where quantization cannot be changed."""
 
-_WORDS: dict[Change, str] = {
-    "cpu": "keep {} off the backend",
-    "float": "leave {} in float",
-    "16bit": "give {} 16-bit activations",
-    "minmax": "calibrate {} by minimum and maximum",
-    "histogram": "calibrate {} by histogram",
-}
+# Each proof tells the search a little about the samples, and costs a whole check.
+_MOST_PROOFS = 3
 
 
-def search(report: Report, check: Check, budget: Budget, write: Write | None = None) -> Fix:
-    """Mend the worst finding that can be mended, check again, and go on from there."""
-    best, tried = report, [report.recipe]
+class _Log:
+    """Every attempt goes through here, so that the report can list them all."""
+
+    def __init__(self, report: Report, check: Check) -> None:
+        self._report, self._check = report, check
+        self._rows: list[tuple[Recipe, bool, Price]] = []
+
+    @property
+    def lowered(self) -> list[Recipe]:
+        return [recipe for recipe, lowered, _ in self._rows if lowered]
+
+    def check(self, recipe: Recipe) -> Report | None:
+        after = self._check(recipe)
+        self._rows.append((recipe, True, price(after) if after else Price(None, 1, None, None, None)))
+        return after
+
+    def simulated(self, planner: Planner) -> None:
+        known = [recipe for recipe, lowered, _ in self._rows if not lowered]
+        for plan in (plan for plan in planner.plans.values() if plan and plan.recipe not in known):
+            self._rows.append((plan.recipe, False, Price(plan.score.whole_db, 0, None, None, None, cost=plan.cost)))
+
+    def attempts(self, chosen: Recipe | None) -> tuple[Attempt, ...]:
+        return tuple(
+            Attempt(tuple(changes(self._report.recipe, r, self._report, 1)), lowered, own, lowered and r == chosen)
+            for r, lowered, own in self._rows
+        )
+
+
+def search(
+    report: Report, check: Check, budget: Budget, write: Write | None = None, planning: Planning | None = None
+) -> Fix:
+    """Mend the worst finding that can be mended, check again, and go on from there.
+
+    Quantization comes after the backend's faults, which would spoil its proof, and all its findings are taken at once.
+    """
+    best, log, fallback = report, _Log(report, check), None
     stuck = {_key(finding) for finding in report.findings if is_by_users_pass(finding)}
-    while pending := [finding for finding in best.findings if _key(finding) not in stuck]:
-        for recipe in _candidates(best.recipe, pending[0]):
-            if recipe in tried or not budget.allows_more():
-                continue
-            tried.append(recipe)
-            if (after := check(recipe)) and _mends(best, after, pending[0]):
+    while True:
+        pending = [f for f in best.findings if _key(f) not in stuck and f.stage != "quantize"]
+        if pending:
+            untried = (r for r in _candidates(best.recipe, pending[0]) if r not in (report.recipe, *log.lowered))
+            checked = (log.check(recipe) for recipe in untried if budget.allows_more())
+            if after := next((after for after in checked if after and _mends(best, after, pending[0])), None):
                 best = after
-                break
+            else:
+                stuck.add(_key(pending[0]))
+        elif planning and fallback is None and _needs_bits(best):
+            fallback, planner = best, planning(best)
+            best = _requantized(best, planner, log, budget) if planner else best
         else:
-            stuck.add(_key(pending[0]))
-    attempts = len(tried) - 1
+            break
+    # New scales may have brought on a fault of the backend that nothing mends.
+    if fallback and best.findings and _sqnr(best) < _sqnr(fallback):
+        best = fallback
     if best is report:
-        return Fix(False, None, (), _price(report), None, attempts, budget.ran_out)
+        return Fix(False, None, (), price(report), None, len(log.lowered), budget.ran_out, tried=log.attempts(None))
     best, code = write(best) if write else (best, "")
     # A check of a bundle's program has no eager module to show an `export` finding again.
     left = {_key(f) for f in best.findings} | {_key(f) for f in report.findings if f.stage == "export"}
-    price = replace(_price(best), findings=len(left))
-    changes = tuple(_changes(report.recipe, best))
-    return Fix(not (left or best.no_pte), best.recipe, changes, _price(report), price, attempts, budget.ran_out, code)
+    prices = price(report), replace(price(best), findings=len(left))
+    done = tuple(changes(report.recipe, best.recipe, best))
+    verified, tried = not (left or best.no_pte), log.attempts(best.recipe)
+    return Fix(verified, best.recipe, done, *prices, len(log.lowered), budget.ran_out, code, tried)
+
+
+def _needs_bits(report: Report) -> bool:
+    """Whether quantization has a finding, or the goal is missed with no operator to blame."""
+    return report.verdict != "error" and any(
+        finding.stage == "quantize" or (not finding.nodes and finding.stage in ("backend", "runtime") and report.cost)
+        for finding in report.findings
+    )
+
+
+def _requantized(start: Report, planner: Planner, log: _Log, budget: Budget) -> Report:
+    """The best proof of the planner's recipes. A gain is kept even if it uncovers another finding."""
+    best = start
+    for number in range(1, _MOST_PROOFS + 1):
+        plan = planner.plan()
+        log.simulated(planner)
+        if plan is None:
+            break
+        after = log.check(plan.recipe)
+        if after and after.verdict != "error" and after.no_pte <= start.no_pte:
+            best = max(best, after, key=_merit)
+        if not _learnt(planner, plan, start, after, number) or not budget.allows_more():
+            break
+    return best
+
+
+def _learnt(planner: Planner, plan: Plan, start: Report, after: Report | None, number: int) -> bool:
+    """Tell the planner what its proof showed. Whether another plan may do better."""
+    widened = plan.recipe.nodes("16bit") - start.recipe.nodes("16bit")
+    if after is None or after.verdict == "error" or after.no_pte > start.no_pte:
+        return planner.bar(widened)
+    on_cpu = {row.id for row in after.operators if row.on_cpu} - {row.id for row in start.operators if row.on_cpu}
+    wrong = {node.id for finding in after.findings if finding.stage != "quantize" for node in finding.all_nodes}
+    if planner.bar(widened & (on_cpu | wrong)):  # the target does not have these in 16 bits after all
+        return True
+    planner.ask_more(plan, number * ABOUT_EQUAL_DB)
+    return _needs_bits(after)
+
+
+def _merit(report: Report) -> tuple[bool, bool, float]:
+    """Of builds that are good enough, the one with the fewest operators on the CPU. Of others, the best."""
+    if not _needs_bits(report):
+        return True, not report.findings, -(price(report).cpu_operators or 0)
+    return False, False, _sqnr(report)
+
+
+def _sqnr(report: Report) -> float:
+    return -MAX_SQNR if (sqnr := price(report).sqnr_db) is None else sqnr
 
 
 def is_by_users_pass(finding: Finding) -> bool:
@@ -63,7 +149,7 @@ def does_as_well(other: Report | None, best: Report) -> bool:
         or not set(map(_key, other.findings)) <= set(map(_key, best.findings))
     ):
         return False
-    own, aim = _price(other), _price(best)
+    own, aim = price(other), price(best)
     exact_enough = min(aim.sqnr_db or 0, SAME_GRAPH_DB) - SNIPPET_SLACK_DB <= (own.sqnr_db or 0)
     return exact_enough and (own.cpu_operators or 0) <= (aim.cpu_operators or 0)
 
@@ -73,65 +159,35 @@ def _key(finding: Finding) -> tuple[object, ...]:
 
 
 def _mends(before: Report, after: Report, finding: Finding) -> bool:
-    """Whether the finding is gone without a new one in its place, and without the loss of the .pte."""
+    """Whether the finding is gone, the .pte is not, and any new finding comes with a clearly better output."""
     if after.no_pte and not before.no_pte:
         return False
     if finding.cause in FAILURES:
         return True
+    own = {(finding.stage, node) for node in finding.all_nodes}
+    gone = all(own.isdisjoint((other.stage, node) for node in other.all_nodes) for other in after.findings)
+    if own and gone and _sqnr(after) >= _sqnr(before) + ABOUT_EQUAL_DB:
+        return True
     known = {
         (other.stage, node) for other in before.findings if other is not finding for node in other.all_nodes or [None]
     }
-    return all(any((other.stage, node) in known for node in other.nodes or [None]) for other in after.findings)
+    # Which scales are to blame for a harmed output shifts with any change, and they are all mended at once.
+    new = (other for other in after.findings if other.stage != "quantize" or not _needs_bits(before))
+    return all(any((other.stage, node) in known for node in other.nodes or [None]) for other in new)
 
 
 def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
     """The cheapest first."""
-
-    def changed(change: Change, ids: Iterable[str], base: Recipe = recipe) -> Recipe:
-        return replace(base, overrides=tuple(dict.fromkeys((*base.overrides, *(Override(n, change) for n in ids)))))
-
-    ids, quantized = [node.id for node in finding.all_nodes], not recipe.precision.startswith("fp")
+    ids = [node.id for node in finding.all_nodes]
     if finding.cause == "state":
         yield replace(recipe, initialize_state=True)
-    if finding.cause == "calibration":
-        yield replace(recipe, calibration=None)
     if not ids or finding.stage == "export":
-        return
-    if finding.stage == "quantize":
-        # A range that an annotation fixes is the hardware's demand, which no calibration may overrule.
-        if not finding.pinned and finding.cause != "lost-write":
-            yield changed("minmax" if finding.cause == "clipping" else "histogram", ids)
-        if backend_for(recipe).wide_observer() is not None:
-            yield changed("16bit", finding.group)
-        yield changed("float", finding.group)
         return
     if not backend_for(recipe).delegates:
         return
-    changes: tuple[Change, ...] = ("cpu", "float") if quantized else ("cpu",)
+    ways: tuple[Change, ...] = ("cpu", "float") if recipe.quantizes else ("cpu",)
     places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
     for chosen in [*zip(*places, strict=False), ids]:
-        yield from (changed(change, chosen) for change in changes if (finding.stage, change) != ("prepare", "cpu"))
-    if quantized:
-        yield changed("float", ids, changed("cpu", ids))
-
-
-def _price(report: Report) -> Price:
-    if not report.outputs or report.verdict == "error":
-        return Price(None, len(report.findings), None, None, None)
-    on_cpu = sum(operator.on_cpu for operator in report.operators)
-    sqnr = min(output.sqnr_db for output in report.outputs)
-    return Price(sqnr, len(report.findings), on_cpu, report.partitions, report.size_bytes)
-
-
-def _changes(original: Recipe, report: Report) -> Iterator[str]:
-    recipe = report.recipe
-    rows = {row.id: row for row in report.operators}
-    for change, words in _WORDS.items():
-        ids = recipe.nodes(change) - original.nodes(change)
-        named = [f"{name} ({place(row.source) or row.module})" for name, row in rows.items() if name in ids]
-        if ids:
-            yield words.format(", ".join(named or sorted(ids)))
-    if recipe.calibration != original.calibration:
-        yield "calibrate on data like the samples (the proof used the samples themselves)"
-    if recipe.initialize_state != original.initialize_state:
-        yield "store the initial values of mutable buffers in the .pte"
+        yield from (recipe.changed(way, chosen) for way in ways if (finding.stage, way) != ("prepare", "cpu"))
+    if recipe.quantizes:
+        yield recipe.changed("cpu", ids).changed("float", ids)

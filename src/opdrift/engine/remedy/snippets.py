@@ -1,5 +1,6 @@
 """A recipe as lines for the user's export script: with the backend's own options, or else by marking operators."""
 
+import ast
 import inspect
 import re
 from collections import defaultdict
@@ -9,7 +10,7 @@ from typing import Any
 
 from opdrift.core import targets
 from opdrift.core.recipe import Change, Recipe
-from opdrift.engine.lower import overrides
+from opdrift.engine.lower import edits
 from opdrift.engine.lower.pasting import Snippet
 from opdrift.engine.protocol import Backend, Choice, Place, backend_for
 from opdrift.engine.record.data import Site
@@ -25,6 +26,12 @@ def marked(node, change):
     computes = node.op == "call_function" and "quantize" not in str(node.target)
     return computes and f"fix_{change}" in node.meta.get("custom", {})"""
 
+_KEEPING = """\
+from copy import deepcopy as deep_copy
+calibration_calls = []
+calibration_hook = prepared.register_forward_pre_hook(
+    lambda _, args, kwargs: calibration_calls.append(deep_copy((args, kwargs))), with_kwargs=True
+)"""
 _STATE = """\
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 config.passes.append(InitializedMutableBufferPass([""]))  # every buffer's name contains the empty pattern"""
@@ -35,6 +42,8 @@ class Flow:
     """What a snippet has to know of the model and of the script that it is for."""
 
     sites: Mapping[str, Site]
+    precision: str
+    """That which the script's quantizer has."""
     prepares: bool
     """Whether the script calls `prepare_pt2e`."""
     entry: frozenset[str] | None
@@ -57,9 +66,14 @@ class _Draft:
         return found is not None
 
     def finished(self) -> Snippet | None:
+        recipe = self.backend.recipe
+        if recipe.quantization.scheme != "static" or recipe.precision != self.flow.precision:
+            if (setting := self.backend.quantizer_lines()) is None:
+                return None
+            self.lines["prepare"].insert(0, setting)
         if self.backend.recipe.initialize_state:
             self.lines["emit"].append(_STATE)
-        if not self.flow.prepares and self.lines.keys() & {"prepare", "calibrate"}:
+        if not self.flow.prepares and self.lines.keys() & {"prepare", "calibrate", "convert"}:
             return None
         parts = {place: "\n".join(dict.fromkeys(texts)) for place, texts in self.lines.items()}
         entry = targets.find(self.backend.recipe.target).entry_point
@@ -75,6 +89,7 @@ def with_options(recipe: Recipe, flow: Flow) -> Snippet | None:
     for change, ids in changes.items():
         if ids and not any(map(draft.add, _choices(change, ids, flow))):
             return None
+    _add_edits(draft, single=False)
     return draft.finished()
 
 
@@ -100,8 +115,7 @@ def with_marks(recipe: Recipe, flow: Flow) -> Snippet | None:
         draft.lines[place] += [_MARKING, *_marks(graph, change, ids, flow.sites)]
         if not draft.add(Choice(change, entry=flow.entry)) and change == "cpu":
             return None
-    if edits := _observer_edits(recipe, backend):
-        draft.lines["calibrate"] += edits
+    _add_edits(draft, single=True)
     return draft.finished()
 
 
@@ -116,23 +130,49 @@ def _marks(graph: str, change: Change, ids: frozenset[str], sites: Mapping[str, 
             yield f'mark({graph}, "{change}", {module!r}, torch.ops.{op}{some})'
 
 
-def _observer_edits(recipe: Recipe, backend: Backend) -> list[str]:
-    """The very functions that apply a recipe, and their calls."""
-    lines = []
+def _add_edits(draft: _Draft, single: bool) -> None:
+    """The very functions that apply a recipe, and their calls. `single` includes those for marked operators."""
+    defined: set[Callable[..., Any]] = set()
+    for edit in (edit for edit in edits.edits(draft.backend) if single or not edit.change):
+        given = ["prepared", *["calibration_calls"] * edit.takes_calls]
+        given += [f'[node for node in prepared.graph.nodes if marked(node, "{edit.change}")]'] * bool(edit.change)
+        if edit.takes_calls:
+            draft.lines["calibrate"].append(_KEEPING)
+        if edit.change == "16bit":
+            wide = type(draft.backend.wide_observer())
+            draft.lines[edit.place].append(f"from {wide.__module__} import {wide.__name__}")
+        draft.lines[edit.place] += _definitions(edit.function, defined)
+        if edit.takes_calls:
+            draft.lines[edit.place].append("calibration_hook.remove()")
+        draft.lines[edit.place].append(f"{edit.function.__name__}({', '.join([*given, *map(repr, edit.arguments)])})")
 
-    def use(function: Callable[..., Any], change: str, last: str = "") -> None:
-        annotations = r": (fx\.\w+|list\[fx\.Node\]|str|Callable\[\[\], Any\]|dict\[Any, Any\])| -> None"
-        nodes = f'[node for node in prepared.graph.nodes if marked(node, "{change}")]'
-        lines.append(re.sub(annotations, "", inspect.getsource(function)).rstrip())
-        lines.append(f"{function.__name__}(prepared, {nodes}{last})")
 
-    for change, kind in overrides.OBSERVERS.items():
-        if recipe.nodes(change):
-            use(overrides.recalibrate, change, f", {kind!r}")
-    if recipe.nodes("16bit") and (wide := backend.wide_observer()) is not None:
-        settings = ", ".join(f"{name}={getattr(wide, name)}" for name in overrides.SETTINGS)
-        lines.append(f"from {type(wide).__module__} import {type(wide).__name__}")
-        use(overrides.widen, "16bit", f", lambda: {type(wide).__name__}({settings}, eps={float(wide.eps):g})")
-    if recipe.nodes("float"):
-        use(overrides.leave_in_float, "float")
-    return lines
+def _definitions(function: Callable[..., Any], defined: set[Callable[..., Any]]) -> Iterator[str]:
+    """The source of the function, after that of the functions which it calls."""
+    if function in defined:
+        return
+    defined.add(function)
+    source = inspect.getsource(function)
+    for name in (node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)):
+        if inspect.isfunction(called := function.__globals__.get(name)):
+            yield from _definitions(called, defined)
+    yield _without_types(source)
+
+
+def _without_types(source: str) -> str:
+    """Annotations would need imports that a script does not have."""
+    for node in ast.walk(ast.parse(source)):
+        annotation = getattr(node, "annotation", None) or getattr(node, "returns", None)
+        if annotation is not None:
+            mark = " -> " if isinstance(node, ast.FunctionDef) else ": "
+            return _without_types(_cut(source, annotation, len(mark)))
+    return re.sub(r"  # type: ignore\S*", "", re.sub(r"\n\s*\n", "\n", source)).rstrip()
+
+
+def _cut(source: str, node: ast.expr, before: int) -> str:
+    lines = source.split("\n")
+    head, tail = (
+        lines[node.lineno - 1][: node.col_offset - before],
+        lines[(node.end_lineno or 0) - 1][node.end_col_offset :],
+    )
+    return "\n".join([*lines[: node.lineno - 1], head + tail, *lines[node.end_lineno :]])

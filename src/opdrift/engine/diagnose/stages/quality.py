@@ -17,6 +17,8 @@ class Quality:
     def __init__(self, min_sqnr: float) -> None:
         self.stages: dict[Stage, list[float]] = {}
         """Each output against PyTorch."""
+        self.worst_samples: dict[int, tuple[float, int]] = {}
+        """For each output, its lowest SQNR after the last stage, and the sample that has it."""
         self._min_sqnr = min_sqnr
         self._own: dict[Stage, float] = {}
         self._pool = parts.Pool()
@@ -38,6 +40,7 @@ class Quality:
     def _judge(self, index: int, number: int, expected: torch.Tensor, stages: Mapping[Stage, torch.Tensor]) -> None:
         actual = list(stages.values())[-1]
         part, sqnr = parts.whole(expected), metrics.sqnr(expected, actual)
+        self.worst_samples[number] = min((sqnr, index), self.worst_samples.get(number, (sqnr, index)))
         pooled = self._pool.lost(number, expected, actual)
         if sqnr >= self._min_sqnr:
             part, sqnr = parts.worst_part(expected, actual, self._min_sqnr, pooled) or (part, sqnr)
@@ -60,7 +63,9 @@ class Quality:
     def outputs(self, method: str) -> tuple[OutputQuality, ...]:
         final, quantized = next(reversed(self.stages.values()), []), self.stages.get("quantize")
         return tuple(
-            OutputQuality(n, sqnr, quantized[n] if quantized else None, method, self._unlike.get(n))
+            OutputQuality(
+                n, sqnr, quantized[n] if quantized else None, method, self._unlike.get(n), self.worst_samples[n][1]
+            )
             for n, sqnr in enumerate(final)
         )
 

@@ -8,8 +8,9 @@ import torch
 from opdrift.core.report import NOISIEST_LISTED, NoisyTensor
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.simulation import quantized
 from opdrift.engine.diagnose.stages import parts
-from opdrift.engine.diagnose.stages.scales import Harm, ScaleSearch, quantized
+from opdrift.engine.diagnose.stages.scales import Harm, ScaleSearch
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import OBSERVER, Ref, Sample, refs
 
@@ -62,6 +63,10 @@ class QuantizeStage:
         for harm in ranked:
             worst.setdefault(harm.output, harm)
         self._harms, self._pending = list(worst.values()), []
+
+    def waive(self) -> None:
+        """Report no harm, since the user's goal is met."""
+        self._harms, self.notes = [], {}
 
     def faults(self) -> list[Fault]:
         return [fault for harm in self._harms[:_MOST_SEARCHED] for fault in ScaleSearch(self._case, harm).faults()]

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
 
 import torch
 
@@ -11,16 +10,16 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, SQUEEZED
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
+from opdrift.engine.diagnose.simulation import Effect, Simulation, quantized, refitted, touching
 from opdrift.engine.diagnose.stages.parts import Part, outliers
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Sample
 from opdrift.engine.graph.quantization import Grid
-from opdrift.engine.record.data import ScaleGroup
+from opdrift.engine.record.data import Recording
 
 _MOST_GROUPS = 8
 
-Effect = Literal["both", "rounding", "clipping", "copying"]
 
 _FEW = 8
 
@@ -45,7 +44,8 @@ class ScaleSearch:
     def __init__(self, case: Case, harm: Harm) -> None:
         self._case, self._harm, self._limit = case, harm, harm.limit
         self._graph: Graph = case.recording.prepared or case.recording.exported
-        self._groups = case.recording.scale_groups
+        # A dynamic scale has no range that could be to blame.
+        self._groups = [None if group and group.dynamic else group for group in case.recording.scale_groups]
         self._values = Interpreter(self._graph).run(harm.sample)
         self._members: dict[int, list[Node]] = defaultdict(list)
         for node in self._graph.ancestors([self._graph.outputs[harm.output].name]):
@@ -56,9 +56,10 @@ class ScaleSearch:
         harm, culprits = self._harm, self._culprits()
         part = Mismatch(harm.expected[harm.part.mask], harm.actual[harm.part.mask])
         deviation = metrics.distance(part.expected, part.actual)
-        loss = f"{self._subject()} keeps {deviation.sqnr_db:.1f} dB after quantization"
+        subject = subject_of(self._case.recording, harm.output, harm.part)
+        loss = f"{subject} keeps {deviation.sqnr_db:.1f} dB after quantization"
         if not culprits:
-            summary = f"{loss}, and no one scale is to blame. Start with the noisiest tensors, or use more bits."
+            summary = f"{loss}, and no one scale is to blame."
             return [Fault("quantize", (), summary, deviation, harm.index, Mismatch(harm.expected, harm.actual))]
         recovered = self._quality(self._members.keys() - set(culprits))
         evidence = f"{loss}, and {recovered:.1f} dB with {_count(len(culprits))} left in float."
@@ -104,14 +105,13 @@ class ScaleSearch:
             for index, names in free.items():
                 extremes[index] += (torch.stack(values[name].aminmax()) for name in names if values[name].numel())
         groups = [refitted(g, extremes[n]) if g and extremes.get(n) else g for n, g in enumerate(self._groups)]
-        simulation = Simulation(self._graph, groups, self._members)
+        simulation = Simulation(self._graph, {n: g for n, g in enumerate(groups) if g and n in self._members})
         return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
 
     def _touching(self, group: int) -> tuple[str, ...]:
         """The operators that write or read a tensor of the group."""
         members = [node for node in self._graph.calls if node.target == OBSERVER and node.args[1] == group]
-        names = (name for m in members for name in (*m.reads, *(reader.name for reader in self._graph.readers[m.name])))
-        return tuple(blame.origins(self._graph, names))
+        return tuple(touching(self._graph, members))
 
     def _is_pinned(self, index: int) -> bool:
         group = self._groups[index]
@@ -119,7 +119,7 @@ class ScaleSearch:
 
     def _quality(self, active: Collection[int], effect: Effect = "both") -> float:
         self._case.progress("quantize", "trying scale groups")
-        simulation = Simulation(self._graph, self._groups, set(active), effect)
+        simulation = Simulation(self._graph, {n: g for n in active if (g := self._groups[n])}, effect)
         return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample, wanted=()))[self._harm.output])
 
     def _culprits(self) -> list[int]:
@@ -237,39 +237,19 @@ class ScaleSearch:
         assert group is not None
         return Mismatch(values, quantized(values, group), grid=self._grid(index) if group.axis is None else None)
 
-    def _subject(self) -> str:
-        output, operand = self._harm.part.name.format(self._harm.output), self._harm.part.operand
-        origin = blame.nearest_origin(self._graph, operand) if operand else ()
-        site = self._case.recording.sites.get(origin[-1]) if origin else None
-        if site is None:
-            return f"A part of {output}" if operand else output.capitalize()
-        return f"The part of {output} from {f'line {site.source.line}' if site.source else site.module or site.id}"
+
+def subject_of(recording: Recording, output: int, part: Part) -> str:
+    """What a sentence calls this part of an output, at its beginning."""
+    name, graph = part.name.format(output), recording.prepared or recording.exported
+    origin = blame.nearest_origin(graph, part.operand) if part.operand else ()
+    site = recording.sites.get(origin[-1]) if origin else None
+    if site is None:
+        return f"A part of {name}" if part.operand else name.capitalize()
+    return f"The part of {name} from {f'line {site.source.line}' if site.source else site.module or site.id}"
 
 
 def _count(groups: int) -> str:
     return "this scale's tensors" if groups == 1 else f"the tensors of {groups} scales"
-
-
-def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both") -> torch.Tensor:
-    if effect == "copying":
-        return tensor.clone()
-    shape = [-1 if group.axis is not None and axis == group.axis % tensor.dim() else 1 for axis in range(tensor.dim())]
-    scale, zero_point = group.scale.reshape(shape), group.zero_point.reshape(shape)
-    steps = tensor / scale
-    if effect != "clipping":
-        steps.round_()
-    if effect != "rounding":
-        # What lies less than a step outside the range is lost to the coarse steps, not to the range's end.
-        margin = effect == "clipping"
-        steps.clamp_(group.low - zero_point - int(margin), group.high - zero_point + int(margin))
-    return steps.mul_(scale).to(tensor.dtype)
-
-
-def refitted(group: ScaleGroup, tensors: Sequence[torch.Tensor]) -> ScaleGroup:
-    """The group with the range that these tensors span."""
-    low, high = min(0.0, *(float(t.min()) for t in tensors)), max(0.0, *(float(t.max()) for t in tensors))
-    scale = (high - low) / (group.high - group.low) or 1.0
-    return replace(group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None)
 
 
 def most_harmful(groups: list[int], quality: Callable[[list[int]], float]) -> int:
@@ -277,18 +257,3 @@ def most_harmful(groups: list[int], quality: Callable[[list[int]], float]) -> in
     while len(groups) > _FEW:
         groups = min(groups[: len(groups) // 2], groups[len(groups) // 2 :], key=quality)
     return min(groups, key=lambda group: quality([group]))
-
-
-class Simulation(Interpreter):
-    """Runs the prepared graph with only some of its scale groups quantized."""
-
-    def __init__(
-        self, graph: Graph, groups: Sequence[ScaleGroup | None], active: Collection[int], effect: Effect = "both"
-    ) -> None:
-        super().__init__(graph)
-        self._groups, self._active, self._effect = groups, active, effect
-
-    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if node.target == OBSERVER and args[1] in self._active and (group := self._groups[args[1]]):
-            return quantized(args[0], group, self._effect) if args[0].is_floating_point() else args[0]
-        return super().call(node, args, kwargs)

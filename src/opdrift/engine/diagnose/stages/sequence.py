@@ -14,7 +14,8 @@ from opdrift.core.words import place
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.replay import Replay
-from opdrift.engine.diagnose.stages.scales import Simulation, most_harmful
+from opdrift.engine.diagnose.simulation import Simulation
+from opdrift.engine.diagnose.stages.scales import most_harmful
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import INPUT, OBSERVER, Graph, Node, Sample
 from opdrift.engine.load.decoding import last_logits
@@ -169,7 +170,7 @@ class Steps:
 
         def lead(active: Sequence[int]) -> float:
             self._case.progress("quantize", "looking for the scale behind the first wrong token")
-            run = Simulation(graph, groups, set(active))
+            run = Simulation(graph, {index: group for index in active if (group := groups[index])})
             return _lead(run.outputs(run.run(change.sample, wanted=())), change.tokens)
 
         if not members:

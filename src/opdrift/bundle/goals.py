@@ -1,0 +1,53 @@
+"""A goal's limits, held against the outputs of the samples."""
+
+import pickle
+from collections.abc import Callable, Iterator
+
+from opdrift.bundle import measures
+from opdrift.bundle.measures import Measures, Pairs, Unmeasurable
+from opdrift.core.errors import BadInput, one_line
+from opdrift.core.job import Job
+from opdrift.core.recipe import Goal
+from opdrift.core.report import Limit, Measure
+
+
+def with_goal(job: Job, goal: Goal | None, given: Measures, dumps: Callable[[object], bytes] = pickle.dumps) -> Job:
+    """The job with the goal, and with the labels and the function that the worker needs to judge it."""
+    if goal is None:
+        return job
+    if goal.min_accuracy is not None and given.labels is None:
+        raise BadInput("The goal has --min-accuracy, which needs each sample's class. Give them with --labels.")
+    if (own := (goal.min_measure, goal.max_measure) != (None, None)) and given.function is None:
+        raise BadInput("The goal has a limit on your own measure. Name its function with --measure FILE.py:FUNCTION.")
+    try:
+        needed = dumps(Measures(labels=given.labels, function=given.function if own else None))
+    except Exception as error:  # a function may hold anything
+        raise BadInput(
+            f"The measure cannot be copied to opdrift's worker ({one_line(error)}). "
+            "Give a function that holds no open file, lock or connection."
+        ) from None
+    return job.with_settings(goal=goal).with_subject(measures=needed)
+
+
+def limits(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> tuple[Limit, ...]:
+    """Raises `BadInput` if a measure cannot be taken: a goal that was not judged must not pass as met."""
+    try:
+        return tuple(
+            Limit(measure, bound, at_most, measure.target <= bound if at_most else measure.target >= bound)
+            for measure, bound, at_most in _measured(goal, given, pairs)
+        )
+    except Unmeasurable as reason:
+        raise BadInput(f"The goal cannot be judged: {reason}") from None
+
+
+def _measured(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> Iterator[tuple[Measure, float, bool]]:
+    if goal.min_agreement is not None:
+        yield measures.agreement(pairs(), goal.top_k), goal.min_agreement, False
+    if goal.min_accuracy is not None and given.labels is not None:
+        yield measures.accuracies(pairs(), given.labels, [goal.top_k])[0], goal.min_accuracy, False
+    if goal.min_cosine is not None:
+        yield measures.cosine(pairs()), goal.min_cosine, False
+    for bound, at_most in ((goal.min_measure, False), (goal.max_measure, True)):
+        if bound is not None and given.function is not None:
+            worse = max if at_most else min
+            yield from ((each, bound, at_most) for each in measures.means(pairs(), given.function, worse))

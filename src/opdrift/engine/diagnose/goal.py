@@ -1,0 +1,42 @@
+"""Judges the target's outputs by the user's goal, which then decides what quantization may do."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from opdrift.bundle import goals, measures
+from opdrift.bundle.measures import Measures
+from opdrift.core import words
+from opdrift.core.job import Subject
+from opdrift.core.report import Limit, StageQuality
+from opdrift.core.thresholds import ABOUT_EQUAL_DB
+from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.record import pickling
+
+
+def means_of(subject: Subject) -> Measures:
+    """The labels and the function that came with the job."""
+    given: Measures = pickling.loads(subject.measures) if subject.measures else Measures()
+    return given
+
+
+def judged(case: Case, evidence: Evidence, samples: int) -> tuple[Limit, ...]:
+    """A goal is for the first method, whose outputs the bundle now holds."""
+    if case.settings.goal is None or evidence.prefix or case.until == "quantize":
+        return ()
+    # A script's example inputs come last, and say nothing about its data.
+    pairs = partial(measures.pairs_in, evidence.folder, samples - len(case.stand_ins))
+    return goals.limits(case.settings.goal, case.measures, pairs)
+
+
+def missed(limits: Sequence[Limit], stages: Sequence[StageQuality], faults: Sequence[Fault]) -> list[Fault]:
+    """A fault for a missed goal, unless the stage behind it has one already."""
+    unmet = [limit for limit in limits if not limit.met]
+    if not unmet or not stages:
+        return []
+    stage = next(each for each in stages if each.sqnr_db <= stages[-1].sqnr_db + ABOUT_EQUAL_DB)
+    if any(fault.stage == stage.stage for fault in faults):
+        return []
+    why = f"Most of the output's error arises in this stage, which leaves {words.decibels(stage.sqnr_db)}."
+    summary = " ".join(map(words.limit, unmet))
+    return [Fault(stage.stage, (), summary, sample=unmet[0].measure.worst_sample, cause="goal", evidence=(why,))]

@@ -1,0 +1,90 @@
+"""How much arithmetic a graph does at each width, and how large its weights are."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from opdrift.core.report import Cost
+from opdrift.engine.graph import operators, sums
+from opdrift.engine.graph.ir import CONSTANT, OBSERVER, Graph, Node
+from opdrift.engine.graph.quantization import is_conversion, is_dequantize
+from opdrift.engine.record.data import ScaleGroup
+
+FLOAT = 32
+_WIDTHS = {8: "8-bit", 16: "16-bit", FLOAT: "float"}
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the graph does for one exported operator."""
+
+    bits: int
+    """Of the widest activation that its main piece reads."""
+    macs: int
+    elements: int
+    """Those that it writes."""
+
+
+def macs(node: Node, graph: Graph) -> int:
+    elements = math.prod(node.spec.shape) if node.spec else 0
+    if "attention" in operators.words(node.target) and (key := graph.nodes[node.reads[:2][-1]].spec):
+        return 2 * elements * key.shape[-2]
+    terms = sums.terms(node, graph) if node.target != OBSERVER and operators.kind(node.target) == "linear" else 1
+    return elements * terms if terms > 1 else 0
+
+
+class Ledger:
+    """Of a converted graph, or of a prepared one with its scale groups."""
+
+    def __init__(self, graph: Graph, groups: Sequence[ScaleGroup | None] = ()) -> None:
+        self._graph, self._groups = graph, groups
+        pieces: dict[str, list[Work]] = {}
+        for node in graph.calls:
+            if node.origin and node.name in graph.varying and node.name in graph.live and (widths := self._read(node)):
+                elements = math.prod(node.spec.shape) if node.spec and operators.is_computing(node, graph) else 0
+                pieces.setdefault(node.origin[0], []).append(Work(max(widths), macs(node, graph), elements))
+        self.work: Mapping[str, Work] = {
+            name: Work(
+                max(each, key=lambda piece: (piece.macs, piece.elements)).bits,
+                sum(piece.macs for piece in each),
+                sum(piece.elements for piece in each),
+            )
+            for name, each in pieces.items()
+        }
+
+    def cost(self) -> Cost:
+        done, counted = Counter[int](), Counter[int]()
+        for work in self.work.values():
+            done[work.bits] += work.macs
+            counted[work.bits] += bool(work.elements)
+        done_by_width, counted_by_width = (
+            {name: each[bits] for bits, name in _WIDTHS.items()} for each in (done, counted)
+        )
+        return Cost(done_by_width, counted_by_width, sum(self._weight_bytes()))
+
+    def _read(self, node: Node) -> list[int]:
+        """The widths of the activations that the node reads as floats."""
+        read = (self._graph.nodes[name] for name in node.reads if name in self._graph.varying)
+        return [self._bits(each) for each in read if each.spec and each.spec.dtype.is_floating_point]
+
+    def _bits(self, node: Node) -> int:
+        if node.target == OBSERVER:
+            bits = group.bits if (group := self._groups[node.args[1]]) else FLOAT
+        elif is_dequantize(node.target):
+            given = operators.named_arguments(node)
+            bits = (given.get("quant_max", 127) - given.get("quant_min", -128)).bit_length()
+        else:
+            bits = FLOAT
+        return min(width for width in _WIDTHS if width >= min(bits, FLOAT))
+
+    def _weight_bytes(self) -> Iterator[int]:
+        graph = self._graph
+        for node in (n for n in graph.nodes.values() if n.target == CONSTANT and n.name in graph.live):
+            value, readers = graph.constants[node.name], graph.readers[node.name]
+            if isinstance(value, torch.Tensor) and readers:
+                rounded = readers[0].target == OBSERVER or is_conversion(readers[0].target)
+                own = rounded and readers[0].reads[0] == node.name
+                yield value.numel() * min(self._bits(readers[0]) // 8 if own else value.itemsize, value.itemsize)

@@ -1,0 +1,183 @@
+"""The sensitivity analysis of a report: what each scale costs the output, and which remedy would help."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import torch
+
+from opdrift.core import targets, words
+from opdrift.core.report import Forecast, ModuleCost, ScaleCost, Sensitivity
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, DECISIVE_DB
+from opdrift.engine.diagnose import blame
+from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.noise import cost
+from opdrift.engine.diagnose.noise.attribution import attributed
+from opdrift.engine.diagnose.noise.bench import Bench, Yardstick, decibels
+from opdrift.engine.diagnose.simulation import Scales, refitted
+from opdrift.engine.diagnose.stages.scales import subject_of
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.record.data import ScaleGroup
+
+_MOST_SAMPLES, _MOST_CALIBRATING, _MACS_FOR_SAMPLES = 4, 16, 2e10
+_MOST_SIMULATED = 8
+_MOST_NAMED = 3
+
+
+def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
+    """None where the quantizer's float graph or its scales are not known."""
+    recording, graph = case.recording, case.recording.prepared
+    if graph is None:
+        return None
+    count = int(max(1, min(_MOST_SAMPLES, _MACS_FOR_SAMPLES / max(1, sum(cost.macs(n, graph) for n in graph.calls)))))
+    others = (n for n in range(count + len(case.stand_ins)) if n != worst_sample and n not in case.stand_ins)
+    chosen = {worst_sample, *itertools.islice(others, count - 1)}
+    samples = [sample for n, sample in enumerate(itertools.islice(case.samples, max(chosen) + 1)) if n in chosen]
+    bench = Bench(graph, recording.scale_groups, samples, lambda: case.progress("quantize", "weighing each scale"))
+    yardstick = Yardstick(bench, case.tolerances.min_sqnr)
+    if not bench.scales or yardstick.worst is None:
+        return None
+    yardstick.narrow()
+
+    def quality(scales: Scales) -> float:
+        return yardstick.score(bench.outputs(scales)).mean_db
+
+    total, weights = quality(bench.scales), quality(bench.only(bench.weights))
+    found = attributed(bench, yardstick, _MOST_SIMULATED, max(total, case.tolerances.min_sqnr) + DECISIVE_DB)
+    clipped, rows, noises = _clipped(bench), [], []
+    for index, group in bench.scales.items():
+        ids = blame.to_blame(recording, blame.nearest_origin(graph, bench.members[index][0].name))
+        for site in (recording.sites[name] for name in ids[:1]):
+            figures = (decibels(found.noise[index]), index in found.simulated, _range(group), clipped[index])
+            rows.append(
+                ScaleCost(site.id, site.op, site.module, site.source, index in bench.weights, group.bits, *figures)
+            )
+            noises.append((site.module, found.noise[index]))
+    forecasts = [Forecast(remedy, quality(scales)) for remedy, scales in _remedies(case, bench, found.noise)]
+    return Sensitivity(
+        subject=subject_of(recording, yardstick.worst.output, yardstick.worst.part),
+        samples=len({each.sample for each in yardstick.judged}),
+        sqnr_db=total,
+        weights_sqnr_db=weights,
+        activations_sqnr_db=quality(bench.without(bench.weights)),
+        scales=tuple(rows),
+        modules=tuple(_by_module(noises)),
+        forecasts=tuple(sorted(forecasts, key=lambda forecast: -forecast.sqnr_db)),
+        method=recording.method,
+    )
+
+
+def with_advice(faults: list[Fault], found: Sensitivity, min_sqnr: float) -> list[Fault]:
+    """The first `quantize` fault, and any that names no operator, say where the noise is and what may help."""
+    first = next((fault for fault in faults if fault.stage == "quantize"), None)
+    advice = tuple(_advice(found, min_sqnr))
+    return [
+        replace(f, evidence=(*f.evidence, *advice))
+        if f.stage == "quantize" and (f is first or not f.ids) and f.cause not in ("calibration", "lost-write")
+        else f
+        for f in faults
+    ]
+
+
+def _advice(found: Sensitivity, min_sqnr: float) -> Iterator[str]:
+    yield words.weights_and_activations(found)
+    own: dict[str, float] = defaultdict(float)
+    for scale in found.scales:
+        own[scale.module or "the model's own `forward`"] += 10 ** (-scale.sqnr_db / 10)
+    if len(own) > 1:
+        worst = sorted(own, key=own.__getitem__, reverse=True)[:_MOST_NAMED]
+        shares = ", ".join(f"{name} ({own[name] / sum(own.values()):.0%})" for name in worst)
+        yield f"The largest shares of the noise come from {shares}."
+    helpful = [each for each in found.forecasts if each.sqnr_db >= min(found.sqnr_db + ABOUT_EQUAL_DB, min_sqnr)]
+    if listed := "; ".join(
+        f"{words.decibels(f.sqnr_db)} with {f.remedy}" for f in helpful if f.sqnr_db > found.sqnr_db
+    ):
+        yield f"The simulation expects {listed}. `opdrift fix` searches for the cheapest build that is good enough."
+    else:
+        yield "The simulation expects little of any one remedy. `opdrift fix` tries them together."
+
+
+def _remedies(case: Case, bench: Bench, noise: Mapping[int, float]) -> Iterator[tuple[str, Scales]]:
+    """Those that only change scales, so that they can be simulated on this very graph."""
+    recipe, graph = case.settings.recipe, bench.graph
+    target = targets.find(recipe.target)
+    static = {n: g for n, g in bench.without(bench.weights).items() if not g.dynamic}
+    data = case.samples if case.calibration is None else case.calibration
+    extremes = _extremes(bench, itertools.islice(data, _MOST_CALIBRATING))
+    spanning = {n: refitted(g, extremes[n]) for n, g in static.items() if extremes.get(n)}
+    free = {n: group for n, group in spanning.items() if static[n].pinned_by is None}
+    if free and recipe.quantization.observer != "minmax":
+        yield "--observer minmax", {**bench.scales, **free}
+    if floored := dict(_without_floor(bench)):
+        yield "--weight-ranges minmax", {**bench.scales, **floored}
+    if "16a8w" in target.precisions and any(group.bits <= 8 for group in static.values()):
+        wide = {n: refitted(replace(g, low=-32768, high=32767), extremes[n]) for n, g in spanning.items()}
+        yield "--precision 16a8w --observer minmax --weight-ranges minmax", {**bench.scales, **wide, **floored}
+    if ("dynamic", recipe.precision) in target.schemes and static:
+        # That scheme rounds only what linear layers and convolutions read.
+        read = {
+            n: replace(group, dynamic=n not in bench.weights)
+            for n, group in bench.scales.items()
+            if any(cost.macs(reader, graph) for member in bench.members[n] for reader in graph.readers[member.name])
+        }
+        yield "--scheme dynamic", read
+    if len(worst := sorted(noise, key=noise.__getitem__, reverse=True)[:_MOST_SIMULATED]) < len(noise):
+        yield f"the tensors of the {len(worst)} worst scales in float", bench.without(worst)
+
+
+def _extremes(bench: Bench, samples: Iterable[Sample]) -> dict[int, list[torch.Tensor]]:
+    found: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for values in Bench(bench.graph, [None] * (max(bench.scales) + 1), list(samples), bench.on_run).runs({}):
+        for index in bench.scales.keys() - bench.weights:
+            tensors = (values[member.name] for member in bench.members[index] if values[member.name].numel())
+            found[index] += filter(lambda ends: ends.isfinite().all(), (torch.stack(t.aminmax()) for t in tensors))
+    return found
+
+
+def _without_floor(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:
+    """The weights that have a coarser scale than their values need, with the scale that they need."""
+    for index in bench.weights:
+        group, weight = bench.scales[index], bench.graph.constants.get(bench.members[index][0].reads[0])
+        if group.axis is not None and weight is not None and not group.zero_point.any():
+            needed = weight.movedim(group.axis, 0).flatten(1).abs().amax(1) / ((group.high - group.low) / 2)
+            if (needed < group.scale / 2).any():
+                yield index, replace(group, scale=needed.clamp(min=2.0**-20))
+
+
+def _range(group: ScaleGroup) -> tuple[float, float] | None:
+    ends = ((end - group.zero_point) * group.scale.double() for end in (group.low, group.high))
+    low, high = (float(f"{float(pick(end)):.4g}") for pick, end in zip((torch.min, torch.max), ends, strict=True))
+    return None if group.dynamic or not abs(low) + abs(high) < float("inf") else (low, high)
+
+
+def _clipped(bench: Bench) -> dict[int, float]:
+    outside, counts = defaultdict[int, int](int), defaultdict[int, int](int)
+    for number, values in enumerate(bench.runs({})):
+        for index, group in bench.scales.items():
+            if group.dynamic or (number and index in bench.weights):
+                continue
+            for member in bench.members[index]:
+                if not counts[index] or operators.kind(bench.graph.nodes[member.reads[0]].target) != "move":
+                    value = values[member.name]
+                    rows = (
+                        value.movedim(group.axis or 0, 0).reshape(len(group.scale.flatten()), -1)
+                        if value.dim()
+                        else value
+                    )
+                    steps = (rows / group.scale.reshape(-1, 1)).round_() + group.zero_point.reshape(-1, 1)
+                    # A symmetric range reaches half a step beyond its last integer.
+                    outside[index] += int(((steps < group.low - 1) | (steps > group.high + 1)).sum())
+                    counts[index] += value.numel()
+    return {index: float(f"{outside[index] / max(counts[index], 1):.3g}") for index in bench.scales}
+
+
+def _by_module(noises: list[tuple[str, float]]) -> Iterator[ModuleCost]:
+    """Each module with its submodules, in running order."""
+    sums: dict[str, float] = defaultdict(float)
+    for module, noise in noises:
+        names = module.split(".") if module else []
+        for end in range(len(names) + 1):
+            sums[".".join(names[:end])] += noise
+    return (ModuleCost(name, decibels(noise), round(noise / (sums[""] or 1), 4)) for name, noise in sums.items())

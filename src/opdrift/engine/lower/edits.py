@@ -1,0 +1,81 @@
+"""The edits of a prepared graph that a recipe asks for. Lowering makes these calls, and a fix's lines print them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from opdrift.core.errors import BadInput
+from opdrift.core.recipe import Change
+from opdrift.engine.lower import overrides, ranges, rewrites
+from opdrift.engine.lower.rewrites import Arguments
+from opdrift.engine.protocol import Backend, Place
+from opdrift.engine.record import provenance
+
+_OBSERVERS: dict[Change, str] = {"minmax": "MinMaxObserver", "histogram": "HistogramObserver"}
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A call of `function(prepared, ...)`."""
+
+    place: Place
+    function: Callable[..., None]
+    change: Change | None = None
+    """If given, the next argument lists the nodes of the operators with this override."""
+    takes_calls: bool = False
+    """Whether the next argument is the calibration data."""
+    arguments: tuple[Any, ...] = ()
+    """The rest. Each one's `repr` is its source text."""
+
+
+@dataclass(frozen=True)
+class WideObserver:
+    """Makes the backend's 16-bit observer."""
+
+    backend: Backend
+
+    def __call__(self) -> Any:
+        return self.backend.wide_observer()
+
+    def __repr__(self) -> str:
+        wide = self()
+        settings = ", ".join(f"{n}={getattr(wide, n)}" for n in ("dtype", "qscheme", "quant_min", "quant_max"))
+        return f"lambda: {type(wide).__name__}({settings}, eps={float(wide.eps)!r})"
+
+
+def edits(backend: Backend) -> Iterator[Edit]:
+    """In the order in which they must be made."""
+    recipe, whole = backend.recipe, backend.recipe.quantization
+    if whole.observer:
+        yield Edit("calibrate", ranges.observe_with, arguments=(whole.observer,))
+    for change, kind in _OBSERVERS.items():
+        if recipe.nodes(change):
+            yield Edit("calibrate", overrides.recalibrate, change, arguments=(kind,))
+    if recipe.nodes("16bit"):
+        if backend.wide_observer() is None:
+            raise BadInput(f"The target {recipe.target} cannot give single operators 16 bits. Use `float` instead.")
+        yield Edit("calibrate", overrides.widen, "16bit", arguments=(WideObserver(backend),))
+    if recipe.nodes("float"):
+        yield Edit("calibrate", overrides.leave_in_float, "float")
+    if whole.finite_masks:
+        yield Edit("calibrate", ranges.bound_masks)
+    if whole.equalize:
+        yield Edit("convert", rewrites.equalize_channels, takes_calls=True)
+    if whole.weight_ranges:
+        yield Edit("convert", ranges.fit_weights, arguments=(whole.weight_ranges,))
+    if whole.observer or whole.weight_ranges or recipe.nodes("16bit"):  # each allows finer steps
+        yield Edit("convert", ranges.fit_biases)
+    if whole.bias_correction:
+        yield Edit("convert", rewrites.correct_biases, takes_calls=True)
+
+
+def apply(place: Place, prepared: fx.GraphModule, backend: Backend, calls: Iterable[Arguments]) -> None:
+    origins = provenance.origins(prepared.graph)
+    for edit in (edit for edit in edits(backend) if edit.place == place):
+        given: list[Any] = [calls] * edit.takes_calls
+        if edit.change:
+            ids = backend.recipe.nodes(edit.change)
+            given.append([node for node, origin in origins.items() if not ids.isdisjoint(origin)])
+        edit.function(prepared, *given, *edit.arguments)

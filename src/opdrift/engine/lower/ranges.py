@@ -1,0 +1,136 @@
+"""Edits that change how a prepared graph's ranges are chosen. They leave its arithmetic as it is.
+
+They are printed for users' own scripts, so each needs only torch, torchao and the functions of this file.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+
+def swap_observers(prepared: fx.GraphModule, new: dict[Any, Any]) -> None:
+    for name, module in list(prepared.named_modules(remove_duplicate=False)):
+        if module in new:
+            setattr(prepared, name, new[module])
+        elif hasattr(module, "obs_or_fqs"):  # a bias takes its scale from these observers
+            module.obs_or_fqs = [new.get(source, source) for source in module.obs_or_fqs]
+
+
+def stored_tensor(prepared: fx.GraphModule, node: Any) -> tuple[Any, Any]:
+    """The node of the constant behind an argument, and its tensor; None twice if the argument is computed."""
+    while getattr(node, "op", None) == "call_module":
+        node = node.args[0]
+    if getattr(node, "op", None) != "get_attr":
+        return None, None
+    owner, _, name = node.target.rpartition(".")
+    return node, getattr(prepared.get_submodule(owner), name)
+
+
+def quantized_layers(prepared: fx.GraphModule) -> Iterator[tuple[fx.Node, Any, torch.Tensor]]:
+    """Each linear layer and convolution whose weight is quantized, with the weight's observer and the weight."""
+    kinds = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.")
+    for node in (node for node in prepared.graph.nodes if str(node.target).startswith(kinds)):
+        weight = stored_tensor(prepared, node.args[1])[1]
+        if weight is not None and node.args[1].op == "call_module":
+            observer = getattr(prepared, node.args[1].target)
+            if type(observer).__name__.endswith("MinMaxObserver"):
+                yield node, observer, weight.detach()
+
+
+def observe_with(prepared: fx.GraphModule, kind: str) -> None:
+    """Choose the range of every activation this way, and allow finer steps than the quantizer's least."""
+    from torchao.quantization.pt2e import observer as kinds
+
+    class Clipping(kinds.HistogramObserver):  # type: ignore[misc]
+        def calculate_qparams(self) -> Any:
+            low, high, shares = self.min_val, self.max_val, self.histogram.double() / self.histogram.sum()
+            if not low < high:
+                return self._calculate_qparams(low, high)
+            edges = torch.linspace(float(low), float(high), len(shares) + 1, dtype=torch.float64)
+            if kind == "percentile":  # one value in 10,000 is cut off at each end
+                below, above = torch.searchsorted(shares.cumsum(0), torch.tensor([1e-4, 1 - 1e-4]).double())
+                return self._calculate_qparams(edges[below].float(), edges[above + 1].float())
+            values, factors = (edges[:-1] + edges[1:]) / 2, torch.linspace(1, 0.1, 37).double()[:, None]
+            lows, highs = low.clamp(max=0) * factors, high.clamp(min=0) * factors
+            cut = ((lows - values).relu() ** 2 @ shares)[:, None] + (values - highs).relu() ** 2 @ shares
+            width = 2 * torch.maximum(highs.T, -lows) if self.qscheme == torch.per_tensor_symmetric else highs.T - lows
+            best = int((cut + (width / (self.quant_max - self.quant_min)) ** 2 / 12).argmin())
+            return self._calculate_qparams(lows[best // len(lows), 0].float(), highs[best % len(lows), 0].float())
+
+    calibrated = (kinds.HistogramObserver, kinds.MinMaxObserver, kinds.MovingAverageMinMaxObserver)
+    make = {"minmax": kinds.MinMaxObserver, "histogram": kinds.HistogramObserver}.get(kind, Clipping)
+    sources: dict[Any, list[Any]] = {}
+    for node in prepared.graph.find_nodes(op="call_module"):
+        sources.setdefault(getattr(prepared, node.target), []).append(node.args[0])
+    weights, new = {observer for _, observer, _ in quantized_layers(prepared)}, {}
+    for old, nodes in sources.items():
+        if type(old) in calibrated and not old.is_dynamic and old not in weights and old.quant_max < 1 << 16:
+            floats = all(node.meta.get("val", torch.ones(1)).is_floating_point() for node in nodes)
+            varies = floats and any(node.op != "get_attr" for node in nodes)
+            limits = {"quant_min": old.quant_min, "quant_max": old.quant_max, "eps": 2**-8 / old.quant_max}
+            new[old] = (make if varies else kinds.MinMaxObserver)(dtype=old.dtype, qscheme=old.qscheme, **limits)
+    swap_observers(prepared, new)
+
+
+def bound_masks(prepared: fx.GraphModule) -> None:
+    """Keep an attention mask's huge negative values out of the ranges, so that they saturate at a finite one."""
+
+    def without_mask(_: Any, args: tuple[torch.Tensor]) -> Any:
+        masked = args[0] < -128
+        rest = args[0][~masked]
+        # 12 below the least score, a softmax leaves 6 millionths. A bare mask does not know the scores.
+        floor = float(rest.min()) - 12 if rest.numel() and rest.min() < rest.max() else -255.0
+        return args[0].masked_fill(masked, floor) if masked.any() else None
+
+    def without_tail(_: Any, args: tuple[torch.Tensor]) -> Any:
+        return args[0].clamp(min=-12) if args[0].numel() and args[0].max() == 0 else None
+
+    def kind(node: fx.Node) -> str:
+        return "".join(str(node.target).split(".")[1:2]) if node.op == "call_function" else ""
+
+    # The tensors between a softmax, whole or in pieces, and the product that made its scores.
+    pending = [node.args[0] for node in prepared.graph.nodes if "softmax" in kind(node) or kind(node) == "exp"]
+    pending += [mask for node in prepared.graph.nodes if "attention" in kind(node) for mask in node.args[3:4] if mask]
+    seen, observers = set(), {}
+    while pending:
+        if (node := pending.pop()) in seen or kind(node).startswith(
+            ("matmul", "bmm", "mm", "einsum", "linear", "conv")
+        ):
+            continue
+        seen.add(node)
+        pending += node.all_input_nodes
+        if node.op == "call_module":
+            observers[getattr(prepared, node.target)] = all(kind(user) == "exp" for user in node.users)
+    for observer, only_for_exp in observers.items():
+        observer.register_forward_pre_hook(without_tail if only_for_exp else without_mask)
+
+
+def fit_weights(prepared: fx.GraphModule, kind: str) -> None:
+    """Give each weight the range of its extremes, or that with the least squared error, however small that is."""
+    for _, observer, weight in quantized_layers(prepared):
+        observer.eps = torch.tensor([2.0**-20])
+        low, high = observer.min_val.clone(), observer.max_val.clone()
+        rows, errors = weight.reshape(low.numel(), -1), []
+        factors = torch.linspace(1, 0.5 if observer.quant_max < 16 else 0.9, 11 if kind == "mse" else 1)
+        for factor in factors:
+            scale, zero = (each.reshape(-1, 1) for each in observer._calculate_qparams(low * factor, high * factor))
+            steps = (rows / scale).round().clamp(observer.quant_min - zero, observer.quant_max - zero)
+            errors.append((steps * scale - rows).square().sum(1))
+        best = factors[torch.stack(errors).argmin(0)].reshape(low.shape)
+        observer.min_val, observer.max_val = low * best, high * best
+
+
+def fit_biases(prepared: fx.GraphModule) -> None:
+    """A bias is stored in 32 bits, in steps of the input's scale times the weight's. Keep those large enough."""
+    for node, observer, _ in quantized_layers(prepared):
+        bias, source = stored_tensor(prepared, (*node.args, None)[2])[1], node.all_input_nodes[0]
+        of_input = getattr(prepared, str(source.target)) if source.op == "call_module" else None
+        if bias is not None and of_input is not None and hasattr(of_input, "min_val"):
+            step = of_input.calculate_qparams()[0]
+            least = bias.detach().abs() / (step * 2**30) * (observer.quant_max - observer.quant_min) / 2
+            least = least if observer.max_val.dim() else least.max()
+            narrow = torch.maximum(observer.max_val, -observer.min_val) < least
+            observer.min_val = torch.where(narrow, -least, observer.min_val)
+            observer.max_val = torch.where(narrow, least, observer.max_val)

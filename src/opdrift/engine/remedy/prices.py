@@ -1,0 +1,47 @@
+"""What a recipe changes, in words, and what a check under it gave and cost."""
+
+from collections.abc import Iterator
+
+from opdrift.core.recipe import Change, Quantization, Recipe
+from opdrift.core.report import Price, Report
+from opdrift.core.words import counted, place
+
+_MOST_NAMED = 6
+_OF_OPERATORS: dict[Change, str] = {
+    "cpu": "keep {} off the backend",
+    "float": "leave {} in float",
+    "16bit": "give {} 16-bit activations",
+    "minmax": "calibrate {} by minimum and maximum",
+    "histogram": "calibrate {} by histogram",
+}
+
+
+def price(report: Report) -> Price:
+    if not report.outputs or report.verdict == "error":
+        return Price(None, len(report.findings), None, None, None)
+    on_cpu = sum(operator.on_cpu for operator in report.operators)
+    sqnr = min(output.sqnr_db for output in report.outputs)
+    cycles = sum(operator.metrics.get("cycles", 0) for operator in report.operators) or None
+    return Price(
+        sqnr, len(report.findings), on_cpu, report.partitions, report.size_bytes, report.goal, report.cost, cycles
+    )
+
+
+def changes(original: Recipe, recipe: Recipe, report: Report, most_named: int = _MOST_NAMED) -> Iterator[str]:
+    """What holds for the whole model is given as the flag that asks for it. The report knows the operators."""
+    flags = [f"--precision {recipe.precision}"] * (recipe.precision != original.precision)
+    for name in vars(Quantization()):
+        if (value := getattr(recipe.quantization, name)) != getattr(original.quantization, name):
+            flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}"))
+    if flags:
+        yield " ".join(flags)
+    rows = {row.id: row for row in report.operators}
+    for change, words in _OF_OPERATORS.items():
+        ids = recipe.nodes(change) - original.nodes(change)
+        named = [f"{name} ({place(row.source) or row.module})" for name, row in rows.items() if name in ids] or sorted(
+            ids
+        )
+        if ids:
+            yield words.format(", ".join(named) if len(named) <= most_named else counted(len(named), "operator"))
+    if recipe.initialize_state != original.initialize_state:
+        yield "store the initial values of mutable buffers in the .pte"

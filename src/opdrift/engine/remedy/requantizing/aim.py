@@ -1,0 +1,65 @@
+"""The user's goal as a test of simulated outputs on the calibration data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from opdrift.bundle import goals, measures
+from opdrift.bundle.measures import Measures, Outputs
+from opdrift.core.errors import BadInput
+from opdrift.core.job import Settings
+from opdrift.core.recipe import Goal
+from opdrift.core.report import MAX_SQNR, Limit
+from opdrift.engine.diagnose.evidence import numpy_typed
+from opdrift.engine.diagnose.noise.bench import Score, Yardstick
+
+# The samples of the proof are other ones, and a backend rounds in more places than the simulation.
+_MARGIN_DB = 1.5
+
+
+@dataclass(frozen=True)
+class Aim:
+    min_sqnr: float | None
+    goal: Goal | None
+    means: Measures
+    least_mean_db: float = -MAX_SQNR
+    """It rises when a build that passed in simulation fails its proof."""
+
+    @staticmethod
+    def of(settings: Settings, means: Measures, before: Sequence[Limit]) -> "Aim":
+        """Labels and sample numbers belong to the samples, so limits that need them are put in other terms."""
+        goal = settings.goal
+        min_sqnr = settings.tolerances.min_sqnr if goal is None or goal.with_sqnr else None
+        for limit in before:
+            if goal and limit.measure.pytorch is not None:  # each changed prediction may be one that was right
+                kept = min(1.0, 1 - (limit.measure.pytorch - limit.bound))
+                goal = replace(goal, min_agreement=max(kept, goal.min_agreement or 0), top_k=1)
+        function = means.function if means.function and not measures.needs_sample(means.function) else None
+        return Aim(min_sqnr, goal, Measures(function=function))
+
+    def is_met(self, yardstick: Yardstick, outputs: Sequence[Sequence[Any]], score: Score) -> bool:
+        if score.mean_db < self.least_mean_db or score.worst_db < (self.min_sqnr or -MAX_SQNR) + _MARGIN_DB:
+            return False
+
+        def pairs() -> Iterator[tuple[Outputs, Outputs]]:
+            for expected, actual in zip(yardstick.expected, outputs, strict=True):
+                sides = [(e, a) for e, a in zip(expected, actual, strict=True) if isinstance(e, torch.Tensor)]
+                yield _arrays(_louder(e, a) for e, a in sides), _arrays(e for e, _ in sides)
+
+        try:
+            return self.goal is None or all(limit.met for limit in goals.limits(self.goal, self.means, pairs))
+        except BadInput:  # such as a function that finds NaN in this build's outputs
+            return False
+
+
+def _louder(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """The output with its noise raised by the margin."""
+    if not expected.is_floating_point() or expected.shape != actual.shape:
+        return actual
+    return torch.where(expected.isfinite(), expected + (actual - expected) * 10 ** (_MARGIN_DB / 20), actual)
+
+
+def _arrays(tensors: Iterator[torch.Tensor]) -> Outputs:
+    return tuple(numpy_typed(tensor).numpy() for tensor in tensors)

@@ -1,0 +1,260 @@
+"""Finds the cheapest recipe that meets the goal in simulation, on the calibration data alone.
+
+For each scheme that the target has, it first tries the remedies that cost nothing at run time, and keeps those that
+help. If that is not enough, it gives more bits to the operators where they remove the most noise for their cost.
+"""
+
+import bisect
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import fx
+
+from opdrift.core import targets
+from opdrift.core.isolation import Progress
+from opdrift.core.recipe import Change, Recipe
+from opdrift.core.report import Cost
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, DECISIVE_DB
+from opdrift.engine.diagnose.noise.attribution import attributed
+from opdrift.engine.diagnose.noise.bench import Bench, Score, Yardstick
+from opdrift.engine.diagnose.noise.cost import Ledger
+from opdrift.engine.graph import operators
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.remedy.requantizing import raising
+from opdrift.engine.remedy.requantizing.aim import Aim
+from opdrift.engine.remedy.requantizing.raising import Tariff
+from opdrift.engine.remedy.requantizing.workshop import Data, Workshop
+from opdrift.engine.remedy.search import Budget
+
+# A smaller gain is chance, on so few samples.
+_WORTH_DB = 0.3
+_MOST_ROUNDS = 3
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A recipe, and what simulating it gave."""
+
+    recipe: Recipe
+    score: Score
+    weights_db: float
+    """As `Score.mean_db`, with only the weights quantized."""
+    cost: Cost
+    price: float
+    outputs: list[list[Any]] = field(repr=False)
+
+
+class Planner:
+    def __init__(
+        self,
+        recipe: Recipe,
+        prepare: Callable[[str], fx.GraphModule | None],
+        data: Data,
+        aim: Aim,
+        cycles: Mapping[str, float],
+        sequence: bool,
+        budget: Budget,
+        progress: Progress,
+    ) -> None:
+        """`prepare` gives the prepared graph after these lines have changed the quantizer."""
+        self._recipe, self._prepare, self._data, self._aim, self._cycles = recipe, prepare, data, aim, cycles
+        self._sequence, self._budget, self._progress = sequence, budget, progress
+        self.plans: dict[str, Plan | None] = {}
+        """Every recipe that was simulated, in order; None where that failed."""
+        self._spent: list[Recipe] = [recipe]
+        self._barred: set[str] = set()
+        self._workshops: dict[tuple[str, str], Workshop | None] = {}
+        self._last: tuple[Recipe, Bench, Ledger] | None = None
+        self._noise: dict[str, dict[int, float]] = {}
+        self._yardstick: Yardstick | None = None
+        self._tariff: Tariff | None = None
+
+    def plan(self) -> Plan | None:
+        """The cheapest that meets the aim, or else the best. None unless it is new, and better than the first."""
+        with suppress(_OutOfTime):
+            if (first := self._simulated(self._recipe)) is None:
+                return None
+            if self._meets(first):  # yet the check has found it wanting
+                self.ask_more(first, ABOUT_EQUAL_DB)
+            for base in self._bases():
+                if (start := self._simulated(base)) and start.price < self._cheapest_price():
+                    self._improve(start)
+            # Floats on an NPU mean the CPU, so they come after all else.
+            if math.isinf(self._cheapest_price()) and not backend_for(self._recipe).mixes_floats:
+                self._raised(max(self._allowed(), key=lambda plan: plan.score.mean_db), "float")
+        if not (allowed := self._allowed()):
+            return None
+        best = max(allowed, key=lambda plan: plan.score.mean_db)
+        near = [plan for plan in allowed if plan.score.mean_db >= best.score.mean_db - _WORTH_DB]
+        chosen = min(list(filter(self._meets, allowed)) or near, key=lambda plan: plan.price)
+        if chosen.recipe in self._spent or chosen.score.mean_db < allowed[0].score.mean_db + _WORTH_DB:
+            return None
+        self._spent.append(chosen.recipe)
+        return chosen
+
+    def ask_more(self, failed: Plan, decibels: float) -> None:
+        self._aim = replace(self._aim, least_mean_db=max(self._aim.least_mean_db, failed.score.mean_db + decibels))
+
+    def bar(self, ids: frozenset[str]) -> bool:
+        """Give these operators no 16 bits from now on. Whether that is news."""
+        news, self._barred = not ids <= self._barred, self._barred | ids
+        return news
+
+    def _allowed(self) -> list[Plan]:
+        given = self._recipe.nodes("16bit")
+        return [p for p in self.plans.values() if p and self._barred.isdisjoint(p.recipe.nodes("16bit") - given)]
+
+    def _meets(self, plan: Plan) -> bool:
+        assert self._yardstick is not None
+        return self._aim.is_met(self._yardstick, plan.outputs, plan.score)
+
+    def _cheapest_price(self) -> float:
+        return min((plan.price for plan in self._allowed() if self._meets(plan)), default=math.inf)
+
+    def _bases(self) -> Iterator[Recipe]:
+        """The recipe, and the same with each other scheme or precision that can gain quality."""
+        recipe, target = self._recipe, targets.find(self._recipe.target)
+        yield recipe
+        if recipe.quantization.scheme == "static":
+            others = [recipe.quantized(scheme=name) for name, at in target.schemes if at == recipe.precision]
+            if "16a8w" in target.precisions and recipe.precision != "16a8w" and not backend_for(recipe).wide_observer():
+                others.append(replace(recipe, precision="16a8w"))
+            yield from (other for other in others if backend_for(other).quantizer_lines())
+
+    def _improve(self, start: Plan) -> None:
+        if self._meets(best := self._tuned(start)):
+            return
+        backend = backend_for(start.recipe)
+        # Clipping helps where all is narrow, and is a loss where the tensors with outliers get more bits anyway.
+        unclipped = best.recipe.quantization.observer in ("minmax", start.recipe.quantization.observer)
+        for plan in (
+            [best] if unclipped else filter(None, [best, self._simulated(best.recipe.quantized(observer="minmax"))])
+        ):
+            wide = self._raised(plan, "16bit") if backend.wide_observer() is not None else plan
+            if backend.mixes_floats and not self._meets(wide):
+                self._raised(wide, "float")
+
+    def _tuned(self, best: Plan) -> Plan:
+        """With each remedy that costs nothing at run time and helps, until the aim is met."""
+        given, graph = best.recipe.quantization, self._built(best.recipe)[0].graph
+        calibrated = given.scheme == "static"
+
+        def keep(by_weights: bool = False, **changes: Any) -> None:
+            nonlocal best
+            recipe = best.recipe.quantized(**changes)
+            # Weights that are far better than the best that the rest allows can gain nothing.
+            needless = by_weights and best.weights_db >= self._enough(best) + DECISIVE_DB
+            if recipe == best.recipe or needless or self._meets(best) or (plan := self._simulated(recipe)) is None:
+                return
+            gain = plan.weights_db - best.weights_db if by_weights else plan.score.mean_db - best.score.mean_db
+            best = plan if gain >= _WORTH_DB or self._meets(plan) else best
+
+        if calibrated:
+            keep(observer="minmax")
+            if any(operators.kind(node.target) == "softmax" or ".exp." in node.target for node in graph.calls):
+                keep(observer="minmax", finite_masks=True)
+        keep(by_weights=True, weight_ranges="minmax")
+        if calibrated:
+            keep(observer="mse")
+            keep(observer="percentile")
+        # These two run the calibration data once more, which would leave its traces in a script's buffers.
+        if not graph.state:
+            keep(equalize=True)
+        keep(by_weights=True, weight_ranges="mse")
+        if not graph.state:
+            keep(by_weights=True, bias_correction=True)
+        return best
+
+    def _enough(self, plan: Plan) -> float:
+        """About the SQNR that is sought."""
+        return max(self._aim.min_sqnr or DECISIVE_DB, self._aim.least_mean_db, plan.score.mean_db)
+
+    def _raised(self, start: Plan, change: Change) -> Plan:
+        """The start with this change for the fewest operators that meet the aim, or else for all that can have it."""
+        assert self._yardstick is not None and self._tariff is not None
+        yardstick, tariff, noise = self._yardstick, self._tariff, self._attributed(start)
+        bench, ledger = self._built(start.recipe)
+        groups = raising.raisable(bench, change, self._barred if change == "16bit" else ())
+        extra = {
+            name: max(0, tariff.of_operator(name, raising.BITS[change]) - tariff.of_operator(name, work.bits))
+            for name, work in ledger.work.items()
+        }
+        steps = list(raising.steps(groups, noise, extra))
+
+        def suffices(ids: frozenset[str]) -> bool:
+            outputs = bench.outputs(bench.without([index for index, needed in groups.items() if needed <= ids]))
+            return self._aim.is_met(yardstick, outputs, yardstick.score(outputs))
+
+        # That takes more bits for no rounding at all, so the step that it finds may fall a little short.
+        best, step = start, bisect.bisect_left(steps, True, key=suffices)
+        for round_ in range(1, _MOST_ROUNDS + 1) if steps else ():
+            last = step >= len(steps) - 1 or round_ == _MOST_ROUNDS
+            ids = steps[-1 if last else step]
+            plan = self._simulated(
+                start.recipe.changed(change, (name for name in ledger.work if name in ids)).changed(change, sorted(ids))
+            )
+            best = plan if plan and plan.score.mean_db > best.score.mean_db else best
+            if plan is None or last or self._meets(plan):
+                break
+            step += max(1, round_ * len(steps) // 16)
+        return best
+
+    def _attributed(self, plan: Plan) -> dict[int, float]:
+        # A corrected bias is noise to a graph whose weights are in float. The groups are the same without it.
+        recipe = plan.recipe.quantized(bias_correction=False)
+        if repr(recipe) not in self._noise:
+            assert self._yardstick is not None
+            found = attributed(self._built(recipe)[0], self._yardstick, 0, self._enough(plan) + ABOUT_EQUAL_DB)
+            self._noise[repr(recipe)] = found.noise
+        return self._noise[repr(recipe)]
+
+    def _simulated(self, recipe: Recipe) -> Plan | None:
+        if repr(recipe) not in self.plans:
+            try:
+                self.plans[repr(recipe)] = self._judged(recipe) if self._workshop(recipe) else None
+            except _OutOfTime:
+                raise
+            except Exception:  # a quantizer or an observer may refuse a recipe, or a range may be infinite
+                traceback.print_exc()
+                self.plans[repr(recipe)] = None
+        return self.plans[repr(recipe)]
+
+    def _judged(self, recipe: Recipe) -> Plan:
+        bench, ledger = self._built(recipe)
+        self._yardstick = self._yardstick or Yardstick(bench, self._aim.min_sqnr or DECISIVE_DB)
+        self._tariff = self._tariff or Tariff(ledger, self._cycles, backend_for(recipe).mixes_floats)
+        weights = self._yardstick.score(bench.outputs(bench.only(bench.weights)))
+        outputs = bench.outputs(bench.scales)
+        score = self._yardstick.score(outputs)
+        return Plan(recipe, score, weights.mean_db, ledger.cost(), self._tariff.of_build(ledger), outputs)
+
+    def _built(self, recipe: Recipe) -> tuple[Bench, Ledger]:
+        """Only the last is kept, since each holds a copy of all weights."""
+        if self._last is None or self._last[0] != recipe:
+            self._last, workshop = None, self._workshop(recipe)
+            assert workshop is not None
+            self._last = recipe, *workshop.built(recipe)
+        return self._last[1:]
+
+    def _workshop(self, recipe: Recipe) -> Workshop | None:
+        if (key := (recipe.precision, recipe.quantization.scheme)) not in self._workshops:
+            self._on_run()
+            own = key == (self._recipe.precision, self._recipe.quantization.scheme)
+            prepared = self._prepare("" if own else backend_for(recipe).quantizer_lines() or "")
+            self._workshops[key] = (
+                None if prepared is None else Workshop(prepared, self._data, self._sequence, self._on_run)
+            )
+        return self._workshops[key]
+
+    def _on_run(self) -> None:
+        self._progress("quantize", f"simulating recipe {len(self.plans) + 1}")
+        if not self._budget.allows_more():
+            raise _OutOfTime

@@ -1,0 +1,58 @@
+"""Calibrates copies of one prepared graph under changing recipes, with the very edits that lowering makes."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from opdrift.core.recipe import Recipe
+from opdrift.engine.diagnose.noise import cost
+from opdrift.engine.diagnose.noise.bench import Bench
+from opdrift.engine.diagnose.noise.cost import Ledger
+from opdrift.engine.graph.ir import Graph, Sample, copied
+from opdrift.engine.lower import lowering
+from opdrift.engine.lower.rewrites import Arguments
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.record.programs import prepared_graph
+
+_MOST_READ, _MOST_JUDGED, _FEWEST_JUDGED, _MACS_FOR_JUDGING = 64, 16, 4, 5e10
+_HELD_BACK = 4
+
+
+@dataclass(frozen=True)
+class Data:
+    """The calibration data, split so that a range which only fits its own samples shows."""
+
+    calibrating: list[Sample]
+    judged: list[Sample]
+    """It begins with those that were held back from calibrating."""
+
+    @staticmethod
+    def of(calibration: Iterable[Sample], graph: Graph, sequence: bool) -> "Data":
+        samples = list(itertools.islice(calibration, _MOST_READ))
+        held = range(0) if sequence else range(_HELD_BACK - 1, len(samples), _HELD_BACK)
+        rest = [sample for number, sample in enumerate(samples) if number not in held]
+        macs = sum(cost.macs(node, graph) for node in graph.calls)
+        count = int(max(_FEWEST_JUDGED, min(_MOST_JUDGED, _MACS_FOR_JUDGING / max(macs, 1))))
+        return Data(rest, [*(samples[number] for number in held), *rest][:count])
+
+
+class Workshop:
+    def __init__(self, prepared: fx.GraphModule, data: Data, sequence: bool, on_run: Callable[[], None]) -> None:
+        self._prepared, self._data, self._sequence, self._on_run = prepared, data, sequence, on_run
+        stored = (str(node.target) for node in prepared.graph.find_nodes(op="get_attr"))
+        self._buffers = set(stored) & dict(prepared.named_buffers()).keys()
+
+    def built(self, recipe: Recipe) -> tuple[Bench, Ledger]:
+        # No edit changes a weight in place, so the copies share them.
+        module = copy.deepcopy(self._prepared, {id(weight): weight for weight in self._prepared.parameters()})
+        backend = backend_for(recipe)
+        calls: list[Arguments] = [(copied(sample), {}) for sample in self._data.calibrating]
+        with torch.no_grad():
+            backend.before_calibration(module)
+            lowering.calibrate(module, self._buffers, calls, lambda *_: self._on_run(), backend, self._sequence)
+        graph, groups = prepared_graph(module)
+        return Bench(graph, groups, self._data.judged, self._on_run), Ledger(graph, groups)
