@@ -11,8 +11,9 @@ from opdrift.core.errors import BadInput
 
 T = TypeVar("T")
 
-Change = Literal["cpu", "float", "16bit", "minmax", "histogram"]
-"""Keep it off the backend; leave it unquantized; give its activations 16 bits; or calibrate its result so."""
+Change = Literal["cpu", "float", "16bit", "16bit-result", "minmax", "histogram"]
+"""Keep it off the backend; leave it unquantized; give all its activations 16 bits, or only its result; or
+calibrate its result so."""
 AS_BUILT = "as built"
 """The precision of a .pte that opdrift did not make."""
 AxisOrder = Literal["nchw", "nhwc", "input"]
@@ -118,6 +119,10 @@ class Recipe:
 
     def nodes(self, change: Change) -> frozenset[str]:
         return frozenset(override.node for override in self.overrides if override.change == change)
+
+    @property
+    def widened(self) -> frozenset[str]:
+        return self.nodes("16bit") | self.nodes("16bit-result")
 
     def changed(self, change: Change, ids: Iterable[str]) -> "Recipe":
         return replace(self, overrides=tuple(dict.fromkeys((*self.overrides, *(Override(n, change) for n in ids)))))

@@ -114,7 +114,7 @@ class TosaBackend(Backend):
 
     @property
     def specification(self) -> str:
-        wide = self.recipe.precision == "16a8w" or self.recipe.nodes("16bit")
+        wide = self.recipe.precision == "16a8w" or self.recipe.widened
         usual = "TOSA-1.0+FP" if self.recipe.precision == "fp32" else "TOSA-1.0+INT" + ("+int16" if wide else "")
         return self.recipe.options.get(SPECIFICATION.name, usual)
 
@@ -173,7 +173,7 @@ class TosaBackend(Backend):
         return Script(_IMPORTS, quantizer, run)
 
     def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
-        if choice.change == "16bit" and choice.by_marks:
+        if choice.change.startswith("16bit") and choice.by_marks:
             return {} if self.entry == internals.ETHOS_U else {"partitioner": _WIDE}
         if choice.change == "float":
             modules = [f"quantizer.set_module_name({path!r}, None)" for path in choice.modules]

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 
-from opdrift.engine.diagnose import blame
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node
 from opdrift.engine.record.data import ScaleGroup
@@ -58,8 +57,3 @@ class Simulation(Interpreter):
             rows = not (group.dynamic and any("conv" in reader.target for reader in self.graph.readers[node.name]))
             return quantized(args[0], group, self._effect, rows)
         return super().call(node, args, kwargs)
-
-
-def touching(graph: Graph, members: Sequence[Node]) -> list[str]:
-    names = (name for m in members for name in (*m.reads, *(reader.name for reader in graph.readers[m.name])))
-    return blame.origins(graph, names)

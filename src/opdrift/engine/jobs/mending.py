@@ -90,6 +90,7 @@ class _Attempts:
 
 def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
     """The report with the best fix, or with a note on why none can be looked for."""
+    report = replace(report, notes=tuple(note for note in report.notes if note not in (_NO_LINES, _UNPROVED, _UNLIKE)))
     methods = {operator.method for operator in report.operators}
     if len(route.captured.description().models if route.captured else methods) > 1:
         return noted(report, "No fix was looked for: a recipe covers one method.")

@@ -22,8 +22,8 @@ class Edit:
 
     place: Place
     function: Callable[..., None]
-    change: Change | None = None
-    """If given, the next argument lists the nodes of the operators with this override."""
+    changes: tuple[Change, ...] = ()
+    """For each, an argument lists the nodes of the operators with this override."""
     takes_calls: bool = False
     """Whether the next argument is the calibration data."""
     arguments: tuple[Any, ...] = ()
@@ -52,20 +52,22 @@ def edits(backend: Backend) -> Iterator[Edit]:
         yield Edit("calibrate", ranges.observe_with, arguments=(whole.observer,))
     for change, kind in _OBSERVERS.items():
         if recipe.nodes(change):
-            yield Edit("calibrate", overrides.recalibrate, change, arguments=(kind,))
-    if recipe.nodes("16bit"):
+            yield Edit("calibrate", overrides.recalibrate, (change,), arguments=(kind,))
+    if recipe.widened:
         if backend.wide_observer() is None:
             raise BadInput(f"The target {recipe.target} cannot give single operators 16 bits. Use `float` instead.")
-        yield Edit("calibrate", overrides.widen, "16bit", arguments=(WideObserver(backend),))
+        yield Edit("calibrate", overrides.widen, ("16bit", "16bit-result"), arguments=(WideObserver(backend),))
     if recipe.nodes("float"):
-        yield Edit("calibrate", overrides.leave_in_float, "float")
+        yield Edit("calibrate", overrides.leave_in_float, ("float",))
     if whole.finite_masks:
         yield Edit("calibrate", ranges.bound_masks)
     if whole.equalize:
         yield Edit("convert", rewrites.equalize_channels, takes_calls=True)
     if whole.weight_ranges:
-        yield Edit("convert", ranges.fit_weights, arguments=(whole.weight_ranges,))
-    if whole.observer or whole.weight_ranges or recipe.nodes("16bit"):  # each allows finer steps
+        yield Edit("convert", ranges.allow_fine_weights)
+    if whole.weight_ranges == "mse":
+        yield Edit("convert", rewrites.clip_weights, takes_calls=True)
+    if whole.observer or whole.weight_ranges or recipe.widened:  # each allows finer steps
         yield Edit("convert", ranges.fit_biases)
     if whole.bias_correction:
         yield Edit("convert", rewrites.correct_biases, takes_calls=True)
@@ -75,7 +77,6 @@ def apply(place: Place, prepared: fx.GraphModule, backend: Backend, calls: Itera
     origins = provenance.origins(prepared.graph)
     for edit in (edit for edit in edits(backend) if edit.place == place):
         given: list[Any] = [calls] * edit.takes_calls
-        if edit.change:
-            ids = backend.recipe.nodes(edit.change)
+        for ids in map(backend.recipe.nodes, edit.changes):
             given.append([node for node, origin in origins.items() if not ids.isdisjoint(origin)])
         edit.function(prepared, *given, *edit.arguments)

@@ -37,19 +37,20 @@ def recalibrate(prepared: fx.GraphModule, nodes: list[fx.Node], kind: str) -> No
     swap_observers(prepared, new)
 
 
-def widen(prepared: fx.GraphModule, nodes: list[fx.Node], make: Callable[[], Any]) -> None:
+def widen(prepared: fx.GraphModule, nodes: list[fx.Node], results: list[fx.Node], make: Callable[[], Any]) -> None:
+    """`nodes` read and write 16 bits, and `results` only write them."""
     twins: dict[Any, Any] = {}
     for observer in prepared.graph.find_nodes(op="call_module"):
         source, name = observer.args[0], f"{observer.target}_wide"
-        readers = [user for user in observer.users if user in nodes or (user.op == "output" and source in nodes)]
+        writes = source in nodes or source in results
+        readers = [user for user in observer.users if user in nodes or (user.op == "output" and writes)]
         old = getattr(prepared, observer.target)
-        layers = (user for user in observer.users if "linear" in str(user.target) or "conv" in str(user.target))
-        weight = hasattr(old, "obs_or_fqs") or any(observer in layer.args[1:] for layer in layers)
-        if weight or (not readers and source not in nodes):
-            continue
+        layers = (user for user in observer.users if str(user.target).startswith(("aten.linear", "aten.conv")))
+        if hasattr(old, "obs_or_fqs") or any(observer in layer.args[1:] for layer in layers) or not (readers or writes):
+            continue  # weights and biases stay as they are
         setattr(prepared, name, twins.setdefault(old, make()))
         # The rest of the graph goes on writing and reading 8 bits.
-        direct = source in nodes or source.op != "call_function"
+        direct = writes or source.op != "call_function"
         with prepared.graph.inserting_before(observer if direct else observer.next):
             wide = prepared.graph.call_module(name, (source if direct else observer,))
         for user in readers:
@@ -59,8 +60,13 @@ def widen(prepared: fx.GraphModule, nodes: list[fx.Node], make: Callable[[], Any
             ):
                 if hasattr(other, "obs_or_fqs"):  # a bias takes its scale from these observers
                     other.obs_or_fqs = [twins[old] if each is old else each for each in other.obs_or_fqs]
+        # A ReLU that is fused into its layer clips at the range's end, and a symmetric range does not end at zero.
+        clips = str(source.target).startswith(("aten.relu", "aten.hardtanh", "aten.clamp"))
+        if writes and clips and (layer := source.args[0]).op == "call_function":
+            with prepared.graph.inserting_before(source):
+                source.replace_input_with(layer, prepared.graph.call_module(name, (layer,)))
         if not observer.users:
             prepared.graph.erase_node(observer)
-        elif source in nodes:
+        elif writes:
             observer.replace_input_with(source, wide)
     prepared.recompile()

@@ -107,19 +107,10 @@ def bound_masks(prepared: fx.GraphModule) -> None:
         observer.register_forward_pre_hook(without_tail if only_for_exp else without_mask)
 
 
-def fit_weights(prepared: fx.GraphModule, kind: str) -> None:
-    """Give each weight the range of its extremes, or that with the least squared error, however small that is."""
-    for _, observer, weight in quantized_layers(prepared):
+def allow_fine_weights(prepared: fx.GraphModule) -> None:
+    """A quantizer may have a least step, of which a layer with small weights then uses only a few."""
+    for _, observer, _ in quantized_layers(prepared):
         observer.eps = torch.tensor([2.0**-20])
-        low, high = observer.min_val.clone(), observer.max_val.clone()
-        rows, errors = weight.reshape(low.numel(), -1), []
-        factors = torch.linspace(1, 0.5 if observer.quant_max < 16 else 0.9, 11 if kind == "mse" else 1)
-        for factor in factors:
-            scale, zero = (each.reshape(-1, 1) for each in observer._calculate_qparams(low * factor, high * factor))
-            steps = (rows / scale).round().clamp(observer.quant_min - zero, observer.quant_max - zero)
-            errors.append((steps * scale - rows).square().sum(1))
-        best = factors[torch.stack(errors).argmin(0)].reshape(low.shape)
-        observer.min_val, observer.max_val = low * best, high * best
 
 
 def fit_biases(prepared: fx.GraphModule) -> None:

@@ -119,6 +119,29 @@ def equalize_channels(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> N
             prepared(*args, **kwargs)
 
 
+def clip_weights(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> None:
+    """Give each weight the range that leaves the least squared error in its layer's result."""
+    energies: dict[Any, Any] = {}
+
+    def see(layer: fx.Node, args: Any) -> None:
+        by_channel = args[0].movedim(1 - args[1].dim(), 0).reshape(args[0].shape[1 - args[1].dim()], -1)
+        energies[layer] = energies.get(layer, 0) + by_channel.square().mean(1)
+
+    watch_inputs(prepared, calls, see)
+    for layer, observer, weight in quantized_layers(prepared):
+        # An error counts as much as the input that it multiplies. The data may not have stirred every input.
+        energy = (energies[layer] + energies[layer].mean() / 100).reshape(-1, 1, weight.shape[1], 1)
+        low, high, errors = observer.min_val.clone(), observer.max_val.clone(), []
+        rows, factors = weight.reshape(low.numel(), -1), 0.97 ** (torch.arange(16.0) ** 1.5)
+        for factor in factors:
+            scale, zero = (each.reshape(-1, 1) for each in observer._calculate_qparams(low * factor, high * factor))
+            error = (rows / scale).round_().clamp_(observer.quant_min - zero, observer.quant_max - zero) * scale - rows
+            grouped = error.square_().reshape(len(energy), -1, weight.shape[1], weight[0, 0].numel())
+            errors.append((grouped * energy).reshape(len(rows), -1).sum(1))
+        best = factors[torch.stack(errors).argmin(0)].reshape(low.shape)
+        observer.min_val, observer.max_val = low * best, high * best
+
+
 def correct_biases(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> None:
     """Take the mean error that rounding a layer's weight causes out of its bias."""
     layers = {node: observer for node, observer, _ in quantized_layers(prepared)}

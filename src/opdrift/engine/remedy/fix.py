@@ -114,7 +114,7 @@ def _requantized(start: Report, planner: Planner, log: _Log, budget: Budget) -> 
 
 def _learnt(planner: Planner, plan: Plan, start: Report, after: Report | None, number: int) -> bool:
     """Tell the planner what its proof showed. Whether another plan may do better."""
-    widened = plan.recipe.nodes("16bit") - start.recipe.nodes("16bit")
+    widened = plan.recipe.widened - start.recipe.widened
     if after is None or after.verdict == "error" or after.no_pte > start.no_pte:
         return planner.bar(widened)
     on_cpu = {row.id for row in after.operators if row.on_cpu} - {row.id for row in start.operators if row.on_cpu}

@@ -11,6 +11,7 @@ _OF_OPERATORS: dict[Change, str] = {
     "cpu": "keep {} off the backend",
     "float": "leave {} in float",
     "16bit": "give {} 16-bit activations",
+    "16bit-result": "give {} a 16-bit result",
     "minmax": "calibrate {} by minimum and maximum",
     "histogram": "calibrate {} by histogram",
 }

@@ -133,12 +133,12 @@ def _marks(graph: str, change: Change, ids: frozenset[str], sites: Mapping[str, 
 def _add_edits(draft: _Draft, single: bool) -> None:
     """The very functions that apply a recipe, and their calls. `single` includes those for marked operators."""
     defined: set[Callable[..., Any]] = set()
-    for edit in (edit for edit in edits.edits(draft.backend) if single or not edit.change):
+    for edit in (edit for edit in edits.edits(draft.backend) if single or not edit.changes):
         given = ["prepared", *["calibration_calls"] * edit.takes_calls]
-        given += [f'[node for node in prepared.graph.nodes if marked(node, "{edit.change}")]'] * bool(edit.change)
+        given += [f'[node for node in prepared.graph.nodes if marked(node, "{change}")]' for change in edit.changes]
         if edit.takes_calls:
             draft.lines["calibrate"].append(_KEEPING)
-        if edit.change == "16bit":
+        if "16bit" in edit.changes:
             wide = type(draft.backend.wide_observer())
             draft.lines[edit.place].append(f"from {wide.__module__} import {wide.__name__}")
         draft.lines[edit.place] += _definitions(edit.function, defined)

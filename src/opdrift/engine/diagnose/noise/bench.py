@@ -2,16 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from opdrift.core.report import MAX_SQNR
 from opdrift.engine.diagnose import metrics
-from opdrift.engine.diagnose.simulation import Scales, Simulation, touching
+from opdrift.engine.diagnose.simulation import Scales, Simulation
 from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.diagnose.stages.parts import Part
 from opdrift.engine.graph import operators
@@ -65,7 +64,7 @@ class Bench:
     def __init__(
         self, graph: Graph, groups: Sequence[ScaleGroup | None], samples: Sequence[Sample], on_run: Callable[[], None]
     ) -> None:
-        self.graph, self.samples, self.on_run = graph, samples, on_run
+        self.graph, self.groups, self.samples, self.on_run = graph, groups, samples, on_run
         self.members: dict[int, list[Node]] = defaultdict(list)
         for node in graph.calls:
             real = node.spec is None or (node.spec.dtype.is_floating_point and 0 not in node.spec.shape)
@@ -85,11 +84,6 @@ class Bench:
 
     def without(self, indices: Collection[int]) -> Scales:
         return {index: group for index, group in self.scales.items() if index not in indices}
-
-    @cached_property
-    def touching(self) -> Mapping[int, frozenset[str]]:
-        """For each group, the ids of the operators that write or read its tensors."""
-        return {index: frozenset(touching(self.graph, members)) for index, members in self.members.items()}
 
     def outputs(self, scales: Scales) -> list[list[Any]]:
         """For each sample."""

@@ -14,6 +14,7 @@ from opdrift.engine.graph.quantization import is_conversion, is_dequantize
 from opdrift.engine.record.data import ScaleGroup
 
 FLOAT = 32
+_FUSED = ("relu", "hardtanh")
 _WIDTHS = {8: "8-bit", 16: "16-bit", FLOAT: "float"}
 
 
@@ -43,7 +44,12 @@ class Ledger:
         self._graph, self._groups = graph, groups
         pieces: dict[str, list[Work]] = {}
         for node in graph.calls:
-            if node.origin and node.name in graph.varying and node.name in graph.live and (widths := self._read(node)):
+            if (
+                node.origin
+                and node.name in graph.varying
+                and node.name in graph.live
+                and (widths := self._widths(node))
+            ):
                 elements = math.prod(node.spec.shape) if node.spec and operators.is_computing(node, graph) else 0
                 pieces.setdefault(node.origin[0], []).append(Work(max(widths), macs(node, graph), elements))
         self.work: Mapping[str, Work] = {
@@ -65,10 +71,22 @@ class Ledger:
         )
         return Cost(done_by_width, counted_by_width, sum(self._weight_bytes()))
 
-    def _read(self, node: Node) -> list[int]:
-        """The widths of the activations that the node reads as floats."""
-        read = (self._graph.nodes[name] for name in node.reads if name in self._graph.varying)
-        return [self._bits(each) for each in read if each.spec and each.spec.dtype.is_floating_point]
+    def _widths(self, node: Node) -> list[int]:
+        """Those of the activations that the node reads; float if it only reads rounded ones and gives no such one."""
+        graph = self._graph
+        read = [each for name in node.reads if (each := graph.nodes[name]).spec and each.spec.dtype.is_floating_point]
+        widths = [self._bits(each) for each in read if each.name in graph.varying]
+        weights = [self._bits(each) for each in read if each.name not in graph.varying]
+        # A layer may keep its bias in float, and be fused with a ReLU after it.
+        if operators.stem(node.target) in _FUSED and widths == [FLOAT] and read[0].origin:
+            return self._widths(read[0]) or widths
+        if macs(node, graph) and weights:
+            return widths if min(weights) < FLOAT else [FLOAT]
+        while len(readers := graph.readers[node.name]) == 1 and operators.stem(readers[0].target) in _FUSED:
+            node = graph.readers[node.name][0]
+        rounded = any(reader.target == OBSERVER or is_conversion(reader.target) for reader in graph.readers[node.name])
+        in_floats = node.spec is not None and node.spec.dtype.is_floating_point
+        return [FLOAT] if widths and (FLOAT in weights or (in_floats and not rounded)) else widths
 
     def _bits(self, node: Node) -> int:
         if node.target == OBSERVER:

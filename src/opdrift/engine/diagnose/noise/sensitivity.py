@@ -129,7 +129,7 @@ def _remedies(case: Case, bench: Bench, noise: Mapping[int, float]) -> Iterator[
 
 def _extremes(bench: Bench, samples: Iterable[Sample]) -> dict[int, list[torch.Tensor]]:
     found: dict[int, list[torch.Tensor]] = defaultdict(list)
-    for values in Bench(bench.graph, [None] * (max(bench.scales) + 1), list(samples), bench.on_run).runs({}):
+    for values in Bench(bench.graph, bench.groups, list(samples), bench.on_run).runs({}):
         for index in bench.scales.keys() - bench.weights:
             tensors = (values[member.name] for member in bench.members[index] if values[member.name].numel())
             found[index] += filter(lambda ends: ends.isfinite().all(), (torch.stack(t.aminmax()) for t in tensors))

@@ -10,7 +10,7 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, SQUEEZED
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
-from opdrift.engine.diagnose.simulation import Effect, Simulation, quantized, refitted, touching
+from opdrift.engine.diagnose.simulation import Effect, Simulation, quantized, refitted
 from opdrift.engine.diagnose.stages.parts import Part, outliers
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
@@ -111,7 +111,8 @@ class ScaleSearch:
     def _touching(self, group: int) -> tuple[str, ...]:
         """The operators that write or read a tensor of the group."""
         members = [node for node in self._graph.calls if node.target == OBSERVER and node.args[1] == group]
-        return tuple(touching(self._graph, members))
+        names = (name for m in members for name in (*m.reads, *(reader.name for reader in self._graph.readers[m.name])))
+        return tuple(blame.origins(self._graph, names))
 
     def _is_pinned(self, index: int) -> bool:
         group = self._groups[index]

@@ -16,7 +16,7 @@ from opdrift.engine.diagnose.evidence import numpy_typed
 from opdrift.engine.diagnose.noise.bench import Score, Yardstick
 
 # The samples of the proof are other ones, and a backend rounds in more places than the simulation.
-_MARGIN_DB = 1.5
+_MARGIN_DB = 1.0
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -32,7 +33,7 @@ from opdrift.engine.remedy.search import Budget
 
 # A smaller gain is chance, on so few samples.
 _WORTH_DB = 0.3
-_MOST_ROUNDS = 3
+_MOST_ROUNDS = 5
 
 
 class _OutOfTime(Exception):
@@ -109,8 +110,13 @@ class Planner:
         return news
 
     def _allowed(self) -> list[Plan]:
-        given = self._recipe.nodes("16bit")
-        return [p for p in self.plans.values() if p and self._barred.isdisjoint(p.recipe.nodes("16bit") - given)]
+        """A build that leaves most of the arithmetic to the CPU beside an NPU is no way to use that NPU."""
+        plans = list(filter(None, self.plans.values()))
+        barred = self._barred - self._recipe.widened
+        if plans and not backend_for(self._recipe).mixes_floats:
+            on_npu = [sum(plan.cost.macs.values()) - plan.cost.macs["float"] for plan in plans]
+            plans = [plan for plan, macs in zip(plans, on_npu, strict=True) if 2 * macs >= on_npu[0]]
+        return [plan for plan in plans if barred.isdisjoint(plan.recipe.widened)]
 
     def _meets(self, plan: Plan) -> bool:
         assert self._yardstick is not None
@@ -165,11 +171,10 @@ class Planner:
         if calibrated:
             keep(observer="mse")
             keep(observer="percentile")
-        # These two run the calibration data once more, which would leave its traces in a script's buffers.
+        # These run the calibration data once more, which would leave its traces in a script's buffers.
         if not graph.state:
             keep(equalize=True)
-        keep(by_weights=True, weight_ranges="mse")
-        if not graph.state:
+            keep(by_weights=True, weight_ranges="mse")
             keep(by_weights=True, bias_correction=True)
         return best
 
@@ -181,30 +186,25 @@ class Planner:
         """The start with this change for the fewest operators that meet the aim, or else for all that can have it."""
         assert self._yardstick is not None and self._tariff is not None
         yardstick, tariff, noise = self._yardstick, self._tariff, self._attributed(start)
-        bench, ledger = self._built(start.recipe)
-        groups = raising.raisable(bench, change, self._barred if change == "16bit" else ())
-        extra = {
-            name: max(0, tariff.of_operator(name, raising.BITS[change]) - tariff.of_operator(name, work.bits))
-            for name, work in ledger.work.items()
-        }
-        steps = list(raising.steps(groups, noise, extra))
+        built, ledger = self._built(start.recipe)
+        bench, barred = raising.by_reader(built), self._barred if change == "16bit" else ()
+        groups = {n: needed for n, needed in raising.needs(bench, change) if not any(o.node in barred for o in needed)}
+        steps = list(raising.steps(groups, noise, lambda override: tariff.of_override(override, ledger)))
 
-        def suffices(ids: frozenset[str]) -> bool:
-            outputs = bench.outputs(bench.without([index for index, needed in groups.items() if needed <= ids]))
-            return self._aim.is_met(yardstick, outputs, yardstick.score(outputs))
+        def foreseen(chosen: raising.Needs) -> tuple[list[list[Any]], Score]:
+            outputs = bench.outputs(bench.without([index for index, needed in groups.items() if needed <= chosen]))
+            return outputs, yardstick.score(outputs)
 
         # That takes more bits for no rounding at all, so the step that it finds may fall a little short.
-        best, step = start, bisect.bisect_left(steps, True, key=suffices)
+        best, step, aim = start, -1, self._aim
         for round_ in range(1, _MOST_ROUNDS + 1) if steps else ():
-            last = step >= len(steps) - 1 or round_ == _MOST_ROUNDS
-            ids = steps[-1 if last else step]
-            plan = self._simulated(
-                start.recipe.changed(change, (name for name in ledger.work if name in ids)).changed(change, sorted(ids))
-            )
+            meets = partial(lambda aim, chosen: aim.is_met(yardstick, *foreseen(chosen)), aim)
+            step = bisect.bisect_left(steps, True, step + 1, len(steps) - 1, key=meets)
+            plan = self._simulated(raising.with_overrides(start.recipe, steps[step], list(ledger.work)))
             best = plan if plan and plan.score.mean_db > best.score.mean_db else best
-            if plan is None or last or self._meets(plan):
+            if plan is None or step == len(steps) - 1 or self._meets(plan):
                 break
-            step += max(1, round_ * len(steps) // 16)
+            aim = replace(aim, least_mean_db=foreseen(steps[step])[1].mean_db + 2 ** (round_ - 1) * _WORTH_DB)
         return best
 
     def _attributed(self, plan: Plan) -> dict[int, float]:
@@ -212,7 +212,8 @@ class Planner:
         recipe = plan.recipe.quantized(bias_correction=False)
         if repr(recipe) not in self._noise:
             assert self._yardstick is not None
-            found = attributed(self._built(recipe)[0], self._yardstick, 0, self._enough(plan) + ABOUT_EQUAL_DB)
+            bench = raising.by_reader(self._built(recipe)[0])
+            found = attributed(bench, self._yardstick, 0, self._enough(plan) + ABOUT_EQUAL_DB)
             self._noise[repr(recipe)] = found.noise
         return self._noise[repr(recipe)]
 

@@ -1,12 +1,18 @@
 """What more bits cost on a target, and the order in which operators are best given them."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from opdrift.core.recipe import Change
+from opdrift.core.recipe import Change, Override, Recipe
 from opdrift.engine.diagnose.noise import cost
 from opdrift.engine.diagnose.noise.bench import Bench
 from opdrift.engine.diagnose.noise.cost import FLOAT, Ledger
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Ref
+
+Needs = frozenset[Override]
 
 BITS: dict[Change, int] = {"16bit": 16, "float": FLOAT}
 # Writing an element takes about as long as this many multiply-accumulates, which run many at a time.
@@ -35,45 +41,94 @@ class Tariff:
         leaves = bits == FLOAT > usual and not self._mixes_floats
         return self._shares[name] * bits / usual + leaves * _OFF_THE_NPU * (self._shares[name] + 1)
 
+    def of_override(self, override: Override, now: Ledger) -> float:
+        """What it adds to this build."""
+        if (work := now.work.get(override.node)) is None:
+            return 0
+        usual = self.of_operator(override.node, work.bits)
+        if override.change == "16bit-result":
+            return usual * _MACS_AN_ELEMENT * work.elements / max(work.macs, 1)
+        return max(0, self.of_operator(override.node, BITS[override.change]) - usual)
+
     def of_build(self, ledger: Ledger) -> float:
         arithmetic = sum(self.of_operator(name, work.bits) for name, work in ledger.work.items())
         return arithmetic + ledger.cost().weight_bytes / self._bytes
 
 
-def raisable(bench: Bench, change: Change, barred: Collection[str]) -> dict[int, frozenset[str]]:
-    """The groups whose noise this change can remove, each with the operators that must all get it."""
+def by_reader(bench: Bench) -> Bench:
+    """The bench with a group of its own for each activation that a layer reads.
 
-    def is_layers_weight(index: int) -> bool:
-        readers = (reader for member in bench.members[index] for reader in bench.graph.readers[member.name])
-        return index in bench.weights and any(cost.macs(reader, bench.graph) for reader in readers)
+    A layer can go on reading 8 bits of a tensor that the operators beside it, such as a residual sum, get in 16.
+    """
+    graph, nodes, groups = bench.graph, dict[str, Node](), list(bench.groups)
+    for node in graph.nodes.values():
+        read = graph.nodes[node.reads[0]] if _is_layer(node, graph) else None
+        if read and read.target == OBSERVER and read.name in graph.varying:
+            own = replace(read, name=f"{node.name}.input", args=(read.args[0], len(groups)))
+            groups.append(groups[read.args[1]])
+            nodes[own.name], node = own, replace(node, args=(Ref(own.name), *node.args[1:]))
+        nodes[node.name] = node
+    return Bench(replace(graph, nodes=nodes), groups, bench.samples, bench.on_run)
 
-    return {
-        index: bench.touching[index]
-        for index, group in bench.scales.items()
-        if bench.touching[index] and bench.touching[index].isdisjoint(barred)
-        if change == "float" or (group.bits < BITS[change] and not is_layers_weight(index))
-    }
+
+def _is_layer(node: Node, graph: Graph) -> bool:
+    """A linear layer or a convolution."""
+    weighted = len(node.reads) > 1 and node.args[:1] == (Ref(node.reads[0]),) and node.reads[1] not in graph.varying
+    return weighted and cost.macs(node, graph) > 0
+
+
+def needs(bench: Bench, change: Change) -> Iterator[tuple[int, Needs]]:
+    """Of a bench `by_reader`: the groups whose noise this change can remove, each with the overrides that it takes."""
+    graph, found = bench.graph, dict[int, Needs]()
+    for index, members in bench.members.items():
+        writers = [graph.nodes[member.reads[0]] for member in members]
+        readers = [reader for member in members for reader in graph.readers[member.name] if reader.name in graph.live]
+        layers = [node for node in readers if _is_layer(node, graph)]
+        if change == "16bit" and (bench.scales[index].bits >= BITS[change] or (layers and index in bench.weights)):
+            continue
+        result: Change = "16bit-result" if change == "16bit" else change
+        wanted = [(node, result if _is_layer(node, graph) else change) for node in writers]
+        wanted += [(node, change) for node in readers] + [(node, result) for node in layers]
+        found[index] = frozenset(Override(name, each) for node, each in wanted for name in node.origin)
+        # What a reshape hands on was rounded before it.
+        for before in (graph.nodes[name] for node in writers if layers and _moves(node) for name in node.reads):
+            found[index] |= found.get(before.args[1], frozenset()) if before.target == OBSERVER else frozenset()
+        if found[index]:
+            yield index, found[index]
+
+
+def _moves(node: Node) -> bool:
+    return node.is_call and node.target != OBSERVER and operators.kind(node.target) == "move"
+
+
+def with_overrides(recipe: Recipe, chosen: Needs, order: Sequence[str]) -> Recipe:
+    """They are listed in the order of these ids."""
+    position = {name: number for number, name in enumerate(order)}
+    for each in sorted(chosen, key=lambda each: (position.get(each.node, len(order)), each.node, each.change)):
+        if each.change != "16bit-result" or Override(each.node, "16bit") not in chosen:
+            recipe = recipe.changed(each.change, [each.node])
+    return recipe
 
 
 def steps(
-    groups: Mapping[int, frozenset[str]], noise: Mapping[int, float], extra: Mapping[str, float]
-) -> Iterator[frozenset[str]]:
-    """Growing sets of operators. Each step removes the most noise for what it adds, by each operator's `extra` cost."""
-    pending: dict[frozenset[str], float] = defaultdict(float)
-    for index, ids in groups.items():
-        pending[ids] += noise.get(index, 0)
-    near: dict[str, list[frozenset[str]]] = defaultdict(list)
-    for ids in pending:
-        for name in ids:
-            near[name].append(ids)
-    chosen = frozenset[str]()
+    groups: Mapping[int, Needs], noise: Mapping[int, float], price: Callable[[Override], float]
+) -> Iterator[Needs]:
+    """Growing sets of overrides. Each step removes the most noise for the price that it adds."""
+    pending: dict[Needs, float] = defaultdict(float)
+    for index, needed in groups.items():
+        pending[needed] += noise.get(index, 0)
+    near: dict[Override, list[Needs]] = defaultdict(list)
+    for needed in pending:
+        for override in needed:
+            near[override].append(needed)
+    chosen, prices = frozenset[Override](), {override: price(override) for override in near}
 
-    def gain(ids: frozenset[str]) -> float:
-        new, both = ids - chosen, ids | chosen
-        freed = {other for name in new for other in near[name] if other in pending and other <= both}
-        return sum(sorted(pending[other] for other in freed)) / (sum(sorted(extra.get(name, 0) for name in new)) + 1e-6)
+    def gain(needed: Needs) -> float:
+        new = needed - chosen
+        freed = {other for each in new for other in near[each] if other in pending and other - new <= chosen}
+        return math.fsum(pending[other] for other in freed) / (math.fsum(prices[each] for each in new) + 1e-6)
 
     while pending:
         chosen |= max(pending, key=gain)
-        pending = {ids: value for ids, value in pending.items() if not ids <= chosen}
+        pending = {needed: value for needed, value in pending.items() if not needed <= chosen}
         yield chosen
