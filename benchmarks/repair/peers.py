@@ -31,7 +31,7 @@ def write_data(samples, folder):
 
 
 def nncf(model, samples, expected, target, goal):
-    """With the backend's own quantizer, SmoothQuant and NNCF's default bias correction."""
+    """With SmoothQuant and its default bias correction. It refuses Arm's quantizer, so it always gets XNNPACK's."""
     from nncf import Dataset
     from nncf.experimental.torch.fx import quantize_pt2e
 
@@ -41,7 +41,7 @@ def nncf(model, samples, expected, target, goal):
     from opdrift.engine.record.recorder import Recorder
 
     module = torch.export.export(model, samples[0]).module(check_guards=False)
-    quantizer = backend_for(Recipe(target, "int8")).quantizer()
+    quantizer = backend_for(Recipe("xnnpack", "int8")).quantizer()
     with torch.no_grad():
         converted = quantize_pt2e(module, quantizer, Dataset(samples[:CALIBRATING]), smooth_quant=True)
     graph, _ = Recorder().adopt(torch.export.export(converted, samples[0]))
@@ -51,7 +51,7 @@ def nncf(model, samples, expected, target, goal):
 def aimet(model, samples, expected, target, goal):
     """Its mixed precision between 8-bit and 16-bit activations, with 8-bit weights, on the eager module."""
     from aimet_torch import QuantizationSimModel
-    from aimet_torch.common.defs import QuantizationDataType
+    from aimet_torch.common.defs import CallbackFunc, QuantizationDataType
     from aimet_torch.mixed_precision import choose_mixed_precision
 
     def calibrate(module):
@@ -69,7 +69,15 @@ def aimet(model, samples, expected, target, goal):
     candidates = [((bits, QuantizationDataType.int), (8, QuantizationDataType.int)) for bits in (16, 8)]
     with tempfile.TemporaryDirectory() as folder:
         choose_mixed_precision(
-            simulation, samples[0], candidates, on(2), on(CALIBRATING), drop, folder, True, calibrate
+            simulation,
+            samples[0],
+            candidates,
+            on(2),
+            on(CALIBRATING),
+            drop,
+            folder,
+            True,
+            CallbackFunc(lambda m, _: calibrate(m)),
         )
     return simulation.model, layer_macs(simulation.model, samples[0])
 

@@ -44,7 +44,7 @@ _KEPT: Mapping[type, str] = {
     report.ModuleCost: "module sqnr_db share",
     report.Forecast: "remedy sqnr_db",
     report.Attempt: "changes lowered price chosen",
-    report.Fix: "verified recipe changes before after attempts out_of_time tried flattered",
+    report.Fix: "verified recipe changes before after attempts out_of_time tried flattered meets_limits left",
     report.Price: "sqnr_db findings cpu_operators partitions size_bytes goal cost cycles",
     recipe.Recipe: "target precision calibration overrides options initialize_state reading quantization rules",
     recipe.Quantization: "scheme observer weight_ranges finite_masks equalize bias_correction",

@@ -333,6 +333,10 @@ class Fix:
     """In order. `attempts` counts those that were lowered."""
     flattered: bool = False
     """Whether quantization was tuned on the very samples of the proof."""
+    meets_limits: bool = False
+    """Whether the quantized model's outputs now meet the limit on SQNR or the goal, even if a finding is left."""
+    left: tuple[Finding, ...] = ()
+    """The findings of the check under the recipe."""
 
 
 @dataclass

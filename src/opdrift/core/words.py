@@ -159,7 +159,10 @@ def fix_lines(report: Report) -> list[str]:
         return [f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this.", *more_time]
     lines = [f"{'Fix, verified' if fix.verified else 'Partial fix'}: {'; '.join(fix.changes)}."]
     if fix.after.findings:
-        lines.append(f"{counted(fix.after.findings, 'finding')} left after {search}.")
+        met = " The outputs meet your limits all the same." * fix.meets_limits
+        lines.append(f"{counted(fix.after.findings, 'finding')} left after {search}.{met}")
+        for finding in fix.left[:_MOST_PLACES]:
+            lines.append(f"Left: {finding.stage}, {title(finding).replace('  ', ' ')}. {finding.summary}")
     elif not fix.verified:
         lines.append("The check is clean under this recipe, but it still gives no .pte.")
     sides = (fix.before, fix.after)

@@ -80,6 +80,7 @@ def show_fix(out: Console, report: Report, bundle: str) -> None:
     """The outcome of a search alone, for a user who has read the findings."""
     if report.fix:
         word, colour = ("FIXED", "green") if report.fix.verified else ("NOT FIXED", "red")
+        word, colour = ("GOAL MET", "yellow") if report.fix.meets_limits and not report.fix.verified else (word, colour)
         recipe = report.fix.recipe or report.recipe
         out.print(line((word, f"bold {colour}"), f"  {report.model} for {recipe.target}, {recipe.precision}"))
         _fix(out, report, bundle)

@@ -63,6 +63,8 @@ def edits(backend: Backend) -> Iterator[Edit]:
         yield Edit("calibrate", ranges.bound_masks)
     if whole.equalize:
         yield Edit("convert", rewrites.equalize_channels, takes_calls=True)
+    if recipe.widened or (whole.observer == "minmax" and recipe.precision.startswith("16")):
+        yield Edit("convert", ranges.add_headroom)
     if whole.weight_ranges:
         yield Edit("convert", ranges.allow_fine_weights)
     if whole.weight_ranges == "mse":

@@ -107,6 +107,19 @@ def bound_masks(prepared: fx.GraphModule) -> None:
         observer.register_forward_pre_hook(without_tail if only_for_exp else without_mask)
 
 
+def add_headroom(prepared: fx.GraphModule) -> None:
+    """Calibration sees one value a sample of a tensor such as a norm or a count. At 16 bits it can spare a bit."""
+    values = ((node, node.args[0].meta.get("val")) for node in prepared.graph.find_nodes(op="call_module"))
+    single = [
+        n for n, value in values if value is not None and n.args[0].op != "get_attr" and str(value.numel()) == "1"
+    ]
+    for observer in {getattr(prepared, node.target) for node in single}:
+        if type(observer).__name__ == "MinMaxObserver" and observer.quant_max - observer.quant_min in range(
+            256, 1 << 16
+        ):
+            observer.min_val, observer.max_val = observer.min_val.clamp(max=0) * 2, observer.max_val.clamp(min=0) * 2
+
+
 def allow_fine_weights(prepared: fx.GraphModule) -> None:
     """A quantizer may have a least step, of which a layer with small weights then uses only a few."""
     for _, observer, _ in quantized_layers(prepared):

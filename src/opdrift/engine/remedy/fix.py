@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from opdrift.core.job import Settings
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, MAX_SQNR, Attempt, Finding, Fix, Price, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
@@ -72,6 +73,9 @@ def search(
         elif planning and fallback is None and _needs_bits(best):
             fallback, planner = best, planning(best)
             best = _requantized(best, planner, log, budget) if planner else best
+            # The limits are met on the NPU, so what 16 bits still get wrong there is not worth the CPU.
+            wider = best.recipe.widened - fallback.recipe.widened if _meets_limits(best) else ()
+            stuck |= {_key(f) for f in best.findings if f.nodes and f.nodes[0].id in wider}
         else:
             break
     # New scales may have brought on a fault of the backend that nothing mends.
@@ -85,7 +89,9 @@ def search(
     prices = price(report), replace(price(best), findings=len(left))
     done = tuple(changes(report.recipe, best.recipe, best))
     verified, tried = not (left or best.no_pte), log.attempts(best.recipe)
-    return Fix(verified, best.recipe, done, *prices, len(log.lowered), budget.ran_out, code, tried)
+    found = Fix(verified, best.recipe, done, *prices, len(log.lowered), budget.ran_out, code, tried)
+    rest = tuple(replace(finding, tensors=None) for finding in best.findings)
+    return replace(found, meets_limits=bool(best.cost) and _meets_limits(best) and not _meets_limits(report), left=rest)
 
 
 def _needs_bits(report: Report) -> bool:
@@ -94,6 +100,13 @@ def _needs_bits(report: Report) -> bool:
         finding.stage == "quantize" or (not finding.nodes and finding.stage in ("backend", "runtime") and report.cost)
         for finding in report.findings
     )
+
+
+def _meets_limits(report: Report) -> bool:
+    """Whether the target's outputs are as good as the user asks, whatever single operators do."""
+    goal = Settings.of(report).goal
+    high_enough = (goal and not goal.with_sqnr) or _sqnr(report) >= report.tolerances.min_sqnr
+    return bool(high_enough) and all(limit.met for limit in report.goal) and not _needs_bits(report)
 
 
 def _requantized(start: Report, planner: Planner, log: _Log, budget: Budget) -> Report:
@@ -118,18 +131,19 @@ def _learnt(planner: Planner, plan: Plan, start: Report, after: Report | None, n
     if after is None or after.verdict == "error" or after.no_pte > start.no_pte:
         return planner.bar(widened)
     on_cpu = {row.id for row in after.operators if row.on_cpu} - {row.id for row in start.operators if row.on_cpu}
-    wrong = {node.id for finding in after.findings if finding.stage != "quantize" for node in finding.all_nodes}
+    faulty = (finding for finding in after.findings if finding.stage != "quantize" and not _meets_limits(after))
+    wrong = {node.id for finding in faulty for node in finding.all_nodes}
     if planner.bar(widened & (on_cpu | wrong)):  # the target does not have these in 16 bits after all
         return True
     planner.ask_more(plan, number * ABOUT_EQUAL_DB)
     return _needs_bits(after)
 
 
-def _merit(report: Report) -> tuple[bool, bool, float]:
+def _merit(report: Report) -> tuple[int, float, int]:
     """Of builds that are good enough, the one with the fewest operators on the CPU. Of others, the best."""
-    if not _needs_bits(report):
-        return True, not report.findings, -(price(report).cpu_operators or 0)
-    return False, False, _sqnr(report)
+    if _meets_limits(report):
+        return 2, -(price(report).cpu_operators or 0), -len(report.findings)
+    return not _needs_bits(report), _sqnr(report), 0
 
 
 def _sqnr(report: Report) -> float:

@@ -27,6 +27,8 @@ class Work:
     macs: int
     elements: int
     """Those that it writes."""
+    stored: int
+    """The elements of the constants that it reads."""
 
 
 def macs(node: Node, graph: Graph) -> int:
@@ -51,12 +53,15 @@ class Ledger:
                 and (widths := self._widths(node))
             ):
                 elements = math.prod(node.spec.shape) if node.spec and operators.is_computing(node, graph) else 0
-                pieces.setdefault(node.origin[0], []).append(Work(max(widths), macs(node, graph), elements))
+                constants = (graph.nodes[name].spec for name in node.reads if name not in graph.varying)
+                stored = sum(math.prod(spec.shape) for spec in constants if spec)
+                pieces.setdefault(node.origin[0], []).append(Work(max(widths), macs(node, graph), elements, stored))
         self.work: Mapping[str, Work] = {
             name: Work(
                 max(each, key=lambda piece: (piece.macs, piece.elements)).bits,
                 sum(piece.macs for piece in each),
                 sum(piece.elements for piece in each),
+                sum(piece.stored for piece in each),
             )
             for name, each in pieces.items()
         }
@@ -77,6 +82,7 @@ class Ledger:
         read = [each for name in node.reads if (each := graph.nodes[name]).spec and each.spec.dtype.is_floating_point]
         widths = [self._bits(each) for each in read if each.name in graph.varying]
         weights = [self._bits(each) for each in read if each.name not in graph.varying]
+        widths = widths or weights  # an embedding reads integers and its table
         # A layer may keep its bias in float, and be fused with a ReLU after it.
         if operators.stem(node.target) in _FUSED and widths == [FLOAT] and read[0].origin:
             return self._widths(read[0]) or widths

@@ -33,6 +33,7 @@ from opdrift.engine.remedy.search import Budget
 
 # A smaller gain is chance, on so few samples.
 _WORTH_DB = 0.3
+_CLIPPING_WORTH_DB = 0.5
 _MOST_ROUNDS = 5
 
 
@@ -139,14 +140,20 @@ class Planner:
         if self._meets(best := self._tuned(start)):
             return
         backend = backend_for(start.recipe)
-        # Clipping helps where all is narrow, and is a loss where the tensors with outliers get more bits anyway.
-        unclipped = best.recipe.quantization.observer in ("minmax", start.recipe.quantization.observer)
-        for plan in (
-            [best] if unclipped else filter(None, [best, self._simulated(best.recipe.quantized(observer="minmax"))])
-        ):
-            wide = self._raised(plan, "16bit") if backend.wide_observer() is not None else plan
-            if backend.mixes_floats and not self._meets(wide):
-                self._raised(wide, "float")
+        if best.recipe.quantization.scheme == "static" and self._recipe.quantization.observer is None:
+            # Clipping helps where all is narrow, and is a loss where the tensors with outliers get more bits anyway.
+            # While those drown all else, what finite masks gain does not show either.
+            masks = best.recipe.quantization.finite_masks or self._masks_matter(start.recipe)
+            unclipped = self._simulated(best.recipe.quantized(observer="minmax", finite_masks=masks))
+            if unclipped and unclipped.score.mean_db > best.score.mean_db - _CLIPPING_WORTH_DB:
+                best = unclipped
+        wide = self._raised(best, "16bit") if backend.wide_observer() is not None else best
+        if backend.mixes_floats and not self._meets(wide):
+            self._raised(wide, "float")
+
+    def _masks_matter(self, recipe: Recipe) -> bool:
+        plans = [self.plans.get(repr(recipe.quantized(observer="minmax", finite_masks=on))) for on in (False, True)]
+        return None not in plans and len({plan.score for plan in plans if plan}) > 1
 
     def _tuned(self, best: Plan) -> Plan:
         """With each remedy that costs nothing at run time and helps, until the aim is met."""

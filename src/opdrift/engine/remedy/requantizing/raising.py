@@ -19,6 +19,8 @@ BITS: dict[Change, int] = {"16bit": 16, "float": FLOAT}
 _MACS_AN_ELEMENT = 4
 # An NPU that has no floats leaves such an operator to a far slower CPU, and the tensors cross over twice.
 _OFF_THE_NPU = 100
+# Even an operator that costs nothing needs its tensors converted.
+_BOUNDARY = 2e-4
 
 
 class Tariff:
@@ -48,7 +50,10 @@ class Tariff:
         usual = self.of_operator(override.node, work.bits)
         if override.change == "16bit-result":
             return usual * _MACS_AN_ELEMENT * work.elements / max(work.macs, 1)
-        return max(0, self.of_operator(override.node, BITS[override.change]) - usual)
+        bits = BITS[override.change]
+        # A layer's weights stay in 8 bits beside 16-bit activations. Other constants are as wide as those.
+        grown = 0 if work.macs and bits < FLOAT else work.stored * max(0, bits - work.bits) / 8
+        return max(0, self.of_operator(override.node, bits) - usual) + grown / self._bytes
 
     def of_build(self, ledger: Ledger) -> float:
         arithmetic = sum(self.of_operator(name, work.bits) for name, work in ledger.work.items())
@@ -85,6 +90,11 @@ def needs(bench: Bench, change: Change) -> Iterator[tuple[int, Needs]]:
         readers = [reader for member in members for reader in graph.readers[member.name] if reader.name in graph.live]
         layers = [node for node in readers if _is_layer(node, graph)]
         if change == "16bit" and (bench.scales[index].bits >= BITS[change] or (layers and index in bench.weights)):
+            continue
+        # What a cast makes of integers loses nothing to 8 bits, and a backend may have no wider one.
+        if change == "16bit" and any(
+            operators.is_cast(node.target) and operators.is_computing(node, graph) for node in writers
+        ):
             continue
         result: Change = "16bit-result" if change == "16bit" else change
         wanted = [(node, result if _is_layer(node, graph) else change) for node in writers]
@@ -126,7 +136,9 @@ def steps(
     def gain(needed: Needs) -> float:
         new = needed - chosen
         freed = {other for each in new for other in near[each] if other in pending and other - new <= chosen}
-        return math.fsum(pending[other] for other in freed) / (math.fsum(prices[each] for each in new) + 1e-6)
+        return math.fsum(pending[other] for other in freed) / (
+            math.fsum(prices[each] for each in new) + _BOUNDARY * len(new)
+        )
 
     while pending:
         chosen |= max(pending, key=gain)
