@@ -11,9 +11,9 @@ from opdrift.core.errors import BadInput
 
 T = TypeVar("T")
 
-Change = Literal["cpu", "float", "16bit", "16bit-result", "minmax", "histogram"]
-"""Keep it off the backend; leave it unquantized; give all its activations 16 bits, or only its result; or
-calibrate its result so."""
+Change = Literal["cpu", "float", "16bit", "16bit-result", "minmax", "histogram", "clip"]
+"""Keep it off the backend; leave it unquantized; give all its activations 16 bits, or only its result; calibrate
+its result so; or halve its widest range."""
 AS_BUILT = "as built"
 """The precision of a .pte that opdrift did not make."""
 AxisOrder = Literal["nchw", "nhwc", "input"]

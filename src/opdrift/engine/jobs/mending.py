@@ -199,7 +199,7 @@ def _planner(job: Job, route: Route, budget: Budget, progress: Progress, start: 
         start.recipe,
         partial(method.lowerer.prepared, method.graph, data.calibrating[0]),
         data,
-        Aim.of(job.settings, goal.means_of(job.subject), start.goal),
+        Aim.of(job.settings, goal.means_of(job.subject), start),
         {row.id: row.metrics["cycles"] for row in start.operators if "cycles" in row.metrics},
         method.consecutive,
         budget,

@@ -65,6 +65,8 @@ def edits(backend: Backend) -> Iterator[Edit]:
         yield Edit("convert", rewrites.equalize_channels, takes_calls=True)
     if recipe.widened or (whole.observer == "minmax" and recipe.precision.startswith("16")):
         yield Edit("convert", ranges.add_headroom)
+    if recipe.nodes("clip"):
+        yield Edit("convert", overrides.halve_ranges, ("clip",))
     if whole.weight_ranges:
         yield Edit("convert", ranges.allow_fine_weights)
     if whole.weight_ranges == "mse":

@@ -70,3 +70,14 @@ def widen(prepared: fx.GraphModule, nodes: list[fx.Node], results: list[fx.Node]
         elif writes:
             observer.replace_input_with(source, wide)
     prepared.recompile()
+
+
+def halve_ranges(prepared: fx.GraphModule, nodes: list[fx.Node]) -> None:
+    """In each module, the widest range of these nodes' results. In a norm that comes in pieces, it is the squares'."""
+    ranges: dict[str, list[Any]] = {}
+    for node in nodes:
+        observers = (getattr(prepared, str(user.target)) for user in node.users if user.op == "call_module")
+        own = [each for each in observers if type(each).__name__ in ("MinMaxObserver", "MovingAverageMinMaxObserver")]
+        ranges.setdefault(str(node.meta.get("nn_module_stack")), []).extend(own)
+    for widest in {max(each, key=lambda o: o.max_val - o.min_val) for each in ranges.values() if each}:
+        widest.min_val, widest.max_val = widest.min_val / 2, widest.max_val / 2

@@ -109,11 +109,14 @@ def bound_masks(prepared: fx.GraphModule) -> None:
 
 def add_headroom(prepared: fx.GraphModule) -> None:
     """Calibration sees one value a sample of a tensor such as a norm or a count. At 16 bits it can spare a bit."""
-    values = ((node, node.args[0].meta.get("val")) for node in prepared.graph.find_nodes(op="call_module"))
-    single = [
-        n for n, value in values if value is not None and n.args[0].op != "get_attr" and str(value.numel()) == "1"
-    ]
-    for observer in {getattr(prepared, node.target) for node in single}:
+    single: set[Any] = set()
+    for node in prepared.graph.nodes:
+        read = node.all_input_nodes[:1] if ".expand" in str(node.target) else node.all_input_nodes
+        read = [each for each in read if stored_tensor(prepared, each)[0] is None]
+        size = node.meta["val"].numel() if isinstance(node.meta.get("val"), torch.Tensor) else 0
+        if read and (single.issuperset(read) or (isinstance(size, int) and size == 1)):
+            single.add(node)
+    for observer in {getattr(prepared, node.target) for node in single if node.op == "call_module"}:
         if type(observer).__name__ == "MinMaxObserver" and observer.quant_max - observer.quant_min in range(
             256, 1 << 16
         ):

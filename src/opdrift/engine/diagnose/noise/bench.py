@@ -42,7 +42,8 @@ class Judged:
 class Score:
     """Each figure has a part's allowance added, so that one limit holds for all."""
 
-    worst_db: float
+    by_sample: tuple[float, ...]
+    """The worst first."""
     mean_db: float
     """Of the mean noise over the samples. It is steadier than the worst, so remedies are compared by it."""
     whole_db: float
@@ -62,7 +63,12 @@ class Bench:
     """A prepared graph with its calibrated scales and some samples."""
 
     def __init__(
-        self, graph: Graph, groups: Sequence[ScaleGroup | None], samples: Sequence[Sample], on_run: Callable[[], None]
+        self,
+        graph: Graph,
+        groups: Sequence[ScaleGroup | None],
+        samples: Sequence[Sample],
+        on_run: Callable[[], None],
+        keeps: bool = True,
     ) -> None:
         self.graph, self.groups, self.samples, self.on_run = graph, groups, samples, on_run
         self.members: dict[int, list[Node]] = defaultdict(list)
@@ -75,7 +81,7 @@ class Bench:
             n for n, members in self.members.items() if graph.varying.isdisjoint(node.name for node in members)
         )
         size = sum(n.spec.nbytes for n in graph.calls if n.spec and n.name in graph.varying)
-        self._kept: list[Values | None] = [None] * min(len(samples), _MOST_KEPT // max(size, 1))
+        self._kept: list[Values | None] = [None] * min(len(samples), _MOST_KEPT // max(size, 1)) * keeps
         self._constants: Values | None = None
         self._applied: Scales = {}
 
@@ -84,6 +90,17 @@ class Bench:
 
     def without(self, indices: Collection[int]) -> Scales:
         return {index: group for index, group in self.scales.items() if index not in indices}
+
+    def extremes(self, indices: Collection[int]) -> dict[int, list[torch.Tensor]]:
+        """The least and the greatest value of each of these groups' tensors in float, where those are finite."""
+        found: dict[int, list[torch.Tensor]] = defaultdict(list)
+        for number, values in enumerate(self.runs({})):
+            for index in (index for index in indices if not (number and index in self.weights)):
+                tensors = (values[member.name] for member in self.members[index] if values[member.name].numel())
+                for ends in (torch.stack(tensor.aminmax()) for tensor in tensors):
+                    if ends.isfinite().all():
+                        found[index].append(ends)
+        return dict(found)
 
     def outputs(self, scales: Scales) -> list[list[Any]]:
         """For each sample."""
@@ -158,7 +175,7 @@ class Yardstick:
             worst[each.sample] = min(self._sqnr(each, outputs), worst.get(each.sample, MAX_SQNR))
         mean = decibels(sum(map(power, worst.values())) / max(len(worst), 1))
         whole = min(map(metrics.worst_sqnr, self.expected, outputs))
-        return Score(min(worst.values(), default=MAX_SQNR), mean, whole)
+        return Score(tuple(sorted(worst.values())) or (MAX_SQNR,), mean, whole)
 
     def _sqnr(self, judged: Judged, outputs: Sequence[Sequence[Any]]) -> float:
         sides = (side[judged.sample][judged.output] for side in (self.expected, outputs))

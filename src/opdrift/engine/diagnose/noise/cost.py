@@ -108,7 +108,13 @@ class Ledger:
         graph = self._graph
         for node in (n for n in graph.nodes.values() if n.target == CONSTANT and n.name in graph.live):
             value, readers = graph.constants[node.name], graph.readers[node.name]
-            if isinstance(value, torch.Tensor) and readers:
-                rounded = readers[0].target == OBSERVER or is_conversion(readers[0].target)
-                own = rounded and readers[0].reads[0] == node.name
-                yield value.numel() * min(self._bits(readers[0]) // 8 if own else value.itemsize, value.itemsize)
+            if isinstance(value, torch.Tensor):
+                # A weight that is tied to an embedding may be stored twice, rounded and not.
+                rounds = (
+                    r.reads[0] == node.name and (r.target == OBSERVER or is_conversion(r.target)) for r in readers
+                )
+                sizes = {
+                    self._bits(r) // 8 if rounded else value.itemsize
+                    for r, rounded in zip(readers, rounds, strict=True)
+                }
+                yield value.numel() * sum({min(size, value.itemsize) for size in sizes})

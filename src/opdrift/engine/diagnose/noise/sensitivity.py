@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -18,7 +18,6 @@ from opdrift.engine.diagnose.noise.bench import Bench, Yardstick, decibels
 from opdrift.engine.diagnose.simulation import Scales, refitted
 from opdrift.engine.diagnose.stages.scales import subject_of
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import Sample
 from opdrift.engine.record.data import ScaleGroup
 
 _MOST_SAMPLES, _MOST_CALIBRATING, _MACS_FOR_SAMPLES = 4, 16, 2e10
@@ -105,7 +104,9 @@ def _remedies(case: Case, bench: Bench, noise: Mapping[int, float]) -> Iterator[
     target = targets.find(recipe.target)
     static = {n: g for n, g in bench.without(bench.weights).items() if not g.dynamic}
     data = case.samples if case.calibration is None else case.calibration
-    extremes = _extremes(bench, itertools.islice(data, _MOST_CALIBRATING))
+    extremes = Bench(
+        graph, bench.groups, list(itertools.islice(data, _MOST_CALIBRATING)), bench.on_run, False
+    ).extremes(static)
     spanning = {n: refitted(g, extremes[n]) for n, g in static.items() if extremes.get(n)}
     free = {n: group for n, group in spanning.items() if static[n].pinned_by is None}
     if free and recipe.quantization.observer != "minmax":
@@ -125,15 +126,6 @@ def _remedies(case: Case, bench: Bench, noise: Mapping[int, float]) -> Iterator[
         yield "--scheme dynamic", read
     if len(worst := sorted(noise, key=noise.__getitem__, reverse=True)[:_MOST_SIMULATED]) < len(noise):
         yield f"the tensors of the {len(worst)} worst scales in float", bench.without(worst)
-
-
-def _extremes(bench: Bench, samples: Iterable[Sample]) -> dict[int, list[torch.Tensor]]:
-    found: dict[int, list[torch.Tensor]] = defaultdict(list)
-    for values in Bench(bench.graph, bench.groups, list(samples), bench.on_run).runs({}):
-        for index in bench.scales.keys() - bench.weights:
-            tensors = (values[member.name] for member in bench.members[index] if values[member.name].numel())
-            found[index] += filter(lambda ends: ends.isfinite().all(), (torch.stack(t.aminmax()) for t in tensors))
-    return found
 
 
 def _without_floor(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:

@@ -11,11 +11,11 @@ from opdrift.bundle.measures import Measures, Outputs
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Settings
 from opdrift.core.recipe import Goal
-from opdrift.core.report import MAX_SQNR, Limit
+from opdrift.core.report import MAX_SQNR, Report
 from opdrift.engine.diagnose.evidence import numpy_typed
 from opdrift.engine.diagnose.noise.bench import Score, Yardstick
 
-# The samples of the proof are other ones, and a backend rounds in more places than the simulation.
+# A share of a few predictions moves in large steps, so a measure must hold with this much more noise.
 _MARGIN_DB = 1.0
 
 
@@ -24,23 +24,27 @@ class Aim:
     min_sqnr: float | None
     goal: Goal | None
     means: Measures
+    samples: int
+    """How many the proof has."""
     least_mean_db: float = -MAX_SQNR
     """It rises when a build that passed in simulation fails its proof."""
 
     @staticmethod
-    def of(settings: Settings, means: Measures, before: Sequence[Limit]) -> "Aim":
+    def of(settings: Settings, means: Measures, before: Report) -> "Aim":
         """Labels and sample numbers belong to the samples, so limits that need them are put in other terms."""
         goal = settings.goal
         min_sqnr = settings.tolerances.min_sqnr if goal is None or goal.with_sqnr else None
-        for limit in before:
+        for limit in before.goal:
             if goal and limit.measure.pytorch is not None:  # each changed prediction may be one that was right
                 kept = min(1.0, 1 - (limit.measure.pytorch - limit.bound))
                 goal = replace(goal, min_agreement=max(kept, goal.min_agreement or 0), top_k=1)
         function = means.function if means.function and not measures.needs_sample(means.function) else None
-        return Aim(min_sqnr, goal, Measures(function=function))
+        return Aim(min_sqnr, goal, Measures(function=function), before.samples)
 
     def is_met(self, yardstick: Yardstick, outputs: Sequence[Sequence[Any]], score: Score) -> bool:
-        if score.mean_db < self.least_mean_db or score.worst_db < (self.min_sqnr or -MAX_SQNR) + _MARGIN_DB:
+        # Of 16 calibration samples, the second worst is about as bad as the worst of 6 others will be.
+        worst = score.by_sample[max(0, (len(score.by_sample) + 1) // (self.samples + 1) - 1)]
+        if score.mean_db < self.least_mean_db or (self.min_sqnr is not None and worst < self.min_sqnr):
             return False
 
         def pairs() -> Iterator[tuple[Outputs, Outputs]]:

@@ -17,9 +17,9 @@ from torch import fx
 
 from opdrift.core import targets
 from opdrift.core.isolation import Progress
-from opdrift.core.recipe import Change, Recipe
+from opdrift.core.recipe import Change, Override, Recipe
 from opdrift.core.report import Cost
-from opdrift.core.thresholds import ABOUT_EQUAL_DB, DECISIVE_DB
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, DECISIVE_DB
 from opdrift.engine.diagnose.noise.attribution import attributed
 from opdrift.engine.diagnose.noise.bench import Bench, Score, Yardstick
 from opdrift.engine.diagnose.noise.cost import Ledger
@@ -34,6 +34,7 @@ from opdrift.engine.remedy.search import Budget
 # A smaller gain is chance, on so few samples.
 _WORTH_DB = 0.3
 _CLIPPING_WORTH_DB = 0.5
+_SAME_PRICE = 1.03
 _MOST_ROUNDS = 5
 
 
@@ -89,14 +90,22 @@ class Planner:
             for base in self._bases():
                 if (start := self._simulated(base)) and start.price < self._cheapest_price():
                     self._improve(start)
-            # Floats on an NPU mean the CPU, so they come after all else.
+            # Floats on an NPU mean the CPU. So the best build without them is proved first, if it has a chance.
             if math.isinf(self._cheapest_price()) and not backend_for(self._recipe).mixes_floats:
-                self._raised(max(self._allowed(), key=lambda plan: plan.score.mean_db), "float")
+                best = max(self._allowed(), key=lambda plan: plan.score.mean_db)
+                if self._spent[1:] or best.score.mean_db < self._enough(best):
+                    self._raised(best, "float")
         if not (allowed := self._allowed()):
             return None
         best = max(allowed, key=lambda plan: plan.score.mean_db)
         near = [plan for plan in allowed if plan.score.mean_db >= best.score.mean_db - _WORTH_DB]
         chosen = min(list(filter(self._meets, allowed)) or near, key=lambda plan: plan.price)
+        # The price is no exact science, so a clearly better build for next to nothing more is the one to have.
+        alike = (plan for plan in allowed if plan.price <= chosen.price * _SAME_PRICE)
+        if (
+            better := max(alike, key=lambda plan: plan.score.mean_db)
+        ).score.mean_db > chosen.score.mean_db + ABOUT_EQUAL_DB:
+            chosen = better if self._meets(better) >= self._meets(chosen) else chosen
         if chosen.recipe in self._spent or chosen.score.mean_db < allowed[0].score.mean_db + _WORTH_DB:
             return None
         self._spent.append(chosen.recipe)
@@ -140,25 +149,29 @@ class Planner:
         if self._meets(best := self._tuned(start)):
             return
         backend = backend_for(start.recipe)
-        if best.recipe.quantization.scheme == "static" and self._recipe.quantization.observer is None:
-            # Clipping helps where all is narrow, and is a loss where the tensors with outliers get more bits anyway.
-            # While those drown all else, what finite masks gain does not show either.
-            masks = best.recipe.quantization.finite_masks or self._masks_matter(start.recipe)
-            unclipped = self._simulated(best.recipe.quantized(observer="minmax", finite_masks=masks))
-            if unclipped and unclipped.score.mean_db > best.score.mean_db - _CLIPPING_WORTH_DB:
-                best = unclipped
+        best = self._unclipped(best, start)
         wide = self._raised(best, "16bit") if backend.wide_observer() is not None else best
         if backend.mixes_floats and not self._meets(wide):
             self._raised(wide, "float")
 
-    def _masks_matter(self, recipe: Recipe) -> bool:
-        plans = [self.plans.get(repr(recipe.quantized(observer="minmax", finite_masks=on))) for on in (False, True)]
-        return None not in plans and len({plan.score for plan in plans if plan}) > 1
+    def _unclipped(self, best: Plan, start: Plan) -> Plan:
+        """For a build that is going to need more bits: ranges that clip nothing, unless clipping clearly helps.
 
-    def _tuned(self, best: Plan) -> Plan:
+        The tensors with outliers will get those bits, and while they drown all else, no gain by finite masks shows.
+        """
+        tried = [
+            self.plans.get(repr(start.recipe.quantized(observer="minmax", finite_masks=on))) for on in (False, True)
+        ]
+        if start.recipe.quantization.observer or not tried[0]:
+            return best
+        masks = best.recipe.quantization.finite_masks or bool(tried[1] and tried[1].score != tried[0].score)
+        plan = self._simulated(best.recipe.quantized(observer="minmax", finite_masks=masks))
+        return plan if plan and plan.score.mean_db > best.score.mean_db - _CLIPPING_WORTH_DB else best
+
+    def _tuned(self, start: Plan) -> Plan:
         """With each remedy that costs nothing at run time and helps, until the aim is met."""
-        given, graph = best.recipe.quantization, self._built(best.recipe)[0].graph
-        calibrated = given.scheme == "static"
+        best, graph = start, self._built(start.recipe)[0].graph
+        calibrated = start.recipe.quantization.scheme == "static"
 
         def keep(by_weights: bool = False, **changes: Any) -> None:
             nonlocal best
@@ -174,6 +187,8 @@ class Planner:
             keep(observer="minmax")
             if any(operators.kind(node.target) == "softmax" or ".exp." in node.target for node in graph.calls):
                 keep(observer="minmax", finite_masks=True)
+            if best.score.mean_db < self._enough(best) - CLEARLY_BETTER_DB:
+                best = self._unclipped(best, start)
         keep(by_weights=True, weight_ranges="minmax")
         if calibrated:
             keep(observer="mse")
@@ -198,16 +213,31 @@ class Planner:
         groups = {n: needed for n, needed in raising.needs(bench, change) if not any(o.node in barred for o in needed)}
         steps = list(raising.steps(groups, noise, lambda override: tariff.of_override(override, ledger)))
 
+        wide = raising.widened(bench, groups) if change == "16bit" else {}
+
         def foreseen(chosen: raising.Needs) -> tuple[list[list[Any]], Score]:
-            outputs = bench.outputs(bench.without([index for index, needed in groups.items() if needed <= chosen]))
+            raised = {index for index, needed in groups.items() if needed <= chosen}
+            outputs = bench.outputs({**bench.without(raised), **{n: wide[n] for n in raised & wide.keys()}})
             return outputs, yardstick.score(outputs)
 
-        # That takes more bits for no rounding at all, so the step that it finds may fall a little short.
+        # Where even 16 bits are too few, clipping the few largest values can do less harm than rounding the others.
+        clipped: dict[int, raising.Needs] = {}
+        for index in raising.loudest(bench, yardstick, wide):
+            before, whole = foreseen(steps[-1])[1].mean_db, wide[index]
+            wide[index] = replace(whole, scale=whole.scale / 2)
+            if foreseen(steps[-1])[1].mean_db >= before + _WORTH_DB:
+                writer = bench.graph.nodes[bench.members[index][0].reads[0]]
+                clipped[index] = frozenset(Override(name, "clip") for name in writer.origin)
+            else:
+                wide[index] = whole
+
+        # Calibrating anew moves every scale a little, so the step that is foreseen to suffice may fall short.
         best, step, aim = start, -1, self._aim
         for round_ in range(1, _MOST_ROUNDS + 1) if steps else ():
             meets = partial(lambda aim, chosen: aim.is_met(yardstick, *foreseen(chosen)), aim)
             step = bisect.bisect_left(steps, True, step + 1, len(steps) - 1, key=meets)
-            plan = self._simulated(raising.with_overrides(start.recipe, steps[step], list(ledger.work)))
+            chosen = steps[step].union(*(own for index, own in clipped.items() if groups[index] <= steps[step]))
+            plan = self._simulated(raising.with_overrides(start.recipe, chosen, list(ledger.work)))
             best = plan if plan and plan.score.mean_db > best.score.mean_db else best
             if plan is None or step == len(steps) - 1 or self._meets(plan):
                 break
@@ -236,8 +266,10 @@ class Planner:
         return self.plans[repr(recipe)]
 
     def _judged(self, recipe: Recipe) -> Plan:
+        if self._yardstick is None:
+            plain = self._built(recipe.quantized(bias_correction=False))[0]
+            self._yardstick = Yardstick(plain, self._aim.min_sqnr or DECISIVE_DB)
         bench, ledger = self._built(recipe)
-        self._yardstick = self._yardstick or Yardstick(bench, self._aim.min_sqnr or DECISIVE_DB)
         self._tariff = self._tariff or Tariff(ledger, self._cycles, backend_for(recipe).mixes_floats)
         weights = self._yardstick.score(bench.outputs(bench.only(bench.weights)))
         outputs = bench.outputs(bench.scales)

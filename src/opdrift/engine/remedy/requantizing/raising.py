@@ -2,15 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+
+import torch
 
 from opdrift.core.recipe import Change, Override, Recipe
 from opdrift.engine.diagnose.noise import cost
-from opdrift.engine.diagnose.noise.bench import Bench
+from opdrift.engine.diagnose.noise.attribution import attributed
+from opdrift.engine.diagnose.noise.bench import Bench, Yardstick
 from opdrift.engine.diagnose.noise.cost import FLOAT, Ledger
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Ref
+from opdrift.engine.record.data import ScaleGroup
 
 Needs = frozenset[Override]
 
@@ -21,6 +25,7 @@ _MACS_AN_ELEMENT = 4
 _OFF_THE_NPU = 100
 # Even an operator that costs nothing needs its tensors converted.
 _BOUNDARY = 2e-4
+_LOUDEST = 3
 
 
 class Tariff:
@@ -58,6 +63,24 @@ class Tariff:
     def of_build(self, ledger: Ledger) -> float:
         arithmetic = sum(self.of_operator(name, work.bits) for name, work in ledger.work.items())
         return arithmetic + ledger.cost().weight_bytes / self._bytes
+
+
+def widened(bench: Bench, indices: Collection[int]) -> dict[int, ScaleGroup]:
+    """About the scales that these groups get at 16 bits."""
+    found = {}
+    for index, ends in bench.extremes(indices).items():
+        reach = max(float(each.abs().max()) for each in ends)
+        # An observer that is kept from a mask's values has a narrower range than they.
+        usual = (bench.scales[index].high - bench.scales[index].low) * float(bench.scales[index].scale.max())
+        found[index] = ScaleGroup(torch.tensor(min(reach, 2 * usual) / 32767 or 1.0), torch.zeros(()), -32767, 32767)
+    return found
+
+
+def loudest(bench: Bench, yardstick: Yardstick, wide: Mapping[int, ScaleGroup]) -> list[int]:
+    """The few activations that add the most noise on these scales."""
+    groups = [None if index in bench.weights else wide.get(index) for index in range(len(bench.groups))]
+    noise = attributed(Bench(bench.graph, groups, bench.samples, bench.on_run), yardstick, 0, 0).noise if wide else {}
+    return sorted(noise, key=lambda index: -noise[index])[:_LOUDEST]
 
 
 def by_reader(bench: Bench) -> Bench:
