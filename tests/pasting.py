@@ -6,6 +6,7 @@ import re
 PLACES = {
     "Before prepare_pt2e": r"prepared = prepare_pt2e",
     "After prepared = ": r"prepared\(\*",
+    "After calibrating": r"program = torch.export.export\(convert_pt2e",
     "Before lowering": r"lowered = (qnn\.)?to_edge",
     "After making each partitioner": r"lowered = to_edge",
     "Before to_edge_transform_and_lower_to_qnn": r"lowered = qnn\.",

@@ -1,0 +1,194 @@
+"""From "int8 ruins my model" to a build that meets the goal: goals, the sensitivity analysis, and the search."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pasting import pasted
+from stories import HEALTHY, RESIZE, TESTS
+from torch import nn
+
+import opdrift
+
+# One channel of the hidden layer is a hundred times the others, and the next layer hardly reads it.
+OUTLIER = {
+    "forward": "return self.head(torch.tanh(self.down(self.up(x).relu())))",
+    "init": """
+        self.up, self.down, self.head = nn.Linear(16, 32), nn.Linear(32, 16), nn.Linear(16, 10)
+        self.up.weight.data[3] *= 300
+        self.down.weight.data[:, 3] /= 300
+    """,
+    "inputs": "torch.randn(8, 16)",
+}
+# The same, where a second reader of the tensor keeps its channels from being rescaled.
+SHARED_OUTLIER = OUTLIER | {"forward": "x = self.up(x)\nreturn self.head(self.down(x) + x[:, 8:24])"}
+DATA = ("--calibration", "calibration.npy", "--inputs", "test.npy")
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = np.random.default_rng(0).standard_normal((20, 8, 16)).astype(np.float32)
+    np.save(tmp_path / "calibration.npy", rows[:16])
+    np.save(tmp_path / "test.npy", rows[16:])
+
+
+def test_a_ruined_model_is_explained_repaired_and_compiled(check, cli, model_file, data):
+    model = model_file(**OUTLIER)
+    found = check(model, "xnnpack", "int8", *DATA).sensitivity
+    worst = min(found.scales, key=lambda scale: scale.sqnr_db)
+    assert (worst.id, worst.weight, worst.bits, worst.simulated) == ("relu", False, 8, True)
+    assert found.activations_sqnr_db < 15 < 30 < found.weights_sqnr_db
+    assert "relu" in cli("show", "out", "--sensitivity").out.partition("clipped")[2].splitlines()[1]
+
+    fixed = cli("fix", "out")
+    assert (fixed.status, fixed.out.split()[0], "DIVERGED" in fixed.out) == (0, "FIXED", False)
+    fix = opdrift.load("out").fix
+    assert (fix.recipe.quantization.equalize, fix.recipe.overrides, fix.flattered) == (True, (), False)
+    assert fix.recipe.calibration == str(Path("calibration.npy").resolve())
+    assert fix.before.sqnr_db < 15 < 30 < fix.after.sqnr_db
+    assert fix.after.cost.macs == {"8-bit": 8 * (16 * 32 + 32 * 16 + 16 * 10), "16-bit": 0, "float": 0}
+    assert [attempt.chosen for attempt in fix.tried if attempt.lowered] == [True]
+
+    assert cli("compile", model, "--recipe", "out/recipe.json", "-o", "model.pte").status == 0
+    assert Path("model.pte").stat().st_size == fix.after.size_bytes
+    Path("export.py").write_text(
+        pasted((TESTS / "scripts/export_model.py").read_text(), Path("out/fix.txt").read_text())
+    )
+    script = subprocess.run([sys.executable, "export.py", model, "xnnpack", "int8"], capture_output=True, text=True)
+    assert float(script.stdout.split()[-1]) > 30, script.stderr
+
+
+def test_on_an_npu_the_search_widens_and_leaves_nothing_to_the_cpu(check, cli, model_file, data):
+    model = model_file(**SHARED_OUTLIER)
+    fix = check(model, "ethos-u85-256", "int8", *DATA, "--fix").fix
+    assert (fix.verified, fix.after.cpu_operators, fix.after.sqnr_db > 20, bool(fix.snippet)) == (True, 0, True, True)
+    # Only the layer that reads the outlier multiplies in 16 bits. The one that makes it just writes them.
+    assert fix.after.cost.macs["16-bit"] == 8 * 32 * 16
+    assert "linear" in fix.recipe.nodes("16bit-result")
+    assert cli("check", model, "--recipe", "out/recipe.json", "--inputs", "test.npy", "--out", "again").status == 0
+
+
+def test_a_search_without_calibration_data_or_without_time_says_so(check, cli, model_file):
+    check(model_file(**OUTLIER), "xnnpack", "int8")
+    hurried = cli("fix", "out", "--budget", "0")
+    assert (hurried.status, hurried.out.split()[:2], "--budget" in hurried.out) == (1, ["NOT", "FIXED"], True)
+    assert "The proof is flattered" in cli("fix", "out").out
+
+
+def test_a_fix_never_calibrates_on_the_samples(check, model_file, tmp_path):
+    np.save(tmp_path / "dim.npy", np.random.default_rng(0).standard_normal((4, 4, 9, 11)) / 10)
+    fix = check(model_file(HEALTHY), "xnnpack", "int8", "--calibration", "dim.npy", "--fix").fix
+    assert fix.attempts
+    assert fix.recipe is None or fix.recipe.calibration.endswith("dim.npy")
+
+
+def test_a_goal_decides_the_verdict_and_fix_works_towards_it(check, cli, model_file, data):
+    model = model_file(**OUTLIER)
+    met = check(model, "xnnpack", "int8", *DATA, "--min-cosine", "0.5")
+    assert (met.verdict, met.outputs[0].sqnr_db < 20, met.sensitivity) == ("clean", True, None)
+    (limit,) = met.goal
+    sides = (
+        [met.tensors[f"sample-{n}"][f"output.0.{side}"].ravel() for side in ("target", "pytorch")] for n in range(4)
+    )
+    cosines = [a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in sides]
+    assert (limit.measure.target, limit.measure.worst_sample) == (pytest.approx(np.mean(cosines)), np.argmin(cosines))
+
+    Path("error.py").write_text("def largest(target, pytorch):\n    return abs(target - pytorch).max()\n")
+    assert cli("fix", "out", "--measure", "error.py:largest", "--max-measure", "0.03").status == 0
+    fix = opdrift.load("out").fix
+    assert fix.after.goal[0].measure.target <= 0.03 < fix.before.goal[0].measure.target
+    forgotten = cli("fix", "out")
+    assert (forgotten.status, "--measure" in forgotten.err) == (2, True)
+
+
+def test_a_missed_goal_is_a_finding_where_the_sqnr_is_fine_and_a_met_one_hides_no_fault(check, model_file):
+    (finding,) = check(model_file(HEALTHY), "xnnpack", "int8", "--min-cosine", "0.9999999").findings
+    assert (finding.stage, finding.cause, finding.sample) == ("quantize", "goal", 0)
+    report = check(model_file(RESIZE), "xnnpack", "fp32", "--min-cosine", "0")
+    assert (report.goal[0].met, [finding.stage for finding in report.findings]) == (True, ["backend"])
+
+
+def test_from_python_a_goal_takes_a_function_that_cannot_be_imported():
+    torch.manual_seed(0)
+    model, factor = nn.Linear(16, 4).eval(), 2
+
+    def run(**more):
+        return opdrift.check(model, torch.randn(4, 16), target="xnnpack", precision="int8", **more)
+
+    report = run(measure=lambda target, pytorch: factor, goal={"max_measure": 1}, quantization={"observer": "mse"})
+    assert (report.verdict, report.goal[0].measure.target, report.recipe.quantization.observer) == (
+        "diverged",
+        2,
+        "mse",
+    )
+    with pytest.raises(opdrift.BadInput, match="2 labels for 4 predictions"):
+        run(labels=[0, 1], goal={"min_accuracy": 0.1})
+    with pytest.raises(opdrift.BadInput, match="min_cosine"):
+        run(goal={"cosine": 0.9})
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ("--target xnnpack --precision int8 --min-accuracy 0.9", "--labels"),
+        ("--target xnnpack --precision int8 --min-agreement 95", "between 0 and 1"),
+        ("--target xnnpack --precision int8 --set float:nowhere", "a module nowhere"),
+        ("--target xnnpack --precision int8 --set wide:stem", "is no rule"),
+        ("--target xnnpack --precision int8 --recipe typo.json", "has no field 'observers'"),
+        ("--target xnnpack --observer mse", "quantizes nothing"),
+        ("--target tosa --scheme dynamic", "dynamic on xnnpack int8"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(cli, model_file, flags, says):
+    Path("typo.json").write_text(
+        json.dumps({"target": "xnnpack", "precision": "int8", "quantization": {"observers": 1}})
+    )
+    result = cli("check", model_file(HEALTHY), *flags.split())
+    assert (result.status, says in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "flags"),
+    [
+        ("tosa", "int8", "--set 16bit:stem --set 16bit::relu"),  # a fused ReLU must survive a symmetric range
+        ("tosa", "16a8w", "--observer mse --weight-ranges mse --equalize --bias-correction"),
+        ("qnn", "int8", "--observer percentile --weight-ranges mse --equalize --bias-correction"),
+        ("qnn", "int8", "--scheme weight-only"),
+        ("qnn", "16a4w", "--scheme grouped --min-sqnr 15"),
+        ("neutron-ir", "int8", "--observer minmax --weight-ranges mse --bias-correction"),
+    ],
+)
+def test_the_remedies_lower_and_accuse_nothing(check, model_file, target, precision, flags):
+    layers = "self.stem, self.mix = nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 8, 1)"
+    model = model_file("return self.mix(self.stem(x).relu())", init=layers, inputs="torch.randn(1, 32, 6, 6)")
+    report = check(model, target, precision, *flags.split())
+    assert (report.findings, report.complete, any(row.on_cpu for row in report.operators)) == ((), True, False)
+
+
+def test_the_simulation_of_dynamic_scales_is_that_of_the_runtime(check, model_file):
+    rows = "torch.randn(8, 16) * torch.tensor([30.0] + [1] * 7)[:, None]"
+    model = model_file("return F.normalize(self.only(x))", init="self.only = nn.Linear(16, 64)", inputs=rows)
+    report = check(model, "xnnpack", "int8", "--scheme", "dynamic", "--sensitivity")
+    (output,) = report.outputs
+    assert output.quantized_sqnr_db + 10 < output.sqnr_db == pytest.approx(report.sensitivity.sqnr_db, abs=1)
+
+
+def test_a_script_gets_lines_that_were_searched_on_its_own_calibration(cli, model_file, data):
+    result = cli(
+        "run",
+        "--inputs",
+        "test.npy",
+        "--fix",
+        "--out",
+        "out",
+        TESTS / "scripts/export_model.py",
+        model_file(**OUTLIER),
+        "xnnpack",
+        "int8",
+    )
+    fix = opdrift.load("out").fix
+    assert (fix.verified, fix.flattered, "equalize_channels(prepared" in fix.snippet) == (True, False, True), result.out
