@@ -53,8 +53,11 @@ def widen(prepared: fx.GraphModule, nodes: list[fx.Node], results: list[fx.Node]
         direct = writes or source.op != "call_function"
         with prepared.graph.inserting_before(observer if direct else observer.next):
             wide = prepared.graph.call_module(name, (source if direct else observer,))
-            # Arm's passes take a layer's result for as narrow as its input, until it is converted once more.
+            # Arm's passes take a layer's result for as narrow as its input, until it changes its scale once more.
             if readers and source in results and source not in nodes:
+                setattr(prepared, f"{name}_first", first := make())
+                first.quant_min, first.quant_max = first.quant_min + 256, first.quant_max - 256
+                wide.target = f"{name}_first"
                 wide = prepared.graph.call_module(name, (wide,))
         for user in readers:
             user.replace_input_with(observer, wide)
