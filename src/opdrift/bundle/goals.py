@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from opdrift.bundle import measures
 from opdrift.bundle.measures import Measures, Pairs, Unmeasurable
@@ -29,15 +30,28 @@ def with_goal(job: Job, goal: Goal | None, given: Measures, dumps: Callable[[obj
     return job.with_settings(goal=goal).with_subject(measures=needed)
 
 
-def limits(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> tuple[Limit, ...]:
-    """Raises `BadInput` if a measure cannot be taken: a goal that was not judged must not pass as met."""
+def limits(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> tuple[Limit, ...] | str:
+    """Or else why the target's outputs cannot be measured, which misses the goal.
+
+    Raises `BadInput` if PyTorch's own outputs cannot be measured either, or are not accurate enough themselves.
+    """
     try:
-        return tuple(
+        found = tuple(
             Limit(measure, bound, at_most, measure.target <= bound if at_most else measure.target >= bound)
             for measure, bound, at_most in _measured(goal, given, pairs)
         )
     except Unmeasurable as reason:
+        with suppress(Unmeasurable):
+            list(_measured(goal, given, lambda: ((pytorch, pytorch) for _, pytorch in pairs())))
+            return str(reason)
         raise BadInput(f"The goal cannot be judged: {reason}") from None
+    for each in found:
+        if not each.met and (own := each.measure.pytorch) is not None and own < each.bound:
+            raise BadInput(
+                f"The model itself has a {each.measure.name} of {own:.4g} in PyTorch, so no build can be held to "
+                f"{each.bound:g}. Check the labels, or lower --min-accuracy."
+            )
+    return found
 
 
 def _measured(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> Iterator[tuple[Measure, float, bool]]:

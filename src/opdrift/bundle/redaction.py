@@ -39,7 +39,8 @@ _KEPT: Mapping[type, str] = {
     report.Measure: "name target pytorch count worst_sample worst",
     report.Limit: "measure bound at_most met",
     report.Cost: "macs operators weight_bytes",
-    report.Sensitivity: "subject samples sqnr_db weights_sqnr_db activations_sqnr_db scales modules forecasts method",
+    report.Sensitivity: "subject samples sqnr_db weights_sqnr_db activations_sqnr_db scales modules forecasts method "
+    "forecast_samples",
     report.ScaleCost: "id op module source weight bits sqnr_db simulated range clipped",
     report.ModuleCost: "module sqnr_db share",
     report.Forecast: "remedy sqnr_db",

@@ -12,6 +12,7 @@ from rich.console import Console
 from opdrift import bundle
 from opdrift.bundle import goals
 from opdrift.commands import options, output
+from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, Settings, Workspace, require_data
 from opdrift.core.report import Report
@@ -53,6 +54,8 @@ def _reopened(arguments: argparse.Namespace, out: Path, fixing: bool) -> Iterato
 def _aimed(arguments: argparse.Namespace, job: Job) -> Job:
     """The job under the limits that the flags give, or else under the check's."""
     goal, given = options.goal(arguments) or job.settings.goal, arguments.min_sqnr
+    if arguments.top_k and options.goal(arguments) is None:
+        raise BadInput("--top-k is part of a goal here. Give --min-agreement or --min-accuracy with it.")
     if given is not None:
         job = job.with_settings(tolerances=replace(job.settings.tolerances, min_sqnr=given))
         goal = goal and replace(goal, with_sqnr=True)

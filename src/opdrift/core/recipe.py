@@ -153,6 +153,11 @@ class Goal:
     with_sqnr: bool = False
     """Whether the user gave a limit on SQNR too. If not, these limits alone judge what quantization does."""
 
+    def judges(self, output: int | None) -> bool:
+        """Whether it takes the place of the limit on this output's SQNR. Classes are those of the first output."""
+        of_all = (self.min_cosine, self.min_measure, self.max_measure) != (None, None, None)
+        return not self.with_sqnr and (of_all or output == 0)
+
     @staticmethod
     def of(limits: Mapping[str, Any], top_k: int | None, with_sqnr: bool) -> "Goal | None":
         """None if no limit is given."""

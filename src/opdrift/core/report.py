@@ -282,8 +282,9 @@ class Sensitivity:
     """In running order."""
     modules: tuple[ModuleCost, ...]
     forecasts: tuple[Forecast, ...] = ()
-    """The best first."""
+    """The best first. Unlike the other figures, each is that of the worst of `forecast_samples`."""
     method: str = "forward"
+    forecast_samples: int = 0
 
 
 @dataclass(frozen=True)

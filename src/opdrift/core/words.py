@@ -178,15 +178,17 @@ def fix_lines(report: Report) -> list[str]:
     before = {(each.measure.name, each.at_most): each.measure.target for each in fix.before.goal}
     for each in fix.after.goal:
         was = before.get((each.measure.name, each.at_most))
-        lines.append(limit(each) + ("" if was is None else f" Before, it was {was:.4g}."))
+        lines.append("With the fix, t" + limit(each)[1:] + ("" if was is None else f" Before, it was {was:.4g}."))
     if fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
         was_so = f" Before: {widths(fix.before.cost)}." if fix.before.cost else ""
-        lines.append(f"Now {widths(fix.after.cost)}.{was_so}")
+        lines.append(f"After the fix: {widths(fix.after.cost)}.{was_so}")
     elif fix.before.cost:
         lines.append("No operator computes on quantized activations any more: the model now runs in float.")
     if fix.flattered:
         way = "--inputs" if report.scripted and not report.recipe.calibration else "--calibration"
-        lines.append(f"The proof is flattered: the search was tuned on the same samples. Give other data with {way}.")
+        lines.append(
+            f"The proof is flattered: the search was tuned on samples of the proof. Give other data with {way}."
+        )
     return lines + more_time
 
 
@@ -196,8 +198,10 @@ def shares(counts: Mapping[str, int]) -> str:
 
 
 def widths(cost: Cost) -> str:
-    operators = ", ".join(f"{count} {width}" for width, count in cost.operators.items() if count)
-    return f"the operators are {operators}" + f", and the multiply-accumulates {shares(cost.macs)}" * any(
+    operators = ", ".join(
+        f"{count} compute in {width.replace('-bit', ' bits')}" for width, count in cost.operators.items() if count
+    )
+    return f"of the operators, {operators}" + f"; the multiply-accumulates are {shares(cost.macs)}" * any(
         cost.macs.values()
     )
 
@@ -238,10 +242,11 @@ def size(count: float) -> str:
 
 
 def weights_and_activations(found: Sensitivity) -> str:
+    samples = f"On average over {found.samples} samples" if found.samples > 1 else "On one sample"
     return (
-        f"On average over {counted(found.samples, 'sample')}, {found.subject[:1].lower()}{found.subject[1:]} keeps "
-        f"{decibels(found.sqnr_db)} in the simulation: {decibels(found.weights_sqnr_db)} with only the weights "
-        f"quantized, and {decibels(found.activations_sqnr_db)} with only the activations."
+        f"{samples}, {found.subject[:1].lower()}{found.subject[1:]} keeps {decibels(found.sqnr_db)} in the simulation: "
+        f"{decibels(found.weights_sqnr_db)} with only the weights quantized, "
+        f"and {decibels(found.activations_sqnr_db)} with only the activations."
     )
 
 

@@ -109,7 +109,7 @@ def checked_again(job: Job, report: Report, route: Route, progress: Progress = q
     """A bundle's report under the job's other limits. Its files for the old findings go."""
     shutil.rmtree(job.folder / "repro", ignore_errors=True)
     exported = tuple(replace(finding, tensors=None) for finding in report.findings if finding.stage == "export")
-    for stale in [*job.folder.glob("tensors/*finding-*"), job.folder / SNIPPET]:
+    for stale in [*job.folder.glob("tensors/*finding-*"), job.folder / SNIPPET, job.folder / RECIPE]:
         stale.unlink(missing_ok=True)
     again = examine(job, route, progress)
     if route.captured:

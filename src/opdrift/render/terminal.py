@@ -10,7 +10,7 @@ from rich.text import Text
 
 from opdrift.core import words
 from opdrift.core.job import SNIPPET
-from opdrift.core.report import NodeId, Operator, Report
+from opdrift.core.report import MAX_SQNR, NodeId, Operator, Report
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_SHOWN = 10
@@ -124,7 +124,7 @@ def show_sensitivity(out: Console, report: Report, most: int | None = _MOST_WEIG
     scales = sorted(found.scales, key=lambda scale: scale.sqnr_db)
     rows: list[tuple[str, ...]] = [
         (
-            "~" * (not scale.simulated) + words.decibels(scale.sqnr_db),
+            "~" * (not scale.simulated and scale.sqnr_db < MAX_SQNR) + words.decibels(scale.sqnr_db),
             "weight" if scale.weight else "activation",
             str(scale.bits),
             "{:g} to {:g}".format(*scale.range) if scale.range else "dynamic",
@@ -136,11 +136,17 @@ def show_sensitivity(out: Console, report: Report, most: int | None = _MOST_WEIG
     _table(out, ("SQNR", "tensor", "bits", "range", "clipped", "id", "module", "line"), rows, {"SQNR", "clipped"})
     for text in _rest(len(scales), most):
         out.print(line(text, "; `opdrift show --sensitivity` lists all"))
-    modules = sorted((each for each in found.modules if each.module), key=lambda each: each.sqnr_db)
-    rows = [("~" + words.decibels(each.sqnr_db), f"{each.share:.1%}", each.module) for each in modules[:most]]
+    modules = sorted(found.modules, key=lambda each: each.sqnr_db)
+    rows = [
+        (words.decibels(each.sqnr_db), f"{each.share:.1%}", each.module or "(the whole model)")
+        for each in modules[:most]
+    ]
     _table(out, ("SQNR", "share of the noise", "module, with its submodules"), rows, {"SQNR", "share of the noise"})
     _table(
-        out, ("SQNR", "simulated remedy"), [(words.decibels(f.sqnr_db), f.remedy) for f in found.forecasts], {"SQNR"}
+        out,
+        ("SQNR", f"remedy, on the worst of {words.counted(found.forecast_samples, 'sample')}"),
+        [(words.decibels(f.sqnr_db), f.remedy) for f in found.forecasts],
+        {"SQNR"},
     )
 
 

@@ -66,7 +66,14 @@ def test_the_lines_reach_the_stated_sqnr_in_a_plain_script(check, model_file, ta
     assert not re.search(r"node\.name|\.\w+ = lambda", fix.snippet)
     # Nor does it take a plain word, such as `name`, that the script may be using.
     bound = (each.get_name() for each in symtable(fix.snippet, "fix", "exec").get_symbols() if each.is_local())
-    assert set(filter(str.isalpha, filter(str.islower, bound))) <= {"partitioner", "program", "mark", "marked", "widen"}
+    assert set(filter(str.isalpha, filter(str.islower, bound))) <= {
+        "partitioner",
+        "program",
+        "mark",
+        "marked",
+        "widen",
+        "torch",
+    }
     assert sqnr_with(fix.snippet, model, target, precision) >= min(fix.after.sqnr_db, 100) - 1
 
 

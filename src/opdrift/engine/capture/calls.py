@@ -49,13 +49,13 @@ class ScriptSamples:
         folders = [runs if runs.exists() else calls] if sequence else [calls, runs]
         self.left_out = sum(int((f / _LEFT_OUT).read_text()) for f in folders if (f / _LEFT_OUT).exists())
         self.unfit = 0
-        own, digests = _digest(example), set()
+        own, digests = digest(example), set()
         for file in (file for folder in folders for file in sorted(folder.glob("*.pt"))):
             if (sample := self._read(file)) is None or (sequence and self.unfit):
                 self.unfit += 1
             # A run on the example says no more about the data than exporting with it does.
-            elif sequence or (_digest(sample) not in digests and (_digest(sample) != own or file.parent == calls)):
-                digests.add(_digest(sample))
+            elif sequence or (digest(sample) not in digests and (digest(sample) != own or file.parent == calls)):
+                digests.add(digest(sample))
                 self._files.append(file)
         self.calibrated = any(file.parent == calls for file in self._files)
         self._with_example = not (digests and sequence) and own not in digests
@@ -96,9 +96,9 @@ def _fitted(value: Any, spec: TensorSpec) -> torch.Tensor | None:
     return first if spec.admits(tuple(first.shape)) else None
 
 
-def _digest(sample: Sample) -> bytes:
-    digest = hashlib.sha256()
+def digest(sample: Sample) -> bytes:
+    hashed = hashlib.sha256()
     for value in (value for value in sample if isinstance(value, torch.Tensor)):
-        digest.update(repr((value.shape, value.dim_order())).encode())
-        digest.update(as_bytes(value).numpy().data)
-    return digest.digest()
+        hashed.update(repr((value.shape, value.dim_order())).encode())
+        hashed.update(as_bytes(value).numpy().data)
+    return hashed.digest()

@@ -33,12 +33,12 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         case = replace(case, recording=recording, samples=samples)
     case = replace(case, recording=focus.without_other_taps(case.recording, case.ignored))
     ladder, recording = Ladder(case, evidence), case.recording
-    limits = goal.judged(case, evidence, ladder.samples)
-    alone = bool(limits and case.settings.goal and not case.settings.goal.with_sqnr)
-    if (waived := alone and all(limit.met for limit in limits)) and ladder.quantize:
-        ladder.quantize.waive()
-    faults = [fault for fault in _examined(ladder) if not (waived and fault.stage == "quantize")]
-    faults += goal.missed(limits, ladder.quality.by_stage(), faults)
+    limits, misses = goal.judged(case, evidence, ladder.samples)
+    if limits and case.settings.goal and not misses:
+        ladder.waive(case.settings.goal.judges)
+    faults = _examined(ladder)
+    faults += goal.missed(limits, misses, ladder.quality.by_stage(), faults)
+    notes += () if limits else misses
     if case.until == "quantize":
         return Diagnosis(faults, not_checked=frozenset(["backend", "runtime"]), stages=ladder.quality.by_stage())
     seen = [fault for fault in faults if fault.stage == "backend"]

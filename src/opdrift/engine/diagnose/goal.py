@@ -6,9 +6,10 @@ from functools import partial
 from opdrift.bundle import goals, measures
 from opdrift.bundle.measures import Measures
 from opdrift.core import words
+from opdrift.core.errors import BadInput
 from opdrift.core.job import Subject
 from opdrift.core.report import Limit, StageQuality
-from opdrift.core.thresholds import ABOUT_EQUAL_DB
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, ROUNDING_DB
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.record import pickling
@@ -20,23 +21,31 @@ def means_of(subject: Subject) -> Measures:
     return given
 
 
-def judged(case: Case, evidence: Evidence, samples: int) -> tuple[Limit, ...]:
-    """A goal is for the first method, whose outputs the bundle now holds."""
+def judged(case: Case, evidence: Evidence, samples: int) -> tuple[tuple[Limit, ...], list[str]]:
+    """The limits, and a sentence for each that is missed. A goal is for the first method, whose outputs are kept."""
     if case.settings.goal is None or evidence.prefix or case.until == "quantize":
-        return ()
+        return (), []
     # A script's example inputs come last, and say nothing about its data.
     pairs = partial(measures.pairs_in, evidence.folder, samples - len(case.stand_ins))
-    return goals.limits(case.settings.goal, case.measures, pairs)
+    if isinstance(found := goals.limits(case.settings.goal, case.measures, pairs), str):
+        return (), [f"The goal is missed, since the target's outputs cannot be measured: {found}"]
+    return found, [words.limit(limit) for limit in found if not limit.met]
 
 
-def missed(limits: Sequence[Limit], stages: Sequence[StageQuality], faults: Sequence[Fault]) -> list[Fault]:
+def missed(
+    limits: Sequence[Limit], misses: Sequence[str], stages: Sequence[StageQuality], faults: Sequence[Fault]
+) -> list[Fault]:
     """A fault for a missed goal, unless the stage behind it has one already."""
-    unmet = [limit for limit in limits if not limit.met]
-    if not unmet or not stages:
+    if not misses or not stages:
         return []
     stage = next(each for each in stages if each.sqnr_db <= stages[-1].sqnr_db + ABOUT_EQUAL_DB)
     if any(fault.stage == stage.stage for fault in faults):
         return []
+    if stage.sqnr_db >= ROUNDING_DB:
+        raise BadInput(
+            f"{misses[0]} Yet the target's outputs are PyTorch's but for rounding ({words.decibels(stage.sqnr_db)}), "
+            "so no build can do better. Check the measure, or ease the limit."
+        )
     why = f"Most of the output's error arises in this stage, which leaves {words.decibels(stage.sqnr_db)}."
-    summary = " ".join(map(words.limit, unmet))
-    return [Fault(stage.stage, (), summary, sample=unmet[0].measure.worst_sample, cause="goal", evidence=(why,))]
+    worst = next((limit.measure.worst_sample for limit in limits if not limit.met), None)
+    return [Fault(stage.stage, (), " ".join(misses), sample=worst, cause="goal", evidence=(why,))]

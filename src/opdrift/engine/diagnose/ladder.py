@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,12 @@ class Ladder:
         # What is off in a result that changes from run to run says nothing more.
         changing = {name for fault in self._unstable for name in fault.ids}
         return blame.distinct([*self._unstable, *(fault for fault in found if changing.isdisjoint(fault.ids))])
+
+    def waive(self, output: Callable[[int], bool]) -> None:
+        """Let the noise of quantization pass in these outputs, since the user's goal is met."""
+        self.quality.waived = output
+        if self.quantize:
+            self.quantize.waived = output
 
     def explained(self, fault: Fault) -> Fault:
         stage = {"prepare": self._prepare, "backend": self.backend}.get(fault.stage)

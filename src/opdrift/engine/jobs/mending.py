@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from opdrift.core import capture_folder, targets
@@ -17,18 +16,15 @@ from opdrift.core.recipe import Recipe
 from opdrift.core.report import Fix, Report, noted
 from opdrift.core.words import place
 from opdrift.engine.capture import pausing
-from opdrift.engine.diagnose import goal
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.jobs import pipeline, remedies
+from opdrift.engine.jobs.planning import Planners
 from opdrift.engine.lower.lowerer import Lowerer, ScriptLowerer
 from opdrift.engine.lower.pasting import Pasted, Snippet
 from opdrift.engine.record.data import ScriptCall
 from opdrift.engine.record.interception import intercepted
 from opdrift.engine.remedy import fix, snippets
 from opdrift.engine.remedy.lab import Lab
-from opdrift.engine.remedy.requantizing.aim import Aim
-from opdrift.engine.remedy.requantizing.planner import Planner
-from opdrift.engine.remedy.requantizing.workshop import Data
 from opdrift.engine.remedy.search import Budget
 from opdrift.engine.remedy.snippets import Flow
 
@@ -98,15 +94,15 @@ def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
         where = f"{finding.faulty_pass} ({place(finding.pass_source)})"
         report = noted(report, f"No option of the backend can undo your pass {where}. Mend that pass, or leave it out.")
     attempts, budget = _Attempts(job, progress), Budget(job.workspace.budget)
+    planners = Planners(job, route, budget, progress)
     if route.captured:
-        found = _in_script(job, report, route, attempts, budget, progress)
+        found = _in_script(job, report, route, attempts, budget, progress, planners)
     else:
-        found = _in_own_lowering(job, report, attempts, budget, progress)
+        found = _in_own_lowering(job, report, attempts, budget, progress, planners)
     if attempts.last_words and found.fix and not found.fix.verified:
         found = noted(found, f"An attempt stopped before your script's lowering ended, with: {attempts.last_words}")
     if found.fix and any(not attempt.lowered for attempt in found.fix.tried):
-        apart = job.subject.inputs if route.captured else job.subject.calibration
-        found = replace(found, fix=replace(found.fix, flattered=apart is None))
+        found = replace(found, fix=replace(found.fix, flattered=any(planners.shared)))
     if found.fix and not found.fix.verified and any(finding.cause == "calibration" for finding in report.findings):
         found = noted(found, _UNLIKE)
     if job.settings.modules and found.fix and not found.fix.verified:
@@ -115,7 +111,13 @@ def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
 
 
 def _in_script(
-    job: Job, report: Report, route: Route, attempts: _Attempts, budget: Budget, progress: Progress
+    job: Job,
+    report: Report,
+    route: Route,
+    attempts: _Attempts,
+    budget: Budget,
+    progress: Progress,
+    planning: fix.Planning,
 ) -> Report:
     captured = route.captured
     assert captured is not None
@@ -124,7 +126,6 @@ def _in_script(
     if first is None or not capture_folder.pause(captured.root, first.number).exists():
         return noted(report, "No fix was looked for: the script's lowering was not followed from its beginning.")
     flow = isolated(lambda: _flow(job, route, progress), job.workspace.experiment_seconds)
-    planning = partial(_planner, job, route, budget, progress)
     found = _by_lines(report, flow, lambda _, lines: attempts.in_script(captured, calls, lines), budget, planning)
     return replace(report, fix=found)
 
@@ -155,11 +156,11 @@ def _by_lines(
     )
 
 
-def _in_own_lowering(job: Job, report: Report, attempts: _Attempts, budget: Budget, progress: Progress) -> Report:
+def _in_own_lowering(
+    job: Job, report: Report, attempts: _Attempts, budget: Budget, progress: Progress, planning: fix.Planning
+) -> Report:
     progress("backend", "trying the backend on a trivial model")
     Lab(Lowerer(job.recipe), job).warm_up()
-
-    planning = partial(_planner, job, Route(), budget, progress)
 
     def flow() -> Flow:
         return isolated(lambda: _flow(job, Route(), progress), job.workspace.experiment_seconds)
@@ -184,27 +185,6 @@ def _in_own_lowering(job: Job, report: Report, attempts: _Attempts, budget: Budg
     changed = found.recipe and not found.recipe.is_default
     notes = [_NO_LINES] * bool(changed and not found.snippet) + [_UNPROVED] * bool(found.recipe and report.scripted)
     return replace(noted(report, *notes), fix=found)
-
-
-def _planner(job: Job, route: Route, budget: Budget, progress: Progress, start: Report) -> Planner | None:
-    """It is given the calibration data, and never the samples."""
-    # In the user's own lowering a recipe is only lines, which edit the graph after it is prepared.
-    own = job if route.captured else job.with_settings(recipe=start.recipe)
-    with closing(remedies.exported(own, route, progress)) as methods:
-        method = next(methods)
-        data = Data.of(method.calibration, method.graph, method.consecutive)
-    if not (data.calibrating and method.lowerer.faithful) or is_quantized(method.graph):
-        return None
-    return Planner(
-        start.recipe,
-        partial(method.lowerer.prepared, method.graph, data.calibrating[0]),
-        data,
-        Aim.of(job.settings, goal.means_of(job.subject), start),
-        {row.id: row.metrics["cycles"] for row in start.operators if "cycles" in row.metrics},
-        method.consecutive,
-        budget,
-        progress,
-    )
 
 
 def _flow(job: Job, route: Route, progress: Progress) -> Flow:

@@ -18,7 +18,7 @@ from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.hooks import hooked, if_there
 from opdrift.engine.load.model import arguments, state_keeper
 from opdrift.engine.lower import edits
-from opdrift.engine.lower.rewrites import Arguments
+from opdrift.engine.lower.rewrites import Arguments, fresh_copy
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record import provenance
 from opdrift.engine.record.data import History, Recording
@@ -157,7 +157,7 @@ def calibrate(
     reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
     for index, (args, kwargs) in enumerate(calls):
         progress("quantize", f"calibrating on sample {index + 1}")
-        prepared(*args, **kwargs)
+        prepared(*fresh_copy(args), **fresh_copy(kwargs))
         if not sequence:
             reset()
     if backend is not None:

@@ -32,6 +32,11 @@ def own_tensor(prepared: fx.GraphModule, argument: Any) -> tuple[Any, Any]:
     return (node, tensor.detach()) if alone else (None, None)
 
 
+def fresh_copy(inputs: Any) -> Any:
+    """A model may write into its inputs."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
+
+
 def watch_inputs(prepared: fx.GraphModule, calls: Iterable[Arguments], see: Callable[[Any, Any], None]) -> None:
     """Run the graph in float without its observers, and show `see` each layer with its arguments."""
     layers = {node for node, _, _ in quantized_layers(prepared)}
@@ -49,7 +54,7 @@ def watch_inputs(prepared: fx.GraphModule, calls: Iterable[Arguments], see: Call
         for args, kwargs in calls:
             spec = getattr(prepared, "_in_spec", None)
             inputs = torch.fx._pytree.tree_flatten_spec((args, kwargs), spec) if spec else args
-            Watching(prepared).run(*inputs, enable_io_processing=False)
+            Watching(prepared).run(*fresh_copy(inputs), enable_io_processing=False)
 
 
 def equalize_channels(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> None:
@@ -75,7 +80,7 @@ def equalize_channels(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> N
 
     def makers(node: Any, after: int, channels: int) -> list[tuple[Any, int]] | None:
         """The constants that scale the node's channels, each with the axes after those. None if there are none."""
-        kind = str(node.target).split(".")[1].rstrip("_") if str(node.target).startswith("aten.") else ""
+        kind = str(node.target).split(".")[1].replace("relu_", "relu") if str(node.target).startswith("aten.") else ""
         given = [own_tensor(prepared, argument) for argument in node.args if isinstance(argument, torch.fx.Node)][1:]
         shape = (channels, *[1] * after)
         fits = all(t is not None and t.numel() == channels and t.shape[-len(shape) :] == shape for _, t in given)
@@ -116,7 +121,7 @@ def equalize_channels(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> N
             observer.min_val, observer.max_val = torch.tensor(torch.inf), torch.tensor(-torch.inf)
     with torch.no_grad():
         for args, kwargs in calls:
-            prepared(*args, **kwargs)
+            prepared(*fresh_copy(args), **fresh_copy(kwargs))
 
 
 def clip_weights(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> None:

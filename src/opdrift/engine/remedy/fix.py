@@ -105,8 +105,10 @@ def _needs_bits(report: Report) -> bool:
 def _meets_limits(report: Report) -> bool:
     """Whether the target's outputs are as good as the user asks, whatever single operators do."""
     goal = Settings.of(report).goal
-    high_enough = (goal and not goal.with_sqnr) or _sqnr(report) >= report.tolerances.min_sqnr
-    return bool(high_enough) and all(limit.met for limit in report.goal) and not _needs_bits(report)
+    judged = (each for each in report.outputs if not (goal and goal.judges(each.index)))
+    high_enough = all(each.sqnr_db >= report.tolerances.min_sqnr for each in judged)
+    met = bool(report.goal) == bool(goal) and all(limit.met for limit in report.goal)
+    return bool(report.outputs) and high_enough and met and not _needs_bits(report)
 
 
 def _requantized(start: Report, planner: Planner, log: _Log, budget: Budget) -> Report:

@@ -141,6 +141,7 @@ def _add_edits(draft: _Draft, single: bool) -> None:
         if "16bit" in edit.changes:
             wide = type(draft.backend.wide_observer())
             draft.lines[edit.place].append(f"from {wide.__module__} import {wide.__name__}")
+        draft.lines[edit.place].append("import torch")
         draft.lines[edit.place] += _definitions(edit.function, defined)
         if edit.takes_calls:
             draft.lines[edit.place].append("calibration_hook.remove()")

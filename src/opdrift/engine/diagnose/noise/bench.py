@@ -164,9 +164,9 @@ class Yardstick:
         self.worst = min(self.judged, key=lambda each: self._sqnr(each, actual), default=None)
         """Under the bench's own scales."""
 
-    def narrow(self) -> None:
-        """From now on judge only the part that is harmed most, by its own SQNR."""
-        subject = self.worst and self.worst.subject
+    def narrow(self, like: Judged) -> None:
+        """From now on judge only this part of this output, by its own SQNR."""
+        subject = like.subject
         self.judged = [replace(each, allowance_db=0.0) for each in self.judged if each.subject == subject]
 
     def score(self, outputs: Sequence[Sequence[Any]]) -> Score:

@@ -108,7 +108,10 @@ class Ledger:
         graph = self._graph
         for node in (n for n in graph.nodes.values() if n.target == CONSTANT and n.name in graph.live):
             value, readers = graph.constants[node.name], graph.readers[node.name]
-            if isinstance(value, torch.Tensor):
+            # Scales and zero points are left out, since a prepared graph has none yet.
+            if isinstance(value, torch.Tensor) and not all(
+                is_conversion(r.target) and r.reads[0] != node.name for r in readers
+            ):
                 # A weight that is tied to an embedding may be stored twice, rounded and not.
                 rounds = (
                     r.reads[0] == node.name and (r.target == OBSERVER or is_conversion(r.target)) for r in readers

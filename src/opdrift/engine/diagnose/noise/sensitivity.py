@@ -20,7 +20,7 @@ from opdrift.engine.diagnose.stages.scales import subject_of
 from opdrift.engine.graph import operators
 from opdrift.engine.record.data import ScaleGroup
 
-_MOST_SAMPLES, _MOST_CALIBRATING, _MACS_FOR_SAMPLES = 4, 16, 2e10
+_MOST_SAMPLES, _MOST_FORECAST, _MOST_CALIBRATING, _MACS_FOR_SAMPLES = 4, 32, 16, 2e10
 _MOST_SIMULATED = 8
 _MOST_NAMED = 3
 
@@ -30,7 +30,8 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
     recording, graph = case.recording, case.recording.prepared
     if graph is None:
         return None
-    count = int(max(1, min(_MOST_SAMPLES, _MACS_FOR_SAMPLES / max(1, sum(cost.macs(n, graph) for n in graph.calls)))))
+    macs = max(1, sum(cost.macs(node, graph) for node in graph.calls))
+    count = min(_MOST_SAMPLES, affordable := int(max(1, min(_MOST_FORECAST, _MACS_FOR_SAMPLES / macs))))
     others = (n for n in range(count + len(case.stand_ins)) if n != worst_sample and n not in case.stand_ins)
     chosen = {worst_sample, *itertools.islice(others, count - 1)}
     samples = [sample for n, sample in enumerate(itertools.islice(case.samples, max(chosen) + 1)) if n in chosen]
@@ -38,7 +39,7 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
     yardstick = Yardstick(bench, case.tolerances.min_sqnr)
     if not bench.scales or yardstick.worst is None:
         return None
-    yardstick.narrow()
+    yardstick.narrow(yardstick.worst)
 
     def quality(scales: Scales) -> float:
         return yardstick.score(bench.outputs(scales)).mean_db
@@ -54,7 +55,13 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
                 ScaleCost(site.id, site.op, site.module, site.source, index in bench.weights, group.bits, *figures)
             )
             noises.append((site.module, found.noise[index]))
-    forecasts = [Forecast(remedy, quality(scales)) for remedy, scales in _remedies(case, bench, found.noise)]
+    # A verdict goes by the worst sample, which under a remedy may be another one.
+    more = (sample for n, sample in enumerate(case.samples) if n not in chosen and n not in case.stand_ins)
+    wider = Bench(graph, bench.groups, [*samples, *itertools.islice(more, affordable - count)], bench.on_run, False)
+    judge = Yardstick(wider, case.tolerances.min_sqnr)
+    judge.narrow(yardstick.worst)
+    remedies = _remedies(case, bench, found.noise)
+    forecasts = [Forecast(remedy, judge.score(wider.outputs(scales)).by_sample[0]) for remedy, scales in remedies]
     return Sensitivity(
         subject=subject_of(recording, yardstick.worst.output, yardstick.worst.part),
         samples=len({each.sample for each in yardstick.judged}),
@@ -65,6 +72,7 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
         modules=tuple(_by_module(noises)),
         forecasts=tuple(sorted(forecasts, key=lambda forecast: -forecast.sqnr_db)),
         method=recording.method,
+        forecast_samples=len(wider.samples),
     )
 
 
@@ -74,7 +82,7 @@ def with_advice(faults: list[Fault], found: Sensitivity, min_sqnr: float) -> lis
     advice = tuple(_advice(found, min_sqnr))
     return [
         replace(f, evidence=(*f.evidence, *advice))
-        if f.stage == "quantize" and (f is first or not f.ids) and f.cause not in ("calibration", "lost-write")
+        if f.stage == "quantize" and (f is first or not f.ids) and f.cause != "lost-write"
         else f
         for f in faults
     ]
@@ -87,13 +95,16 @@ def _advice(found: Sensitivity, min_sqnr: float) -> Iterator[str]:
         own[scale.module or "the model's own `forward`"] += 10 ** (-scale.sqnr_db / 10)
     if len(own) > 1:
         worst = sorted(own, key=own.__getitem__, reverse=True)[:_MOST_NAMED]
-        shares = ", ".join(f"{name} ({own[name] / sum(own.values()):.0%})" for name in worst)
+        total = sum(own.values())
+        shares = ", ".join(f"{name} ({own[name] / total:.0%})" for name in worst if own[name] >= total / 100)
         yield f"The largest shares of the noise come from {shares}."
     helpful = [each for each in found.forecasts if each.sqnr_db >= min(found.sqnr_db + ABOUT_EQUAL_DB, min_sqnr)]
     if listed := "; ".join(
         f"{words.decibels(f.sqnr_db)} with {f.remedy}" for f in helpful if f.sqnr_db > found.sqnr_db
     ):
-        yield f"The simulation expects {listed}. `opdrift fix` searches for the cheapest build that is good enough."
+        samples = f"the worst of {found.forecast_samples} samples" if found.forecast_samples > 1 else "one sample"
+        way = "`opdrift fix` searches for the cheapest build that is good enough."
+        yield f"On {samples}, the simulation expects {listed}. {way}"
     else:
         yield "The simulation expects little of any one remedy. `opdrift fix` tries them together."
 

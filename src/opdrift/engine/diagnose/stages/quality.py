@@ -1,6 +1,6 @@
 """How much of each output is left after each stage."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +23,9 @@ class Quality:
         self._own: dict[Stage, float] = {}
         self._pool = parts.Pool()
         self._unlike: dict[int, str] = {}
-        self._worst: tuple[float, Fault] | None = None
-        """With the decibels by which it misses its limit."""
+        self._worst: dict[int, tuple[float, Fault]] = {}
+        """By output, with the decibels by which it misses its limit."""
+        self.waived: Callable[[int], bool] = lambda output: False
 
     def add(self, index: int, pytorch: list[Any], outputs: Mapping[Stage, list[Any]]) -> None:
         before = pytorch
@@ -48,7 +49,7 @@ class Quality:
         if found := sqnr <= -MAX_SQNR and metrics.unlike(expected, actual):
             self._unlike[number] = f"{found.actual} where PyTorch {found.expected}"
             loss = f"has {self._unlike[number]}"
-        if (short := part.limit(self._min_sqnr) - sqnr) <= (self._worst[0] if self._worst else 0):
+        if (short := part.limit(self._min_sqnr) - sqnr) <= self._worst.get(number, (0,))[0]:
             return
         # The first stage that left it about as bad as it ends.
         stage = next(stage for stage, value in stages.items() if part.sqnr(expected, value) <= sqnr + ABOUT_EQUAL_DB)
@@ -58,7 +59,7 @@ class Quality:
         fault = Fault(
             stage, (), summary, deviation, index, Mismatch(expected, actual), evidence=() if found else evidence
         )
-        self._worst = short, fault
+        self._worst[number] = short, fault
 
     def outputs(self, method: str) -> tuple[OutputQuality, ...]:
         final, quantized = next(reversed(self.stages.values()), []), self.stages.get("quantize")
@@ -74,4 +75,5 @@ class Quality:
 
     def unlocated(self) -> list[Fault]:
         """For an output that is wrong although no operator is."""
-        return [self._worst[1]] if self._worst else []
+        left = (each for n, each in self._worst.items() if not (each[1].stage == "quantize" and self.waived(n)))
+        return [fault for _, fault in sorted(left, key=lambda each: -each[0])[:1]]

@@ -1,6 +1,7 @@
 """The `quantize` stage: the prepared graph against the converted one."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class QuantizeStage:
         self._harms: list[Harm] = []
         self._pending: list[Harm] = []
         self._pool = parts.Pool()
+        self.waived: Callable[[int], bool] = lambda output: False
         self.notes: dict[int, str] = {}
         self._noise: dict[str, float] = {}
         self.needs = {
@@ -64,12 +66,11 @@ class QuantizeStage:
             worst.setdefault(harm.output, harm)
         self._harms, self._pending = list(worst.values()), []
 
-    def waive(self) -> None:
-        """Report no harm, since the user's goal is met."""
-        self._harms, self.notes = [], {}
-
     def faults(self) -> list[Fault]:
-        return [fault for harm in self._harms[:_MOST_SEARCHED] for fault in ScaleSearch(self._case, harm).faults()]
+        # A write that is lost is no noise, and only a graph with aliases can have one.
+        harms = [harm for harm in self._harms if self._graph.aliased or not self.waived(harm.output)]
+        found = ((harm, fault) for harm in harms[:_MOST_SEARCHED] for fault in ScaleSearch(self._case, harm).faults())
+        return [fault for harm, fault in found if fault.cause == "lost-write" or not self.waived(harm.output)]
 
     def noisiest(self) -> tuple[NoisyTensor, ...]:
         sites = self._case.recording.sites

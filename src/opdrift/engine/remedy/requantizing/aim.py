@@ -33,7 +33,12 @@ class Aim:
     def of(settings: Settings, means: Measures, before: Report) -> "Aim":
         """Labels and sample numbers belong to the samples, so limits that need them are put in other terms."""
         goal = settings.goal
-        min_sqnr = settings.tolerances.min_sqnr if goal is None or goal.with_sqnr else None
+        # With other outputs beside the one that the goal measures, the search holds them all to the SQNR.
+        min_sqnr = (
+            settings.tolerances.min_sqnr
+            if goal is None or not all(goal.judges(o.index) for o in before.outputs)
+            else None
+        )
         for limit in before.goal:
             if goal and limit.measure.pytorch is not None:  # each changed prediction may be one that was right
                 kept = min(1.0, 1 - (limit.measure.pytorch - limit.bound))
@@ -53,9 +58,10 @@ class Aim:
                 yield _arrays(_louder(e, a) for e, a in sides), _arrays(e for e, _ in sides)
 
         try:
-            return self.goal is None or all(limit.met for limit in goals.limits(self.goal, self.means, pairs))
-        except BadInput:  # such as a function that finds NaN in this build's outputs
+            found = goals.limits(self.goal, self.means, pairs) if self.goal else ()
+        except BadInput:  # the user's function may need more than the calibration data gives it
             return False
+        return not isinstance(found, str) and all(limit.met for limit in found)
 
 
 def _louder(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from opdrift.core.recipe import Recipe
 from opdrift.engine.diagnose.noise import cost
 from opdrift.engine.diagnose.noise.bench import Bench
 from opdrift.engine.diagnose.noise.cost import Ledger
-from opdrift.engine.graph.ir import Graph, Sample, copied
+from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.lower import lowering
 from opdrift.engine.lower.rewrites import Arguments
 from opdrift.engine.protocol import backend_for
@@ -50,7 +50,7 @@ class Workshop:
         # No edit changes a weight in place, so the copies share them.
         module = copy.deepcopy(self._prepared, {id(weight): weight for weight in self._prepared.parameters()})
         backend = backend_for(recipe)
-        calls: list[Arguments] = [(copied(sample), {}) for sample in self._data.calibrating]
+        calls: list[Arguments] = [(sample, {}) for sample in self._data.calibrating]
         with torch.no_grad():
             backend.before_calibration(module)
             lowering.calibrate(module, self._buffers, calls, lambda *_: self._on_run(), backend, self._sequence)
