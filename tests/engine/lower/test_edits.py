@@ -128,9 +128,5 @@ def test_each_scales_noise_is_that_of_simulating_it_even_where_gradients_are_zer
     yardstick = Yardstick(bench, 20)
     found = attributed(bench, yardstick, 0, 60)
     assert found.simulated < set(bench.scales)
-    print(
-        found,
-        {i: (m[0].reads, yardstick.score(bench.outputs(bench.only([i]))).mean_db) for i, m in bench.members.items()},
-    )
     for index, noise in found.noise.items():
         assert decibels(noise) == pytest.approx(yardstick.score(bench.outputs(bench.only([index]))).mean_db, abs=3)

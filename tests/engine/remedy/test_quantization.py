@@ -14,13 +14,13 @@ from torch import nn
 
 import opdrift
 
-# One channel of the hidden layer is a hundred times the others, and the next layer hardly reads it.
+# One channel of the hidden layer is 300 times the others, and the next layer hardly reads it.
 OUTLIER = {
     "forward": "return self.head(torch.tanh(self.down(self.up(x).relu())))",
     "init": """
         self.up, self.down, self.head = nn.Linear(16, 32), nn.Linear(32, 16), nn.Linear(16, 10)
         self.up.weight.data[3] *= 300
-        self.down.weight.data[:, 3] /= 300
+        self.down.weight.data[:, 3] /= 3000
     """,
     "inputs": "torch.randn(8, 16)",
 }
@@ -112,6 +112,21 @@ def test_a_missed_goal_is_a_finding_where_the_sqnr_is_fine_and_a_met_one_hides_n
     assert (report.goal[0].met, [finding.stage for finding in report.findings]) == (True, ["backend"])
 
 
+def test_a_goal_for_the_classes_excuses_no_other_output(check, model_file, data):
+    two = OUTLIER | {"forward": "return self.head(x), self.down(self.up(x).relu())"}
+    report = check(model_file(**two), "xnnpack", "int8", *DATA, "--min-agreement", "0.8")
+    assert (report.goal[0].met, {finding.stage for finding in report.findings}) == (True, {"quantize"})
+
+
+def test_outputs_that_cannot_be_measured_miss_the_goal_and_a_wrong_goal_blames_nothing(check, cli, model_file):
+    Path("error.py").write_text("def mean(target, pytorch):\n    return abs(target - pytorch.astype(float)).mean()\n")
+    model = model_file("return x * x", inputs="torch.randn(2, 16) * 900")
+    report = check(model, "xnnpack", "fp16", "--measure", "error.py:mean", "--max-measure", "1")
+    assert (report.verdict, any("cannot be measured" in note for note in report.notes)) == ("diverged", True)
+    refused = cli("check", model, "--target", "xnnpack", "--measure", "error.py:mean", "--min-measure", "1")
+    assert (refused.status, "no build can do better" in refused.err) == (2, True)
+
+
 def test_from_python_a_goal_takes_a_function_that_cannot_be_imported():
     torch.manual_seed(0)
     model, factor = nn.Linear(16, 4).eval(), 2
@@ -167,6 +182,12 @@ def test_the_remedies_lower_and_accuse_nothing(check, model_file, target, precis
     model = model_file("return self.mix(self.stem(x).relu())", init=layers, inputs="torch.randn(1, 32, 6, 6)")
     report = check(model, target, precision, *flags.split())
     assert (report.findings, report.complete, any(row.on_cpu for row in report.operators)) == ((), True, False)
+
+
+def test_a_table_can_follow_a_layer_that_only_writes_16_bits(check, model_file):
+    model = model_file("return F.gelu(self.only(x))", init="self.only = nn.Linear(8, 8)", inputs="torch.randn(1, 4, 8)")
+    report = check(model, "tosa", "int8", "--set", "16bit-result:only", "--set", "16bit::gelu")
+    assert (report.verdict, report.cost.macs["16-bit"], report.cost.operators["16-bit"]) == ("clean", 0, 1)
 
 
 def test_the_simulation_of_dynamic_scales_is_that_of_the_runtime(check, model_file):

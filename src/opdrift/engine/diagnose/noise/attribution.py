@@ -21,7 +21,7 @@ from opdrift.engine.graph.ir import OBSERVER, Node
 
 # With 32 directions an estimate is good to about 1 dB. A large model gets as few as 8, and 2 dB.
 _DIRECTIONS, _FEWEST_DIRECTIONS, _MACS_FOR_DIRECTIONS = 32, 8, 1e11
-_MOST_RUNS, _MOST_RUNS_WITHOUT_GRADIENTS = 16, 200
+_MOST_RUNS, _MOST_RUNS_WITHOUT_GRADIENTS = 24, 200
 
 
 @dataclass
