@@ -13,6 +13,7 @@ from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.jobs import remedies
 from opdrift.engine.remedy.requantizing.aim import Aim
 from opdrift.engine.remedy.requantizing.planner import Planner
+from opdrift.engine.remedy.requantizing.simulator import Simulator
 from opdrift.engine.remedy.requantizing.workshop import Data
 from opdrift.engine.remedy.search import Budget
 
@@ -36,13 +37,8 @@ class Planners:
             self.shared = [digest(sample) in seen for sample in method.samples]
         if not (data.calibrating and method.lowerer.faithful) or is_quantized(method.graph):
             return None
-        return Planner(
-            start.recipe,
-            partial(method.lowerer.prepared, method.graph, data.calibrating[0]),
-            data,
-            Aim.of(job.settings, goal.means_of(job.subject), start),
-            {row.id: row.metrics["cycles"] for row in start.operators if "cycles" in row.metrics},
-            method.consecutive,
-            self.budget,
-            self.progress,
-        )
+        aim = Aim.of(job.settings, goal.means_of(job.subject), start)
+        prepare = partial(method.lowerer.prepared, method.graph, data.calibrating[0])
+        cycles = {row.id: row.metrics["cycles"] for row in start.operators if "cycles" in row.metrics}
+        limit = job.settings.tolerances.min_sqnr
+        return Planner(Simulator(start.recipe, prepare, data, limit, cycles, self.budget, self.progress), aim)

@@ -10,7 +10,8 @@ from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.prices import changes, price
-from opdrift.engine.remedy.requantizing.planner import Plan, Planner
+from opdrift.engine.remedy.requantizing.planner import Planner
+from opdrift.engine.remedy.requantizing.simulator import Plan
 from opdrift.engine.remedy.search import Budget
 
 Check = Callable[[Recipe], Report | None]

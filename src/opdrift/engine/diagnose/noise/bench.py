@@ -81,7 +81,7 @@ class Bench:
             n for n, members in self.members.items() if graph.varying.isdisjoint(node.name for node in members)
         )
         size = sum(n.spec.nbytes for n in graph.calls if n.spec and n.name in graph.varying)
-        self._kept: list[Values | None] = [None] * min(len(samples), _MOST_KEPT // max(size, 1)) * keeps
+        self._kept: list[Values | None] = [None] * min(len(samples), keeps * _MOST_KEPT // max(size, 1))
         self._constants: Values | None = None
         self._applied: Scales = {}
 

@@ -6,30 +6,21 @@ help. If that is not enough, it gives more bits to the operators where they remo
 
 import bisect
 import math
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import fx
-
 from opdrift.core import targets
-from opdrift.core.isolation import Progress
 from opdrift.core.recipe import Change, Override, Recipe
-from opdrift.core.report import Cost
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, DECISIVE_DB
-from opdrift.engine.diagnose.noise.attribution import attributed
-from opdrift.engine.diagnose.noise.bench import Bench, Score, Yardstick
-from opdrift.engine.diagnose.noise.cost import Ledger
+from opdrift.engine.diagnose.noise.bench import Score
 from opdrift.engine.graph import operators
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.remedy.requantizing import raising
 from opdrift.engine.remedy.requantizing.aim import Aim
-from opdrift.engine.remedy.requantizing.raising import Tariff
-from opdrift.engine.remedy.requantizing.workshop import Data, Workshop
-from opdrift.engine.remedy.search import Budget
+from opdrift.engine.remedy.requantizing.simulator import OutOfTime, Plan, Simulator
 
 # A smaller gain is chance, on so few samples.
 _WORTH_DB = 0.3
@@ -38,51 +29,16 @@ _SAME_PRICE = 1.03
 _MOST_ROUNDS = 5
 
 
-class _OutOfTime(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A recipe, and what simulating it gave."""
-
-    recipe: Recipe
-    score: Score
-    weights_db: float
-    """As `Score.mean_db`, with only the weights quantized."""
-    cost: Cost
-    price: float
-    outputs: list[list[Any]] = field(repr=False)
-
-
 class Planner:
-    def __init__(
-        self,
-        recipe: Recipe,
-        prepare: Callable[[str], fx.GraphModule | None],
-        data: Data,
-        aim: Aim,
-        cycles: Mapping[str, float],
-        sequence: bool,
-        budget: Budget,
-        progress: Progress,
-    ) -> None:
-        """`prepare` gives the prepared graph after these lines have changed the quantizer."""
-        self._recipe, self._prepare, self._data, self._aim, self._cycles = recipe, prepare, data, aim, cycles
-        self._sequence, self._budget, self._progress = sequence, budget, progress
-        self.plans: dict[str, Plan | None] = {}
-        """Every recipe that was simulated, in order; None where that failed."""
-        self._spent: list[Recipe] = [recipe]
+    def __init__(self, simulator: Simulator, aim: Aim) -> None:
+        self._simulator, self._aim, self._recipe = simulator, aim, simulator.recipe
+        self._simulated, self.plans = simulator.simulated, simulator.plans
+        self._spent: list[Recipe] = [self._recipe]
         self._barred: set[str] = set()
-        self._workshops: dict[tuple[str, str], Workshop | None] = {}
-        self._last: tuple[Recipe, Bench, Ledger] | None = None
-        self._noise: dict[str, dict[int, float]] = {}
-        self._yardstick: Yardstick | None = None
-        self._tariff: Tariff | None = None
 
     def plan(self) -> Plan | None:
         """The cheapest that meets the aim, or else the best. None unless it is new, and better than the first."""
-        with suppress(_OutOfTime):
+        with suppress(OutOfTime):
             if (first := self._simulated(self._recipe)) is None:
                 return None
             if self._meets(first):  # yet the check has found it wanting
@@ -101,12 +57,11 @@ class Planner:
         near = [plan for plan in allowed if plan.score.mean_db >= best.score.mean_db - _WORTH_DB]
         chosen = min(list(filter(self._meets, allowed)) or near, key=lambda plan: plan.price)
         # The price is no exact science, so a clearly better build for next to nothing more is the one to have.
-        alike = (plan for plan in allowed if plan.price <= chosen.price * _SAME_PRICE)
-        if (
-            better := max(alike, key=lambda plan: plan.score.mean_db)
-        ).score.mean_db > chosen.score.mean_db + ABOUT_EQUAL_DB:
-            chosen = better if self._meets(better) >= self._meets(chosen) else chosen
-        if chosen.recipe in self._spent or chosen.score.mean_db < allowed[0].score.mean_db + _WORTH_DB:
+        better = max((p for p in allowed if p.price <= chosen.price * _SAME_PRICE), key=lambda p: p.score.mean_db)
+        if better.score.mean_db > chosen.score.mean_db + ABOUT_EQUAL_DB and self._meets(better) >= self._meets(chosen):
+            chosen = better
+        gains = self._meets(chosen) or chosen.score.mean_db >= allowed[0].score.mean_db + _WORTH_DB
+        if chosen.recipe in self._spent or not gains:
             return None
         self._spent.append(chosen.recipe)
         return chosen
@@ -129,8 +84,7 @@ class Planner:
         return [plan for plan in plans if barred.isdisjoint(plan.recipe.widened)]
 
     def _meets(self, plan: Plan) -> bool:
-        assert self._yardstick is not None
-        return self._aim.is_met(self._yardstick, plan.outputs, plan.score)
+        return self._aim.is_met(self._simulator.yardstick, plan.outputs, plan.score)
 
     def _cheapest_price(self) -> float:
         return min((plan.price for plan in self._allowed() if self._meets(plan)), default=math.inf)
@@ -170,7 +124,7 @@ class Planner:
 
     def _tuned(self, start: Plan) -> Plan:
         """With each remedy that costs nothing at run time and helps, until the aim is met."""
-        best, graph = start, self._built(start.recipe)[0].graph
+        best, graph = start, self._simulator.built(start.recipe)[0].graph
         calibrated = start.recipe.quantization.scheme == "static"
 
         def keep(by_weights: bool = False, **changes: Any) -> None:
@@ -206,9 +160,9 @@ class Planner:
 
     def _raised(self, start: Plan, change: Change) -> Plan:
         """The start with this change for the fewest operators that meet the aim, or else for all that can have it."""
-        assert self._yardstick is not None and self._tariff is not None
-        yardstick, tariff, noise = self._yardstick, self._tariff, self._attributed(start)
-        built, ledger = self._built(start.recipe)
+        yardstick, tariff = self._simulator.yardstick, self._simulator.tariff
+        noise = self._simulator.noise(start, self._enough(start) + ABOUT_EQUAL_DB)
+        built, ledger = self._simulator.built(start.recipe)
         bench, barred = raising.by_reader(built), self._barred if change == "16bit" else ()
         groups = {n: needed for n, needed in raising.needs(bench, change) if not any(o.node in barred for o in needed)}
         steps = list(raising.steps(groups, noise, lambda override: tariff.of_override(override, ledger)))
@@ -243,58 +197,3 @@ class Planner:
                 break
             aim = replace(aim, least_mean_db=foreseen(steps[step])[1].mean_db + 2 ** (round_ - 1) * _WORTH_DB)
         return best
-
-    def _attributed(self, plan: Plan) -> dict[int, float]:
-        # A corrected bias is noise to a graph whose weights are in float. The groups are the same without it.
-        recipe = plan.recipe.quantized(bias_correction=False)
-        if repr(recipe) not in self._noise:
-            assert self._yardstick is not None
-            bench = raising.by_reader(self._built(recipe)[0])
-            found = attributed(bench, self._yardstick, 0, self._enough(plan) + ABOUT_EQUAL_DB)
-            self._noise[repr(recipe)] = found.noise
-        return self._noise[repr(recipe)]
-
-    def _simulated(self, recipe: Recipe) -> Plan | None:
-        if repr(recipe) not in self.plans:
-            try:
-                self.plans[repr(recipe)] = self._judged(recipe) if self._workshop(recipe) else None
-            except _OutOfTime:
-                raise
-            except Exception:  # a quantizer or an observer may refuse a recipe, or a range may be infinite
-                traceback.print_exc()
-                self.plans[repr(recipe)] = None
-        return self.plans[repr(recipe)]
-
-    def _judged(self, recipe: Recipe) -> Plan:
-        if self._yardstick is None:
-            plain = self._built(recipe.quantized(bias_correction=False))[0]
-            self._yardstick = Yardstick(plain, self._aim.min_sqnr or DECISIVE_DB)
-        bench, ledger = self._built(recipe)
-        self._tariff = self._tariff or Tariff(ledger, self._cycles, backend_for(recipe).mixes_floats)
-        weights = self._yardstick.score(bench.outputs(bench.only(bench.weights)))
-        outputs = bench.outputs(bench.scales)
-        score = self._yardstick.score(outputs)
-        return Plan(recipe, score, weights.mean_db, ledger.cost(), self._tariff.of_build(ledger), outputs)
-
-    def _built(self, recipe: Recipe) -> tuple[Bench, Ledger]:
-        """Only the last is kept, since each holds a copy of all weights."""
-        if self._last is None or self._last[0] != recipe:
-            self._last, workshop = None, self._workshop(recipe)
-            assert workshop is not None
-            self._last = recipe, *workshop.built(recipe)
-        return self._last[1:]
-
-    def _workshop(self, recipe: Recipe) -> Workshop | None:
-        if (key := (recipe.precision, recipe.quantization.scheme)) not in self._workshops:
-            self._on_run()
-            own = key == (self._recipe.precision, self._recipe.quantization.scheme)
-            prepared = self._prepare("" if own else backend_for(recipe).quantizer_lines() or "")
-            self._workshops[key] = (
-                None if prepared is None else Workshop(prepared, self._data, self._sequence, self._on_run)
-            )
-        return self._workshops[key]
-
-    def _on_run(self) -> None:
-        self._progress("quantize", f"simulating recipe {len(self.plans) + 1}")
-        if not self._budget.allows_more():
-            raise _OutOfTime

@@ -29,6 +29,7 @@ class Data:
     calibrating: list[Sample]
     judged: list[Sample]
     """It begins with those that were held back from calibrating."""
+    sequence: bool
 
     @staticmethod
     def of(calibration: Iterable[Sample], graph: Graph, sequence: bool) -> "Data":
@@ -37,12 +38,12 @@ class Data:
         rest = [sample for number, sample in enumerate(samples) if number not in held]
         macs = sum(cost.macs(node, graph) for node in graph.calls)
         count = int(max(_FEWEST_JUDGED, min(_MOST_JUDGED, _MACS_FOR_JUDGING / max(macs, 1))))
-        return Data(rest, [*(samples[number] for number in held), *rest][:count])
+        return Data(rest, [*(samples[number] for number in held), *rest][:count], sequence)
 
 
 class Workshop:
-    def __init__(self, prepared: fx.GraphModule, data: Data, sequence: bool, on_run: Callable[[], None]) -> None:
-        self._prepared, self._data, self._sequence, self._on_run = prepared, data, sequence, on_run
+    def __init__(self, prepared: fx.GraphModule, data: Data, on_run: Callable[[], None]) -> None:
+        self._prepared, self._data, self._on_run = prepared, data, on_run
         stored = (str(node.target) for node in prepared.graph.find_nodes(op="get_attr"))
         self._buffers = set(stored) & dict(prepared.named_buffers()).keys()
 
@@ -53,6 +54,6 @@ class Workshop:
         calls: list[Arguments] = [(sample, {}) for sample in self._data.calibrating]
         with torch.no_grad():
             backend.before_calibration(module)
-            lowering.calibrate(module, self._buffers, calls, lambda *_: self._on_run(), backend, self._sequence)
+            lowering.calibrate(module, self._buffers, calls, lambda *_: self._on_run(), backend, self._data.sequence)
         graph, groups = prepared_graph(module)
         return Bench(graph, groups, self._data.judged, self._on_run), Ledger(graph, groups)

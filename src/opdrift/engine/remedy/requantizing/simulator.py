@@ -1,0 +1,119 @@
+"""Simulates recipes on the calibration data, and remembers what each gave."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import fx
+
+from opdrift.core.isolation import Progress
+from opdrift.core.recipe import Recipe
+from opdrift.core.report import Cost
+from opdrift.engine.diagnose.noise.attribution import attributed
+from opdrift.engine.diagnose.noise.bench import Bench, Score, Yardstick
+from opdrift.engine.diagnose.noise.cost import Ledger
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.remedy.requantizing import raising
+from opdrift.engine.remedy.requantizing.raising import Tariff
+from opdrift.engine.remedy.requantizing.workshop import Data, Workshop
+from opdrift.engine.remedy.search import Budget
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A recipe, and what simulating it gave."""
+
+    recipe: Recipe
+    score: Score
+    weights_db: float
+    """As `Score.mean_db`, with only the weights quantized."""
+    cost: Cost
+    price: float
+    outputs: list[list[Any]] = field(repr=False)
+
+
+class Simulator:
+    """Every recipe goes through here once. It minds the budget."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        prepare: Callable[[str], fx.GraphModule | None],
+        data: Data,
+        min_sqnr: float,
+        cycles: Mapping[str, float],
+        budget: Budget,
+        progress: Progress,
+    ) -> None:
+        """`prepare` gives the graph that is prepared for this recipe, after some lines have changed the quantizer."""
+        self.recipe, self._prepare, self._data, self._min_sqnr = recipe, prepare, data, min_sqnr
+        self._cycles, self._budget, self._progress = cycles, budget, progress
+        self.plans: dict[str, Plan | None] = {}
+        """By the `repr` of each recipe that was simulated, in order; None where that failed."""
+        self._workshops: dict[tuple[str, str], Workshop | None] = {}
+        self._last: tuple[Recipe, Bench, Ledger] | None = None
+        self._noise: dict[str, dict[int, float]] = {}
+
+    @cached_property
+    def yardstick(self) -> Yardstick:
+        return Yardstick(self.built(self.recipe.quantized(bias_correction=False))[0], self._min_sqnr)
+
+    @cached_property
+    def tariff(self) -> Tariff:
+        return Tariff(self.built(self.recipe)[1], self._cycles, backend_for(self.recipe).mixes_floats)
+
+    def noise(self, plan: Plan, negligible_db: float) -> dict[int, float]:
+        """Of each group of the plan's bench `by_reader`."""
+        # A corrected bias is noise to a graph whose weights are in float. The groups are the same without it.
+        recipe = plan.recipe.quantized(bias_correction=False)
+        if repr(recipe) not in self._noise:
+            bench = raising.by_reader(self.built(recipe)[0])
+            found = attributed(bench, self.yardstick, 0, negligible_db)
+            self._noise[repr(recipe)] = found.noise
+        return self._noise[repr(recipe)]
+
+    def simulated(self, recipe: Recipe) -> Plan | None:
+        if repr(recipe) not in self.plans:
+            try:
+                self.plans[repr(recipe)] = self._judged(recipe) if self._workshop(recipe) else None
+            except OutOfTime:
+                raise
+            except Exception:  # a quantizer or an observer may refuse a recipe, or a range may be infinite
+                traceback.print_exc()
+                self.plans[repr(recipe)] = None
+        return self.plans[repr(recipe)]
+
+    def _judged(self, recipe: Recipe) -> Plan:
+        yardstick, tariff = self.yardstick, self.tariff
+        bench, ledger = self.built(recipe)
+        weights = yardstick.score(bench.outputs(bench.only(bench.weights)))
+        outputs = bench.outputs(bench.scales)
+        score = yardstick.score(outputs)
+        return Plan(recipe, score, weights.mean_db, ledger.cost(), tariff.of_build(ledger), outputs)
+
+    def built(self, recipe: Recipe) -> tuple[Bench, Ledger]:
+        """Only the last is kept, since each holds a copy of all weights."""
+        if self._last is None or self._last[0] != recipe:
+            self._last, workshop = None, self._workshop(recipe)
+            assert workshop is not None
+            self._last = recipe, *workshop.built(recipe)
+        return self._last[1:]
+
+    def _workshop(self, recipe: Recipe) -> Workshop | None:
+        if (key := (recipe.precision, recipe.quantization.scheme)) not in self._workshops:
+            self._on_run()
+            own = key == (self.recipe.precision, self.recipe.quantization.scheme)
+            prepared = self._prepare("" if own else backend_for(recipe).quantizer_lines() or "")
+            self._workshops[key] = None if prepared is None else Workshop(prepared, self._data, self._on_run)
+        return self._workshops[key]
+
+    def _on_run(self) -> None:
+        self._progress("quantize", f"simulating recipe {len(self.plans) + 1}")
+        if not self._budget.allows_more():
+            raise OutOfTime
