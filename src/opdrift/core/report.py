@@ -204,8 +204,8 @@ class Measure:
     """None for a figure that compares the two sides, such as their agreement."""
     count: int = 0
     """The predictions or samples behind it."""
-    worst_sample: int | None = None
-    worst: float | None = None
+    worst_sample: int | None = field(default=None, compare=False)
+    worst: float | None = field(default=None, compare=False)
     """The figure of that sample alone. Both are None for the user's function, unless a goal says which way is worse."""
 
 

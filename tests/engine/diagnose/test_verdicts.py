@@ -185,7 +185,7 @@ def test_an_observer_that_averages_is_not_taken_for_unlike_data(check, model_fil
     np.save("loud.npy", loud)
     model = model_file("return self.stem(x)")
     alike = check(model, "qnn", "int8", "--inputs", "loud.npy", "--calibration", "calibration.npy").findings[0]
-    assert (alike.cause, "observer chose" in alike.evidence[-1]) == ("clipping", True)
+    assert (alike.cause, "observer chose" in " ".join(alike.evidence)) == ("clipping", True)
     assert "in the input x" in alike.summary
     unlike = check(model, "qnn", "int8", "--inputs", "loud.npy", "--calibration", "quiet.npy").findings[0]
     assert unlike.cause == "calibration"

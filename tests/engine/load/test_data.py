@@ -305,7 +305,7 @@ def test_a_bundle_of_nhwc_data_is_reopened_as_it_was_read(check, model_file):
     write("a.raw", data.transpose(0, 2, 3, 1).tobytes())
     report = check(model, "xnnpack", "int8", "--inputs", "a.raw", "--calibration", "a.raw", "--layout", "NHWC")
     assert np.array_equal(report.tensors["sample-0"]["input.0"], data)
-    with reopened(Path("out"), Path("again"), True, None, Workspace(), fixing=False) as (job, *_):
+    with reopened(Path("out"), Path("again"), True, None, Workspace(), aimed=None) as (job, *_):
         for path in (job.subject.inputs, job.subject.calibration):
             assert np.array_equal(read(path, slot(1, 4, 4, 4), **vars(job.recipe.reading))[0], [data])
 
