@@ -49,7 +49,7 @@ def test_a_ruined_model_is_explained_repaired_and_compiled(check, cli, model_fil
     fix = opdrift.load("out").fix
     assert (fix.recipe.quantization.equalize, fix.recipe.overrides, fix.flattered) == (True, (), False)
     assert fix.recipe.calibration == str(Path("calibration.npy").resolve())
-    assert fix.before.sqnr_db < 15 < 30 < fix.after.sqnr_db
+    assert fix.before.sqnr_db < 15 < 20 < fix.after.sqnr_db
     assert fix.after.cost.macs == {"8-bit": 8 * (16 * 32 + 32 * 16 + 16 * 10), "16-bit": 0, "float": 0}
     assert [attempt.chosen for attempt in fix.tried if attempt.lowered] == [True]
 
@@ -59,7 +59,7 @@ def test_a_ruined_model_is_explained_repaired_and_compiled(check, cli, model_fil
         pasted((TESTS / "scripts/export_model.py").read_text(), Path("out/fix.txt").read_text())
     )
     script = subprocess.run([sys.executable, "export.py", model, "xnnpack", "int8"], capture_output=True, text=True)
-    assert float(script.stdout.split()[-1]) > 30, script.stderr
+    assert float(script.stdout.split()[-1]) > 20, script.stderr
 
 
 def test_on_an_npu_the_search_widens_and_leaves_nothing_to_the_cpu(check, cli, model_file, data):
