@@ -172,8 +172,6 @@ def test_what_cannot_be_done_is_refused(cli, model_file, flags, says):
         ("tosa", "int8", "--set 16bit:stem --set 16bit::relu"),  # a fused ReLU must survive a symmetric range
         ("tosa", "16a8w", "--observer mse --weight-ranges mse --equalize --bias-correction"),
         ("qnn", "int8", "--observer percentile --weight-ranges mse --equalize --bias-correction"),
-        ("qnn", "int8", "--scheme weight-only"),
-        ("qnn", "16a4w", "--scheme grouped --min-sqnr 15"),
         ("neutron-ir", "int8", "--observer minmax --weight-ranges mse --bias-correction"),
     ],
 )

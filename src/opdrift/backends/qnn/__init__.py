@@ -22,6 +22,5 @@ TARGETS = (
         lacks=sdk.lacks,
         delegate="QnnBackend",
         entry_point="executorch.backends.qualcomm.utils.utils:to_edge_transform_and_lower_to_qnn",
-        schemes=(("weight-only", "int8"), ("grouped", "16a4w")),
     ),
 )

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 from executorch.backends.qualcomm.utils import utils as qualcomm
-from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.backend import (
@@ -34,8 +33,6 @@ from opdrift.backend import (
 from opdrift.backends.qnn import etdump, fixes, internals
 
 _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
-_SCHEMES = {"weight-only": "use_fp16a8w", "grouped": "use_16a4w_block"}
-_GROUP = 32
 # The HTP computes 16-bit results to fewer than 16 bits. docs/measurements.md has the measurements behind these.
 _STEPS: dict[tuple[int, operators.Kind], float] = {
     (16, "move"): 32,
@@ -103,26 +100,16 @@ class QnnBackend(Backend):
             return None
         from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 
-        quantizer = (_grouping() if self._scheme == "grouped" else QnnQuantizer)(soc_model=self.soc)
-        dtype = QuantDtype[self._quant_dtype]
+        quantizer = QnnQuantizer(soc_model=self.soc)
+        dtype = QuantDtype[_QUANT_DTYPES[self.recipe.precision]]
         quantizer.set_default_quant_config(dtype, is_conv_per_channel=True, is_linear_per_channel=True)
         return quantizer
 
-    def quantizer_lines(self) -> str | None:
-        return _SETTINGS.format(dtype=self._quant_dtype) if self._scheme == "static" else None
-
-    @property
-    def _scheme(self) -> str:
-        return self.recipe.quantization.scheme
-
-    @property
-    def _quant_dtype(self) -> str:
-        return _SCHEMES.get(self._scheme) or _QUANT_DTYPES[self.recipe.precision]
+    def quantizer_lines(self) -> str:
+        return _SETTINGS.format(dtype=_QUANT_DTYPES[self.recipe.precision])
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
-        options = qualcomm.generate_htp_compiler_spec(
-            use_fp16=self.recipe.precision == "fp16" or self._scheme == "weight-only"
-        )
+        options = qualcomm.generate_htp_compiler_spec(use_fp16=self.recipe.precision == "fp16")
         specs = qualcomm.generate_qnn_executorch_compiler_spec(self.soc, options, dump_intermediate_outputs=self.dumps)
         if not self.off_backend:
             return qualcomm.to_edge_transform_and_lower_to_qnn(programs, None, specs)
@@ -162,22 +149,6 @@ class QnnBackend(Backend):
 
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".qnn": partition.blob}
-
-
-def _grouping() -> Any:
-    from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
-
-    class Grouping(QnnQuantizer):  # type: ignore[misc]
-        """Qualcomm's quantizer takes a block size for each node by name. This gives one to every layer that fits."""
-
-        def annotate(self, model: fx.GraphModule) -> Any:
-            layers = (torch.ops.aten.linear.default, torch.ops.aten.conv2d.default)
-            shapes = {node.name: node.args[1].meta["val"].shape for node in model.graph.nodes if node.target in layers}
-            fitting = {name: shape for name, shape in shapes.items() if shape[1] % _GROUP == 0}
-            self.set_block_size_map({name: (1, _GROUP, *[1] * (len(shape) - 2)) for name, shape in fitting.items()})
-            return super().annotate(model)
-
-    return Grouping
 
 
 def _script(soc: str, quant_dtype: str | None) -> Script:

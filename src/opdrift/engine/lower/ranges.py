@@ -35,7 +35,7 @@ def quantized_layers(prepared: fx.GraphModule) -> Iterator[tuple[fx.Node, Any, t
         weight = stored_tensor(prepared, node.args[1])[1]
         if weight is not None and node.args[1].op == "call_module":
             observer = getattr(prepared, node.args[1].target)
-            if type(observer).__name__.endswith("MinMaxObserver"):
+            if hasattr(observer, "min_val") and not hasattr(observer, "block_size"):
                 yield node, observer, weight.detach()
 
 

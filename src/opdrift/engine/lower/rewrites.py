@@ -117,6 +117,7 @@ def equalize_channels(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> N
     for observer in prepared.modules():
         if hasattr(observer, "ch_axis") and hasattr(observer, "min_val"):
             observer.min_val, observer.max_val = torch.tensor([]), torch.tensor([])
+            vars(observer)["calibrated"] = False  # Qualcomm's looks at a weight only once
         elif hasattr(observer, "min_val"):
             observer.min_val, observer.max_val = torch.tensor(torch.inf), torch.tensor(-torch.inf)
     with torch.no_grad():
