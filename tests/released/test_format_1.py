@@ -43,7 +43,8 @@ def test_no_field_of_a_report_is_lost_or_changed(cli):
 
     shown = json.loads(cli("show", RELEASED / "bundle", "--json").out)
     assert within(json.loads((RELEASED / "bundle/report.json").read_text()), shown)
-    assert shown["settings"] == {"verify": False, "repeat": 1, "sequence": False, "decode": 0, "modules": []}
+    usual = {"verify": False, "repeat": 1, "sequence": False, "decode": 0, "modules": []}
+    assert shown["settings"] == {**usual, "goal": None, "sensitivity": False}
 
 
 def test_a_bundle_is_reduced_again_with_its_prediction_in_the_bug_report(cli):
