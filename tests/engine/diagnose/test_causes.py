@@ -148,8 +148,13 @@ def test_integers_that_are_handed_on_to_another_scale():
 
 
 @pytest.mark.parametrize(("gain", "accused"), [(1.0, False), (1.3, True)])
-def test_a_dynamic_scale_may_be_chosen_for_each_row(gain, accused):
+@pytest.mark.parametrize("large", [False, True])
+def test_a_dynamic_scale_may_be_chosen_for_each_row(gain, accused, large):
     operators, rows, weight = torch.ops.quantized_decomposed, X.reshape(-1, 9), WEIGHT.reshape(-1, 9)
+    if large:  # among so many elements, some are far out, above all in a channel with large weights
+        generator = torch.Generator().manual_seed(1)
+        rows, weight = torch.randn(200, 64, generator=generator), torch.randn(1000, 64, generator=generator)
+        weight[::50] *= 10
 
     def dynamic(x):
         scale = (*operators.choose_qparams.tensor(x, -128, 127, 1e-8, torch.int8), -128, 127, torch.int8)

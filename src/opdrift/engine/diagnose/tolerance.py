@@ -11,7 +11,7 @@ import torch
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Deviation
 from opdrift.core.thresholds import SLACK_FLOAT32, SLACK_NARROW
-from opdrift.engine.diagnose import metrics
+from opdrift.engine.diagnose import dynamic_rounding, metrics
 from opdrift.engine.diagnose.case import Segment
 from opdrift.engine.graph import operators, sums
 from opdrift.engine.graph.interpreter import Interpreter
@@ -103,10 +103,22 @@ class Judge:
         narrowest = self.narrowest(segment)
         proportional = unit == "relative" and narrowest.bits < 32 and not overridden and _has_gain(nodes, self.graph)
         drift = functools.partial(_unexplained_gain, expected, actual, self._slack(segment), narrowest.tiny)
+        likely = torch.zeros(())
+        if (
+            not overridden
+            and any(dynamic_rounding.is_dynamic(n, self.graph) for n in nodes)
+            and (error > allowed).any()
+        ):
+            # The two sides are apart by the reference's own rounding, which is known, and by the backend's.
+            exact = self.expected(segment, inputs, dynamic_rounding.Unrounded(self.graph, torch.float64))
+            noise = metrics.difference(expected, exact).nan_to_num(0, 0, 0)
+            likely = dynamic_rounding.likely_bound(noise)
+            allowed = allowed + noise + likely
         if ((error > allowed).any() and not overridden) or (proportional and drift(allowed)):
             if metrics.difference(expected, self.expected(segment, inputs)).any():
                 return None
-            allowed = allowed + self._envelope(segment, nodes, inputs, expected, self._roundoff(segment))
+            envelope = self._envelope(segment, nodes, inputs, expected, self._roundoff(segment))
+            allowed = allowed + (envelope - likely).clamp(min=0)
         beyond = error > allowed
         failed = bool(beyond.any())
         if proportional and not failed and (deviation := drift(allowed)):
@@ -268,7 +280,7 @@ class _Nudged(Interpreter):
         if is_quantize(node.target) and (grid := grid_of(node)) and self._rounds_anew(node):
             return (value + self._pattern(value).round()).clamp(grid.low, grid.high).to(value.dtype)
         # A backend may choose a dynamic scale in another way, say for each row, and so round every element anew.
-        if is_quantize(node.target) and grid_of(node) is None and node.name in self.graph.varying:
+        if dynamic_rounding.is_dynamic(node, self.graph):
             limits = torch.iinfo(value.dtype)
             return (value + self._pattern(value).round()).clamp(limits.min, limits.max).to(value.dtype)
         return self.nudge(value)
