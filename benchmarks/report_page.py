@@ -4,6 +4,7 @@ python benchmarks/report_page.py tests/models/resnet18_resized.py --target xnnpa
 """
 
 import argparse
+import itertools
 import shutil
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ from overhead import cost
 from playwright.sync_api import sync_playwright
 
 import opdrift
-from opdrift.core.report import Source
+from opdrift.core.report import ModuleCost, Source
 from opdrift.render import html
 
 RUNS = 5
@@ -44,14 +45,21 @@ window.release = () => { window.requestAnimationFrame = frame; held.forEach((the
 
 
 def enlarged(report, count):
-    """The report with copies of its operators, each with a module and a source line of its own."""
+    """The report with copies of its operators, each with a module, a source line and a scale of its own."""
     operators = list(report.operators)
     for number in range(len(operators), count):
         like = report.operators[number % len(report.operators)]
         line = Source("model.py", number, "forward", f"hidden_{number} = self.blocks[{number}](hidden, mask)")
         names = {"id": f"{like.id}_{number}", "module": f"blocks.{number // len(report.operators)}.{like.module}"}
         operators.append(replace(like, **names, source=line, stack=(*like.stack, line)))
-    return replace(report, operators=tuple(operators))
+    found = report.sensitivity
+    if found:
+        extra = zip(operators[len(report.operators) :], itertools.cycle(found.scales))
+        scales = [replace(s, id=o.id, module=o.module, source=o.source, histogram=None) for o, s in extra]
+        paths = dict.fromkeys(s.module.rsplit(".", cut)[0] for s in scales for cut in range(s.module.count(".") + 1))
+        modules = (*found.modules, *(ModuleCost(path, 40, 0.001) for path in paths))
+        found = replace(found, scales=(*found.scales, *scales), modules=modules)
+    return replace(report, operators=tuple(operators), sensitivity=found)
 
 
 def opening(browser, file):
@@ -70,7 +78,7 @@ def opening(browser, file):
         page.evaluate("shown()")
         usable = spent()
         page.evaluate("release()")
-        while page.evaluate("[...document.querySelectorAll('#along-charts, #tensors-plots')].some(busy)"):
+        while page.evaluate("[...document.querySelectorAll('.chart')].some(busy)"):
             page.wait_for_timeout(50)
         return (*usable, *spent())
 
@@ -84,6 +92,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary, sync_playwright() as playwright:
         folder = Path(temporary)
         check = [sys.executable, "-m", "opdrift", "check", arguments.model, "--target", arguments.target]
+        check += ["--precision", "int8", "--sensitivity"]
         whole, _ = cost([*check, "--out", folder, "--no-cache"], {})
         write = statistics.median(
             float(subprocess.check_output([sys.executable, "-c", WRITE, folder])) for _ in range(RUNS)

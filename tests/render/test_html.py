@@ -11,52 +11,28 @@ from importlib import metadata
 import numpy as np
 import pytest
 import safetensors.numpy
-from playwright.sync_api import expect, sync_playwright
-from sample_bundles import FORMULA, MARKUP, made
+from browsing import clipboard, column, current, drawn, ids, painted
+from playwright.sync_api import expect
+from sample_bundles import FORMULA, MARKUP
 
 import opdrift
 from opdrift.core.recipe import Recipe
-from opdrift.core.report import Deviation, Fix, NodeId, Price, Source
+from opdrift.core.report import (
+    Attempt,
+    Cost,
+    Deviation,
+    Fix,
+    ModuleCost,
+    NodeId,
+    Price,
+    ScaleCost,
+    Sensitivity,
+    Source,
+    Step,
+)
 from opdrift.render import html
 
 RESIZE = "upsample_bilinear2d"
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert program, "Chromium is needed: run .ci/install-browser."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def bundle(tmp_path_factory):
-    return lambda name: made(tmp_path_factory, name)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a bundle's page, away from the bundle. The test fails if the page complains or asks for anything."""
-    context = browser.new_context(viewport={"width": 1280, "height": 720}, offline=True)
-    trouble = []
-
-    def open_page(folder, fragment="", scheme="light"):
-        alone = shutil.copy(folder / "report.html", tmp_path / "alone.html")
-        page = context.new_page()
-        page.emulate_media(color_scheme=scheme)
-        page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error.stack))
-        page.on("dialog", lambda dialog: trouble.append(dialog.message))
-        page.on("request", lambda asked: asked.url.startswith((alone.as_uri(), "data:")) or trouble.append(asked.url))
-        page.goto(alone.as_uri() + fragment)
-        drawn(page)
-        return page
-
-    yield open_page
-    context.close()
-    assert trouble == []
 
 
 @pytest.fixture
@@ -69,33 +45,6 @@ def rewritten(bundle, tmp_path):
         return folder
 
     return write
-
-
-def drawn(page):
-    for charts in page.locator("#along-charts, #tensors-plots").all():
-        expect(charts).to_have_attribute("aria-busy", "false")
-
-
-def ids(page):
-    return page.locator("#table tbody td:first-child").all_inner_texts()
-
-
-def current(page, view):
-    return page.locator(f'#{view} [aria-current="true"]')
-
-
-def painted(chart):
-    """How many pixels of a chart have a colour. An empty frame with its axes has only shades of grey."""
-    return chart.locator("canvas").first.evaluate(
-        """canvas => {
-            const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
-            let coloured = 0;
-            for (let i = 0; i < pixels.length; i += 4) {
-                if (pixels[i + 3] > 60 && Math.abs(pixels[i] - pixels[i + 2]) > 60) coloured++;
-            }
-            return coloured;
-        }"""
-    )
 
 
 def test_the_first_screen_says_what_is_wrong_and_where(visit, bundle):
@@ -177,7 +126,7 @@ def test_the_table_searches_sorts_and_folds(visit, bundle):
 def test_the_keyboard_reaches_every_view(visit, bundle):
     page = visit(bundle("diverged"))
     reached = set()
-    for _ in range(45):
+    for _ in range(50):
         page.keyboard.press("Tab")
         reached.add(page.evaluate("document.activeElement.closest('section')?.id"))
     assert {"findings", "along", "tensors", "source", "operators"} <= reached
@@ -219,6 +168,7 @@ def test_velas_cycles_are_shown_and_add_up_by_module(visit, bundle):
     page.get_by_label("Fold by module").check()
     shown = page.locator("#table tbody tr").first.locator("td").nth(5).inner_text()
     assert float(shown.replace(",", "")) == pytest.approx(cycles, abs=0.1)
+    assert re.fullmatch(r"\d+\.\d KB", column(page, "Peak SRAM")[0])
 
 
 def test_a_failed_run_has_a_page_with_its_log(visit, bundle):
@@ -226,7 +176,9 @@ def test_a_failed_run_has_a_page_with_its_log(visit, bundle):
     expect(page.locator("h1")).to_contain_text("ERROR")
     expect(page.locator("#finding-1")).to_contain_text("crash")
     expect(page.locator("#stages")).to_contain_text("stopped here")
-    expect(page.locator("#log")).to_contain_text("det")
+    expect(page.locator("#log mark")).to_contain_text("_linalg_det")
+    page.locator("#log").scroll_into_view_if_needed()
+    expect(page.locator("#log mark")).to_be_in_viewport(ratio=1)
 
 
 def test_a_redacted_bundle_has_a_page_without_source_or_values(visit, bundle, cli, tmp_path):
@@ -267,13 +219,44 @@ def test_what_was_not_compared_never_looks_right(visit, rewritten):
     expect(page.locator("#selected")).to_contain_text("$$a&b #1$$")
 
 
-def test_a_fix_is_shown_with_its_code(visit, rewritten):
-    prices = Price(12.0, 1, 0, 1, 4000), Price(130.0, 0, 1, 2, 4200)
-    fix = Fix(True, Recipe("xnnpack", "fp32"), ("keep it on the CPU",), *prices, 1, snippet="if a < b:\n    skip()")
-    page = visit(rewritten(lambda report, _: replace(report, fix=fix)))
-    expect(page.locator("#fix")).to_contain_text("Fix, verified: keep it on the CPU")
-    page.get_by_text("The lines for your export script").click()
-    assert page.locator("#fix pre").inner_text().rstrip() == fix.snippet
+def test_a_fix_is_plotted_with_every_attempt_and_its_code_is_copied(visit, rewritten):
+    def cost(wide):
+        return Cost({"8-bit": 100 - wide, "16-bit": wide}, {"8-bit": 5}, 3000)
+
+    before, after = Price(12.0, 1, 0, 1, 4000, cost=cost(0)), Price(31.0, 0, 1, 2, 4200, cost=cost(40))
+    tried = (
+        Attempt(("--equalize",), False, Price(14.0, 0, None, None, None, cost=cost(0))),
+        Attempt(("a crash",), True, Price(None, 1, None, None, None)),
+        Attempt(("widen it",), True, after, chosen=True),
+    )
+    fix = Fix(True, Recipe("tosa", "int8"), ("widen it",), before, after, 2, False, "if a < b:\n    skip()", tried)
+    page = visit(rewritten(lambda report, _: replace(report, fix=fix)), "#fix")
+    expect(page.locator("#fix")).to_contain_text("Fix, verified: widen it")
+    expect(page.locator("#fix")).to_contain_text(".pte 4.0 KB -> 4.2 KB")
+    expect(page.locator("#attempts tbody tr")).to_contain_text(["the check", "--equalize", "fails", "chosen"])
+    points = "Bokeh.index.roots.map(view => view.model).find(plot => plot.yaxes?.[0].axis_label == 'SQNR in dB')"
+    points += ".renderers.map(({glyph, data_source: {data}}) => [glyph.marker.value, data.x, data.y])"
+    marks = [["circle", [100], [14]], ["circle", [], []], ["square", [100], [12]], ["star", [140], [31]]]
+    assert page.evaluate(points) == marks
+    expect(page.locator("#fix-unplotted")).to_contain_text("1 attempt")
+    page.get_by_label("The cost to plot").select_option(".pte in KB")
+    drawn(page)
+    assert page.evaluate(points)[-1] == ["star", [4.2], [31]]
+    page.get_by_role("button", name="Copy").click()
+    assert clipboard(page).rstrip() == fix.snippet
+
+
+def test_a_long_sequence_shows_its_worst_step_in_each_layer(visit, rewritten):
+    steps = tuple(
+        Step(n, 50.0, layers={"encoder": 300.0, "decoder": 7.0 if n == 123 else 60.0}, tokens=(1, 1 + (n == 199)))
+        for n in range(200)
+    )
+    page = visit(rewritten(lambda report, _: replace(report, steps=steps)))
+    expect(page.locator("#heat tbody th")).to_have_text(["encoder", "decoder", "the worst output", "the same token"])
+    expect(page.locator("#heat .low")).to_have_text(["7", "no"])
+    expect(page.locator("#heat .low").first).to_have_attribute("title", "step 123: 7.0 dB")
+    page.locator("#heat").get_by_role("link", name="decoder").click()
+    expect(current(page, "table")).to_contain_text(RESIZE)
 
 
 ODD = {
@@ -321,7 +304,14 @@ def test_five_thousand_operators_with_many_findings_fit_in_five_megabytes(visit,
             operators.append(replace(like, **names, source=line, stack=(*like.stack, line)))
         blamed = [(NodeId("forward", operator.id), operator.source) for operator in operators[3::6]]
         findings = (replace(report.findings[0], nodes=(node,), source=(line,), tensors="big") for node, line in blamed)
-        return replace(report, operators=tuple(operators), findings=tuple(findings))
+        scales = tuple(
+            ScaleCost(o.id, o.op, o.module, o.source, weight, 8, 30 + number % 47 / 3, False, (-3.125, 7.375), 1.25e-4)
+            for number, o in enumerate(operators)
+            for weight in (False, True)[: 1 + number % 2]
+        )
+        paths = dict.fromkeys(".".join(o.module.split(".")[:depth]) for o in operators for depth in range(6))
+        found = Sensitivity("Output 0", 4, 9, 20, 10, scales, tuple(ModuleCost(path, 31.25, 0.0125) for path in paths))
+        return replace(report, operators=tuple(operators), findings=tuple(findings), sensitivity=found)
 
     folder = rewritten(enlarge)
     assert (folder / "report.html").stat().st_size < 5_000_000

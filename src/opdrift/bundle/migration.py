@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from opdrift.core.job import Settings
-from opdrift.core.report import Report
+from opdrift.core.report import Report, without_idle_stages
 
 _NO_REPRODUCER = re.compile(r"No reproducer for finding (\d{1,6}): (.*)\.", re.DOTALL)
 # The number of runs was not kept. With one, any change would seem to cure a result that varies.
@@ -30,4 +30,5 @@ def migrated(report: Report) -> Report:
     coverage = report.coverage
     if any(note.startswith("Only the operators in the chosen modules") for note in report.notes):
         coverage = replace(coverage, ignored=sum(row.local is None for row in report.operators))
+    report = without_idle_stages(report)
     return replace(report, findings=findings, settings=settings.stored(), no_pte=no_pte, coverage=coverage)

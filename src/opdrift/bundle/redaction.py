@@ -34,7 +34,7 @@ _KEPT: Mapping[type, str] = {
     report.StageQuality: "stage sqnr_db own_sqnr_db",
     report.OutputQuality: "index sqnr_db quantized_sqnr_db method unlike worst_sample",
     report.Instance: "nodes module deviation",
-    report.Step: "index sqnr_db buffer buffer_sqnr_db",
+    report.Step: "index sqnr_db buffer buffer_sqnr_db layers",
     report.NoisyTensor: "id op module source sqnr_db",
     report.Measure: "name target pytorch count worst_sample worst",
     report.Limit: "measure bound at_most met",

@@ -2,30 +2,52 @@
 
 import argparse
 import sys
+import threading
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from opdrift import bundle
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress, quietly
+from opdrift.core.isolation import Progress
 from opdrift.core.report import EXIT_STATUS, Report, exit_status
 from opdrift.core.words import printable
 from opdrift.core.worker import WorkerFailed
 from opdrift.render import terminal
 
 BAD_INPUT = 2
+BEAT_SECONDS = 30.0
 
 
 @contextmanager
 def progress(subject: str) -> Iterator[Progress]:
-    """A status line on a terminal's standard error."""
+    """A status line on a terminal's standard error. A log gets a line now and then."""
     console = terminal.console(stderr=True)
     if not console.is_terminal:
-        yield quietly
+        with heartbeat(subject) as told:
+            yield told
         return
     with console.status(terminal.line(subject)) as status:
         yield lambda _, doing: status.update(terminal.line(f"{subject}: {doing}"))
+
+
+@contextmanager
+def heartbeat(subject: str) -> Iterator[Progress]:
+    """By the clock, since one step, such as a lowering, can take minutes."""
+    start, ended, latest = time.monotonic(), threading.Event(), deque(["working"], maxlen=1)
+
+    def beat() -> None:
+        while not ended.wait(BEAT_SECONDS):
+            terminal.say(f"opdrift: {subject}: {latest[0]} ({time.monotonic() - start:.0f} s so far)", stderr=True)
+
+    (thread := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield lambda _, doing: latest.append(doing)
+    finally:
+        ended.set()
+        thread.join()
 
 
 def print_json(content: object) -> None:

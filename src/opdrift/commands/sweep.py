@@ -5,13 +5,13 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from opdrift.bundle import sweep_folder
 from opdrift.bundle.sweep_folder import Row
-from opdrift.commands import options
+from opdrift.commands import options, output
 from opdrift.commands.sweep_file import SweepFile, SweepModel, Values
 from opdrift.core import targets, words
 from opdrift.core.errors import BadInput
@@ -81,7 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
     def told(row: Row, number: int, count: int) -> None:
         status.print(terminal.line(f"[{number}/{count}] {row.model} on {row.target}, {row.precision}: {row.outcome}"))
 
-    with closing(_machines(settings)) as machines, sweep_folder.claimed(out):
+    beating = nullcontext() if status.is_terminal else output.heartbeat(str(out))
+    with closing(_machines(settings)) as machines, sweep_folder.claimed(out), beating:
         try:
             rows = running.sweep(plan, machines, out, arguments.fresh, told)
         except KeyboardInterrupt:

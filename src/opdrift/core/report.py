@@ -171,6 +171,8 @@ class Step:
     """Of the buffer that is worst after the call."""
     tokens: tuple[int, int] | None = None
     """A language model's next token, in PyTorch and on the target."""
+    layers: dict[str, float] = field(default_factory=dict)
+    """The SQNR of what each layer hands on, by module path and in running order."""
 
 
 @dataclass(frozen=True)
@@ -231,6 +233,15 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Histogram:
+    """Of finite values, in bins of equal width."""
+
+    low: float
+    high: float
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class ScaleCost:
     """What quantizing the tensors of one scale, and nothing else, costs the output."""
 
@@ -248,6 +259,8 @@ class ScaleCost:
     """Of its widest channel. None where the scale is found at run time."""
     clipped: float
     """The share of its values that lie outside the range."""
+    histogram: Histogram | None = None
+    """Of its values in float. Only the worst scales have one."""
 
 
 @dataclass(frozen=True)
@@ -404,6 +417,13 @@ class Report:
 
 def noted(report: Report, *notes: str) -> Report:
     return replace(report, notes=(*report.notes, *notes))
+
+
+def without_idle_stages(report: Report) -> Report:
+    """A float build that stopped early has left no quantization unchecked."""
+    if report.verdict != "error" or report.cost or not report.recipe.precision.startswith("fp"):
+        return report
+    return replace(report, not_checked=tuple(s for s in report.not_checked if s not in ("prepare", "quantize")))
 
 
 def outputs_only(report: Report) -> bool:

@@ -1,25 +1,25 @@
 """The wording that every kind of report shares."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import PurePath
 
 from opdrift.core.report import (
     FAILURES,
     MAX_SQNR,
     RANDOM,
-    Cost,
     Deviation,
     Finding,
-    Fix,
     Limit,
     Measure,
     NodeId,
     Operator,
-    Price,
     Report,
+    ScaleCost,
     Sensitivity,
     Source,
+    Stage,
     Step,
     gaps,
     outputs_only,
@@ -28,6 +28,20 @@ from opdrift.core.thresholds import COLLAPSED_BY
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PLACES = 6
+_MOST_ZEROS = 6
+
+TERMS = {
+    "SQNR": "The signal against the error, in decibels (dB). Higher is better: at 20 dB the error is a tenth of the "
+    "signal, at 40 dB a hundredth, and at 0 dB it is as large as the signal.",
+    "LSB": "One step of a quantized tensor. An 8-bit tensor has 256 steps, and rounding can cost one or two.",
+}
+STAGE_MEANINGS: dict[Stage, str] = {
+    "export": "torch.export turns the model into a graph",
+    "prepare": "the quantizer rewrites that graph, still in float",
+    "quantize": "weights and activations are rounded to integers",
+    "backend": "the vendor's compiler and kernels compute it",
+    "runtime": "ExecuTorch runs the finished .pte file",
+}
 
 
 def printable(text: str) -> str:
@@ -56,9 +70,15 @@ def error(deviation: Deviation | None) -> str:
         return ""
     if deviation.error is None:
         return "not finite"
-    if deviation.error == 0 and deviation.unit == "relative":
-        return "0"
-    return {"LSB": "{:g} LSB", "relative": "{:.1e}", "absolute": "{:g}"}[deviation.unit].format(deviation.error)
+    if deviation.unit == "relative":
+        return percent(deviation.error)
+    return f"{deviation.error:g}" + " LSB" * (deviation.unit == "LSB")
+
+
+def percent(share: float) -> str:
+    """Three digits, written out unless that would take a row of zeros."""
+    rounded = Decimal(f"{100 * share:.3g}")
+    return f"{rounded:f}%" if abs(rounded.adjusted()) <= _MOST_ZEROS else f"{rounded:.2e}%"
 
 
 def tolerance(deviation: Deviation | None) -> str:
@@ -68,7 +88,10 @@ def tolerance(deviation: Deviation | None) -> str:
 
 
 def runs_on(operator: Operator) -> str:
-    return ", ".join(f"partition {index}" for index in operator.partitions) or "CPU"
+    """Only what `on_cpu` counts is said to be on the CPU. A lowering can also leave nothing of an operator."""
+    if not operator.partitions:
+        return "CPU" if operator.on_cpu else "optimized away"
+    return ", ".join(f"partition {index}" for index in operator.partitions) + ", in part CPU" * operator.on_cpu
 
 
 def precision(report: Report) -> str:
@@ -145,100 +168,27 @@ def details(finding: Finding) -> list[str]:
     return lines
 
 
-def fix_lines(report: Report) -> list[str]:
-    """What the search for a fix found. `Fix.snippet` and `Fix.tried` are shown apart."""
-    fix = report.fix
-    if fix is None:
-        return []
-    simulated = sum(not attempt.lowered for attempt in fix.tried)
-    search = counted(fix.attempts, "attempt") + f" and {counted(simulated, 'simulation')}" * bool(simulated)
-    search += ", until time ran out" * fix.out_of_time
-    more_time = ["Give the search more seconds with --budget."] * fix.out_of_time
-    if fix.after is None:
-        tried = fix.attempts or simulated or fix.out_of_time
-        return [f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this.", *more_time]
-    lines = [f"{'Fix, verified' if fix.verified else 'Partial fix'}: {'; '.join(fix.changes)}."]
-    if fix.after.findings:
-        met = " The outputs meet your limits all the same." * fix.meets_limits
-        lines.append(f"{counted(fix.after.findings, 'finding')} left after {search}.{met}")
-        for finding in fix.left[:_MOST_PLACES]:
-            lines.append(f"Left: {finding.stage}, {title(finding).replace('  ', ' ')}. {finding.summary}")
-    elif not fix.verified:
-        lines.append("The check is clean under this recipe, but it still gives no .pte.")
-    sides = (fix.before, fix.after)
-    figures: dict[str, list[object]] = {
-        "Output": ["fails" if side.sqnr_db is None else decibels(side.sqnr_db) for side in sides],
-        "operators on the CPU": [side.cpu_operators for side in sides],
-        "partitions": [side.partitions for side in sides],
-        "bytes": [side.size_bytes for side in sides],
-        "estimated cycles": [side.cycles and round(side.cycles) for side in sides],
-    }
-    shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
-    lines.append(", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + ".")
-    before = {(each.measure.name, each.at_most): each.measure.target for each in fix.before.goal}
-    for each in fix.after.goal:
-        was = before.get((each.measure.name, each.at_most))
-        lines.append("With the fix, t" + limit(each)[1:] + ("" if was is None else f" Before, it was {was:.4g}."))
-    if fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
-        was_so = f" Before: {widths(fix.before.cost)}." if fix.before.cost else ""
-        lines.append(f"After the fix: {widths(fix.after.cost)}.{was_so}")
-    elif fix.before.cost:
-        lines.append("No operator computes on quantized activations any more: the model now runs in float.")
-    if fix.flattered:
-        way = "--inputs" if report.scripted and not report.recipe.calibration else "--calibration"
-        lines.append(
-            f"The proof is flattered: the search was tuned on samples of the proof. Give other data with {way}."
-        )
-    return lines + more_time
-
-
 def shares(counts: Mapping[str, int]) -> str:
     """Such as `90.0% 8-bit, 10.0% float`."""
     return ", ".join(f"{count / sum(counts.values()):.1%} {width}" for width, count in counts.items() if count)
 
 
-def widths(cost: Cost) -> str:
-    operators = ", ".join(
-        f"{count} compute in {width.replace('-bit', ' bits')}" for width, count in cost.operators.items() if count
-    )
-    return f"of the operators, {operators}" + f"; the multiply-accumulates are {shares(cost.macs)}" * any(
-        cost.macs.values()
-    )
-
-
-ATTEMPT_HEADINGS = ("tried", "SQNR", "goal", "multiply-accumulates", "weights", "on CPU", ".pte", "change")
-
-
-def attempt_rows(fix: Fix) -> list[tuple[str, ...]]:
-    """Quality against cost, under `ATTEMPT_HEADINGS`. Empty for a search that simulated nothing."""
-
-    def row(how: str, price: Price, changes: Sequence[str]) -> tuple[str, ...]:
-        return (
-            how,
-            "fails" if price.sqnr_db is None else decibels(price.sqnr_db),
-            ", ".join(f"{each.measure.target:.4g}" for each in price.goal),
-            shares(price.cost.macs) if price.cost else "",
-            size(price.cost.weight_bytes) if price.cost else "",
-            "" if price.cpu_operators is None else str(price.cpu_operators),
-            "" if price.size_bytes is None else size(price.size_bytes),
-            "; ".join(changes) or "none",
-        )
-
-    if all(attempt.lowered for attempt in fix.tried):
-        return []
-    how = ("chosen" if each.chosen else "lowered" if each.lowered else "simulated" for each in fix.tried)
-    return [
-        row("the check", fix.before, ()),
-        *(row(h, e.price, e.changes) for h, e in zip(how, fix.tried, strict=True)),
-    ]
-
-
-ATTEMPTS_KEY = "Simulated figures are for the calibration data. The others are for the samples, on the lowered program."
-
-
 def size(count: float) -> str:
     unit, steps = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)) if count >= pair[1]), ("B", 1))
     return f"{count / steps:.{int(steps > 1)}f} {unit}"
+
+
+def estimate(metric: str, value: float) -> str:
+    """One of `Operator.metrics`."""
+    return size(value) if metric.endswith("_bytes") else f"{value:,.0f}"
+
+
+def scale_cost(scale: ScaleCost) -> str:
+    return "~" * (not scale.simulated and scale.sqnr_db < MAX_SQNR) + decibels(scale.sqnr_db)
+
+
+def scale_range(scale: ScaleCost) -> str:
+    return "{:g} to {:g}".format(*scale.range) if scale.range else "dynamic"
 
 
 def weights_and_activations(found: Sensitivity) -> str:
@@ -315,12 +265,13 @@ def _sequence(report: Report) -> list[str]:
 def _where(report: Report) -> str:
     """An operator that no delegate took never meets the simulator."""
     compared = [operator for operator in report.operators if operator.compared]
-    on_cpu = sum(not operator.partitions for operator in compared)
+    on_cpu = [operator for operator in compared if operator.on_cpu]
     if not on_cpu:
         return f"on the {report.executed_on}"
-    if on_cpu == len(compared):
+    if not any(operator.partitions for operator in compared):
         return "on the CPU"
-    return f"({len(compared) - on_cpu} on the {report.executed_on}, {on_cpu} on the CPU)"
+    in_part = " wholly or in part" * any(operator.partitions for operator in on_cpu)
+    return f"({len(compared) - len(on_cpu)} on the {report.executed_on}, {len(on_cpu)} on the CPU{in_part})"
 
 
 def scope(report: Report) -> list[str]:

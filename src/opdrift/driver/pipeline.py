@@ -14,7 +14,7 @@ from opdrift.bundle.measures import Measures
 from opdrift.core import targets, words, worker
 from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import LOG, RECIPE, SNIPPET, Job, Route, Work
-from opdrift.core.report import Finding, Report, noted
+from opdrift.core.report import Finding, Report, noted, without_idle_stages
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.driver import finishing, gathering, packing, salvage
 from opdrift.driver.finishing import finish
@@ -95,7 +95,7 @@ def examine(
     # The recipe may have come from the very bundle that this one replaces.
     if not job.recipe.is_default:
         (job.folder / RECIPE).write_bytes(bundle.encode(job.recipe))
-    report = replace(report, listing=finishing.listing(report))
+    report = replace(without_idle_stages(report), listing=finishing.listing(report))
     for remedy in remedies if report.findings else ():
         report = remedy(job, report, route, progress)
     return report

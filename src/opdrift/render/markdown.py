@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from opdrift.bundle.status import statuses
 from opdrift.core import words
 from opdrift.core.report import Finding, Report
+from opdrift.render import fix_words
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$]")
 _LIST_MARK = re.compile(r"^(\d*)([-+]|(?<=\d)[.)](?= |$))")
@@ -26,16 +27,21 @@ def _blocks(report: Report, operators: bool) -> Iterator[str]:
         yield from _finding(number, finding)
     if report.fix:
         yield "### Fix"
-        yield _list(words.fix_lines(report))
-        if attempts := words.attempt_rows(report.fix):
-            yield _table(words.ATTEMPT_HEADINGS, (tuple(map(_text, row)) for row in attempts))
-            yield words.ATTEMPTS_KEY
+        yield _list(fix_words.lines(report))
+        if fix_words.simulated_any(report.fix):
+            attempts = fix_words.attempt_rows(report.fix)
+            yield _table(fix_words.ATTEMPT_HEADINGS, (tuple(map(_text, row)) for row in attempts))
+            yield fix_words.ATTEMPTS_KEY
         if report.fix.snippet:
             yield _fenced(report.fix.snippet.splitlines())
     yield "### What was checked"
     if report.stages:
-        rows = ((s.stage, words.decibels(s.sqnr_db), words.decibels(s.own_sqnr_db)) for s in report.stages)
-        yield _table(("after stage", "SQNR against PyTorch", "against the stage before"), rows)
+        rows = (
+            (s.stage, words.decibels(s.sqnr_db), words.decibels(s.own_sqnr_db), words.STAGE_MEANINGS[s.stage])
+            for s in report.stages
+        )
+        yield _table(("after stage", "SQNR against PyTorch", "against the stage before", "in this stage"), rows)
+        yield " ".join(f"**{term}**: {meaning}" for term, meaning in words.TERMS.items())
     yield _list([*words.scope(report), *(f"Note: {note}" for note in report.notes)])
     if operators and (listed := statuses(report)):
         yield "### Operators"

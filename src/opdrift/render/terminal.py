@@ -10,7 +10,8 @@ from rich.text import Text
 
 from opdrift.core import words
 from opdrift.core.job import SNIPPET
-from opdrift.core.report import MAX_SQNR, NodeId, Operator, Report
+from opdrift.core.report import NOISIEST_LISTED, NodeId, Operator, Report
+from opdrift.render import fix_words
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_SHOWN = 10
@@ -18,7 +19,7 @@ _MOST_PLACED = 5
 _MOST_WEIGHED = 15
 _MOST_CODE = 60
 
-_HEADINGS = {"cycles": "cycles", "peak_sram_bytes": "peak SRAM, B", "weight_bytes": "weights, B"}
+_HEADINGS = {"cycles": "cycles", "peak_sram_bytes": "peak SRAM", "weight_bytes": "weights"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -54,12 +55,8 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
     if report.fix:
         out.print()
         _fix(out, report, bundle)
-    elif report.noisiest:
-        out.print()
-        out.print(line("Noisiest tensors, each quantized alone:"))
-        for tensor in report.noisiest:
-            where = "  ".join(filter(None, (tensor.op, tensor.module, words.place(tensor.source))))
-            out.print(line(f"   {words.decibels(tensor.sqnr_db):>9}  {where}"))
+    elif not report.settings.get("sensitivity"):
+        _noisiest(out, report)
     if report.settings.get("sensitivity") and report.sensitivity and not whole:
         show_sensitivity(out, report)
     for step in report.steps if whole else ():
@@ -74,6 +71,21 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
         f"Bundle: {bundle}" + ("  (open report.html)" if "report.html" in report.files else ""),
     ):
         out.print(line(sentence))
+
+
+def _noisiest(out: Console, report: Report) -> None:
+    if report.sensitivity:
+        heading = "The tensors that cost the output most, by its SQNR with nothing else quantized:"
+        scales = sorted(report.sensitivity.scales, key=lambda scale: scale.sqnr_db)[:NOISIEST_LISTED]
+        rows = [(words.scale_cost(s), s.op + ", its weight" * s.weight, s.module, s.source) for s in scales]
+    else:
+        heading = "Noisiest tensors, each by its own SQNR (--sensitivity measures what they cost the output):"
+        rows = [(words.decibels(t.sqnr_db), t.op, t.module, t.source) for t in report.noisiest]
+    if rows:
+        out.print()
+        out.print(line(heading))
+    for figure, op, module, source in rows:
+        out.print(line(f"   {figure:>9}  {'  '.join(filter(None, (op, module, words.place(source))))}"))
 
 
 def show_fix(out: Console, report: Report, bundle: str) -> None:
@@ -94,11 +106,12 @@ def show_fix(out: Console, report: Report, bundle: str) -> None:
 
 def _fix(out: Console, report: Report, bundle: str) -> None:
     assert report.fix is not None
-    for sentence in words.fix_lines(report):
+    for sentence in fix_words.lines(report):
         out.print(line(sentence))
-    if rows := words.attempt_rows(report.fix):
-        _table(out, words.ATTEMPT_HEADINGS, rows, {"SQNR", "weights", "on CPU", ".pte"})
-        out.print(line(words.ATTEMPTS_KEY), end="\n\n")
+    if fix_words.simulated_any(report.fix):
+        rows = fix_words.attempt_rows(report.fix)
+        _table(out, fix_words.ATTEMPT_HEADINGS, rows, {"SQNR", "weights", "on CPU", ".pte"})
+        out.print(line(fix_words.ATTEMPTS_KEY), end="\n\n")
     recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
     if report.fix.recipe and "recipe.json" in report.files and not report.scripted:
         out.print(
@@ -124,10 +137,10 @@ def show_sensitivity(out: Console, report: Report, most: int | None = _MOST_WEIG
     scales = sorted(found.scales, key=lambda scale: scale.sqnr_db)
     rows: list[tuple[str, ...]] = [
         (
-            "~" * (not scale.simulated and scale.sqnr_db < MAX_SQNR) + words.decibels(scale.sqnr_db),
+            words.scale_cost(scale),
             "weight" if scale.weight else "activation",
             str(scale.bits),
-            "{:g} to {:g}".format(*scale.range) if scale.range else "dynamic",
+            words.scale_range(scale),
             f"{scale.clipped:.2%}",
             *(scale.id, scale.module, words.place(scale.source)),
         )
@@ -223,7 +236,9 @@ def _estimates(
     yield f"The compiler's estimates by {unit}, of {total:,.0f} cycles:"
     yield "   share" + "".join(f"{_HEADINGS[metric]:>14}" for metric in shown) + f"  {unit}"
     for name, sums in ranked[:most]:
-        yield f"{sums['cycles'] / total:8.1%}" + "".join(f"{sums[metric]:14,.0f}" for metric in shown) + f"  {name}"
+        yield (
+            f"{sums['cycles'] / total:8.1%}" + "".join(f"{words.estimate(m, sums[m]):>14}" for m in shown) + f"  {name}"
+        )
     yield from _rest(len(ranked), most)
 
 

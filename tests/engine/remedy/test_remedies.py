@@ -11,11 +11,11 @@ import torch
 from stories import HEALTHY, NO_OUT_VARIANT, RESIZE, blamed, extended, marked
 
 import opdrift
-from opdrift.core import words
 from opdrift.engine.record.recorder import Recorder
 from opdrift.engine.remedy.fix import search as search_fix
 from opdrift.engine.remedy.search import Budget, Search
 from opdrift.engine.remedy.specimen import SpecimenSource
+from opdrift.render import fix_words
 
 
 def without_opdrift(script, tmp_path):
@@ -107,7 +107,7 @@ def test_a_model_that_never_had_a_pte_gets_its_fix_as_a_partial_one(check, model
     model.write_text(model.read_text().replace("class Model", f"{NO_OUT_VARIANT}\nclass Model"))
     report = check(model, "tosa", "fp32", "--fix")
     assert (report.no_pte, report.fix.after.findings, report.fix.verified) == (True, 0, False)
-    assert "still gives no .pte" in words.fix_lines(report)[1]
+    assert "still gives no .pte" in fix_words.lines(report)[1]
 
 
 def test_a_finding_in_a_second_method_is_reduced_from_the_bundle(check, cli, model_file):

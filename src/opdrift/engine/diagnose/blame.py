@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from opdrift.core.report import Deviation, Stage
+from opdrift.core.words import percent
 from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.replay import Replay
@@ -27,6 +28,14 @@ def nearest_origin(graph: Graph, name: str) -> tuple[str, ...]:
     while not node.origin and graph.readers[node.name]:
         node = graph.readers[node.name][0]
     return node.origin
+
+
+def maker(recording: Recording, graph: Graph, name: str) -> str | None:
+    """The operator that computed a value's numbers, and not a reshape or an idle dropout that only handed them on."""
+    node = graph.nodes[name]
+    while node.reads and not any(recording.sites[n].computing for n in node.origin if n in recording.sites):
+        node = graph.nodes[node.reads[0]]
+    return next(iter(to_blame(recording, node.origin or nearest_origin(graph, name))), None)
 
 
 def to_blame(recording: Recording, ids: Iterable[str]) -> tuple[str, ...]:
@@ -66,8 +75,8 @@ def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:
     if error is None:
         return "Differs from the reference, on the same inputs, without bound."
     if deviation.unit == "relative":
-        amount = f"{100 * error:.3g}% in scale" if as_a_whole else f"up to {100 * error:.3g}%"
-        return f"Off by {amount} on its own inputs (rounding explains {100 * tolerance:.2g}%)."
+        amount = f"{percent(error)} in scale" if as_a_whole else f"up to {percent(error)}"
+        return f"Off by {amount} on its own inputs (rounding explains {percent(tolerance)})."
     unit = " LSB" if deviation.unit == "LSB" else ""
     return f"Off by up to {error:g}{unit} on its own inputs (rounding explains {tolerance:g})."
 

@@ -108,9 +108,10 @@ class Ladder:
     def _add(self, index: int, sample: Sample) -> None:
         recording, progress = self.case.recording, self.case.progress
         progress("export", f"running sample {index + 1} in PyTorch")
-        values, pytorch = self._run(
-            recording.exported, sample, () if self._prepare else self._floats(recording.exported)
-        )
+        ends = self.steps.layers.needs if self.steps else frozenset()
+        wanted = () if self._prepare else self._floats(recording.exported)
+        values, pytorch = self._run(recording.exported, sample, None if wanted is None else ends.union(wanted))
+        at_ends = {name: values.get(name) for name in ends}
         in_pytorch = sequence.Carried(recording.exported)
         in_pytorch.keep(values)
         outputs: dict[Stage, list[Any]] = {}
@@ -157,9 +158,9 @@ class Ladder:
         self._judge_outputs(index, sample, pytorch, outputs, final)
         if self.steps:
             inputs = {node.name: value for node, value in zip(recording.reference.inputs, fed, strict=True)}
-            self.steps.follow(sample, values, inputs | trace.observed)
+            self.steps.follow(sample, values, inputs | (observed := trace.observed))
             buffers = zip(recording.exported.paths.values(), in_pytorch.buffers, self._on_target.buffers, strict=True)
-            self.steps.add(index, sample, pytorch, outputs, list(buffers))
+            self.steps.add(index, sample, pytorch, outputs, list(buffers), self.steps.layers.sqnrs(at_ends, observed))
             self._note_first_step(index)
         if self._evidence:
             own = in_pytorch.own(sample)

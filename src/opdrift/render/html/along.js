@@ -18,7 +18,8 @@ function errorScale(unit, values) {
     const step = Math.ceil((top - bottom + 1) / 7);
     place = (value) => (value > 0 ? Math.max(Math.log10(value), bottom) - bottom + step : 0);
     ticks = Array.from({ length: Math.floor((top - bottom) / step) + 1 }, (_, n) => Number(`1e${bottom + n * step}`));
-    label = (value) => (value >= 0.01 && value <= 1000 ? String(value) : value.toExponential(0));
+    const written = (value) => value.toLocaleString("en", { maximumSignificantDigits: 1 });
+    label = (value) => (unit === "relative" ? `${written(100 * value)}%` : written(value));
   }
   const labels = new Map([[0, "0"], ...ticks.map((tick) => [place(tick), label(tick)])]);
   let top = place(finite.length ? most : ticks[1]);
@@ -49,7 +50,7 @@ function alongPanel(colours, unit, xRange, main, last) {
     y_range: range(-0.08 * top, 1.3 * top),
     y_axis_label: UNITS[unit],
     x_axis_label: last ? "operators in running order" : null,
-    min_border_left: 70,
+    min_border_left: 100,
     js_event_callbacks: { tap: [{ execute: ({ x }) => pick(x, xRange) }] },
     ...(operators.length > MOST_NAMED && { tools: [zoom, "reset"], toolbar_location: "right" }),
   });
@@ -96,9 +97,9 @@ function alongPanel(colours, unit, xRange, main, last) {
   for (const { number, stage, operators: [first] } of findings.slice(0, MOST_LABELLED)) {
     if (!blamed.includes(first) || labelled.some((x) => Math.abs(x - first.index) < operators.length / 8)) continue;
     labelled.push(first.index);
-    const share = (first.index + 0.5) / operators.length;
+    const along = (first.index + 0.5) / operators.length;
     const style = { text_color: colours.bad, text_font_size: "12px", text_font_style: "bold" };
-    const text_align = share < 0.06 ? "left" : share > 0.94 ? "right" : "center";
+    const text_align = along < 0.06 ? "left" : along > 0.94 ? "right" : "center";
     panel.add_layout(new Bokeh.Label({ x: first.index, y: 1.14 * top, text: `Finding ${number} (${stage})`, text_align, ...style }));
   }
   return panel;
@@ -109,28 +110,16 @@ function startAlong() {
   const count = (unit) => operators.filter((o) => o.local?.unit === unit).length;
   const units = Object.keys(UNITS).filter(count).sort((a, b) => count(b) - count(a));
   let cursors = [];
-  const moveCursors = () => {
-    const x = selection.operator?.index;
-    for (const cursor of cursors) cursor.setv({ visible: x !== undefined, left: (x ?? 0) - 0.5, right: (x ?? 0) + 0.5 });
-  };
+  const moveCursors = () => cursors.forEach((move) => move(selection.operator?.index));
   const draw = () =>
     canvas.draw((colours) => {
       const xRange = range(-0.5, operators.length - 0.5);
       const panels = units.map((unit, n) => alongPanel(colours, unit, xRange, n === 0, n === units.length - 1));
-      cursors = panels.map((panel) => {
-        const cursor = new Bokeh.BoxAnnotation({ fill_color: colours.text, fill_alpha: 0.07, line_color: colours.text, line_alpha: 0.5 });
-        panel.add_layout(cursor);
-        return cursor;
-      });
+      cursors = panels.map((panel) => cursorIn(panel, colours));
       moveCursors();
       return [[new Bokeh.Column({ children: panels, sizing_mode: "stretch_width" }), canvas.container]];
     });
-  canvas.container.addEventListener("keydown", (event) => {
-    const step = { ArrowRight: 1, ArrowLeft: -1, End: Infinity, Home: -Infinity }[event.key];
-    if (!step || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    select(operators[Math.max(0, Math.min(operators.length - 1, (selection.operator?.index ?? -1) + step))]);
-  });
+  sideKeys(canvas.container, operators, () => selection.operator, select);
   listeners.push(moveCursors);
   return draw;
 }

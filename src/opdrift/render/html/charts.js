@@ -4,7 +4,7 @@
 function palette() {
   const probe = document.body.appendChild(element("span", {}));
   const colours = {};
-  for (const name of ["card", "text", "quiet", "rule", "accent", "bad", "warn"]) {
+  for (const name of ["card", "text", "quiet", "rule", "accent", "bad", "warn", "good"]) {
     probe.style.color = `var(--${name})`;
     colours[name] = getComputedStyle(probe).color;
   }
@@ -41,6 +41,17 @@ function figure(colours, options) {
   for (const grid of made.xgrids) grid.visible = false;
   for (const grid of made.ygrids) grid.grid_line_color = colours.rule;
   return made;
+}
+
+// Marks one item of a chart. The function that it returns moves the mark, or hides it.
+function cursorIn(panel, colours) {
+  const cursor = new Bokeh.BoxAnnotation({ fill_color: colours.text, fill_alpha: 0.07, line_color: colours.text, line_alpha: 0.5 });
+  panel.add_layout(cursor);
+  return (x) => cursor.setv({ visible: x !== undefined, left: (x ?? 0) - 0.5, right: (x ?? 0) + 0.5 });
+}
+
+function dashed(panel, colours, dimension, location) {
+  panel.add_layout(new Bokeh.Span({ location, dimension, line_color: colours.text, line_dash: [5, 4], line_width: 1.5 }));
 }
 
 // Lets the browser show what it has, and answer the reader, before the next long task.

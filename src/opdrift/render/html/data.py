@@ -10,10 +10,13 @@ from opdrift.bundle import Bundle
 from opdrift.bundle.status import OperatorStatus
 from opdrift.core import words
 from opdrift.core.errors import BadInput
-from opdrift.core.report import Deviation, Finding, Report, Source
+from opdrift.core.job import Settings
+from opdrift.core.report import Cost, Deviation, Finding, Fix, NodeId, Price, Report, ScaleCost, Source
+from opdrift.render import fix_words
 
 MOST_PLOTTED = 12
 _LONGEST_LINE = 300
+_BITS = {"8-bit": 8, "16-bit": 16, "float": 32}
 
 
 @dataclass
@@ -37,13 +40,16 @@ def collect(report: Report, statuses: list[OperatorStatus], bundle: Bundle) -> d
         {
             "stage": finding.stage,
             "operators": [index[node] for node in finding.all_nodes],
+            "own": len(finding.nodes),
             "lines": [lines.number(source) for source in finding.source],
-            "plots": _plots(finding, bundle) if number < MOST_PLOTTED else None,
+            "plots": _plots(finding, report, bundle) if number < MOST_PLOTTED else None,
         }
         for number, finding in enumerate(report.findings)
     ]
     metrics = sorted({name for operator in report.operators for name in operator.metrics})
     rows = [_row(status, number < len(report.operators), lines, metrics) for number, status in enumerate(statuses)]
+    found, goal = report.sensitivity, Settings.of(report).goal
+    scales = [_scale(s, index.get(NodeId(found.method, s.id)), lines) for s in found.scales] if found else []
     for source in report.listing:
         lines.sources[lines.number(source)] = source
     files = {file: number for number, file in enumerate(dict.fromkeys(source.file for source in lines.sources))}
@@ -51,6 +57,12 @@ def collect(report: Report, statuses: list[OperatorStatus], bundle: Bundle) -> d
         "findings": findings,
         "metrics": metrics,
         "operators": rows,
+        "scales": scales,
+        "modules": [(words.printable(m.module), words.decibels(m.sqnr_db), m.share) for m in found.modules]
+        if found
+        else [],
+        "attempts": _attempts(report.fix) if report.fix and report.fix.tried else [],
+        "limit": None if goal and not goal.with_sqnr else report.tolerances.min_sqnr,
         "files": [words.printable(file) for file in files],
         "lines": [(files[s.file], s.line, words.printable(_cut(s.text))) for s in lines.sources],
     }
@@ -69,7 +81,7 @@ def _row(status: OperatorStatus, listed: bool, lines: Lines, metrics: list[str])
         lines.number(operator.source) if operator.source else None,
         [lines.number(frame) for frame in stack],
         words.runs_on(operator) if listed else "",
-        listed and (operator.on_cpu or not operator.partitions),
+        operator.on_cpu,
         words.printable(_cut(operator.cpu_reason or "")),
         words.printable(", ".join(_runs(operator.became))),
         status.level,
@@ -92,11 +104,44 @@ def _runs(names: tuple[str, ...]) -> Iterator[str]:
 def _deviation(deviation: Deviation | None) -> tuple[Any, ...] | None:
     if deviation is None:
         return None
-    figures = (deviation.unit, deviation.error, deviation.tolerance, deviation.sqnr_db)
-    return (*figures, words.error(deviation), words.tolerance(deviation))
+    return deviation.unit, deviation.error, deviation.tolerance, words.error(deviation), words.tolerance(deviation)
 
 
-def _plots(finding: Finding, bundle: Bundle) -> object:
+def _scale(scale: ScaleCost, operator: int | None, lines: Lines) -> tuple[Any, ...]:
+    """In the order that model.js unpacks. An operator of the table is given by its number."""
+    place = (words.printable(scale.id), words.printable(scale.module), scale.source and lines.number(scale.source))
+    figures = (scale.weight, scale.bits, scale.sqnr_db, words.scale_cost(scale), scale.range, scale.clipped)
+    return (place if operator is None else operator), *figures, scale.histogram
+
+
+def _attempts(fix: Fix) -> list[dict[str, Any]]:
+    """In the order of the table of attempts."""
+    prices = [fix.before, *(attempt.price for attempt in fix.tried)]
+    return [
+        {"kind": row[0], "sqnr": price.sqnr_db, "costs": _costs(price, fix.before)}
+        for row, price in zip(fix_words.attempt_rows(fix), prices, strict=True)
+    ]
+
+
+def _costs(price: Price, first: Price) -> dict[str, float]:
+    """By the label of the axis that shows each."""
+
+    def arithmetic(cost: Cost | None) -> int:
+        return sum(count * _BITS[width] for width, count in cost.macs.items()) if cost else 0
+
+    own, default = arithmetic(price.cost), arithmetic(first.cost)
+    unit, size = ("MB", 1e6) if (first.size_bytes or 0) >= 1e6 else ("KB", 1e3)
+    costs = {
+        "multiply-accumulates times their bits, in % of the check's": 100 * own / default if own and default else None,
+        "operators on the CPU": price.cpu_operators,
+        f"weights in {unit}": price.cost and price.cost.weight_bytes / size,
+        f".pte in {unit}": price.size_bytes and price.size_bytes / size,
+        "estimated cycles": price.cycles,
+    }
+    return {name: cost for name, cost in costs.items() if cost is not None}
+
+
+def _plots(finding: Finding, report: Report, bundle: Bundle) -> object:
     if finding.tensors is None:
         return None
     import safetensors.numpy
@@ -108,4 +153,6 @@ def _plots(finding: Finding, bundle: Bundle) -> object:
         expected, actual = group["expected"], group["actual"]
     except (BadInput, safetensors.SafetensorError, KeyError):
         return None
-    return tensors.plots(expected, actual, finding.quantization_range)
+    # The reference is computed in a wider dtype. A bundle also widens those that NumPy lacks.
+    dtype = "" if report.dtype == "bfloat16" and actual.dtype.kind == "f" else str(actual.dtype)
+    return tensors.plots(expected, actual, dtype, finding.quantization_range)

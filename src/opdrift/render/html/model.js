@@ -2,7 +2,7 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 
-// As `Level` in standing.py.
+// As `Level` in status.py.
 const LEVELS = ["exact", "small", "within", "unseen", "beyond", "blamed"];
 const [UNSEEN, BEYOND, BLAMED] = [3, 4, 5];
 const SIGNS = ["", "", "", "? ", "△ ", "✗ "];
@@ -22,11 +22,11 @@ const operators = data.operators.map((row, index) => {
   const [level, label, findings, segment, local, cumulative, metrics] = measured;
   const deviation = (figures) => {
     if (!figures) return null;
-    const [unit, error, tolerance, sqnr, text, allowed] = figures;
-    return { unit, error: error ?? Infinity, tolerance, sqnr, text, allowed };
+    const [unit, error, tolerance, text, allowed] = figures;
+    return { unit, error: error ?? Infinity, tolerance, text, allowed };
   };
   const operator = { index, id, op, module, runsOn, onCpu, cpuReason, became, level, label, findings, segment, metrics };
-  Object.assign(operator, { line: lines[line], local: deviation(local), cumulative: deviation(cumulative) });
+  Object.assign(operator, { line: lines[line], local: deviation(local), cumulative: deviation(cumulative), scales: [] });
   operator.line?.operators.push(operator);
   for (const caller of callers) lines[caller].callees.push(operator);
   return operator;
@@ -41,8 +41,24 @@ const findings = data.findings.map((finding, index) => ({
 }));
 for (const finding of findings) for (const line of finding.lines) line.findings.push(finding);
 
+// The tensors of one quantization scale, with the share of the output's noise that they make.
+const scales = data.scales.map(([maker, weight, bits, sqnr, cost, range, clipped, histogram], index) => {
+  const operator = Array.isArray(maker) ? undefined : operators[maker];
+  const [id, module, line] = operator ? [operator.id, operator.module, operator.line] : [maker[0], maker[1], lines[maker[2]]];
+  const scale = { index, operator, id, module, line, weight, bits, sqnr, cost, range, clipped, histogram, share: 10 ** (-sqnr / 10) };
+  operator?.scales.push(scale);
+  return scale;
+});
+const allNoise = scales.reduce((sum, { share }) => sum + share, 0);
+for (const scale of scales) scale.share /= allNoise;
+const costliest = scales.toSorted((a, b) => a.sqnr - b.sqnr);
+
 const byId = (id) => document.getElementById(id);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const whole = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 });
+const brief = (value) => String(Number(value.toPrecision(4)));
+const share = (value) => (value > 0 && value < 0.00005 ? "<0.01%" : `${(100 * value).toFixed(value && value < 0.01 ? 2 : 1)}%`);
+const inModule = (module, path) => `${module}.`.startsWith(`${path}.`);
 const status = (operator) => SIGNS[operator.level] + operator.label;
 
 function element(tag, attributes, ...children) {
@@ -50,6 +66,30 @@ function element(tag, attributes, ...children) {
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   made.append(...children.filter((child) => child));
   return made;
+}
+
+// A table cell. The isolation keeps a path's characters in order, although its cell is cut from the left.
+const cell = (text, style = "") => element("td", { class: style, title: text ?? "" }, text && (style === "path" ? element("bdi", {}, text) : text));
+
+// The newer clipboard API is missing on a page that is served over plain HTTP, as CI artifacts often are.
+function copy(text, control) {
+  const put = (event) => (event.clipboardData.setData("text/plain", text), event.preventDefault());
+  document.addEventListener("copy", put);
+  const copied = document.execCommand("copy");
+  document.removeEventListener("copy", put);
+  control.dataset.label ??= control.textContent;
+  control.textContent = copied ? "Copied" : "The browser refused to copy";
+  setTimeout(() => (control.textContent = control.dataset.label), 2000);
+}
+
+// Left and right arrows on a chart step through its items.
+function sideKeys(chart, items, current, choose) {
+  chart.addEventListener("keydown", (event) => {
+    const step = { ArrowRight: 1, ArrowLeft: -1, End: Infinity, Home: -Infinity }[event.key];
+    if (!step || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    choose(items[Math.max(0, Math.min(items.length - 1, (current()?.index ?? -1) + step))]);
+  });
 }
 
 // The local error as a multiple of its tolerance, which can be compared across units.

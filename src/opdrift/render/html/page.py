@@ -16,24 +16,14 @@ from markupsafe import Markup, escape
 from opdrift.bundle import Bundle
 from opdrift.bundle.status import Level, statuses
 from opdrift.core import words
-from opdrift.core.errors import BadInput
 from opdrift.core.report import STAGES, Report, Stage, StageQuality
-from opdrift.render import overlay
-from opdrift.render.html import data
+from opdrift.render import fix_words, overlay
+from opdrift.render.html import data, log, steps
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("model.js", "selection.js", "source.js", "table.js", "charts.js", "along.js", "tensors.js", "main.js")
-_LOG = "artifacts/worker.log"
-_LOG_LINES = 25
+_SCRIPTS = ("model", "selection", "source", "table", "charts", "along", "tensors", "quantization", "fix", "main")
 _MOST_SHOWN = 100
 _FULL_BAR_DB = 80
-_COMPARES: dict[Stage, str] = {
-    "export": "the exported graph",
-    "prepare": "the quantizer's rewrites",
-    "quantize": "rounding to the scales",
-    "backend": "the lowered graph",
-    "runtime": "the .pte",
-}
 
 
 @dataclass(frozen=True)
@@ -43,7 +33,6 @@ class Rung:
     quality: StageQuality | None
     state: str
     """The quality in words, or why there is none."""
-    bar: float
     findings: list[int]
 
 
@@ -52,29 +41,40 @@ def render(report: Report, bundle: Bundle) -> str:
     content = data.collect(report, rows, bundle)
     plotted = [number for number, finding in enumerate(content["findings"], 1) if finding["plots"]]
     measured = any(operator.local for operator in report.operators)
-    library = _bokeh() if plotted or measured else ""
-    own = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    charted = bool(plotted or measured or content["scales"] or content["attempts"])
+    library = _bokeh() if charted else ""
+    own = "\n".join((_HERE / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
     scripts = [*filter(None, [library]), f'"use strict";\n{own}']
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_printable
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable,
     )
     environment.filters["prose"] = _prose
-    return environment.from_string((_HERE / "page.html").read_text(encoding="utf-8")).render(
+    return environment.get_template("page.html").render(
         report=report,
         words=words,
+        fix_words=fix_words,
         name=Path(report.model).name,
         findings=report.findings[:_MOST_SHOWN],
         link=lambda node: f"#op={quote(words.name(node), safe='')}",
         ladder=_ladder(report),
-        full_bar=_FULL_BAR_DB,
+        bar=lambda sqnr_db: round(100 * min(max(sqnr_db / _FULL_BAR_DB, 0), 1), 1),
         plotted=plotted,
         most_plotted=data.MOST_PLOTTED,
         measured=measured,
         has_operators=bool(rows),
         has_source=bool(content["lines"]),
         has_charts=bool(library),
+        lacks_charts=charted and not library,
+        has_attempts=bool(content["attempts"]),
+        steps=steps.grid(report.steps, report.tolerances.min_sqnr) if report.steps else None,
+        on_cpu=sum(operator.on_cpu for operator in report.operators),
         unseen=Counter(row.level for row in rows)[Level.UNSEEN],
-        log=_log(bundle) if report.verdict == "error" else [],
+        log=log.excerpt(report, bundle) if report.verdict == "error" else None,
         overlay=overlay.FILE,
         style=Markup((_HERE / "page.css").read_text(encoding="utf-8")),
         # With no "<" left, no name can end the element.
@@ -89,8 +89,10 @@ def _printable(value: object) -> object:
 
 
 def _prose(sentence: str) -> Markup:
-    """A sentence with its `commands` set as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(words.printable(sentence)))))
+    """A sentence with its `commands` set as code, and its terms explained under the pointer."""
+    text = re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(words.printable(sentence))))
+    terms = rf"\b({'|'.join(words.TERMS)})\b"
+    return Markup(re.sub(terms, lambda term: f'<abbr title="{escape(words.TERMS[term[0]])}">{term[0]}</abbr>', text))
 
 
 def _hash(script: str) -> str:
@@ -121,14 +123,5 @@ def _ladder(report: Report) -> list[Rung]:
             state = "stopped here" if not report.outputs else "not measured"
         else:
             state = "not checked" if stage in report.not_checked else "does not apply"
-        bar = min(max(quality.sqnr_db / _FULL_BAR_DB, 0), 1) if quality else 0
-        rungs.append(Rung(stage, _COMPARES[stage], quality, state, bar, numbers))
+        rungs.append(Rung(stage, words.STAGE_MEANINGS[stage], quality, state, numbers))
     return rungs
-
-
-def _log(bundle: Bundle) -> list[str]:
-    try:
-        text = bundle.tail(_LOG, 8000).decode(errors="replace")
-    except BadInput:
-        return []
-    return text.rstrip().splitlines()[-_LOG_LINES:]

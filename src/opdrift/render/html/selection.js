@@ -1,63 +1,82 @@
-// What is selected lives in the address, as #op=ID or #finding=N, so that every selection has a link.
+// What is selected lives in the address, as #op=ID, #finding=N or #scale=N, so that every selection has a link.
 
-const selection = { operator: null, finding: null, line: null };
+const selection = { operator: null, finding: null, line: null, scale: null, view: null };
 const listeners = [];
 
-const linkTo = (operator, view) => `#op=${encodeURIComponent(operator.id)}${view ? `&view=${view}` : ""}`;
+const viewed = (view) => (view ? `&view=${view}` : "");
+const linkTo = (operator, view) => `#op=${encodeURIComponent(operator.id)}${viewed(view)}`;
+const linkToScale = (scale, view) => `#scale=${scale.index}${viewed(view)}`;
+const select = (operator) => location.replace(linkTo(operator));
+const selectScale = (scale) => location.replace(linkToScale(scale));
 
-function select(operator) {
-  location.replace(linkTo(operator));
+// The present selection, in another view.
+function linkInto(view) {
+  const kept = location.hash.slice(1).split("&").filter((part) => /^(op|finding|line|scale)=./.test(part));
+  return `#${[...kept, `view=${view}`].join("&")}`;
 }
+
+// A finding's tensors are those of its first place alone.
+const plotsOf = (finding, operator) => finding?.plots && (!operator || finding.operators.slice(0, finding.own).includes(operator));
 
 function readAddress() {
   const address = new URLSearchParams(location.hash.slice(1));
-  if (!address.has("op") && !address.has("finding")) return;
-  const named = operatorsById.get(address.get("op"));
-  const finding = findings[(named ? named.findings[0] : address.get("finding")) - 1];
-  const line = named ? named.line : finding?.lines[address.get("line") ?? 0];
+  const picked = scales[address.get("scale")?.match(/^\d+$/)];
+  const named = picked?.operator ?? operatorsById.get(address.get("op"));
+  const blaming = named?.findings.map((number) => findings[number - 1]);
+  const finding = blaming ? (blaming.find((one) => plotsOf(one, named)) ?? blaming[0]) : findings[address.get("finding") - 1];
+  const line = (picked ?? named) ? (picked ?? named).line : finding?.lines[Number(address.get("line"))];
   const operator = named ?? finding?.operators.find((blamed) => blamed.line === line) ?? finding?.operators[0];
-  Object.assign(selection, { operator, finding, line });
+  const scale = picked ?? operator?.scales.toSorted((a, b) => a.sqnr - b.sqnr)[0];
+  Object.assign(selection, { operator, finding, line, scale, view: address.get("view") });
   for (const listener of listeners) listener();
-  const view = byId(address.get("view"));
+  const view = byId(selection.view);
   if (view) {
     view.scrollIntoView();
-    const current = view.querySelector('.scroller [aria-current="true"]');
-    (current?.querySelector("a") ?? current ?? view).focus({ preventScroll: true });
+    // The arrow keys should work at once.
+    const keys = view.querySelector('.chart[tabindex="0"]') ?? view.querySelector('.scroller [tabindex="0"]');
+    (keys ?? view).focus({ preventScroll: true });
   }
 }
 
 function showSelected() {
-  const { operator, finding } = selection;
+  const { operator, finding, scale, line } = selection;
   for (const card of document.querySelectorAll(".finding")) {
     card.setAttribute("aria-current", card.id === `finding-${finding?.number}`);
   }
-  byId("selected").hidden = !operator;
-  if (!operator) return;
-  const { local, cumulative, line } = operator;
+  for (const anchor of document.querySelectorAll("[data-view]")) {
+    anchor.href = linkInto((anchor.dataset.view ||= anchor.hash.slice(1)));
+  }
+  byId("selected").hidden = !operator && !scale;
+  if (byId("selected").hidden) return;
+  const { local, cumulative, id, op = "", module } = operator ?? scale;
   const span = (text) => text && element("span", {}, text);
-  const link = (view, text) => byId(view) && element("a", { href: linkTo(operator, view) }, text);
+  const link = (view, text) => byId(view) && element("a", { href: linkInto(view) }, text);
+  const copier = link(selection.view ?? (location.hash.includes("scale=") ? "quantization" : "operators"), "Copy link");
+  copier?.addEventListener("click", (event) => (event.preventDefault(), event.stopPropagation(), copy(copier.href, copier)));
   byId("selected").replaceChildren(
     element(
       "p",
       { class: "links" },
-      element("b", {}, operator.id),
-      span(operator.op + (operator.module && ` in ${operator.module}`)),
-      element("b", { class: operator.level === BLAMED ? "bad" : "" }, status(operator)),
+      element("b", {}, id),
+      span(op + (module && ` in ${module}`)),
+      operator && element("b", { class: operator.level === BLAMED ? "bad" : "" }, status(operator)),
       span(local && `local ${local.text}${local.allowed && ` (${local.allowed} allowed)`}`),
-      span(operator.segment > 1 && `measured on a segment of ${operator.segment}`),
+      span(operator?.segment > 1 && `measured on a segment of ${operator.segment}`),
       span(cumulative && `cumulative ${cumulative.text}`),
+      span(scale && `quantizing only its ${scale.weight ? "weight" : "activation"} leaves the output ${scale.cost}`),
     ),
     element(
       "p",
       { class: "links" },
       line && link("source", line.place),
-      link("operators", "Table"),
+      operator && link("operators", "Table"),
       local && link("along", "Chart"),
+      scale && link("quantization", "Quantization"),
       finding && link(`finding-${finding.number}`, `Finding ${finding.number}`),
-      finding?.plots && link("tensors", "Plots"),
-      element("a", { href: linkTo(operator, "operators"), title: "Copy this link to point someone here" }, "Link"),
-      span(operator.runsOn + (operator.became && `, as ${operator.became}`)),
-      span(operator.cpuReason),
+      plotsOf(finding, operator) && link("tensors", "Plots"),
+      copier,
+      span(operator && operator.runsOn + (operator.became && `, as ${operator.became}`)),
+      span(operator?.cpuReason),
       element("a", { href: "#op=", style: "margin-left: auto" }, "Close (Esc)"),
     ),
   );
@@ -69,8 +88,8 @@ function startSelection() {
   // A link to the present address fires no event, but should still lead to its view.
   addEventListener("click", ({ target }) => target.closest?.("a")?.hash === location.hash && readAddress());
   addEventListener("keydown", ({ key, target }) => key === "Escape" && !target.value && location.replace("#op="));
-  for (const anchor of document.querySelectorAll("[data-operator]")) {
-    const operator = operatorsById.get(anchor.dataset.operator);
-    if (operator) anchor.href = linkTo(operator, "operators");
+  for (const anchor of document.querySelectorAll("[data-module]")) {
+    const own = operators.filter(({ module }) => inModule(module, anchor.dataset.module));
+    if (own.length) anchor.href = linkTo(worstOf(own), "operators");
   }
 }

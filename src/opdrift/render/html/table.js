@@ -7,31 +7,61 @@ const ONLY = {
   unseen: ({ level }) => level === UNSEEN,
   cpu: ({ onCpu }) => onCpu,
 };
-const whole = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 });
 
-function estimateColumn(name) {
-  const key = (o) => o.metrics[data.metrics.indexOf(name)];
-  const total = (some) => {
-    const known = some.map(key).filter((value) => value !== null);
-    return known.length ? whole(known.reduce((a, b) => (name.startsWith("peak_") ? Math.max(a, b) : a + b))) : "";
-  };
-  const title = name.replaceAll("_", " ").replace(/sram|mac|^./g, (letters) => letters.toUpperCase());
-  return { title, text: (o) => whole(key(o)), key, total, figure: true };
+function sizeText(bytes) {
+  const [unit, size] = [["GB", 1e9], ["MB", 1e6], ["KB", 1e3]].find(([, least]) => bytes >= least) ?? ["B", 1];
+  return `${(bytes / size).toFixed(size > 1 ? 1 : 0)} ${unit}`;
 }
 
-// `key` sorts where the text would not. `total` sums a module up.
+// A column of figures makes its text and its key for sorting of the same number, for one operator or for a module's.
+function figureColumn(title, number, write) {
+  return { title, figure: true, sums: true, text: (some) => (number(some) === null ? "" : write(number(some))), key: (some) => [number(some)] };
+}
+
+function estimateColumn(name) {
+  const total = (some) => {
+    const known = some.map((o) => o.metrics[data.metrics.indexOf(name)]).filter((value) => value !== null);
+    return known.length ? known.reduce((a, b) => (name.startsWith("peak_") ? Math.max(a, b) : a + b)) : null;
+  };
+  const title = name.replace(/_bytes$/, "").replaceAll("_", " ").replace(/sram|mac|^./g, (letters) => letters.toUpperCase());
+  return figureColumn(title, total, name.endsWith("_bytes") ? sizeText : whole);
+}
+
+// Errors in different units cannot be compared, so they sort by unit first. The unit of the worst local error leads.
+const UNIT_ORDER = [...new Set([operators.reduce((a, b) => (excess(b) > excess(a) ? b : a), {}).local?.unit, "LSB", "relative", "absolute"])];
+const errorKey = (unit, error) => [error === Infinity ? 1 : -UNIT_ORDER.indexOf(unit), error];
+
+// A module shows its largest error in each unit.
+function errorColumn(title, kind) {
+  const largest = (some) =>
+    [...Map.groupBy(some.map((o) => o[kind]).filter(Boolean), ({ unit }) => unit).values()]
+      .map((alike) => alike.reduce((a, b) => (b.error > a.error ? b : a)))
+      .sort((a, b) => compared(errorKey(b.unit, b.error), errorKey(a.unit, a.error)));
+  const key = (some) => largest(some).slice(0, 1).flatMap(({ unit, error }) => errorKey(unit, error));
+  return { title, figure: true, sums: true, text: (some) => largest(some).map(({ text }) => text).join(", "), key };
+}
+
+function noiseShare(some) {
+  const own = some.flatMap((o) => o.scales);
+  return own.length ? own.reduce((sum, scale) => sum + scale.share, 0) : null;
+}
+
+const textColumn = (title, text, style) => ({ title, style, text: ([o]) => text(o), key: ([o]) => [text(o) || null] });
+
+// `text` and `key` take a row's operators. Only a column that `sums` shows anything for a folded module.
 const COLUMNS = [
-  { title: "Id", text: (o) => o.id, key: (o) => o.index },
-  { title: "Status", text: status, key: (o) => o.level, worstFirst: true, style: "mark", total: (some) => status(worstOf(some)) },
-  { title: "Local", text: (o) => o.local?.text, key: excess, figure: true, total: (some) => worstOf(some).local?.text },
-  { title: "Allowed", text: (o) => o.local?.allowed, key: (o) => o.local?.tolerance, figure: true },
-  { title: "Cumulative", text: (o) => o.cumulative?.text, key: (o) => o.cumulative && -o.cumulative.sqnr, figure: true },
+  { title: "Id", key: ([o]) => [o.index] },
+  { title: "Status", text: (some) => status(worstOf(some)), key: (some) => [worstOf(some).level, excess(worstOf(some))], sums: true, worstFirst: true, style: "mark" },
+  errorColumn("Local", "local"),
+  { title: "Allowed", text: ([o]) => o.local?.allowed, key: ([o, other]) => (o.local?.allowed && !other ? errorKey(o.local.unit, o.local.tolerance) : []), figure: true },
+  errorColumn("Cumulative", "cumulative"),
   ...data.metrics.filter((name) => name === "cycles").map(estimateColumn),
-  { title: "Operator", text: (o) => o.op.replace(/^aten\.|\.default$/g, ""), style: "free" },
-  { title: "Module", text: (o) => o.module, style: "free" },
-  { title: "Line", text: (o) => o.line?.place },
-  { title: "Runs on", text: (o) => o.runsOn },
-  { title: "Became", text: (o) => o.became || o.cpuReason, style: "free" },
+  ...(scales.length ? [figureColumn("Share of quantization noise", noiseShare, share)] : []),
+  textColumn("Operator", (o) => o.op.replace(/^aten\.|\.default$/g, ""), "free"),
+  textColumn("Module", (o) => o.module, "path"),
+  textColumn("Line", (o) => o.line?.place),
+  textColumn("Runs on", (o) => o.runsOn),
+  textColumn("Became", (o) => o.became || o.cpuReason, "free"),
   ...data.metrics.filter((name) => name !== "cycles").map(estimateColumn),
 ];
 
@@ -47,48 +77,54 @@ function wanted() {
   const terms = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const matches = (o) => {
     o.words ??= [o.id, o.op, o.module, o.line?.place, o.line?.text, o.runsOn, o.became, o.cpuReason, o.label].join("\n").toLowerCase();
-    return terms.every((term) => o.words.includes(term));
+    // A source line or a partitioner's reason can have the word too.
+    return terms.every((term) => (term === "cpu" ? o.onCpu : o.words.includes(term)));
   };
   return operators.filter((o) => ONLY[byId("only").value](o) && (!terms.length || matches(o)));
 }
 
-function sorted(some) {
-  const key = table.column.key ?? ((o) => table.column.text(o) || null);
+function compared(one, other) {
   const order = (a, b) => (typeof a === "string" ? naturally(a, b) : (a > b) - (a < b));
-  // What has no value goes last either way.
-  return some
-    .map((o) => [key(o) ?? null, o])
-    .sort(([a], [b]) => (a === null) - (b === null) || (a === null ? 0 : order(a, b) * (table.descending ? -1 : 1)))
-    .map(([, o]) => o);
+  return one.reduce((found, part, number) => found || order(part, other[number]), 0);
 }
 
+// What has no value goes last either way.
+function sorted(rows) {
+  const blank = ([first]) => (first ?? null) === null;
+  return rows
+    .map((row) => [table.column.key(row.members), row])
+    .sort(([a], [b]) => blank(a) - blank(b) || (blank(a) ? 0 : compared(a, b) * (table.descending ? -1 : 1)))
+    .map(([, row]) => row);
+}
+
+const alone = (operator, depth) => ({ operator, members: [operator], depth });
+
 function* folded(some, depth) {
-  for (const [path, members] of Map.groupBy(some, (o) => modulePaths(o)[depth] ?? o)) {
-    if (typeof path !== "string" || members.length === 1) {
-      yield { operator: members[0], depth };
-      continue;
-    }
-    yield { path, members, depth };
-    if (table.open.has(path)) yield* folded(members, depth + 1);
+  const groups = [...Map.groupBy(some, (o) => modulePaths(o)[depth] ?? o)];
+  for (const row of sorted(groups.map(([path, members]) => (members[1] ? { path, members, depth } : alone(members[0], depth))))) {
+    yield row;
+    if (table.open.has(row.path)) yield* folded(row.members, depth + 1);
   }
 }
 
 function arrange() {
-  const some = sorted(wanted());
-  table.rows = byId("by-module").checked ? [...folded(some, 0)] : some.map((operator) => ({ operator, depth: 0 }));
+  const some = wanted();
+  table.rows = byId("by-module").checked ? [...folded(some, 0)] : sorted(some.map((operator) => alone(operator, 0)));
   byId("count").textContent = `${some.length < operators.length ? `${whole(some.length)} of ` : ""}${counted(operators.length, "operator")}`;
+  byId("filtered-out").hidden = !selection.operator || some.includes(selection.operator);
 }
 
 function rowView({ operator, path, members, depth }) {
+  // The rows above a module show the rest of its path.
   const head = operator
     ? element("a", { href: linkTo(operator), tabindex: -1 }, operator.id)
-    : element("button", { type: "button", tabindex: -1, "aria-expanded": table.open.has(path) }, `${path} (${members.length})`);
+    : element("button", { type: "button", tabindex: -1, "aria-expanded": table.open.has(path) }, `${path.split(".")[depth]} (${members.length})`);
   const cells = COLUMNS.slice(1).map((column) => {
-    const text = (operator ? column.text(operator) : column.total?.(members)) ?? "";
-    return element("td", { class: column.figure ? "figure" : (column.style ?? ""), title: text }, text);
+    const text = operator || column.sums ? column.text(members) : column.style === "path" ? path : "";
+    return cell(text, column.figure ? "figure" : column.style);
   });
   const first = element("td", { style: `padding-left: ${8 + 16 * depth}px` }, head);
-  const row = element("tr", { class: LEVELS[(operator ?? worstOf(members)).level] }, first, ...cells);
+  const row = element("tr", { class: LEVELS[worstOf(members).level] }, first, ...cells);
   row.addEventListener("click", ({ target }) => {
     if (operator) return target === head || select(operator);
     if (!table.open.delete(path)) table.open.add(path);
@@ -130,16 +166,17 @@ function turnTo(page) {
   byId("table").parentElement.scrollTop = 0;
 }
 
+// The reader's search stays, even if it hides the selected operator.
 function followSelection() {
   const { operator } = selection;
   const hidden = operator && selectedRow() < 0;
   if (hidden) {
-    if (!wanted().includes(operator)) [byId("search").value, byId("only").value] = ["", "all"];
     for (const path of modulePaths(operator)) table.open.add(path);
     arrange();
   }
-  const page = Math.floor(selectedRow() / PAGE_ROWS);
-  if (operator && (hidden || page !== table.page)) turnTo(page);
+  byId("filtered-out").hidden = !operator || selectedRow() >= 0;
+  const page = selectedRow() < 0 ? table.page : Math.floor(selectedRow() / PAGE_ROWS);
+  if (hidden || page !== table.page) turnTo(page);
   const row = markRow();
   if (row) reveal(byId("table").parentElement, row);
 }
@@ -160,6 +197,11 @@ function startTable() {
   }
   for (const operator of operators.filter(ONLY.wrong)) for (const path of modulePaths(operator)) table.open.add(path);
   for (const id of ["search", "only", "by-module"]) byId(id).addEventListener("input", refresh);
+  byId("filtered-out").querySelector("button").addEventListener("click", () => {
+    [byId("search").value, byId("only").value] = ["", "all"];
+    refresh();
+    followSelection();
+  });
   byId("previous").addEventListener("click", () => turnTo(table.page - 1));
   byId("next").addEventListener("click", () => turnTo(table.page + 1));
   addEventListener("keydown", (event) => {

@@ -5,7 +5,6 @@ const PLOT_HEIGHT = 240;
 const MAP_COLOURS = () => Bokeh.Palettes.Viridis.Viridis256;
 const RESULTS = { export: "exported", prepare: "prepared", quantize: "quantized", backend: "backend", runtime: "runtime" };
 
-const brief = (value) => String(Number(value.toPrecision(4)));
 const largest = (errors) => errors.reduce((a, b) => Math.max(a, b ?? 0), 0) || 1;
 
 function padded(low, high) {
@@ -31,8 +30,7 @@ function scatterPlot(colours, { scatter }, result) {
   return [made, `Right values lie on the dashed line.${chosen}`];
 }
 
-function histogramPlot(colours, { histograms, quantization_range: marked }, result) {
-  const { low, high, expected, actual } = histograms;
+function histogramPlot(colours, { low, high, expected, actual = [] }, marked, options = {}) {
   const edges = Array.from({ length: expected.length + 1 }, (_, n) => low + (n * (high - low)) / expected.length);
   const [left, right] = [edges.slice(0, -1), edges.slice(1)];
   // On a linear scale, the few clipped or stray values would not show.
@@ -42,21 +40,17 @@ function histogramPlot(colours, { histograms, quantization_range: marked }, resu
     y_axis_type: "log",
     x_axis_label: "value",
     y_axis_label: "elements",
+    ...options,
   });
   const heights = (counts) => counts.map((count) => count || 0.5);
   const source = columns({ left, right, top: heights(expected) });
   made.quad({ left: field("left"), right: field("right"), top: field("top"), bottom: 0.5, line_color: null, fill_color: colours.accent, fill_alpha: 0.45, source });
   const outline = { x: edges.flatMap((edge) => [edge, edge]), y: [0.5, ...heights(actual).flatMap((y) => [y, y]), 0.5] };
-  made.line({ x: field("x"), y: field("y"), color: colours.bad, line_width: 1.5, source: columns(outline) });
-  let caption = `Filled: reference. Outline: ${result}.`;
-  if (marked) {
-    for (const location of marked) {
-      made.add_layout(new Bokeh.Span({ location, dimension: "height", line_color: colours.text, line_dash: [5, 4], line_width: 1.5 }));
-    }
-    const beyond = marked[0] < made.x_range.start || marked[1] > made.x_range.end ? ", which reaches beyond the plot" : "";
-    caption += ` Dashed: the quantization range, ${marked.map(brief).join(" to ")}${beyond}.`;
-  }
-  return [made, caption];
+  if (actual.length) made.line({ x: field("x"), y: field("y"), color: colours.bad, line_width: 1.5, source: columns(outline) });
+  if (!marked) return [made, ""];
+  for (const location of marked) dashed(made, colours, "height", location);
+  const beyond = marked[0] < made.x_range.start || marked[1] > made.x_range.end ? ", which reaches beyond the plot" : "";
+  return [made, `Dashed: the quantization range, ${marked.map(brief).join(" to ")}${beyond}.`];
 }
 
 function profilePlot(colours, { axis, size, step, errors }) {
@@ -103,7 +97,8 @@ function mapPlot(colours, { map: { axes, sizes, steps, errors } }) {
 
 function startTensors() {
   const canvas = new Canvas(byId("tensors-plots"));
-  let shown = findings.find(({ plots }) => plots);
+  const first = findings.find(({ plots }) => plots);
+  let shown = first;
   let axis = 1;
   let choosing = false;
 
@@ -119,6 +114,7 @@ function startTensors() {
   };
 
   const build = (colours) => {
+    if (!shown) return [];
     const { plots, stage } = shown;
     const figures = [];
     const add = (name, title, [made, caption], control) => {
@@ -128,7 +124,10 @@ function startTensors() {
     };
     const profile = plots.profiles.find((one) => one.axis === axis) ?? plots.profiles[0];
     if (plots.scatter) add("scatter", `Reference against ${RESULTS[stage]}`, scatterPlot(colours, plots, RESULTS[stage]));
-    if (plots.histograms) add("histograms", "Values", histogramPlot(colours, plots, RESULTS[stage]));
+    if (plots.histograms) {
+      const [made, caption] = histogramPlot(colours, plots.histograms, plots.quantization_range);
+      add("histograms", "Values", [made, `Filled: reference. Outline: ${RESULTS[stage]}. ${caption}`]);
+    }
     if (profile) add("channels", "Error per channel", profilePlot(colours, profile), axisChoice(plots.profiles, profile));
     if (plots.map) add("map", "Where the error lies", mapPlot(colours, plots));
     if (choosing) canvas.container.querySelector("select")?.focus();
@@ -136,19 +135,26 @@ function startTensors() {
     return figures;
   };
 
-  const draw = () => {
-    byId("tensors-title").textContent = `finding ${shown.number}${shown.operators.length ? `, ${shown.operators[0].id}` : ""}`;
-    byId("tensors-facts").textContent = shown.plots.facts.join(" ");
+  const describe = () => {
+    const { operator, finding, scale } = selection;
+    const other = finding?.plots ? `Finding ${finding.number} is plotted only for ${finding.operators[0]?.id}.` : "There are plots only for the findings above.";
+    const title = shown && `finding ${shown.number}${shown.operators.length ? `, ${shown.operators[0].id}` : ""}`;
+    byId("tensors-title").textContent = title ?? (operator ?? scale)?.id ?? `finding ${finding.number}`;
+    byId("tensors-facts").textContent = shown?.plots.facts.join(" ") ?? `It has no plots. ${other}`;
     for (const link of document.querySelectorAll("#tensors-choice a")) {
-      link.setAttribute("aria-current", Number(link.dataset.finding) === shown.number);
+      link.setAttribute("aria-current", Number(link.dataset.finding) === shown?.number);
     }
-    return window.Bokeh && canvas.draw(build);
   };
+  const draw = () => window.Bokeh && canvas.draw(build);
 
+  let started = false;
   listeners.push(() => {
-    if (!selection.finding?.plots || selection.finding === shown) return;
-    [shown, axis] = [selection.finding, 1];
-    draw();
+    const { operator, finding, scale } = selection;
+    const before = shown;
+    shown = plotsOf(finding, operator) ? finding : operator || finding || scale ? undefined : first;
+    describe();
+    if (shown !== before) axis = 1;
+    if (shown !== before && started) draw();
   });
-  return draw;
+  return () => ((started = true), draw());
 }

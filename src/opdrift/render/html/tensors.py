@@ -69,8 +69,10 @@ class Plots:
     map: ErrorMap | None = None
 
 
-def plots(expected: NDArray[Any], actual: NDArray[Any], quantization_range: tuple[float, float] | None) -> Plots:
-    facts = [f"Shape {list(expected.shape)}, {expected.dtype}." if expected.ndim else f"A scalar, {expected.dtype}."]
+def plots(
+    expected: NDArray[Any], actual: NDArray[Any], dtype: str, quantization_range: tuple[float, float] | None
+) -> Plots:
+    facts = [", ".join(filter(None, (f"Shape {list(expected.shape)}" if expected.ndim else "A scalar", dtype))) + "."]
     if np.iscomplexobj(expected) or np.iscomplexobj(actual):
         facts.append("A last axis holds the real and imaginary parts.")
         expected, actual = (np.stack([side.real, side.imag], -1) for side in (expected, actual))

@@ -5,20 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import torch
-
 from opdrift.core import targets, words
 from opdrift.core.report import Forecast, ModuleCost, ScaleCost, Sensitivity
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, DECISIVE_DB
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.noise import cost
+from opdrift.engine.diagnose.noise import cost, spread
 from opdrift.engine.diagnose.noise.attribution import attributed
 from opdrift.engine.diagnose.noise.bench import Bench, Yardstick, decibels
 from opdrift.engine.diagnose.simulation import Scales, refitted
 from opdrift.engine.diagnose.stages.scales import subject_of
-from opdrift.engine.graph import operators
-from opdrift.engine.record.data import ScaleGroup
+from opdrift.engine.record.data import Recording, ScaleGroup, Site
 
 _MOST_SAMPLES, _MOST_FORECAST, _MOST_CALIBRATING, _MACS_FOR_SAMPLES = 4, 32, 16, 2e10
 _MOST_SIMULATED = 8
@@ -46,15 +43,13 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
 
     total, weights = quality(bench.scales), quality(bench.only(bench.weights))
     found = attributed(bench, yardstick, _MOST_SIMULATED, max(total, case.tolerances.min_sqnr) + DECISIVE_DB)
-    clipped, rows, noises = _clipped(bench), [], []
-    for index, group in bench.scales.items():
-        ids = blame.to_blame(recording, blame.nearest_origin(graph, bench.members[index][0].name))
-        for site in (recording.sites[name] for name in ids[:1]):
-            figures = (decibels(found.noise[index]), index in found.simulated, _range(group), clipped[index])
-            rows.append(
-                ScaleCost(site.id, site.op, site.module, site.source, index in bench.weights, group.bits, *figures)
-            )
-            noises.append((site.module, found.noise[index]))
+    plotted = sorted(found.noise, key=found.noise.__getitem__, reverse=True)[:_MOST_SIMULATED]
+    spreads, rows, noises = spread.of_scales(bench, plotted), [], []
+    for index, site in _in_running_order(recording, bench):
+        kind = (index in bench.weights, bench.scales[index].bits)
+        figures = (decibels(found.noise[index]), index in found.simulated, *spreads[index])
+        rows.append(ScaleCost(site.id, site.op, site.module, site.source, *kind, *figures))
+        noises.append((site.module, found.noise[index]))
     # A verdict goes by the worst sample, which under a remedy may be another one.
     more = (sample for n, sample in enumerate(case.samples) if n not in chosen and n not in case.stand_ins)
     wider = Bench(graph, bench.groups, [*samples, *itertools.islice(more, affordable - count)], bench.on_run, False)
@@ -74,6 +69,14 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
         method=recording.method,
         forecast_samples=len(wider.samples),
     )
+
+
+def _in_running_order(recording: Recording, bench: Bench) -> list[tuple[int, Site]]:
+    """Each scale with its operator. The prepared graph has all weights at its beginning."""
+    order = {name: number for number, name in enumerate(recording.sites)}
+    makers = ((index, blame.maker(recording, bench.graph, members[0].name)) for index, members in bench.members.items())
+    known = [(index, recording.sites[name]) for index, name in makers if name]
+    return sorted(known, key=lambda pair: order[pair[1].id])
 
 
 def with_advice(faults: list[Fault], found: Sensitivity, min_sqnr: float) -> list[Fault]:
@@ -147,33 +150,6 @@ def _without_floor(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:
             needed = weight.movedim(group.axis, 0).flatten(1).abs().amax(1) / ((group.high - group.low) / 2)
             if (needed < group.scale / 2).any():
                 yield index, replace(group, scale=needed.clamp(min=2.0**-20))
-
-
-def _range(group: ScaleGroup) -> tuple[float, float] | None:
-    ends = ((end - group.zero_point) * group.scale.double() for end in (group.low, group.high))
-    low, high = (float(f"{float(pick(end)):.4g}") for pick, end in zip((torch.min, torch.max), ends, strict=True))
-    return None if group.dynamic or not abs(low) + abs(high) < float("inf") else (low, high)
-
-
-def _clipped(bench: Bench) -> dict[int, float]:
-    outside, counts = defaultdict[int, int](int), defaultdict[int, int](int)
-    for number, values in enumerate(bench.runs({})):
-        for index, group in bench.scales.items():
-            if group.dynamic or (number and index in bench.weights):
-                continue
-            for member in bench.members[index]:
-                if not counts[index] or operators.kind(bench.graph.nodes[member.reads[0]].target) != "move":
-                    value = values[member.name]
-                    rows = (
-                        value.movedim(group.axis or 0, 0).reshape(len(group.scale.flatten()), -1)
-                        if value.dim()
-                        else value
-                    )
-                    steps = (rows / group.scale.reshape(-1, 1)).round_() + group.zero_point.reshape(-1, 1)
-                    # A symmetric range reaches half a step beyond its last integer.
-                    outside[index] += int(((steps < group.low - 1) | (steps > group.high + 1)).sum())
-                    counts[index] += value.numel()
-    return {index: float(f"{outside[index] / max(counts[index], 1):.3g}") for index in bench.scales}
 
 
 def _by_module(noises: list[tuple[str, float]]) -> Iterator[ModuleCost]:

@@ -89,5 +89,5 @@ class QuantizeStage:
                 and floats[node.name].is_floating_point()
             ):
                 sqnr = metrics.sqnr(floats[node.name], quantized(floats[node.name], group))
-                for name in blame.nearest_origin(self._graph, node.name)[:1]:
+                if name := blame.maker(self._case.recording, self._graph, node.name):
                     self._noise[name] = min(sqnr, self._noise.get(name, sqnr))

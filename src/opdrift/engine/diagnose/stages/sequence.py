@@ -15,6 +15,7 @@ from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.simulation import Simulation
+from opdrift.engine.diagnose.stages.layers import Layers
 from opdrift.engine.diagnose.stages.scales import most_harmful
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import INPUT, OBSERVER, Graph, Node, Sample
@@ -107,6 +108,7 @@ class Steps:
         """The replay is that of the `backend` stage."""
         self._case, self._replay = case, replay
         self.rows: list[Step] = []
+        self.layers = Layers(case.recording)
         self._twin = Carried(case.recording.reference)
         self._faulty, self._twin_token = False, -1
         self._change: _Change | None = None
@@ -118,12 +120,13 @@ class Steps:
         pytorch: list[Any],
         outputs: Mapping[Stage, list[Any]],
         buffers: Sequence[tuple[str, Any, Any]],
+        layers: dict[str, float],
     ) -> None:
         """`buffers` has each one's name, and its value after this call in PyTorch and on the target."""
         final = list(outputs.values())[-1]
         sqnr, name = min(((metrics.sqnr(right, own), name) for name, right, own in buffers), default=(None, None))
         tokens = (_token(pytorch), _token(final)) if self._case.settings.decode else None
-        self.rows.append(Step(index, metrics.worst_sqnr(pytorch, final), name, sqnr, tokens))
+        self.rows.append(Step(index, metrics.worst_sqnr(pytorch, final), name, sqnr, tokens, layers))
         if tokens and tokens[0] != tokens[1] and self._change is None:
             stage = next(stage for stage, given in outputs.items() if _token(given) != tokens[0])
             by_faults = self._faulty and self._twin_token == tokens[1]

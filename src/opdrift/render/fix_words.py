@@ -1,0 +1,96 @@
+"""What the search for a fix found, in the words that every kind of report shares."""
+
+from collections.abc import Sequence
+
+from opdrift.core import words
+from opdrift.core.report import Cost, Fix, Price, Report
+
+_MOST_LEFT = 6
+
+
+def lines(report: Report) -> list[str]:
+    """What the search for a fix found. `Fix.snippet` and `Fix.tried` are shown apart."""
+    fix = report.fix
+    if fix is None:
+        return []
+    simulated = sum(not attempt.lowered for attempt in fix.tried)
+    search = words.counted(fix.attempts, "attempt") + f" and {words.counted(simulated, 'simulation')}" * bool(simulated)
+    search += ", until time ran out" * fix.out_of_time
+    more_time = ["Give the search more seconds with --budget."] * fix.out_of_time
+    if fix.after is None:
+        tried = fix.attempts or simulated or fix.out_of_time
+        return [f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this.", *more_time]
+    lines = [f"{'Fix, verified' if fix.verified else 'Partial fix'}: {'; '.join(fix.changes)}."]
+    if fix.after.findings:
+        met = " The outputs meet your limits all the same." * fix.meets_limits
+        lines.append(f"{words.counted(fix.after.findings, 'finding')} left after {search}.{met}")
+        for finding in fix.left[:_MOST_LEFT]:
+            lines.append(f"Left: {finding.stage}, {words.title(finding).replace('  ', ' ')}. {finding.summary}")
+    elif not fix.verified:
+        lines.append("The check is clean under this recipe, but it still gives no .pte.")
+    sides = (fix.before, fix.after)
+    figures: dict[str, list[object]] = {
+        "Output": ["fails" if side.sqnr_db is None else words.decibels(side.sqnr_db) for side in sides],
+        "operators on the CPU": [side.cpu_operators for side in sides],
+        "partitions": [side.partitions for side in sides],
+        ".pte": [side.size_bytes and words.size(side.size_bytes) for side in sides],
+        "estimated cycles": [side.cycles and f"{side.cycles:,.0f}" for side in sides],
+    }
+    shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
+    lines.append(", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + ".")
+    before = {(each.measure.name, each.at_most): each.measure.target for each in fix.before.goal}
+    for each in fix.after.goal:
+        was = before.get((each.measure.name, each.at_most))
+        lines.append("With the fix, t" + words.limit(each)[1:] + ("" if was is None else f" Before, it was {was:.4g}."))
+    if fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
+        was_so = f" Before: {widths(fix.before.cost)}." if fix.before.cost else ""
+        lines.append(f"After the fix: {widths(fix.after.cost)}.{was_so}")
+    elif fix.before.cost:
+        lines.append("No operator computes on quantized activations any more: the model now runs in float.")
+    if fix.flattered:
+        way = "--inputs" if report.scripted and not report.recipe.calibration else "--calibration"
+        lines.append(
+            f"The proof is flattered: the search was tuned on samples of the proof. Give other data with {way}."
+        )
+    return lines + more_time
+
+
+def widths(cost: Cost) -> str:
+    operators = ", ".join(
+        f"{count} compute in {width.replace('-bit', ' bits')}" for width, count in cost.operators.items() if count
+    )
+    return f"of the operators, {operators}" + f"; the multiply-accumulates are {words.shares(cost.macs)}" * any(
+        cost.macs.values()
+    )
+
+
+ATTEMPT_HEADINGS = ("tried", "SQNR", "goal", "multiply-accumulates", "weights", "on CPU", ".pte", "change")
+
+
+def simulated_any(fix: Fix) -> bool:
+    return not all(attempt.lowered for attempt in fix.tried)
+
+
+def attempt_rows(fix: Fix) -> list[tuple[str, ...]]:
+    """Quality against cost, under `ATTEMPT_HEADINGS`. The first row is the check's own build."""
+
+    def row(how: str, price: Price, changes: Sequence[str]) -> tuple[str, ...]:
+        return (
+            how,
+            "fails" if price.sqnr_db is None else words.decibels(price.sqnr_db),
+            ", ".join(f"{each.measure.target:.4g}" for each in price.goal),
+            words.shares(price.cost.macs) if price.cost else "",
+            words.size(price.cost.weight_bytes) if price.cost else "",
+            "" if price.cpu_operators is None else str(price.cpu_operators),
+            "" if price.size_bytes is None else words.size(price.size_bytes),
+            "; ".join(changes) or "none",
+        )
+
+    how = ("chosen" if each.chosen else "lowered" if each.lowered else "simulated" for each in fix.tried)
+    return [
+        row("the check", fix.before, ()),
+        *(row(h, e.price, e.changes) for h, e in zip(how, fix.tried, strict=True)),
+    ]
+
+
+ATTEMPTS_KEY = "Simulated figures are for the calibration data. The others are for the samples, on the lowered program."
