@@ -246,3 +246,9 @@ def test_a_wheel_and_a_git_url_run_the_main_job(tmp_path, model_file):
         run = subprocess.run([site / "bin/opdrift", "check", model, *XNNPACK], cwd=tmp_path, env=environment)
         assert run.returncode == 1
         assert opdrift.load(tmp_path / "opdrift-out/model").findings[0].source[0].line in marked(model)
+
+
+def test_a_log_gets_a_line_of_progress_now_and_then(cli, model_file, monkeypatch):
+    monkeypatch.setattr("opdrift.commands.output.BEAT_SECONDS", 0.01)
+    result = cli("check", model_file("return self.stem(x)"), "--target", "xnnpack", "--json")
+    assert "s so far)" in result.err and json.loads(result.out)["verdict"] == "clean"

@@ -14,7 +14,7 @@ class Embedder(torch.nn.Module):
 
     def forward(self, ids, mask, image):
         hidden = self.bert(input_ids=ids, attention_mask=mask).last_hidden_state
-        image = image.transpose(2, 3).transpose(2, 3)  # no lowering keeps these, so they are not on the cpu
+        image.sin()  # nothing reads this, so it runs nowhere
         return hidden.mean(1), F.interpolate(image, scale_factor=1.5, mode="bilinear")
 
 

@@ -14,6 +14,7 @@ import safetensors.numpy
 from browsing import clipboard, column, current, drawn, ids, painted
 from playwright.sync_api import expect
 from sample_bundles import FORMULA, MARKUP
+from stories import RELEASED
 
 import opdrift
 from opdrift.core.recipe import Recipe
@@ -339,3 +340,12 @@ def test_show_makes_the_same_page_without_torch_or_bokehs_python(bundle):
     run = subprocess.run([sys.executable, "-c", code, "show", bundle("diverged"), "--html"], capture_output=True)
     assert run.returncode == 0, run.stderr
     assert run.stdout == (bundle("diverged") / "report.html").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["bundle", "pinned.zip"])
+def test_a_bundle_of_the_first_release_has_a_working_page(cli, visit, tmp_path, name):
+    report = opdrift.load(RELEASED / name)
+    (tmp_path / "report.html").write_text(cli("show", RELEASED / name, "--html").out)
+    page = visit(tmp_path, "#finding=1")
+    expect(page.locator("#finding-1")).to_contain_text(report.findings[0].op)
+    assert ids(page) == [operator.id for operator in report.operators]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from opdrift import bundle
 from opdrift.bundle import redaction
-from opdrift.core.words import counted, printable
+from opdrift.core.words import counted, printable, size
 from opdrift.driver import packing
 
 
@@ -24,11 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
     path = bundle.Bundle(arguments.bundle).path
     out = arguments.out or packing.beside(path, "-redacted" if arguments.redact else "")
     sizes = packing.pack(path, out, arguments.redact)
-    print(printable(f"Wrote {out}: {counted(len(sizes), 'file')}, {out.stat().st_size:,} bytes."))
+    print(printable(f"Wrote {out}: {counted(len(sizes), 'file')}, {size(out.stat().st_size)}."))
     if arguments.redact:
         print("It holds no weights, samples, tensors, source text, logs or folder names. What remains:")
-        for name, size in sizes.items():
-            print(f"  {name}  ({size:,} bytes)")
+        for name, count in sizes.items():
+            print(f"  {name}  ({size(count)})")
         print("These files tell:", *(f"  - {item}" for item in redaction.REMAINS), sep="\n")
     elif redaction.NOTE not in bundle.load(out).notes:
         print("It holds the model's weights, samples and source text. --redact leaves them out.")

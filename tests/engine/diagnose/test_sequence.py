@@ -117,6 +117,27 @@ LAYERS = {
 }
 
 
+@pytest.mark.parametrize(("target", "precision"), [("xnnpack", "fp32"), ("tosa", "int8")])
+def test_each_step_has_the_error_of_each_layer(model_file, check, frames, target, precision):
+    init = (
+        DELAYED["init"]
+        + """
+self.layers = nn.Sequential(nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU()), nn.Conv2d(8, 8, 1))"""
+    )
+    forward = (
+        DELAYED["forward"]
+        .replace("self.mix(late)", "self.layers(late)")
+        .replace("self.stem(x)", "self.mix(self.stem(x)).abs()")
+    )
+    report = check(model_file(forward, init=init), target, precision, *frames, "--sequence")
+    assert all(list(step.layers) == ["stem", "mix", "layers.0", "layers.1"] for step in report.steps)
+    assert [step.layers["mix"] > 30 for step in report.steps] == [True, True, True]
+    assert [step.layers["layers.0"] > 30 for step in report.steps] == [True, False, False]
+    assert [step.layers["layers.1"] for step in report.steps] == pytest.approx(
+        [s.sqnr_db for s in report.steps], abs=0.2
+    )
+
+
 def test_a_fault_in_every_layer_is_one_finding_and_one_fix(model_file, check, cli):
     model = model_file(**LAYERS)
     report = check(model, "xnnpack", "fp32", "--fix")

@@ -134,7 +134,7 @@ def _costs(price: Price, first: Price) -> dict[str, float]:
     costs = {
         "multiply-accumulates times their bits, in % of the check's": 100 * own / default if own and default else None,
         "operators on the CPU": price.cpu_operators,
-        f"weights in {unit}": price.cost and price.cost.weight_bytes / size,
+        f"weights in {unit}": price.cost.weight_bytes / size if price.cost else None,
         f".pte in {unit}": price.size_bytes and price.size_bytes / size,
         "estimated cycles": price.cycles,
     }

@@ -39,11 +39,15 @@ def excerpt(report: Report, bundle: Bundle) -> Excerpt | None:
 def _telling(lines: list[str], summaries: str) -> int:
     """Of the failure that a finding quotes. The experiments that looked for its operator come after it."""
 
-    def quoted(line: str) -> bool:
-        found = _EXCEPTION.match(line)
-        return bool(found and f"{found[1]}: {found[2].strip()[:100]}" in summaries) or line.startswith("Fatal Python")
+    def quoted(number: int) -> bool:
+        # A message can begin on the line after its exception's name.
+        below = number > 0 and lines[number - 1].rstrip().endswith(":")
+        found = _EXCEPTION.match(f"{lines[number - 1].rstrip()} {lines[number].strip()}") if below else None
+        found = found or _EXCEPTION.match(lines[number])
+        return bool(found and f"{found[1]}: {found[2].strip()[:100]}" in summaries)
 
-    end = next((number for number, line in enumerate(lines) if quoted(line)), len(lines) - 1)
+    ends = (number for number, line in enumerate(lines) if quoted(number) or line.startswith("Fatal Python"))
+    end = next(ends, len(lines) - 1)
     start = next((number for number in range(end, -1, -1) if _BEGINNING.match(lines[number])), end)
     before = range(max(0, start - _BEFORE), start)
     return next((n for n in before if _NATIVE.search(lines[n]) and not _HARMLESS.search(lines[n])), end)

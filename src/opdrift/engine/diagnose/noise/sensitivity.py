@@ -46,9 +46,10 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
     plotted = sorted(found.noise, key=found.noise.__getitem__, reverse=True)[:_MOST_SIMULATED]
     spreads, rows, noises = spread.of_scales(bench, plotted), [], []
     for index, site in _in_running_order(recording, bench):
+        where = (site.id, site.op, site.module, site.source)
         kind = (index in bench.weights, bench.scales[index].bits)
-        figures = (decibels(found.noise[index]), index in found.simulated, *spreads[index])
-        rows.append(ScaleCost(site.id, site.op, site.module, site.source, *kind, *figures))
+        harm = (decibels(found.noise[index]), index in found.simulated)
+        rows.append(ScaleCost(*where, *kind, *harm, *spreads[index]))
         noises.append((site.module, found.noise[index]))
     # A verdict goes by the worst sample, which under a remedy may be another one.
     more = (sample for n, sample in enumerate(case.samples) if n not in chosen and n not in case.stand_ins)
