@@ -140,6 +140,12 @@ def test_each_lowering_gets_a_bundle_with_its_own_quantization(tmp_path):
     assert opdrift.load(tmp_path / "out/lowering-3").not_checked == ("runtime",)
 
 
+def test_a_goal_decides_the_verdict_of_a_captured_lowering(tmp_path):
+    with opdrift.capture(tmp_path, goal={"min_cosine": 0.9999999}) as reports:
+        lowered(torch.export.export(converted(exported(), xnnpack_quantizer()), (IMAGE,)))
+    assert (reports[0].verdict, reports[0].goal[0].met, reports[0].outputs[0].sqnr_db > 20) == ("diverged", False, True)
+
+
 def test_a_run_in_another_layout_than_the_export_is_a_finding(tmp_path):
     from executorch.runtime import Runtime
 

@@ -14,7 +14,6 @@ class Embedder(torch.nn.Module):
 
     def forward(self, ids, mask, image):
         hidden = self.bert(input_ids=ids, attention_mask=mask).last_hidden_state
-        image.sin()  # nothing reads this, so it runs nowhere
         return hidden.mean(1), F.interpolate(image, scale_factor=1.5, mode="bilinear")
 
 

@@ -125,11 +125,13 @@ def test_a_copied_link_shows_the_selected_findings_plots_and_no_others(visit, mi
         expect(other.locator("#tensors figure")).to_have_count(0)
 
 
-def test_all_counts_of_operators_on_the_cpu_agree(visit, minilm, report):
+def test_all_counts_of_operators_on_the_cpu_agree(visit, report, tmp_path):
+    removed = replace(report.operators[-1], on_cpu=False, partitions=())
+    html.write(tmp_path, report := replace(report, operators=(*report.operators[:-1], removed)))
     on_cpu = [operator for operator in report.operators if operator.on_cpu]
     in_part = sum(bool(operator.partitions) for operator in on_cpu)
-    assert in_part and any(not (operator.on_cpu or operator.partitions) for operator in report.operators)
-    page = visit(minilm)
+    assert in_part
+    page = visit(tmp_path)
     expect(page.locator("#scope")).to_contain_text(f"{sum(o.compared for o in on_cpu)} on the CPU")
     page.get_by_label("Which operators").select_option("cpu")
     assert ids(page) == [operator.id for operator in on_cpu]

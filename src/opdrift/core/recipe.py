@@ -19,8 +19,8 @@ AS_BUILT = "as built"
 AxisOrder = Literal["nchw", "nhwc", "input"]
 Observer = Literal["minmax", "histogram", "percentile", "mse"]
 WeightRanges = Literal["minmax", "mse"]
-Scheme = Literal["static", "dynamic"]
-"""Whether the scales of activations are calibrated, or found at run time."""
+Scheme = Literal["static", "dynamic", "groupwise"]
+"""Whether the scales of activations are calibrated, or found at run time; or the latter, with 4-bit weights."""
 RawDtype = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 
 

@@ -206,6 +206,8 @@ def require_quantization(recipe: Recipe) -> Recipe:
             f"The target {target.name} cannot lower --scheme {scheme} at the precision {recipe.precision}. "
             f"Leave it out, or choose one of these: {', '.join(known)}."
         )
+    if scheme != "static" and recipe.quantization.observer:
+        raise BadInput(f"--scheme {scheme} calibrates no activation, so --observer has no effect. Leave one out.")
     if not recipe.quantizes and (recipe.quantization != Quantization() or any(r.change != "cpu" for r in recipe.rules)):
         raise BadInput(
             f"The precision {recipe.precision} quantizes nothing, so the flags for quantization have no effect. "

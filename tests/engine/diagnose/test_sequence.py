@@ -31,8 +31,8 @@ def test_a_fault_that_needs_an_earlier_call_names_its_step(model_file, check, cl
     assert (blamed(report), report.findings[0].step) == ([("backend", marked(model), "argument-ignored")], 1)
     assert [step.sqnr_db > 80 for step in report.steps] == [True, False, False]
     assert all(step.buffer == "last" and step.buffer_sqnr_db > 80 for step in report.steps)
-    for form in ([], ["--html"]):
-        assert "It first shows at step 1." in (shown := cli("show", "out", *form).out) and "step 2: output" in shown
+    for form, last in (([], "step 2: output"), (["--html"], f"step 2: {report.steps[2].sqnr_db:.1f} dB")):
+        assert "It first shows at step 1." in (shown := cli("show", "out", *form).out) and last in shown
 
 
 def test_from_fresh_state_that_fault_does_not_show(model_file, check, frames):

@@ -155,6 +155,7 @@ def test_from_python_a_goal_takes_a_function_that_cannot_be_imported():
         ("--target xnnpack --precision int8 --set wide:stem", "is no rule"),
         ("--target xnnpack --precision int8 --recipe typo.json", "has no field 'observers'"),
         ("--target xnnpack --observer mse", "quantizes nothing"),
+        ("--target xnnpack --precision int8 --scheme dynamic --observer mse", "has no effect"),
         ("--target tosa --scheme dynamic", "dynamic on xnnpack int8"),
     ],
 )
@@ -194,6 +195,20 @@ def test_the_simulation_of_dynamic_scales_is_that_of_the_runtime(check, model_fi
     report = check(model, "xnnpack", "int8", "--scheme", "dynamic", "--sensitivity")
     (output,) = report.outputs
     assert output.quantized_sqnr_db + 10 < output.sqnr_db == pytest.approx(report.sensitivity.sqnr_db, abs=1)
+
+
+def test_groupwise_weights_take_half_the_room_and_a_fix_gives_back_their_bits(check, model_file):
+    layers = "self.wide, self.odd = nn.Linear(256, 200), nn.Linear(200, 8)"
+    model = model_file("return self.odd(self.wide(x))", init=layers, inputs="torch.randn(8, 256)")
+    report = check(model, "xnnpack", "int8", "--scheme", "groupwise", "--min-sqnr", "30", "--fix")
+    weights = {scale.module: scale for scale in report.sensitivity.scales if scale.weight}
+    assert {module: scale.bits for module, scale in weights.items()} == {"wide": 4, "odd": 8}
+    assert [(finding.stage, finding.module) for finding in report.findings] == [("quantize", "wide")]
+    assert report.outputs[0].sqnr_db == pytest.approx(weights["wide"].sqnr_db, abs=0.5)
+    assert not any(row.on_cpu for row in report.operators)
+    assert report.cost.weight_bytes == 256 * 200 // 2 + 200 * 8 + 4 * 208
+    assert (report.fix.verified, report.fix.changes) == (True, ("--scheme dynamic",))
+    assert report.size_bytes < 0.7 * report.fix.after.size_bytes
 
 
 def test_a_script_gets_lines_that_were_searched_on_its_own_calibration(cli, model_file, data):

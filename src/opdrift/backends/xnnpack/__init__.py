@@ -12,6 +12,6 @@ TARGETS = (
         halves_model=True,
         delegate="XnnpackBackend",
         precision_reader="opdrift.backends.xnnpack.internals:precision_of",
-        schemes=(("dynamic", "int8"),),
+        schemes=(("dynamic", "int8"), ("groupwise", "int8")),
     ),
 )

@@ -69,7 +69,7 @@ class XnnpackBackend(Backend):
 
     @property
     def _dynamic(self) -> bool:
-        return self.recipe.quantization.scheme == "dynamic"
+        return self.recipe.quantization.scheme != "static"
 
     def quantizer_lines(self) -> str:
         return _CONFIG.format(dynamic=", is_dynamic=True" * self._dynamic)

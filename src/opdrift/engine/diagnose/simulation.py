@@ -19,6 +19,8 @@ def quantized(tensor: torch.Tensor, group: ScaleGroup, effect: Effect = "both", 
     """A dynamic scale is found for each row, as in XNNPACK's linear layers, or else for each item of the batch."""
     if effect == "copying" or not tensor.numel():
         return tensor.clone()
+    if group.block:
+        return quantized(group.in_channels(tensor), replace(group, block=0), effect).reshape(tensor.shape)
     if group.dynamic:
         axes = [-1] if rows or tensor.dim() < 2 else list(range(1, tensor.dim()))
         low, high = tensor.amin(axes, keepdim=True).clamp(max=0), tensor.amax(axes, keepdim=True).clamp(min=0)
@@ -42,7 +44,7 @@ def refitted(group: ScaleGroup, tensors: Sequence[torch.Tensor]) -> ScaleGroup:
     """The group with the range that these tensors span."""
     low, high = min(0.0, *(float(t.min()) for t in tensors)), max(0.0, *(float(t.max()) for t in tensors))
     scale = (high - low) / (group.high - group.low) or 1.0
-    return replace(group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None)
+    return replace(group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None, block=0)
 
 
 class Simulation(Interpreter):

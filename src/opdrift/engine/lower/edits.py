@@ -48,6 +48,8 @@ class WideObserver:
 def edits(backend: Backend) -> Iterator[Edit]:
     """In the order in which they must be made."""
     recipe, whole = backend.recipe, backend.recipe.quantization
+    if whole.scheme == "groupwise":
+        yield Edit("calibrate", ranges.group_weights)
     if whole.observer:
         yield Edit("calibrate", ranges.observe_with, arguments=(whole.observer,))
     for change, kind in _OBSERVERS.items():

@@ -123,6 +123,19 @@ def add_headroom(prepared: fx.GraphModule) -> None:
             observer.min_val, observer.max_val = observer.min_val.clamp(max=0) * 2, observer.max_val.clamp(min=0) * 2
 
 
+def group_weights(prepared: fx.GraphModule) -> None:
+    """Give a linear layer's weight 4 bits, with a scale for every 32 inputs, if its inputs divide so."""
+    from torchao.quantization.pt2e._affine_quantization import AffineQuantizedMinMaxObserver
+    from torchao.quantization.pt2e.observer import MappingType, PerGroup
+
+    new = {
+        observer: AffineQuantizedMinMaxObserver(MappingType.SYMMETRIC, torch.int8, PerGroup(32), -8, 7)
+        for node, observer, weight in quantized_layers(prepared)
+        if str(node.target).startswith("aten.linear.") and weight.shape[1] % 32 == 0
+    }
+    swap_observers(prepared, new)
+
+
 def allow_fine_weights(prepared: fx.GraphModule) -> None:
     """A quantizer may have a least step, of which a layer with small weights then uses only a few."""
     for _, observer, _ in quantized_layers(prepared):

@@ -115,7 +115,9 @@ def equalize_channels(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> N
         for each, after in made:
             replace_tensor(prepared, each, stored_tensor(prepared, each)[1].detach() / factor.reshape(-1, *[1] * after))
     for observer in prepared.modules():
-        if hasattr(observer, "ch_axis") and hasattr(observer, "min_val"):
+        if hasattr(observer, "granularity") and hasattr(observer, "min_val"):
+            del observer.min_val, observer.max_val
+        elif hasattr(observer, "ch_axis") and hasattr(observer, "min_val"):
             observer.min_val, observer.max_val = torch.tensor([]), torch.tensor([])
             vars(observer)["calibrated"] = False  # Qualcomm's looks at a weight only once
         elif hasattr(observer, "min_val"):

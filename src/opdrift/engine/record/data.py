@@ -43,6 +43,11 @@ class ScaleGroup:
     """The node whose annotation fixed the range, where calibration did not."""
     dynamic: bool = False
     """Whether each call takes the range from its own values. `scale` and `zero_point` then mean nothing."""
+    block: int = 0
+    """If not 0, each run of so many elements along the last axis has its own scale, and `axis` counts those runs."""
+
+    def in_channels(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.reshape(-1, self.block) if self.block else tensor
 
     @property
     def bits(self) -> int:

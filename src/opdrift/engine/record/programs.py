@@ -1,6 +1,7 @@
 """The ATen programs that a recorder has seen, which was made of which, and the scales that calibration gave them."""
 
 import math
+import re
 import uuid
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -194,15 +195,18 @@ def as_applied(
 def _group(observer: Any, pinned_by: str | None) -> ScaleGroup | None:
     if getattr(observer, "is_dynamic", False) and None not in (observer.quant_min, observer.quant_max):
         return ScaleGroup(torch.ones(1), torch.zeros(1), observer.quant_min, observer.quant_max, dynamic=True)
-    if not hasattr(observer, "quant_min") or type(observer).__name__.startswith(("Placeholder", "Derived")):
+    if not hasattr(observer, "quant_min") or re.search("Placeholder|Derived", type(observer).__name__):
         return None
     # A bias has 32 bits. Some quantizers keep 16-bit activations in that dtype too.
-    if observer.dtype == torch.int32 and observer.quant_max - observer.quant_min >= 1 << 16:
+    if observer.quant_min is None or observer.quant_max - observer.quant_min >= 1 << 16:
         return None
     scale, zero_point = observer.calculate_qparams()
+    if block := getattr(observer, "block_size", None):
+        grouped = ScaleGroup(scale.flatten(), zero_point.flatten(), observer.quant_min, observer.quant_max, 0)
+        return replace(grouped, block=block[-1]) if math.prod(block[:-1]) == 1 else None
     axis = getattr(observer, "ch_axis", None) if scale.numel() > 1 else None
     if scale.numel() > 1 and (axis is None or scale.dim() > 1):
-        return None  # one scale a block
+        return None
     return ScaleGroup(scale.detach(), zero_point.detach(), observer.quant_min, observer.quant_max, axis, pinned_by)
 
 

@@ -33,7 +33,7 @@ def changes(original: Recipe, recipe: Recipe, report: Report, most_named: int = 
     """What holds for the whole model is given as the flag that asks for it. The report knows the operators."""
     flags = [f"--precision {recipe.precision}"] * (recipe.precision != original.precision)
     for name in vars(Quantization()):
-        if (value := getattr(recipe.quantization, name)) != getattr(original.quantization, name):
+        if (value := getattr(recipe.quantization, name)) not in (None, getattr(original.quantization, name)):
             flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}"))
     if flags:
         yield " ".join(flags)

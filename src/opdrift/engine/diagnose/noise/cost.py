@@ -95,6 +95,9 @@ class Ledger:
         return [FLOAT] if widths and (FLOAT in weights or (in_floats and not rounded)) else widths
 
     def _bits(self, node: Node) -> int:
+        return min(width for width in _WIDTHS if width >= self._stored_bits(node))
+
+    def _stored_bits(self, node: Node) -> int:
         if node.target == OBSERVER:
             bits = group.bits if (group := self._groups[node.args[1]]) else FLOAT
         elif is_dequantize(node.target):
@@ -102,7 +105,7 @@ class Ledger:
             bits = (given.get("quant_max", 127) - given.get("quant_min", -128)).bit_length()
         else:
             bits = FLOAT
-        return min(width for width in _WIDTHS if width >= min(bits, FLOAT))
+        return min(width for width in (4, *_WIDTHS) if width >= min(bits, FLOAT))
 
     def _weight_bytes(self) -> Iterator[int]:
         graph = self._graph
@@ -117,7 +120,7 @@ class Ledger:
                     r.reads[0] == node.name and (r.target == OBSERVER or is_conversion(r.target)) for r in readers
                 )
                 sizes = {
-                    self._bits(r) // 8 if rounded else value.itemsize
+                    self._stored_bits(r) if rounded else 8 * value.itemsize
                     for r, rounded in zip(readers, rounds, strict=True)
                 }
-                yield value.numel() * sum({min(size, value.itemsize) for size in sizes})
+                yield value.numel() * sum({min(size, 8 * value.itemsize) for size in sizes}) // 8

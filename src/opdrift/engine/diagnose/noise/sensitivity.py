@@ -147,7 +147,7 @@ def _without_floor(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:
     """The weights that have a coarser scale than their values need, with the scale that they need."""
     for index in bench.weights:
         group, weight = bench.scales[index], bench.graph.constants.get(bench.members[index][0].reads[0])
-        if group.axis is not None and weight is not None and not group.zero_point.any():
+        if group.axis is not None and not group.block and weight is not None and not group.zero_point.any():
             needed = weight.movedim(group.axis, 0).flatten(1).abs().amax(1) / ((group.high - group.low) / 2)
             if (needed < group.scale / 2).any():
                 yield index, replace(group, scale=needed.clamp(min=2.0**-20))

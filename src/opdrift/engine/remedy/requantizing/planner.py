@@ -93,8 +93,8 @@ class Planner:
         """The recipe, and the same with each other scheme or precision that can gain quality."""
         recipe, target = self._recipe, targets.find(self._recipe.target)
         yield recipe
-        if recipe.quantization.scheme == "static":
-            others = [recipe.quantized(scheme=name) for name, at in target.schemes if at == recipe.precision]
+        if recipe.quantization.scheme != "dynamic":
+            others = [recipe.quantized(scheme="dynamic", observer=None)] * (("dynamic", recipe.precision) in target.schemes)
             if "16a8w" in target.precisions and recipe.precision != "16a8w" and not backend_for(recipe).wide_observer():
                 others.append(replace(recipe, precision="16a8w"))
             yield from (other for other in others if backend_for(other).quantizer_lines())
