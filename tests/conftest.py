@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import dataclass
 
 import pytest
+from stories import RELEASE
 
 import opdrift
 from opdrift.commands import main
@@ -32,8 +33,15 @@ ModelInputs = ({inputs},)
 """
 
 
+def require_fault_of(*releases):
+    if RELEASE not in releases:
+        pytest.skip(f"rests on a fault of ExecuTorch {', '.join(releases)}")
+
+
 def pytest_runtest_setup(item):
-    """Skips what needs a program that pip cannot install. CI installs those, and there nothing is skipped."""
+    """Skips what needs another release, or a program that pip cannot install. CI installs those programs."""
+    if marker := item.get_closest_marker("fault_of"):
+        require_fault_of(*marker.args)
     if os.environ.get("CI"):
         return
     if "browser" in item.fixturenames and not any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))):
@@ -70,6 +78,8 @@ def model_file(tmp_path):
     """Writes a model file from the body of its `forward`. It has the layers `stem` (4 to 8 channels) and `mix`."""
 
     def write(forward, *, init="", inputs="torch.randn(1, 4, 9, 11) * 4", arguments="x", name="model"):
+        if "# FAULT" in forward + init:
+            require_fault_of("1.6")
         layers = "self.stem = nn.Conv2d(4, 8, 3, padding=1)\nself.mix = nn.Conv2d(8, 8, 1)\n" + textwrap.dedent(init)
         bodies = {"init": layers, "forward": textwrap.dedent(forward)}
         indented = {key: textwrap.indent(body.strip("\n"), " " * 8) for key, body in bodies.items()}

@@ -1,7 +1,9 @@
 """Model bodies with a real fault of ExecuTorch 1.6, and a short way to state the finding expected."""
 
+from importlib import metadata
 from pathlib import Path
 
+RELEASE = ".".join(metadata.version("executorch").split(".")[:2])
 TESTS = Path(__file__).parent
 RELEASED = TESTS / "released/format-1"
 

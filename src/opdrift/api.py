@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opdrift import bundle
 from opdrift.bundle.measures import Measures
 from opdrift.core import capture_folder, targets
+from opdrift.core.backports import add_note
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import quietly
@@ -131,8 +132,8 @@ def capture(
         outcomes = script.diagnose(job, lowerings, out, measures, quietly, pipeline.remedies(reduce, fix), decode)
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
     if failure is not None:
-        failure.add_note(
-            f"opdrift has diagnosed this failure in {out}." if reports else "opdrift could not diagnose it."
+        add_note(
+            failure, f"opdrift has diagnosed this failure in {out}." if reports else "opdrift could not diagnose it."
         )
         raise failure
     for _, result in outcomes:

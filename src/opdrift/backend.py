@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from opdrift.core.recipe import Recipe
     from opdrift.core.report import Operator, Source
     from opdrift.core.targets import DEVICE_OPTION, CommandLine, Option, Target, VendorBuild, find, install_command
+    from opdrift.engine.execute import etdump
     from opdrift.engine.graph import operators
     from opdrift.engine.graph.ir import Graph, Sample, TensorSpec
     from opdrift.engine.graph.layout import Layout
@@ -43,8 +44,8 @@ __all__ = [
     "Compiler", "Device", "DeviceFailed", "Dump", "DumpingBackend", "Graph", "Grid", "Interior", "Layout",
     "LoadedMethod", "OnCompiled", "Operator", "Option", "Partition", "Place", "Recipe", "Recording", "Run", "Runner",
     "Sample", "Script", "Site", "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at",
-    "cause_of_death", "find", "hooked", "install_command", "locate", "one_line", "operators", "provenance", "pte_of",
-    "say", "spec_of",
+    "cause_of_death", "etdump", "find", "hooked", "install_command", "locate", "one_line", "operators", "provenance",
+    "pte_of", "say", "spec_of",
 ]
 # fmt: on
 
@@ -62,6 +63,7 @@ _HOMES = {
     "engine.graph.layout": "Layout",
     "engine.graph.quantization": "Grid",
     "engine.graph": "operators",
+    "engine.execute": "etdump",
     "engine.record": "provenance",
     "engine.record.snapshot": "spec_of",
     "engine.record.data": "Interior OnCompiled Partition Recording Site Tap",

@@ -22,6 +22,7 @@ import opdrift
 from opdrift.core.errors import DeviceFailed
 from opdrift.core.runner import RunnerCommand
 
+SIDE_FILES = ("debug_buffer.bin", "i0.bin", "etrecord.bin", "net_etrecord.bin", "_input_0_0.raw", "uart.log")
 SHAPE = (1, 4, 3, 5)
 BOARD = shlex.join([sys.executable, str(TESTS / "stand_ins/board.py")])
 RUNNER = BOARD + " --model_path {pte} --inputs={inputs} --output_file {output_dir}/out"
@@ -100,7 +101,7 @@ def causes(report):
 )
 def test_right_outputs_are_clean_in_each_runners_layout(compare, pair, name):
     flags = pulled(pair[2], name)
-    for stray in (".DS_Store", "._0.bin", "input_0_0.raw", "0000.txt", "debug_output.bin"):
+    for stray in (".DS_Store", "._0.bin", "input_0_0.raw", "0000.txt", "debug_output.bin", *SIDE_FILES):
         Path("pulled", stray).write_bytes(b"stray")
     report = compare(*flags)
     assert (report.verdict, report.samples, report.not_checked) == ("clean", 3, ("prepare", "quantize", "backend"))
@@ -332,6 +333,13 @@ def test_mutated_inputs_state_and_plain_numbers_do_not_shift_the_outputs(compare
     np.save("x.npy", x := np.random.default_rng(0).normal(size=(2, 2, 6)).astype(np.float32))
     assert compare("--pte", "model.pte", "--inputs", "x.npy").verdict == "clean"
     assert compare("--pte", "model.pte", *pulled([(v * 3, v * 3 + 1) for v in x], samples="x.npy")).verdict == "clean"
+
+
+def test_plain_numbers_get_their_files(cli, model_file):
+    model_file("return x * gain + n if on else x", arguments="x, gain, n, on", inputs="torch.randn(2), 0.5, 3, True")
+    assert cli("compare", "model.py", "--write-inputs", "raw").status == 0
+    files = [Path("raw", name).read_bytes() for name in Path("raw/input_list.txt").read_text().split()]
+    assert files[1:] == [np.float64(0.5).tobytes(), np.int64(3).tobytes(), b"\1"]
 
 
 def test_a_backend_that_this_machine_lacks_points_at_the_runner(cli, compare, refused, pair):

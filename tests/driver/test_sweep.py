@@ -8,6 +8,7 @@ import sys
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +19,10 @@ from stories import RELEASED, RESIZE, marked
 
 import opdrift
 from opdrift.bundle import sweep_folder
+from opdrift.core import machine
 from opdrift.driver import packing
 from opdrift.driver.sweep import cells
-from opdrift.driver.sweep.cluster import receive
+from opdrift.driver.sweep.cluster import Cluster, receive
 
 SMALL = "return self.stem(x)"
 # While the file `hold` exists, the first check that loads the model says who it is, and waits to be killed.
@@ -293,3 +295,27 @@ def test_a_bundle_that_comes_back_cannot_write_outside_its_folder(tmp_path):
     with pytest.raises(opdrift.BadInput, match="points outside"):
         receive((tmp_path / "bad.zip").read_bytes(), tmp_path / "cell")
     assert not (tmp_path / "outside").exists()
+
+
+@pytest.mark.parametrize(
+    ("group", "file"), [("0::/pod/job", "pod/memory.max"), ("4:memory:/docker/1a", "memory/memory.limit_in_bytes")]
+)
+def test_a_containers_memory_limit_counts(tmp_path, group, file):
+    files = {
+        "proc/self/cgroup": group,
+        f"sys/fs/cgroup/{file}": "1000000\n",
+        "sys/fs/cgroup/pod/job/memory.max": "max\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert machine.memory_bytes(tmp_path) == 1_000_000 < machine.memory_bytes(tmp_path / "elsewhere")
+
+
+def test_an_adaptive_cluster_is_given_work_so_that_it_starts_a_worker():
+    import distributed
+
+    with distributed.LocalCluster(n_workers=0, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as own:
+        own.adapt(minimum=0, maximum=1, interval="100ms", wait_count=100)
+        with closing(Cluster(own.scheduler_address, None, 120)) as cluster:
+            assert (len(cluster.installations), cluster.slots > 1) == (1, True)

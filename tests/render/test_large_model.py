@@ -137,7 +137,7 @@ def test_all_counts_of_operators_on_the_cpu_agree(visit, report, tmp_path):
     assert ids(page) == [operator.id for operator in on_cpu]
     assert sum("in part" in cell for cell in column(page, "Runs on")) == in_part
     page.get_by_label("Which operators").select_option("all")
-    page.get_by_label("Search operators").fill("CPU")
+    page.get_by_label("Search operators").fill("on the CPU")
     assert ids(page) == [operator.id for operator in on_cpu]
 
 
@@ -190,6 +190,13 @@ def test_selecting_a_line_keeps_the_search(visit, minilm):
     expect(page.get_by_label("Search operators")).to_have_value("gelu")
     page.get_by_role("button", name="Show it").click()
     expect(current(page, "table")).to_contain_text("upsample_bilinear2d")
+
+
+def test_under_a_goal_the_page_states_no_limit_on_sqnr(visit, report, tmp_path):
+    html.write(tmp_path, replace(report, settings={**report.settings, "goal": {"min_cosine": 0.5}}))
+    page = visit(tmp_path)
+    expect(page.locator("#stages")).not_to_contain_text("least allowed")
+    expect(page.locator("#quantization .blamed")).to_have_count(0)
 
 
 def test_a_check_without_the_analysis_says_how_to_get_it(visit, report, tmp_path):

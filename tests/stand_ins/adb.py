@@ -1,6 +1,7 @@
 """Stands in for `adb` and one phone, whose files lie under $PHONE.
 
 The phone has the serial in $PHONE/serial. It drops off at a shell command that holds the text of $PHONE/drop-at.
+Without $PHONE/ro.soc.model it is a Linux board, whose SoC is in $PHONE/machine.
 """
 
 import os
@@ -22,7 +23,8 @@ if flag != "-s" or serial != (phone / "serial").read_text():
 if command == "get-state":
     print("device")
 elif command == "shell":
-    sys.exit(subprocess.call(["sh", "-c", f"getprop() {{ cat {phone}/$1; }}; {arguments[0]}"]))
+    android = f"getprop() {{ cat {phone}/$1; }}; " * (phone / "ro.soc.model").exists()
+    sys.exit(subprocess.call(["sh", "-c", android + arguments[0].replace("/sys/devices/soc0", str(phone))]))
 else:
     source, place = map(Path, arguments)
     place = place / source.name if place.is_dir() else place

@@ -1,12 +1,14 @@
 """The tensor files of NXP's test layout. Nothing here imports torch.
 
-The worker leaves plain .npy files, which cost little. They become `.bin` and `.txt` only if the bundle is kept.
+The worker leaves plain NumPy files, which cost little. They become `.bin` and `.txt` only if the bundle is kept.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +22,7 @@ CPU = "results_cpu"
 NPU = "results_npu"
 DIFFERENCES = "diff_cpu_npu_results"
 
-_PENDING = ".npy"
+_PENDING = ".npz"
 _IN_A_ROW = 8
 _AT_A_TIME = _IN_A_ROW << 13
 # The digits that single out every value of a float with so many bytes.
@@ -53,17 +55,24 @@ def output_files(index: int, inputs: int, outputs: int) -> list[str]:
     return [f"{sample_name(index, inputs)}/{number:04}.bin" for number in range(outputs)]
 
 
-def leave(folder: Path, files: Sequence[str], arrays: Sequence[Array]) -> None:
-    for name, array in zip(files, arrays, strict=True):
+def leave(folder: Path, files: Sequence[str], arrays: Sequence[Array], orders: Sequence[Sequence[int]] = ()) -> None:
+    """`orders` has each array's axes as they are to lie in its raw file, where that is not in PyTorch's order."""
+    for name, array, order in zip_longest(files, arrays, orders[: len(files)]):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        np.save((folder / name).with_suffix(_PENDING), array)
+        axes = order if order and len(order) == array.ndim else range(array.ndim)
+        np.savez((folder / name).with_suffix(_PENDING), array=array, order=np.array(axes, int))
+
+
+def _left(file: Path) -> tuple[Array, Array]:
+    with np.load(file) as stored:
+        return stored["array"], stored["order"]
 
 
 def results(bundle: Path) -> Iterator[Result]:
     """Every output of every sample that has run, read one at a time from a bundle that is not yet completed."""
     files = {(int(f.parent.stem), int(f.stem)): f for f in (bundle / NPU).glob(f"*/*{_PENDING}")}
     for (sample, output), file in sorted(files.items()):
-        yield Result(sample, output, np.load(bundle / CPU / file.relative_to(bundle / NPU)), np.load(file))
+        yield Result(sample, output, _left(bundle / CPU / file.relative_to(bundle / NPU))[0], _left(file)[0])
 
 
 def complete(bundle: Path) -> None:
@@ -72,11 +81,12 @@ def complete(bundle: Path) -> None:
         for file in list((bundle / folder).rglob(f"*{_PENDING}")):
             name = file.relative_to(bundle / folder)
             try:
-                _write(file, array := np.load(file))
-            except (ValueError, EOFError):  # the worker died while it wrote this one
+                _write(file, array := np.transpose(*_left(file)))
+            except (ValueError, EOFError, BadZipFile):  # the worker died while it wrote this one
                 array = None
             file.unlink()
-            if array is not None and folder == NPU and (cpu := np.load(bundle / CPU / name)).shape == array.shape:
+            cpu = np.transpose(*_left(bundle / CPU / name)) if array is not None and folder == NPU else None
+            if array is not None and cpu is not None and cpu.shape == array.shape:
                 _write(bundle / DIFFERENCES / name, difference(cpu, array))
 
 

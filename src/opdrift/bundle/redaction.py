@@ -41,7 +41,7 @@ _KEPT: Mapping[type, str] = {
     report.Cost: "macs operators weight_bytes",
     report.Sensitivity: "subject samples sqnr_db weights_sqnr_db activations_sqnr_db scales modules forecasts method "
     "forecast_samples",
-    report.ScaleCost: "id op module source weight bits sqnr_db simulated range clipped",
+    report.ScaleCost: "id op module source weight bits sqnr_db simulated range clipped input",
     report.ModuleCost: "module sqnr_db share",
     report.Forecast: "remedy sqnr_db",
     report.Attempt: "changes lowered price chosen",

@@ -30,9 +30,11 @@ def describe(parser: argparse.ArgumentParser) -> None:
     # A target's own --runner belongs to `check --device`, and gives way here.
     group = parser.add_argument_group("what to compare", conflict_handler="resolve")
     parser.set_defaults(option_runner=None)
-    group.add_argument("--pte", type=Path, metavar="FILE", help="the program that you built; alone, it is run here")
+    group.add_argument("--pte", type=Path, metavar="FILE", help="your .pte or .bpte; alone, it is run here")
     group.add_argument("--method", metavar="NAME", help="the method to compare (default: forward)")
-    group.add_argument("--outputs", type=Path, metavar="DIR", help="the .bin, .raw or .npy files that the board wrote")
+    group.add_argument(
+        "--outputs", type=Path, metavar="DIR", help="the board's .bin, .raw or .npy files, or its serial log"
+    )
     group.add_argument(
         "--runner",
         metavar="CMD",
@@ -46,7 +48,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="output0=DTYPE[,SCALE,ZERO_POINT]",
         help="how the board holds an input or output, where no .pte says so",
     )
-    group.add_argument("--write-inputs", type=Path, metavar="DIR", help="only write the samples as raw files")
+    group.add_argument(
+        "--write-inputs",
+        type=Path,
+        metavar="DIR",
+        help="only write the samples: as raw files, or into a file named .bpte",
+    )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help=f"the bundle's folder (default: {options.DEFAULT_OUT}/<model>-compare)"
     )
@@ -58,16 +65,25 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Compare a built .pte, or your board's outputs, with PyTorch and with a target's simulator."""
     simulate = bool(arguments.target or arguments.recipe)
-    asked = arguments.min_sqnr
     job = _job(arguments, simulate)
     out = arguments.out or options.DEFAULT_OUT / f"{arguments.model.stem}-compare"
     for given in filter(None, (arguments.pte, arguments.outputs)):
         if given.resolve().is_relative_to(out.resolve()) and not arguments.write_inputs:
             raise BadInput(f"{given}: lies in {out}, which the new bundle would replace. Choose another --out.")
-    board = _board(arguments, job, simulate)
+    if not arguments.pte:
+        return _compared(arguments, job, _board(arguments, None, job, simulate), out, simulate)
+    # Of a .bpte, Arm's runner runs the first sample alone.
+    logs = arguments.outputs and any(map(output_files.is_log, output_files.listed(arguments.outputs)))
+    with pte.unbundled(arguments.pte, job.recipe.target, 1 if logs else None) as (plain, samples):
+        board = _board(arguments, plain, job, simulate)
+        job = job.with_subject(inputs=job.subject.inputs or samples.get(board.method))
+        return _compared(arguments, job, board, out, simulate)
+
+
+def _compared(arguments: argparse.Namespace, job: Job, board: Board, out: Path, simulate: bool) -> int:
     if arguments.write_inputs:
         return _write_inputs(job, board, arguments.write_inputs)
-    if asked is None:
+    if arguments.min_sqnr is None:
         board = replace(board, min_sqnr=_derived_limit(board, job.recipe))
     with output.progress(str(arguments.model)) as progress:
         report = pipeline.check(job, out, progress, route=Route(board=board, until="runtime" if simulate else "export"))
@@ -104,7 +120,7 @@ def _job(arguments: argparse.Namespace, simulate: bool) -> Job:
     return options.job(arguments, arguments.model, recipe).with_settings(verify=True)
 
 
-def _board(arguments: argparse.Namespace, job: Job, simulate: bool) -> Board:
+def _board(arguments: argparse.Namespace, file: Path | None, job: Job, simulate: bool) -> Board:
     if arguments.outputs:
         output_files.listed(arguments.outputs)
     runner = None if arguments.runner is None else RunnerCommand.parse(arguments.runner)
@@ -112,7 +128,7 @@ def _board(arguments: argparse.Namespace, job: Job, simulate: bool) -> Board:
         raise BadInput(
             "--runner has {pte}, but there is no program. Give yours with --pte, or build one with --target."
         )
-    built = arguments.pte and pte.read(arguments.pte, job.recipe.target).choose(arguments.method, arguments.pte)
+    built = pte.read(file, job.recipe.target).choose(arguments.method, file) if file else None
     if built and built.obstacle and not (runner or arguments.outputs or arguments.write_inputs):
         raise BadInput(
             f"{built.file}: {built.obstacle}. Run it on your simulator or board with --runner, "
@@ -136,15 +152,23 @@ def _refuse_contradictions(arguments: argparse.Namespace, simulate: bool) -> Non
 
 
 def _write_inputs(job: Job, board: Board, out: Path) -> int:
+    if (bundles := out.suffix.lower() == ".bpte") and not board.pte:
+        raise BadInput(f"{out}: a .bpte holds the program too. Give that with --pte; `opdrift compile` makes one.")
     try:
         with output.progress(str(job.subject)) as progress:
-            written = pipeline.write(manifests.INPUTS, out, "write_inputs", job, board, progress=progress)
+            if bundles:
+                written = pte.bundle(job, board, out, progress)
+            else:
+                written = pipeline.write(manifests.INPUTS, out, "write_inputs", job, board, progress=progress)
     except WorkerFailed as failure:
         return output.failed(job.subject.model, failure)
     return output.done(
         "WROTE",
-        f"{words.counted(written.samples, 'sample')}, listed in {out / INPUT_LIST}",
+        f"{words.counted(written.samples, 'sample')}, "
+        + (f"bundled in {out}" if bundles else f"listed in {out / INPUT_LIST}"),
         map(str, program.ports("input", written.inputs)),
-        (),
-        "Run them on the board, then repeat this command with --outputs in place of --write-inputs.",
+        ["Arm's runner runs only the first sample of a .bpte."] * (bundles and written.samples > 1),
+        f"Run it on the board, then give `opdrift compare` --pte {out}, and the log as --outputs."
+        if bundles
+        else "Run them on the board, then repeat this command with --outputs in place of --write-inputs.",
     )

@@ -29,7 +29,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help=f"a .pte or .bpte file, or a folder (default: {options.DEFAULT_OUT}/<model>-<target>)",
     )
     parser.add_argument(
-        "-i", "--intermediates", type=Path, metavar="DIR", help="save the ATen graph and every partition's files there"
+        "-i",
+        "--intermediates",
+        "--intermediate",
+        type=Path,
+        metavar="DIR",
+        help="save the ATen graph and every partition's files there",
     )
     parser.add_argument("--bundleio", action="store_true", help="write a .bpte: with samples and expected outputs")
     parser.add_argument(

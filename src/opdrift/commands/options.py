@@ -84,7 +84,11 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
 
 def _add_quantization(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("quantization", "Changes to the target's own. `opdrift fix` searches among them.")
-    group.add_argument("--scheme", choices=get_args(Scheme), help="static: calibrated scales; dynamic: scales found at run time; groupwise: dynamic, with 4-bit weights")
+    group.add_argument(
+        "--scheme",
+        choices=get_args(Scheme),
+        help="static: calibrated scales; dynamic: scales found at run time; groupwise: dynamic, with 4-bit weights",
+    )
     group.add_argument("--observer", choices=get_args(Observer), help="how the ranges of activations are chosen")
     group.add_argument("--weight-ranges", choices=get_args(WeightRanges), help="how those of weights are chosen")
     for name, text in (

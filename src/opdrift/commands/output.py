@@ -76,9 +76,9 @@ def done(word: str, summary: str, details: Iterable[str], notes: Iterable[str], 
 
 
 def failed(model: Path, failure: WorkerFailed) -> int:
-    """Its failure. A note on the exception names the log."""
+    """Its failure."""
     terminal.say(("ERROR", "bold yellow"), f"  {model}: {failure}")
-    terminal.say(*failure.__notes__, " `opdrift check` looks for the operator behind a failure.")
+    terminal.say(f"The log is {failure.log}. `opdrift check` looks for the operator behind a failure.")
     return EXIT_STATUS["error"]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opdrift import bundle
 from opdrift.commands import options, output
+from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.driver import pte
 from opdrift.render import html, markdown, program, spreadsheet, terminal
@@ -52,7 +53,8 @@ def _show_program(arguments: argparse.Namespace) -> int:
             raise BadInput(
                 f"{arguments.bundle}: is a program, and --{flag} is for bundles. Leave it out, or use --json."
             )
-    found = pte.read(arguments.bundle)
+    with pte.unbundled(arguments.bundle, targets.OTHER.name, 0) as (plain, _):
+        found = pte.read(plain)
     if arguments.json:
         output.print_json(found)
     else:

@@ -3,11 +3,12 @@
 import argparse
 import difflib
 import glob
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from opdrift.core.errors import BadInput, one_line
 
@@ -31,12 +32,12 @@ class SweepFile:
         """`flags` has the parser's flag for each destination."""
         self._path, self._parser, self._flags = path, parser, flags
         try:
-            content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            content = tomli.loads(path.read_text(encoding="utf-8-sig"))
         except OSError as error:
             raise BadInput(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
         except UnicodeDecodeError:
             raise BadInput(f"{path}: is not UTF-8, as TOML must be. Save it in that encoding.") from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+        except (tomli.TOMLDecodeError, RecursionError) as error:
             raise BadInput(f"{path}: is not TOML: {error}. Put text in plain quotes, and write paths with /.") from None
         listed = [item for key in ("models", "model") for item in _items(content.pop(key, []))]
         self.settings = self._settings(content, str(path))

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+from contextlib import suppress
+from importlib import metadata
 
-from opdrift.core.targets import installed
+from opdrift.core.targets import installed, untested
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -26,4 +28,6 @@ def run(arguments: argparse.Namespace) -> int:
         state = f"not here: {obstacle}" if obstacle else f"ready, on the {target.executed_on}"
         print(f"{target.name:{names}}  {', '.join(target.precisions):{precisions}}  {state}")
     print("The first precision is the default.")
+    with suppress(metadata.PackageNotFoundError):
+        print(*untested(found := metadata.version("executorch")) or [f"This is for ExecuTorch {found}."])
     return 0

@@ -20,14 +20,25 @@ from opdrift.core.recipe import Goal, Recipe, Tolerances
 from opdrift.core.report import FORMAT, STAGES, Coverage, Report, Stage
 from opdrift.core.targets import Target
 
-TESTED_EXECUTORCH = "1.6.0"
 LOG = "artifacts/worker.log"
 PROGRAM = "artifacts/exported_program.pt2"
 COMMAND = "artifacts/command.json"
 RECIPE = "recipe.json"
 SNIPPET = "fix.txt"
 
-Work = Literal["diagnose", "locate", "reduce", "fix", "compile", "write_kit", "dump", "write_inputs", "read_pte"]
+Work = Literal[
+    "diagnose",
+    "locate",
+    "reduce",
+    "fix",
+    "compile",
+    "write_kit",
+    "dump",
+    "write_inputs",
+    "read_pte",
+    "unbundle",
+    "bundle",
+]
 """What a worker can do with a job. `engine.jobs` has a function for each."""
 Data = str | os.PathLike[str] | Iterable[Any]
 """From Python: a file or folder as `--inputs` takes it, or samples that are each shaped like the example inputs."""
@@ -238,9 +249,6 @@ def blank_report(job: Job) -> Report:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             versions[package] = "unknown"
-    notes = target.notes
-    if (found := versions["executorch"]).partition("+")[0] != TESTED_EXECUTORCH:
-        notes += (f"ExecuTorch {found} is untested; opdrift is tested with {TESTED_EXECUTORCH}.",)
     return Report(
         format=FORMAT,
         verdict="clean",
@@ -252,6 +260,6 @@ def blank_report(job: Job) -> Report:
         recipe=job.recipe,
         tolerances=job.settings.tolerances,
         settings=job.settings.stored(),
-        notes=notes,
+        notes=(*target.notes, *targets.untested(versions["executorch"])),
         versions=versions,
     )

@@ -161,8 +161,13 @@ class Goal:
     @staticmethod
     def of(limits: Mapping[str, Any], top_k: int | None, with_sqnr: bool) -> "Goal | None":
         """None if no limit is given."""
+        if not isinstance(limits, Mapping):
+            raise BadInput(f"goal is {limits!r}. Give a dictionary of limits, such as {{'min_agreement': 0.95}}.")
         for unknown in sorted(limits.keys() - set(GOAL_LIMITS)):
-            raise BadInput(f"goal has no limit {unknown!r}. Its limits are {', '.join(GOAL_LIMITS)}.")
+            raise BadInput(
+                f"goal has no limit {unknown!r}. Its limits are {', '.join(GOAL_LIMITS)}; "
+                "top_k, labels and measure are arguments of their own."
+            )
         given = {name: value for name, value in limits.items() if value is not None}
         goal = _from_flags(Goal, {**given, "top_k": top_k or 1, "with_sqnr": with_sqnr}, "goal")
         for name, value in given.items():

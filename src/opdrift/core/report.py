@@ -261,6 +261,8 @@ class ScaleCost:
     """The share of its values that lie outside the range."""
     histogram: Histogram | None = None
     """Of its values in float. Only the worst scales have one."""
+    input: str = ""
+    """Such as `input x` or `buffer cache`, if its first tensor is no operator's result."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import difflib
 import functools
 import json
 import pkgutil
+import re
 import shlex
 import sys
 import warnings
@@ -19,6 +20,7 @@ from urllib.parse import unquote, urlparse
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.recipe import Quantization, Recipe, Scheme
 
+TESTED_EXECUTORCH = ("1.4", "1.5", "1.6")
 DEVICE_OPTION = "device"
 """With this option, a target that has a `dumping_backend` is checked on the device that it names."""
 
@@ -129,6 +131,13 @@ class CommandLine:
         return None
 
 
+def untested(executorch: str) -> list[str]:
+    """A warning, unless this version is a release of a tested series. A nightly is not."""
+    found = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", executorch)
+    warning = f"ExecuTorch {executorch} is untested; opdrift is tested with {', '.join(TESTED_EXECUTORCH)}."
+    return [] if found and found[1] in TESTED_EXECUTORCH else [warning]
+
+
 def install_command(extra: str) -> str:
     """The pip command that adds an extra, from wherever opdrift was installed."""
     direct = json.loads(metadata.distribution("opdrift").read_text("direct_url.json") or "{}")
@@ -207,7 +216,10 @@ def require_quantization(recipe: Recipe) -> Recipe:
             f"Leave it out, or choose one of these: {', '.join(known)}."
         )
     if scheme != "static" and recipe.quantization.observer:
-        raise BadInput(f"--scheme {scheme} calibrates no activation, so --observer has no effect. Leave one out.")
+        raise BadInput(
+            f"--scheme {scheme} calibrates no activation, so it cannot go with an observer, "
+            "from --observer or a recipe. Leave one out."
+        )
     if not recipe.quantizes and (recipe.quantization != Quantization() or any(r.change != "cpu" for r in recipe.rules)):
         raise BadInput(
             f"The precision {recipe.precision} quantizes nothing, so the flags for quantization have no effect. "

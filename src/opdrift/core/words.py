@@ -184,7 +184,11 @@ def estimate(metric: str, value: float) -> str:
 
 
 def scale_cost(scale: ScaleCost) -> str:
-    return "~" * (not scale.simulated and scale.sqnr_db < MAX_SQNR) + decibels(scale.sqnr_db)
+    return "~" * (not scale.simulated) + decibels(scale.sqnr_db)
+
+
+def scale_kind(scale: ScaleCost) -> str:
+    return "weight" if scale.weight else scale.input or "activation"
 
 
 def scale_range(scale: ScaleCost) -> str:

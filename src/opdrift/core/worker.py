@@ -26,6 +26,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from opdrift.core.backports import SAFE_PATH
 from opdrift.core.errors import NO_ROOM, BadInput, DeviceFailed
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died, Progress, cause_of_death, die_with_parent, isolated, quietly
@@ -79,6 +80,9 @@ class Answer:
 class WorkerFailed(Exception):
     """The work raised, crashed or hung."""
 
+    log: Path | None = None
+    """Where the log was saved, by a command that writes no bundle."""
+
     def __init__(self, activity: Activity, failure: Failure) -> None:
         who = "opdrift itself failed" if failure.internal else "Failed"
         super().__init__(f"{who} while {activity.doing}: {failure.reason}")
@@ -92,7 +96,13 @@ class Worker:
         # Vendor code leaves temporary files behind when it is killed.
         self._scratch = tempfile.mkdtemp(prefix="opdrift-worker-")
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", "from opdrift.core.worker import serve; serve()", str(theirs.fileno())],
+            [
+                sys.executable,
+                "-u",
+                "-c",
+                f"{SAFE_PATH}; from opdrift.core.worker import serve; serve()",
+                str(theirs.fileno()),
+            ],
             env={"OMP_WAIT_POLICY": "PASSIVE", **environment, "TMPDIR": self._scratch},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

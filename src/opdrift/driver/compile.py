@@ -27,7 +27,7 @@ def compile_model(job: Job, build: Build, progress: Progress = quietly) -> tuple
             with _writing(folder):
                 compilation: Compilation = pipeline.call("compile", job, build, progress=progress)
         except worker.WorkerFailed as failure:
-            failure.add_note(f"The log is {build.log}.")
+            failure.log = build.log
             saved = (folder / manifests.INTERMEDIATES).glob("*.pt2")
             _publish({build.log: log} | {build.log.with_name(path.name): path for path in saved})
             raise

@@ -2,11 +2,10 @@
 
 import ast
 import linecache
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 import yaml
@@ -14,6 +13,7 @@ import yaml
 from opdrift import bundle
 from opdrift.bundle import staging
 from opdrift.bundle.measures import Measures
+from opdrift.core.backports import no_warnings
 from opdrift.core.errors import BadInput
 from opdrift.core.report import Report, Source
 from opdrift.render import html
@@ -47,7 +47,7 @@ def finish(
         "precision": report.recipe.precision,
         "verdict": report.verdict,
         "findings": [finding.summary for finding in report.findings],
-        "date_time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "date_time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "versions": report.versions,
     }
     (folder / SUMMARY).write_text(yaml.safe_dump(summary, sort_keys=False, allow_unicode=True), encoding="utf-8")
@@ -90,7 +90,7 @@ def _listed(file: str, frames: set[Source]) -> Iterator[Source]:
 
 def _functions(code: str) -> list[range]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with no_warnings():
             tree = ast.parse(code)
     except (SyntaxError, ValueError, RecursionError):
         return []

@@ -159,14 +159,14 @@ def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) 
 def write(
     manifest: Manifest[Sealed], out: Path, work: Work, job: Job, *arguments: object, progress: Progress
 ) -> Sealed:
-    """Have the worker fill a folder that is no bundle. After a failure, a note on `WorkerFailed` names the log."""
+    """Have the worker fill a folder that is no bundle. After a failure, `WorkerFailed` has the log."""
     with staging.staged(out, manifest.kind) as folder:
         try:
             content: Sealed = call(work, job.with_workspace(folder=folder), *arguments, progress=progress)
         except worker.WorkerFailed as failure:
             with tempfile.NamedTemporaryFile(prefix="opdrift-", suffix=".log", delete=False) as log:
                 shutil.copyfile(folder / LOG, log.name)
-            failure.add_note(f"The log is {log.name}.")
+            failure.log = Path(log.name)
             raise
         if manifest is manifests.INPUTS:  # this folder is pushed to a board as it is
             shutil.rmtree((folder / LOG).parent)

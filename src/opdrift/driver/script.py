@@ -66,7 +66,7 @@ def launched(job: Job, command: Command, fixing: bool, stdout: int | None) -> It
     """Run the script to its end. Gives its exit status and its lowerings."""
     with capture_place(fixing) as (root, lifeline):
         settings = (root, command.most_samples, int(job.settings.sequence), job.workspace.experiment_seconds)
-        launch = ["-P", "-m", "opdrift.engine.capture.launch", *map(str, settings), str(lifeline or -1)]
+        launch = ["-m", "opdrift.engine.capture.launch", *map(str, settings), str(lifeline or -1)]
         status = subprocess.call(
             [sys.executable, *launch, *command.words],
             cwd=command.directory,

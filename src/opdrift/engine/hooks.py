@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ Wrapper = Callable[..., Any]
 
 
 class HookMoved(Exception):
-    """This release of the package does not have the hooked name."""
+    """This release of the package does not have the hooked name, or gives it other parameters."""
 
 
 def locate(path: str) -> tuple[Any, str]:
@@ -36,9 +37,12 @@ def hooked(path: str, wrapper: Wrapper) -> Iterator[None]:
     owner, name = locate(path)
     own = vars(owner).get(name)
     original = getattr(owner, name)
+    named = _named_by(wrapper, original, path)
 
     @functools.wraps(original)
     def routed(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:  # by position, so that a parameter's new name does not matter
+            args += tuple(map(kwargs.pop, itertools.takewhile(kwargs.__contains__, named[len(args) :])))
         return wrapper(original, *args, **kwargs)
 
     static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
@@ -50,6 +54,21 @@ def hooked(path: str, wrapper: Wrapper) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, own)
+
+
+def _named_by(wrapper: Wrapper, original: Any, path: str) -> list[str]:
+    """The original's names for the parameters that the wrapper spells out. It must take all that the original does."""
+    try:
+        own, theirs = inspect.signature(wrapper), inspect.signature(original).parameters.values()
+    except (TypeError, ValueError):  # a native function
+        return []
+    positional = [each.name for each in theirs if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    bind = own.bind_partial if any(each.kind == each.VAR_POSITIONAL for each in theirs) else own.bind
+    try:
+        bind(original, *positional, **{each.name: None for each in theirs if each.kind == each.KEYWORD_ONLY})
+    except TypeError:
+        raise HookMoved(path) from None
+    return positional[: max(0, sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in own.parameters.values()) - 1)]
 
 
 _DETOUR = """

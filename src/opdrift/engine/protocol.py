@@ -156,7 +156,10 @@ class Device(ABC):
 
     @abstractmethod
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
-        """Run one sample from fresh state, with any files in the empty folder. Raises `DeviceFailed`."""
+        """Run one sample from fresh state, with any files in the empty folder. Raises `DeviceFailed`.
+
+        The bundle keeps a file named `runner.log`.
+        """
 
 
 class Backend(ABC):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -66,16 +66,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         handover.seed(item.config.getoption("opdrift_seed"))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
+@pytest.hookimpl(hookwrapper=True)  # pluggy has `wrapper` only since 1.1
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    outcome = yield
     if checker := item.stash.get(_CHECKER, None):
-        checker.settle(report)
+        checker.settle(outcome.get_result())
         if call.when == "teardown":
             del item.stash[_CHECKER]
-    return report
 
 
 @pytest.fixture(name=_TARGET)

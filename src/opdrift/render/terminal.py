@@ -77,7 +77,7 @@ def _noisiest(out: Console, report: Report) -> None:
     if report.sensitivity:
         heading = "The tensors that cost the output most, by its SQNR with nothing else quantized:"
         scales = sorted(report.sensitivity.scales, key=lambda scale: scale.sqnr_db)[:NOISIEST_LISTED]
-        rows = [(words.scale_cost(s), s.op + ", its weight" * s.weight, s.module, s.source) for s in scales]
+        rows = [(words.scale_cost(s), f"{s.op}, its {words.scale_kind(s)}", s.module, s.source) for s in scales]
     else:
         heading = "Noisiest tensors, each by its own SQNR (--sensitivity measures what they cost the output):"
         rows = [(words.decibels(t.sqnr_db), t.op, t.module, t.source) for t in report.noisiest]
@@ -138,7 +138,7 @@ def show_sensitivity(out: Console, report: Report, most: int | None = _MOST_WEIG
     rows: list[tuple[str, ...]] = [
         (
             words.scale_cost(scale),
-            "weight" if scale.weight else "activation",
+            words.scale_kind(scale),
             str(scale.bits),
             words.scale_range(scale),
             f"{scale.clipped:.2%}",

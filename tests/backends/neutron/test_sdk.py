@@ -70,6 +70,11 @@ def test_several_inputs_and_outputs_keep_their_order(check, model_file):
     assert (run.status, report.stages[-1].stage, report.stages[-1].own_sqnr_db) == (0, "runtime", 300)
 
 
+def test_a_lone_output_of_booleans_runs(check, model_file):
+    run, report = check(model=model_file("return self.stem(x) > -50.0"))
+    assert (run.status, report.stages[-1].stage, report.stages[-1].own_sqnr_db) == (0, "runtime", 300)
+
+
 def test_a_wrong_npu_is_placed_after_the_ir_and_blames_no_operator(check):
     run, report = check("--gather", fault="npu")
     (finding,) = report.findings
@@ -77,6 +82,19 @@ def test_a_wrong_npu_is_placed_after_the_ir_and_blames_no_operator(check):
     assert "arises after the IR: in NXP's compiler" in finding.evidence[-1]
     gathered = np.fromfile("out/results_npu/0000.bin/0000.bin", np.float32)
     assert np.array_equal(gathered, report.tensors[finding.tensors]["actual"].ravel())
+
+
+def test_a_channels_last_model_is_gathered_as_nxp_does(cli, model_file):
+    example = "torch.randn(1, 4, 9, 11).contiguous(memory_format=torch.channels_last)"
+    model = model_file("return self.stem(x)", inputs=example)
+    assert cli("check", model, "--target", "neutron-ir", "--gather", "--out", "out").status == 0
+    tensors = opdrift.load("out").tensors["sample-0"]
+    for file, tensor in (
+        ("model_dataset/calibration/0000.bin", tensors["input.0"]),
+        ("model_dataset/test/0000.bin", np.moveaxis(tensors["input.0"], 1, -1)),
+        ("results_npu/0000.bin/0000.bin", np.moveaxis(tensors["output.0.target"], 1, -1)),
+    ):
+        assert np.array_equal(np.fromfile(f"out/{file}", np.float32), tensor.ravel()), file
 
 
 def test_a_wrong_ir_is_placed_before_the_compiler(check, model_file):

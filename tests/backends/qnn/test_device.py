@@ -94,10 +94,11 @@ def test_compile_a_run_and_ingest_find_what_check_finds(cli, home, checked):
     assert essence(report) == essence(checked)
     assert (report.samples, report.on_device, report.watching) == (2, True, "not-checked")
     assert "emulator" not in report.executed_on
+    assert Path("bundle/artifacts/runner.log").read_text().count("inference took") == 2
 
 
 def test_a_cpu_kernel_that_is_wrong_on_the_device_is_not_blamed_on_the_delegate(cli, home, dumps, checked):
-    from opdrift.backends.qnn import etdump
+    from opdrift.backend import etdump
 
     # Stand in for a faulty kernel: change its result, and the next delegate's copy of it, in the debug buffer.
     file = dumps / "sample-0/debug_output.bin"
@@ -202,6 +203,7 @@ def bench(home):
     """An `adb`, an Android build and a full SDK, whose Android libraries are empty files."""
     bench = home / "bench"
     empty = [f"sdk/{name}" for name in runner.sdk_libraries(75)] + [f"build/backends/qualcomm/{runner.BACKEND_LIBRARY}"]
+    empty += [f"sdk/{name}" for name in runner.sdk_libraries(75, "aarch64-oe-linux-gcc11.2")]
     for name in (*empty, "bin/adb", f"build/examples/qualcomm/executor_runner/{runner.NAME}"):
         (bench / name).parent.mkdir(parents=True, exist_ok=True)
         (bench / name).touch()
@@ -259,7 +261,7 @@ def test_an_absent_device_is_refused_before_anything_is_lowered(on_phone):
 
 
 def test_a_device_with_another_htp_names_the_soc_to_compile_for(on_phone, phone):
-    (phone / "ro.soc.model").write_text("SM8750\n")
+    (phone / "ro.soc.model").write_text("SM8750-AB\n")
     result = on_phone()
     assert result.status == 2
     assert "Add --soc SM8750" in result.err
@@ -285,6 +287,25 @@ def test_a_runner_that_aborts_is_an_error_with_its_last_words(on_phone, bench, p
     assert on_phone().status == 3
     assert "Failed to load the skel" in opdrift.load("out").findings[0].summary
     assert not list((phone / "tmp").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [
+        ("no-tracer", "lacks the event tracer"),
+        ("QnnDsp <E> Failed to load skel, error: 4000", "error: 4000'. The Hexagon library did not load"),
+    ],
+)
+def test_a_failure_on_a_linux_board_quotes_its_cause_and_keeps_the_log(on_phone, phone, fault, says):
+    (phone / "ro.soc.model").unlink()
+    (phone / "machine").write_text("QCS9999\n")
+    (phone / "fault").write_text(fault)
+    assert on_phone().status == 3
+    (finding,) = opdrift.load("out").findings
+    assert (says in finding.summary, "version" in finding.summary) == (True, False)
+    assert "compiled for the SM8650, and the device has an QCS9999" in finding.evidence[0]
+    assert "is loaded" in Path("out/artifacts/runner.log").read_text()
+    assert "aarch64-oe-linux-gcc11.2/libQnnHtp.so" in (phone / "calls").read_text()
 
 
 def test_a_device_checks_every_method(cli, home, bench, phone):

@@ -90,6 +90,13 @@ def test_a_moved_hook_falls_back_to_partition_boundaries(monkeypatch):
     assert coverage.operator_table(recording, ladder.backend)[1].compared == 0
 
 
+def test_a_hook_with_other_parameters_falls_back_too(monkeypatch):
+    owner, name = locate(recorder.REJECT)
+    monkeypatch.setattr(owner, name, lambda reporter, node, reason, severity=0: None)
+    recording, _ = recorded(quantize_and_lower)
+    assert "moved or changed" in recording.notes[0] and "the partitioner's reasons are not known" in recording.notes[0]
+
+
 class Chain(torch.nn.Module):
     def forward(self, x):
         early = torch.sin(x)

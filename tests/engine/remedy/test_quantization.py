@@ -1,6 +1,7 @@
 """From "int8 ruins my model" to a build that meets the goal: goals, the sensitivity analysis, and the search."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -155,7 +156,7 @@ def test_from_python_a_goal_takes_a_function_that_cannot_be_imported():
         ("--target xnnpack --precision int8 --set wide:stem", "is no rule"),
         ("--target xnnpack --precision int8 --recipe typo.json", "has no field 'observers'"),
         ("--target xnnpack --observer mse", "quantizes nothing"),
-        ("--target xnnpack --precision int8 --scheme dynamic --observer mse", "has no effect"),
+        ("--target xnnpack --precision int8 --scheme dynamic --observer mse", "cannot go with an observer"),
         ("--target tosa --scheme dynamic", "dynamic on xnnpack int8"),
     ],
 )
@@ -208,7 +209,40 @@ def test_groupwise_weights_take_half_the_room_and_a_fix_gives_back_their_bits(ch
     assert not any(row.on_cpu for row in report.operators)
     assert report.cost.weight_bytes == 256 * 200 // 2 + 200 * 8 + 4 * 208
     assert (report.fix.verified, report.fix.changes) == (True, ("--scheme dynamic",))
+    (forecast,) = (each for each in report.sensitivity.forecasts if each.remedy == "--scheme dynamic")
+    assert forecast.sqnr_db == pytest.approx(report.fix.after.sqnr_db, abs=1)
+    # With that weight in float, the dynamic scales and the other weight still make their noise.
+    restored = float(re.search(r"and ([\d.]+) dB with this scale's", report.findings[0].evidence[0])[1])
+    assert restored < report.sensitivity.activations_sqnr_db
+    assert "input x" in [scale.input for scale in report.sensitivity.scales]
     assert report.size_bytes < 0.7 * report.fix.after.size_bytes
+
+
+def test_equalizing_helps_groupwise_weights(check, model_file):
+    layers = """
+        self.norm, self.only = nn.LayerNorm(64), nn.Linear(64, 16)
+        self.norm.weight.data[0] = 300
+        self.only.weight.data[:, 0] /= 300
+    """
+    model = model_file("return self.only(self.norm(x))", init=layers, inputs="torch.randn(32, 64)")
+    plain, equalized = (
+        check(model, "xnnpack", "int8", "--scheme", "groupwise", *more) for more in ([], ["--equalize"])
+    )
+    assert equalized.outputs[0].sqnr_db > plain.outputs[0].sqnr_db + 6
+
+
+def test_the_search_follows_the_buffers_of_a_sequence(check, model_file, tmp_path):
+    layers = """
+        self.first, self.head = nn.Linear(64, 64), nn.Linear(64, 5)
+        self.register_buffer("last", torch.zeros(4, 64))
+        self.first.bias.data[0], self.head.weight.data[:, 0] = 200, 0
+    """
+    body = "late = self.head(self.last)\nself.last.copy_(self.first(x))\nreturn late"
+    torch.save(list(torch.randn(4, 4, 64, generator=torch.Generator().manual_seed(0))), tmp_path / "calls.pt")
+    model = model_file(body, init=layers, inputs="torch.randn(4, 64)")
+    report = check(model, "xnnpack", "int8", "--inputs", "calls.pt", "--sequence", "--fix")
+    assert report.fix.tried[0].price.sqnr_db == pytest.approx(report.outputs[0].sqnr_db, abs=1)
+    assert report.fix.verified
 
 
 def test_a_script_gets_lines_that_were_searched_on_its_own_calibration(cli, model_file, data):

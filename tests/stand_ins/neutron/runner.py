@@ -1,6 +1,6 @@
 """A stand-in for nxp_executor_runner, with its command line and files.
 
-It executes the .pte's instructions: quantizing, dequantizing, and delegates made by the stand-in compiler.
+It executes the .pte's instructions: quantizing, dequantizing, `>`, and delegates made by the stand-in compiler.
 """
 
 import argparse
@@ -62,8 +62,11 @@ def execute(program, files):
             for index, value in zip(call.args[-payload[1] :], npu(payload, arguments), strict=True):
                 values[index] = value
             continue
+        if (name := plan.operators[call.opIndex].name) == b"aten::gt":
+            values[call.args[-1]] = arguments[0] > arguments[1]
+            continue
         tensor, scale, zero, low, high = arguments[:5]
-        if (name := plan.operators[call.opIndex].name) == b"quantized_decomposed::quantize_per_tensor":
+        if name == b"quantized_decomposed::quantize_per_tensor":
             values[call.args[-1]] = np.clip(np.round(tensor * np.float32(1 / scale)) + zero, low, high).astype(np.int8)
         else:
             assert name == b"quantized_decomposed::dequantize_per_tensor", name
@@ -85,8 +88,16 @@ def main():
     program = load(given.model)
     for sample in given.dataset.iterdir() if given.dataset else map(Path, given.inputs.split(",")):
         (given.output / sample.name).mkdir(parents=True)
-        for number, value in enumerate(execute(program, [sample] if given.dataset else sorted(sample.iterdir()))):
+        outputs = execute(program, [sample] if given.dataset else sorted(sample.iterdir()))
+        for number, value in enumerate(outputs):
             value.tofile(given.output / sample.name / f"{number:04}.bin")
+        print("Method executed successfully...")
+        if given.dataset and len(outputs) == 1:  # it takes a lone output for a classifier's
+            if outputs[0].dtype in (np.bool_, np.float16):
+                sys.exit(255)
+            with (given.output / "results.txt").open("a") as results:
+                print(sample.name, outputs[0].argmax(), outputs[0].max(), file=results)
+    (given.output / "trace.etdump").touch()
 
 
 main()

@@ -56,7 +56,7 @@ class EthosUBackend(TosaBackend):
             self._system,
             self._memory,
             config_ini=self._config if self._config == _ARMS_CONFIG else str(self._file),
-            max_scratch_size=_CORSTONE_300_SCRATCH if capped else None,
+            **internals.scratch_limit(EthosUCompileSpec, _CORSTONE_300_SCRATCH if capped else None),
         )
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:

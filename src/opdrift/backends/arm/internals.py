@@ -1,5 +1,6 @@
 """All that opdrift needs from the private parts of ExecuTorch's Arm backend."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -153,6 +154,11 @@ def write_no_intermediates(partitioner: Any) -> None:
     specs = partitioner.delegation_spec.compile_specs
     specs[:] = (spec for spec in specs if spec.key not in ("debug_artifact_path", "dump_debug_info"))
     partitioner.intermediate_path = None
+
+
+def scratch_limit(spec_class: Any, size: int | None) -> dict[str, int | None]:
+    """As the spec's argument. Before 1.6 it has none, and Arm's compiler sets no limit."""
+    return {"max_scratch_size": size} if "max_scratch_size" in inspect.signature(spec_class).parameters else {}
 
 
 def to_vgf(flatbuffer: bytes) -> bytes:

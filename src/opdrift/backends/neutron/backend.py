@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -23,7 +24,7 @@ from opdrift.backend import (
     operators,
 )
 from opdrift.backends.neutron import internals, ir, nsys, sdk
-from opdrift.backends.neutron.script import SCRIPT
+from opdrift.backends.neutron.script import NAMING_SOURCES, SCRIPT
 
 PURE, COMPILED = "_pure.et.tflite", "_neutron.et.tflite"
 
@@ -44,7 +45,7 @@ class IrBackend(Backend):
     def quantizer(self) -> Any:
         from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
 
-        return NeutronQuantizer(self.chip())
+        return internals.for_any_export(NeutronQuantizer(self.chip()))
 
     def before_calibration(self, prepared: fx.GraphModule) -> None:
         internals.observe_integers(prepared)
@@ -63,7 +64,7 @@ class IrBackend(Backend):
             nxp_backend.generate_neutron_compile_spec(sdk.CHIP),
             self.chip(),
             post_quantization_state_dict={k: v for program in programs.values() for k, v in program.state_dict.items()},
-            preserve_ops=nxp_backend.default_preserve_ops,
+            preserve_ops=internals.preserved(),
         )
         config = EdgeCompileConfig(
             _check_ir_validity=False, _core_aten_ops_exception_list=nxp_backend.core_aten_ops_exception_list
@@ -93,7 +94,9 @@ class IrBackend(Backend):
         return partition.interior.detail if partition.interior else internals.payload_ir(partition.blob)
 
     def script(self) -> Script:
-        return SCRIPT
+        preserved = ", ".join(f"torch.ops.{operator}" for operator in internals.preserved())
+        quantizer = SCRIPT.quantizer + NAMING_SOURCES * internals.BEFORE_1_6
+        return replace(SCRIPT, quantizer=quantizer, run=SCRIPT.run.replace("PRESERVED", preserved))
 
     def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
         if choice.change != "cpu" or not choice.by_marks:

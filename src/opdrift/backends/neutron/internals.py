@@ -15,6 +15,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import msgspec
+import torch
 from torch import fx
 
 from opdrift.backend import BackendFailed, Grid, Interior, Layout, OnCompiled, Tap, hooked, locate, provenance
@@ -24,7 +25,12 @@ from opdrift.backends.neutron.sdk import CHIP, MODULE
 _NXP = "executorch.backends.nxp"
 PREPROCESS = f"{_NXP}.nxp_backend:NeutronBackend.preprocess"
 PAYLOAD = f"{_NXP}.nxp_backend:PayloadComposer.get_binary_payload"
-COMPILE = f"{_NXP}.backend.neutron_compiler_manager:NeutronCompilerManager.compile"
+BEFORE_1_6 = find_spec(f"{_NXP}.backend.neutron_compiler_manager") is None
+COMPILE = (
+    f"{_NXP}.backend.neutron_converter_manager:NeutronConverterManager.convert"
+    if BEFORE_1_6
+    else f"{_NXP}.backend.neutron_compiler_manager:NeutronCompilerManager.compile"
+)
 CONVERT = f"{_NXP}.backend.edge_program_converter:EdgeProgramToIRConverter.convert_program"
 APPEND_TENSORS = f"{_NXP}.backend.edge_program_converter:EdgeProgramToIRConverter.append_placeholders_and_tensors"
 FINISH = f"{_NXP}.backend.ir.converter.builder.model_builder:ModelBuilder.finish"
@@ -41,7 +47,7 @@ def make_importable() -> None:
     chip = SimpleNamespace(name=CHIP, subsystem=False, hwVersion=2, numMacs=8)
     sys.modules[MODULE] = facts = ModuleType(MODULE)
     vars(facts).update(
-        neutron_compiler=SimpleNamespace(getNeutronTarget=lambda _: chip),
+        dict.fromkeys(("neutron_compiler", "neutron_converter"), SimpleNamespace(getNeutronTarget=lambda _: chip)),
         neutron_library_utils=SimpleNamespace(isNeutronTarget=CHIP.__eq__, getNeutronTargets=lambda: [chip]),
     )
     try:
@@ -50,9 +56,34 @@ def make_importable() -> None:
         del sys.modules[MODULE]  # nothing else may take the SDK for installed
 
 
+def for_any_export(quantizer: Any) -> Any:
+    """Before 1.6 it passes over any operator without a `source_fn_stack`, which only strict export records."""
+    usual = quantizer.annotate
+
+    def annotate(module: fx.GraphModule) -> Any:
+        for node in module.graph.nodes:
+            node.meta.setdefault("source_fn_stack", [(node.name, node.target)])
+        return usual(module)
+
+    if BEFORE_1_6:
+        quantizer.annotate = annotate
+    return quantizer
+
+
 def observe_integers(prepared: fx.GraphModule) -> None:
-    """The step of NXP's `calibrate_and_quantize` between preparing and calibrating."""
-    getattr(*locate(INTEGER_OBSERVERS))(prepared)
+    """The step of NXP's `calibrate_and_quantize` between preparing and calibrating. 1.4 has none."""
+    module, _, name = INTEGER_OBSERVERS.partition(":")
+    if step := getattr(importlib.import_module(module), name, None):
+        step(prepared)
+
+
+def preserved() -> list[Any]:
+    """The operators that NXP's flow does not decompose. Before 1.6 it lists them only in its tests."""
+    from executorch.backends.nxp import neutron_partitioner, nxp_backend
+
+    converted = {operator._op for operator in neutron_partitioner.supported_ops if hasattr(operator, "_op")}
+    usual = (getattr(torch.ops.aten, name).default for name in ("hardswish", "pad", "prelu"))
+    return getattr(nxp_backend, "default_preserve_ops", None) or [each for each in usual if each in converted]
 
 
 def withholding(unwanted: Callable[[fx.Node], bool]) -> AbstractContextManager[None]:

@@ -40,14 +40,13 @@ class Nsys(Device):
 def _run(folder: Path, pte: bytes, graph: Graph, samples: Sequence[Sample]) -> list[list[Any]]:
     inputs, outputs = [_static(node.spec) for node in graph.inputs], list(map(_static, graph.output_specs))
     (folder / "model.pte").write_bytes(pte)
-    # A sample is a file, or a folder if the model has several inputs. Its results' folder has the same name.
-    names, tools = [f"{index:04}" + ".bin" * (len(inputs) == 1) for index in range(len(samples))], sdk.tools()
+    # With --dataset in place of --inputs, the runner fails on a lone output of booleans or half floats.
+    names, tools = [f"{index:04}" for index in range(len(samples))], sdk.tools()
     for name, sample in zip(names, samples, strict=True):
+        (folder / "dataset" / name).mkdir(parents=True)
         for number, (value, spec) in enumerate(zip(sample, inputs, strict=True)):
-            file = folder / "dataset" / (name if len(inputs) == 1 else f"{name}/{number:02}.bin")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(spec.encode(value))
-    data = ["--dataset", "dataset"] if len(inputs) == 1 else ["--inputs", ",".join(f"dataset/{n}" for n in names)]
+            (folder / f"dataset/{name}/{number:02}.bin").write_bytes(spec.encode(value))
+    data = ["--inputs", ",".join(f"dataset/{name}" for name in names)]
     command: list[str | Path] = [tools.runner, "--model", "model.pte", *data, "--output", "results"]
     command += ["--firmware", tools.firmware, "--nsys", tools.nsys, "--nsys_config", tools.config]
     if status := subprocess.run(command, cwd=folder, check=False).returncode:

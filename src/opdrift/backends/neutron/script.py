@@ -10,7 +10,7 @@ SCRIPT = Script(
     setup="""\
 from importlib.util import find_spec; from types import SimpleNamespace as NS
 chip = NS(getNeutronTarget=lambda n: NS(name=n, subsystem=False, hwVersion=2, numMacs=8), isNeutronTarget=bool)
-if not find_spec("eiq_neutron_sdk"): sys.modules["eiq_neutron_sdk"] = NS(neutron_compiler=chip, neutron_library_utils=chip)""",
+if not find_spec("eiq_neutron_sdk"): sys.modules["eiq_neutron_sdk"] = NS(neutron_compiler=chip, neutron_converter=chip, neutron_library_utils=chip)""",
     imports="""\
 from ai_edge_litert import interpreter as litert
 from executorch import exir; from executorch.backends.nxp import neutron_partitioner, nxp_backend as nxp
@@ -26,8 +26,11 @@ def on_litert(delegate, *values):
     given, axis = dict(zip(io["inputs"], values)), lambda side, port: 1 if io[side][port["name"]].is_channels_last() else -1
     [lite.set_tensor(p["index"], given[p["name"]].movedim(axis("inputs", p), -1).contiguous().numpy()) for p in lite.get_input_details()]; lite.invoke()
     return [torch.tensor(lite.get_tensor(p["index"])).movedim(-1, axis("outputs", p)) for p in lite.get_output_details()]
-partitioner = neutron_partitioner.NeutronPartitioner(nxp.generate_neutron_compile_spec("imxrt700"), nxp.NeutronTargetSpec("imxrt700"), None, program.state_dict, nxp.default_preserve_ops)
+partitioner = neutron_partitioner.NeutronPartitioner(nxp.generate_neutron_compile_spec("imxrt700"), nxp.NeutronTargetSpec("imxrt700"), None, program.state_dict, [PRESERVED])
 module = exir.to_edge_transform_and_lower(program, NeutronEdgePassManager(), [partitioner], compile_config=exir.EdgeCompileConfig(_check_ir_validity=False)).exported_program().module(check_guards=False)
 for node in module.graph.nodes: node.target = on_litert if "call_delegate" in str(node.target) else node.target
 outputs = torch.utils._pytree.tree_leaves(torch.fx.Interpreter(module).run(*inputs))""",
 )
+
+NAMING_SOURCES = """; usual = quantizer.annotate
+quantizer.annotate = lambda m: usual([[n.meta.setdefault("source_fn_stack", [(n.name, n.target)]) for n in m.graph.nodes], m][1])"""

@@ -1,6 +1,5 @@
-"""One Android device, through the `adb` on the path."""
+"""One Android device or Linux board, through the `adb` on the path."""
 
-import shlex
 import shutil
 import subprocess
 import uuid
@@ -24,8 +23,13 @@ class Adb:
         if trouble := self._trouble():
             raise BadInput(f"The device {serial} cannot be used ({trouble}). `adb devices` lists the attached ones.")
 
-    def property(self, name: str) -> str:
-        return self._call(f"asking for {name}", "shell", f"getprop {shlex.quote(name)}").strip()
+    def is_android(self) -> bool:
+        return bool(self._call("asking for its system", "shell", "command -v getprop || true").strip())
+
+    def soc(self) -> str:
+        """Empty if the device does not say."""
+        command = "getprop ro.soc.model 2>/dev/null | grep . || cat /sys/devices/soc0/machine 2>/dev/null || true"
+        return self._call("asking for its SoC", "shell", command).strip().upper()
 
     def push(self, files: Iterable[tuple[Path, str]]) -> None:
         """Copy files or folders into the device's folder, each under the given name."""

@@ -3,7 +3,7 @@
 import difflib
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -27,10 +27,11 @@ from opdrift.backend import (
     Runner,
     Script,
     Site,
+    etdump,
     operators,
     pte_of,
 )
-from opdrift.backends.qnn import etdump, fixes, internals
+from opdrift.backends.qnn import fixes, internals
 
 _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
 # The HTP computes 16-bit results to fewer than 16 bits. docs/measurements.md has the measurements behind these.
@@ -65,7 +66,7 @@ from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
 quantizer.set_default_quant_config(QuantDtype.{dtype}, is_conv_per_channel=True, is_linear_per_channel=True)"""
 _RUN = """\
 specs = qnn.generate_qnn_executorch_compiler_spec(qnn.QcomChipset.{soc}, qnn.generate_htp_compiler_spec({fp16}))
-loaded = Runtime.get().load_program(qnn.to_edge_transform_and_lower_to_qnn(program, None, specs).to_executorch().buffer)
+loaded = Runtime.get().load_program(qnn.to_edge_transform_and_lower_to_qnn({subject}, specs).to_executorch().buffer)
 outputs = loaded.load_method("forward").execute(inputs)"""
 
 
@@ -111,10 +112,8 @@ class QnnBackend(Backend):
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         options = qualcomm.generate_htp_compiler_spec(use_fp16=self.recipe.precision == "fp16")
         specs = qualcomm.generate_qnn_executorch_compiler_spec(self.soc, options, dump_intermediate_outputs=self.dumps)
-        if not self.off_backend:
-            return qualcomm.to_edge_transform_and_lower_to_qnn(programs, None, specs)
-        with internals.withholding(self):
-            return qualcomm.to_edge_transform_and_lower_to_qnn(programs, None, specs)
+        with internals.withholding(self) if self.off_backend else nullcontext():
+            return internals.lowered(programs, specs)
 
     def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
         return internals.watch(on_compiled)
@@ -153,5 +152,6 @@ class QnnBackend(Backend):
 
 def _script(soc: str, quant_dtype: str | None) -> Script:
     quantizer = _QUANTIZER.format(soc=soc, dtype=quant_dtype) if quant_dtype else ""
-    run = _RUN.format(soc=soc, fp16=quant_dtype is None)
+    subject = "program, None" if internals.takes_programs() else "program.module(check_guards=False), inputs"
+    run = _RUN.format(subject=subject, soc=soc, fp16=quant_dtype is None)
     return Script(_IMPORTS, quantizer, run, setup=_SETUP)

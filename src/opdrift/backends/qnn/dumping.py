@@ -20,9 +20,10 @@ from opdrift.backend import (
     Run,
     Sample,
     TensorSpec,
+    etdump,
     find,
 )
-from opdrift.backends.qnn import etdump, internals, runner, sdk
+from opdrift.backends.qnn import internals, runner, sdk
 from opdrift.backends.qnn.adb import Adb
 from opdrift.backends.qnn.backend import QnnBackend
 from opdrift.backends.qnn.program import DumpingPte
@@ -94,11 +95,14 @@ class _Phone(Device):
 
     def __init__(self, backend: QnnDumping, adb: Adb) -> None:
         self._backend, self._adb = backend, adb
-        soc, compiled_for = adb.property("ro.soc.model").upper(), backend.soc.name
+        named, compiled_for = adb.soc(), backend.soc.name
+        # A device may add its variant, as in SM8650-AB.
+        self._soc = soc = max((known for known in internals.htp_versions() if named.startswith(known)), default=named)
         if internals.htp_versions().get(soc, backend.arch) != backend.arch:
             raise BadInput(f"The device {adb.serial} has an {soc}, unlike the {compiled_for}. Add --soc {soc}.")
         self.name = f"device {adb.serial}" + f" ({soc})" * bool(soc)
-        self._programs = [*_build_files(backend.recipe.options.get("runner")), *_sdk_files(backend.arch)]
+        libraries = _sdk_files(backend.arch, runner.ANDROID if adb.is_android() else runner.LINUX)
+        self._programs = [*_build_files(backend.recipe.options.get("runner")), *libraries]
 
     def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
         self._recording = recording
@@ -116,8 +120,15 @@ class _Phone(Device):
             path.rename(folder / path.name)
         pulled.rmdir()
         self._adb.shell("cleaning up", f"rm -rf {remote}")
-        if not ran:
-            raise DeviceFailed(f"{runner.NAME} failed on sample {index} on the {self.name}. {runner.failure(folder)}")
+        if not (ran and (folder / etdump.ETDUMP).exists()):
+            soc, compiled_for = self._soc, self._backend.soc.name
+            way = f"Try --soc {soc}." if soc in internals.htp_versions() else "ExecuTorch does not know that SoC."
+            raise DeviceFailed(
+                f"{runner.NAME} failed on sample {index} on the {self.name}. {runner.failure(folder)}",
+                *[f"The model was compiled for the {compiled_for}, and the device has an {soc}. {way}"]
+                * (soc not in ("", compiled_for)),
+                f"The log is artifacts/{runner.LOG}.",
+            )
         return self._backend.read(self._recording, sample, folder)
 
 
@@ -134,14 +145,16 @@ def _build_files(given: str | None) -> list[tuple[Path, str]]:
     return [(path, runner.NAME), (library, library.name)]
 
 
-def _sdk_files(arch: int) -> list[tuple[Path, str]]:
+def _sdk_files(arch: int, system: str) -> list[tuple[Path, str]]:
     root = sdk.own()
-    files = [root / name for name in runner.sdk_libraries(arch)] if root else []
+    # Linux has a folder for each compiler. The newest has the longest number, as gcc11.2 beside gcc9.3.
+    folders = sorted((folder.name for folder in root.glob(f"lib/{system}")), key=len) if root else []
+    files = [root / name for name in runner.sdk_libraries(arch, (system, *folders)[-1])] if root else []
     missing = [file for file in files if not file.is_file()]
     if missing or not files:
         lacking = f"{missing[0]} is missing" if missing else "the emulator's wheel has none"
         raise BadInput(
-            f"--device needs the Android and Hexagon libraries of Qualcomm's full SDK, and {lacking}. "
+            f"--device needs the device's and the Hexagon libraries of Qualcomm's full SDK, and {lacking}. "
             "Point QNN_SDK_ROOT at that SDK."
         )
     return [(file, file.name) for file in files]

@@ -6,25 +6,29 @@ is compiled twice: as it was asked for, and as a twin that dumps.
 
 import copy
 import functools
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from operator import getitem
 from typing import Any
 
 from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
+from executorch.backends.qualcomm.utils import utils
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
+from torch.export import ExportedProgram
 
 from opdrift.backend import Backend, Grid, Interior, Layout, OnCompiled, Tap, hooked, provenance
 
 PREPROCESS_ALL = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend.preprocess_multimethod"
 BUILD = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend._build_op_wrappers"
-BUILT = "executorch.backends.qualcomm.qnn_preprocess:_check_io_binding"
+VISITORS = "executorch.backends.qualcomm.qnn_preprocess:get_node_visitors"
+EXPORT = "torch.export:export"
 PARTITIONER = "executorch.backends.qualcomm.utils.utils:QnnPartitioner"
 SUPPORTS = "executorch.backends.qualcomm.partition.qnn_partitioner:QnnOperatorSupport.is_node_supported"
 TENSOR_NAME = "executorch.backends.qualcomm.builders.node_visitor:NodeVisitor.get_tensor_name"
@@ -69,9 +73,15 @@ def watch(on_compiled: OnCompiled) -> Iterator[None]:
         builds[-1].operators = original(program, *args, **kwargs)
         return builds[-1].operators
 
-    def built(original: Any, program: Any, tensors: Any) -> Any:
-        builds[-1].graph, builds[-1].tensors = program.graph, tensors
-        return original(program, tensors)
+    def define(original: Any, node: fx.Node, tensors: Any) -> Any:
+        builds[-1].graph, builds[-1].tensors = node.graph, tensors
+        return original(node, tensors)
+
+    def visitors(original: Any, *args: Any, **kwargs: Any) -> Any:
+        made = original(*args, **kwargs)
+        for visitor in made.values():
+            visitor.define_node = functools.partial(define, visitor.define_node)
+        return made
 
     def twin(compile_all: Any, method: str, program: Any, specs: Sequence[Any]) -> Interior:
         dumping = _dumping(specs)
@@ -97,7 +107,7 @@ def watch(on_compiled: OnCompiled) -> Iterator[None]:
         builds.clear()
         return results
 
-    with hooked(BUILT, built), hooked(BUILD, build), hooked(PREPROCESS_ALL, preprocess_all):
+    with hooked(VISITORS, visitors), hooked(BUILD, build), hooked(PREPROCESS_ALL, preprocess_all):
         yield
 
 
@@ -177,6 +187,19 @@ def _layout(node: fx.Node, shape: tuple[int, ...]) -> Layout | None:
     if order is None or len(shape) < 2:
         return None
     return Layout(shape).permute(tuple(order.index(axis) for axis in range(len(order))))
+
+
+def takes_programs() -> bool:
+    """Whether Qualcomm's entry point does. Before 1.6 it takes only modules, and exports them."""
+    return "ExportedProgram" in str(inspect.signature(utils.to_edge_transform_and_lower_to_qnn))
+
+
+def lowered(programs: Mapping[str, ExportedProgram], specs: Any) -> Any:
+    def export(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        return module if isinstance(module, ExportedProgram) else original(module, *args, **kwargs)
+
+    with nullcontext() if takes_programs() else hooked(EXPORT, export):
+        return utils.to_edge_transform_and_lower_to_qnn(programs, None, specs)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
-from opdrift.backend import BadInput, Dump, Partition, Recording, Run, Sample
-from opdrift.backends.qnn import etdump, internals, runner
+from opdrift.backend import BadInput, Dump, Partition, Recording, Run, Sample, etdump
+from opdrift.backends.qnn import internals, runner
 
 
 class DumpingPte:

@@ -1,12 +1,13 @@
 """The files and command lines of ExecuTorch's `qnn_executor_runner`."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 
-from opdrift.backend import BadInput, Graph, Sample, TensorSpec
-from opdrift.backends.qnn import etdump, sdk
+from opdrift.backend import BadInput, Graph, Sample, TensorSpec, etdump
+from opdrift.backends.qnn import sdk
 
 NAME = "qnn_executor_runner"
 SCRIPT = "run.sh"
@@ -15,7 +16,18 @@ DUMPS = "dumps"
 BACKEND_LIBRARY = "libqnn_executorch_backend.so"
 # The runner's --debug_buffer_size is a 32-bit integer.
 _LARGEST_BUFFER = 2**31 - 1
-_MISMATCH = ("mismatch", "not supported", "incompatible", "newer")
+ANDROID, LINUX = "aarch64-android", "aarch64-oe-linux-*"
+_MOST_QUOTED = 3
+# The first that fits an error of the log counts.
+_WAYS_OUT = {
+    r"debug buffer": "The runner had no room for the tensors. "
+    f"Run with --dump_intermediate_outputs and the --debug_buffer_size that {SCRIPT} has.",
+    r"skel": f"The Hexagon library did not load. Push the one that {SCRIPT} names, which must fit the device's SoC.",
+    r"vtcm|soc.?model|dsp.?arch": "The model was compiled for another SoC. Compile it with the device's as --soc.",
+    r"version|newer": "The device's QNN libraries are of another version. "
+    f"Push those of the SDK that compiled the model, which {SCRIPT} names.",
+}
+_SUCCEEDED = "inference took"
 
 _SCRIPT = """\
 #!/bin/sh
@@ -24,6 +36,7 @@ _SCRIPT = """\
 #   from your Android build of ExecuTorch: {name}, {library}
 #   from the QNN SDK, version {version} or newer:
 {libraries}
+#   (for a Linux board, those of lib/{linux} in place of the Android ones)
 cd "$(dirname "$0")" || exit 1
 export LD_LIBRARY_PATH="$PWD${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}" ADSP_LIBRARY_PATH="$PWD"
 [ -x {name} ] || chmod +x {name} || exit 1
@@ -40,11 +53,11 @@ exit $failed
 """
 
 
-def sdk_libraries(arch: int) -> list[str]:
+def sdk_libraries(arch: int, system: str = ANDROID) -> list[str]:
     """What a device with this version of the HTP needs, by path in the SDK."""
-    android = ["libQnnHtp.so", "libQnnSystem.so", "libQnnHtpPrepare.so", f"libQnnHtpV{arch}Stub.so"]
+    on_cpu = ["libQnnHtp.so", "libQnnSystem.so", "libQnnHtpPrepare.so", f"libQnnHtpV{arch}Stub.so"]
     skeleton = f"lib/hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so"
-    return [*(f"lib/aarch64-android/{name}" for name in android), skeleton]
+    return [*(f"lib/{system}/{name}" for name in on_cpu), skeleton]
 
 
 def write(folder: Path, pte: bytes, graph: Graph, samples: Iterable[Sample], buffer_size: int, arch: int) -> int:
@@ -53,6 +66,8 @@ def write(folder: Path, pte: bytes, graph: Graph, samples: Iterable[Sample], buf
             f"One run of this model dumps {buffer_size:,} bytes, and {NAME} takes at most {_LARGEST_BUFFER:,}. "
             "Use smaller inputs, or a part of the model."
         )
+    if None in graph.output_specs:
+        raise BadInput(f"The model returns a value that is no tensor, on which {NAME} aborts. Return only tensors.")
     (folder / "model.pte").write_bytes(pte)
     (folder / "inputs").mkdir()
     count = 0
@@ -79,6 +94,7 @@ def write(folder: Path, pte: bytes, graph: Graph, samples: Iterable[Sample], buf
         buffer=etdump.BUFFER,
         size=buffer_size,
         log=LOG,
+        linux=LINUX,
     )
     (folder / SCRIPT).write_text(script)
     (folder / SCRIPT).chmod(0o755)
@@ -103,18 +119,24 @@ def failure(folder: Path) -> str:
     if not (folder / LOG).is_file():
         return f"Run the kit's {SCRIPT}, and pull the whole folder `{DUMPS}`."
     lines = [line.strip() for line in (folder / LOG).read_text(errors="replace").splitlines() if line.strip()]
-    if any("debug buffer" in line.lower() for line in lines[-5:]):
+    # The last lines are the same for every failure. A warning, as about versions, is no cause.
+    errors = [line for line in lines if re.search(r"\[ERROR\]|^[EF] |debug buffer", line, re.IGNORECASE)]
+    if not errors and any(_SUCCEEDED in line for line in lines):
         return (
-            "The runner had no room for the tensors. "
-            f"Run with --dump_intermediate_outputs and the --debug_buffer_size that {SCRIPT} has."
+            "The runner ran the model and wrote no dump, so it lacks the event tracer. "
+            "Build it with -DEXECUTORCH_BUILD_DEVTOOLS=ON -DEXECUTORCH_ENABLE_EVENT_TRACER=ON."
         )
-    about_versions = [line for line in lines if "version" in line.lower() and any(w in line.lower() for w in _MISMATCH)]
-    if about_versions:
-        return (
-            f"The device's QNN libraries are of another version: {about_versions[0][:300]!r}. "
-            f"Push those of the SDK that compiled the model, which {SCRIPT} names."
-        )
-    return f"The runner's log ends: {' | '.join(lines[-3:])[-600:]!r}." if lines else "The runner's log is empty."
+    if not errors:
+        return f"The runner's log ends: {_quoted(lines[-_MOST_QUOTED:])}." if lines else "The runner's log is empty."
+    for error in errors:
+        for sign, way_out in _WAYS_OUT.items():
+            if re.search(sign, error, re.IGNORECASE):
+                return f"The runner's log says {_quoted([error])}. {way_out}"
+    return f"The runner's log says {_quoted(errors[:_MOST_QUOTED])}."
+
+
+def _quoted(lines: list[str]) -> str:
+    return repr(" | ".join(line[:300] for line in lines))
 
 
 def _input_file(index: int, number: int) -> str:

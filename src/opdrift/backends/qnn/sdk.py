@@ -9,14 +9,15 @@ import re
 import shutil
 import tempfile
 from contextlib import suppress
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from opdrift.backend import install_command
 
 HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
-TESTED = "2.51"
-"""The version that ExecuTorch 1.6 is built against."""
+_BUILT_FOR: dict[tuple[int, ...], str] = {(1, 4): "2.37", (1, 5): "2.37", (1, 6): "2.51"}
+"""The QNN of each ExecuTorch's wheel. With the older, no emulator of the extra `qnn` starts."""
 _EMULATOR = "libQnnHtp.so"
 _WHEEL_INFO = "build_and_package_info.py"
 # Tells the worker that QNN_SDK_ROOT is opdrift's doing.
@@ -42,13 +43,15 @@ def version() -> str | None:
 
 
 def notes() -> tuple[str, ...]:
-    found, root = version(), own()
-    if f"{found}.".startswith(f"{TESTED}.") or not (found or root):
+    found, root, (release, wanted) = version(), own(), _executorch()
+    if root and _needs_own_sdk():
+        return (f"ExecuTorch {release} is built for QNN {wanted}, and opdrift is untested with that SDK.",)
+    if wanted is None or f"{found}.".startswith(f"{wanted}.") or not (found or root):
         return ()
     which = f"The SDK in QNN_SDK_ROOT ({root})" if root else "The installed emulator"
     way_out = "Unset QNN_SDK_ROOT to use the emulator of the extra `qnn`" if root else "onnxruntime-qnn 2.7.0 has that"
     return (
-        f"{which} is QNN {found or 'of an unknown version'}, but ExecuTorch 1.6 is built for {TESTED}: "
+        f"{which} is QNN {found or 'of an unknown version'}, but ExecuTorch {release} is built for {wanted}: "
         f"another may fail, or round otherwise than the tolerances allow. {way_out}.",
     )
 
@@ -62,6 +65,12 @@ def lacks() -> str | None:
         return (
             f"QNN_SDK_ROOT is {root}, which has no {HOST_LIBRARIES / _EMULATOR}. "
             "Point it at the SDK's top folder, or unset it to use the emulator of the extra `qnn`."
+        )
+    if _needs_own_sdk():
+        release, wanted = _executorch()
+        return (
+            f"ExecuTorch {release} needs Qualcomm's own SDK{f', version {wanted}' * bool(wanted)}: the emulator of the "
+            "extra `qnn` does not start with it. Set QNN_SDK_ROOT to that SDK, or use ExecuTorch 1.6."
         )
     wheel = _wheel()
     if wheel is None or not (wheel / _EMULATOR).is_file():
@@ -81,6 +90,21 @@ def environment() -> dict[str, str]:
     search = (str(root / HOST_LIBRARIES), os.environ.get("LD_LIBRARY_PATH"))
     variables = {"QNN_SDK_ROOT": str(root), "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search))}
     return variables if own() else variables | {_LINKED: str(root)}
+
+
+def _series() -> tuple[int, ...]:
+    with suppress(metadata.PackageNotFoundError):
+        return tuple(map(int, re.findall(r"\d+", metadata.version("executorch"))[:2]))
+    return max(_BUILT_FOR)
+
+
+def _executorch() -> tuple[str, str | None]:
+    """The installed release, and the QNN that it is built for."""
+    return ".".join(map(str, _series())), _BUILT_FOR.get(_series())
+
+
+def _needs_own_sdk() -> bool:
+    return _series() < (1, 6)
 
 
 def _wheel() -> Path | None:

@@ -3,10 +3,11 @@
 import sys
 import types
 from collections.abc import Callable
-from contextlib import chdir, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from opdrift.core.backports import chdir
 from opdrift.core.errors import BadInput, one_line
 
 

@@ -1,6 +1,5 @@
 """Turns an image file into a model's input."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from PIL import Image, ImageOps
 from opdrift.bundle.data.flat import Form
 from opdrift.bundle.data.text import Numbers
 from opdrift.core import limits
+from opdrift.core.backports import no_warnings
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Reading
 
@@ -50,7 +50,7 @@ def read(path: Path, form: Form, dtype: str, reading: Reading) -> Numbers:
 def _decoded(path: Path, mode: str) -> Image.Image:
     """Upright, on the scale of 0 to 255."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as stored:
+        with no_warnings(), Image.open(path, formats=_FORMATS) as stored:
             _require_size(stored.width, stored.height, path)
             image = ImageOps.exif_transpose(stored) or stored
             # Pillow's own conversion would clip 16 bits at 255.

@@ -6,14 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from opdrift.bundle.data import serial_log
 from opdrift.bundle.data.discovery import natural
+from opdrift.bundle.data.serial_log import LoggedRun
 from opdrift.core.board import Exchange
 from opdrift.core.errors import BadInput
 from opdrift.core.words import counted
 
 SUFFIXES = (".bin", ".raw", ".npy")
 # What runners leave beside their outputs.
-_STRAY = re.compile(r"\.|__MACOSX|input|debug_output\.bin$|etdump", re.IGNORECASE)
+_STRAY = re.compile(
+    r"\.|__MACOSX|input|etdump|(debug_output|debug_buffer|i\d+|(.*_)?etrecord)\.bin$|.*_input_\d+_\d+\.raw$",
+    re.IGNORECASE,
+)
+_LOGS = ("", ".log", ".txt", ".out", ".cap")
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
@@ -22,6 +28,8 @@ class OutputFile:
     file: Path
     row: int | None = None
     """For a .npy that stacks all samples: this one's number."""
+    run: LoggedRun | None = None
+    """For a serial log: this sample's part of it."""
 
 
 OutputFiles = dict[int, OutputFile]
@@ -29,24 +37,35 @@ OutputFiles = dict[int, OutputFile]
 
 
 def listed(path: Path) -> list[Path]:
-    """The files that may be outputs, in natural order."""
+    """The files that may be outputs, or else the serial logs, in natural order."""
     if not path.exists():
         raise BadInput(f"{path}: no such file or folder of outputs. Check the path.")
     if path.is_file():
         return [path]
-    files = [
+    own = [
         file
         for file in path.rglob("*")
-        if file.suffix.lower() in SUFFIXES
-        and file.is_file()
+        if file.is_file()
         and not (_STRAY.match(file.name) or any(map(_is_stray_folder, file.relative_to(path).parent.parts)))
     ]
+    files = [file for file in own if file.suffix.lower() in SUFFIXES] or list(filter(is_log, own))
     return sorted(files, key=lambda file: [natural(part) for part in file.parts])
+
+
+def is_log(file: Path) -> bool:
+    return file.suffix.lower() in _LOGS and serial_log.is_log(file)
 
 
 def locate(path: Path, exchange: Exchange, samples: int) -> list[OutputFiles]:
     """The files of each sample."""
     files, written = listed(path), exchange.written
+    if files and all(map(is_log, files)):
+        return _logged(path, files, written, samples)
+    if path.is_file() and path.suffix.lower() in _LOGS[1:]:
+        raise BadInput(
+            f"{path}: has no line like `Output[0][0]: (float) 0.5`, and no ETDump. Build Arm's runner with "
+            "-DET_LOG_DUMP_OUTPUT=ON, and capture the log to its end. Name a raw file .bin."
+        )
     counts = {len(written), len(written) + exchange.leading}
     if samples > 1 and len(files) == len(written) and all(_rows(file) == samples for file in files):
         stacks = _paired(files, written)
@@ -61,6 +80,16 @@ def locate(path: Path, exchange: Exchange, samples: int) -> list[OutputFiles]:
             "each output of each, as <sample>/<output>.bin or output_<sample>_<output>.raw."
         )
     return [_paired(group[-len(written) :], written) for group in groups]
+
+
+def _logged(path: Path, logs: Sequence[Path], written: list[int], samples: int) -> list[OutputFiles]:
+    runs = [OutputFile(log, run=run) for log in logs for run in serial_log.runs(log)]
+    if len(runs) != samples:
+        raise BadInput(
+            f"{path}: holds the outputs of {counted(len(runs), 'run')} for {counted(samples, 'sample')}. "
+            "Give the samples that were run as --inputs, and a log of one run for each, in their order."
+        )
+    return [dict.fromkeys(written, run) for run in runs]
 
 
 def _grouped(files: list[Path], samples: int) -> list[list[Path]]:

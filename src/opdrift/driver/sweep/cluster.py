@@ -1,7 +1,7 @@
 """Runs cells on a Dask cluster, whose workers have opdrift but none of the user's files: a parcel carries those."""
 
+import asyncio
 import atexit
-import contextlib
 import functools
 import io
 import logging
@@ -21,6 +21,7 @@ from zipfile import ZipFile
 import msgspec
 
 from opdrift import bundle
+from opdrift.core.backports import chdir
 from opdrift.core.errors import BadInput, ModelFileFails, one_line
 from opdrift.core.isolation import Progress
 from opdrift.core.report import Report
@@ -33,6 +34,7 @@ from opdrift.driver.sweep.lanes import Lanes
 MAX_BYTES = 2 << 30
 """A parcel passes through the memory of the client, the scheduler and a worker."""
 
+_SLOTS_TO_GROW = 16
 _CONNECT_SECONDS = 10
 
 
@@ -72,7 +74,7 @@ def check_parcel(parcel: Parcel, progress: Progress) -> bytes:
         directory.mkdir(parents=True, exist_ok=True)
         folder.mkdir()
         try:
-            with contextlib.chdir(directory):
+            with chdir(directory):
                 report = cells.examine(_in_copy(parcel.cell, root), folder, progress, note_reads=False)
         except BadInput as error:
             hint = " If it needs a file that was not sent, add --include." * isinstance(error, ModelFileFails)
@@ -122,17 +124,23 @@ class Cluster:
                 "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
             ) from None
         try:
+            # An adaptive cluster has no worker until it has work, and grows only with the work that waits.
+            least = 1 if self._client.nthreads() else _SLOTS_TO_GROW
             self.installations = self._installations()
-            self.slots: int = jobs or max(1, sum(self._client.nthreads().values()))
+            self.slots: int = jobs or max(least, sum(self._client.nthreads().values()))
         except BaseException:
             self.close()
             raise
 
     def _installations(self) -> set[str]:
+        demand = self._client.submit(int, pure=False)
         try:
             self._client.wait_for_workers(1, timeout=self._patience)
-        except TimeoutError:
-            raise BadInput(f"--scheduler {self._address}: has no worker. Start one with `dask worker`.") from None
+        except (TimeoutError, asyncio.TimeoutError):
+            raise BadInput(
+                f"--scheduler {self._address}: got no worker within {self._patience:g} s. "
+                "Start one with `dask worker`, or wait longer with --timeout."
+            ) from None
         wanted, found = metadata.version("opdrift"), set()
         for worker, answer in self._client.run(_describe, on_error="return").items():
             if isinstance(answer, OSError):  # it has just died
@@ -141,6 +149,7 @@ class Cluster:
                 has = one_line(answer) if isinstance(answer, Exception) else f"it has {answer[0]}"
                 raise BadInput(f"The Dask worker {worker} needs opdrift {wanted} ({has}). Install that there.")
             found.add(answer[1])
+        demand.release()
         return found
 
     def check(self, cell: Cell, folder: Path) -> None:
@@ -162,7 +171,7 @@ class Cluster:
         staffed = time.monotonic()
         while not self._closed.wait(0.2):
             if future.done():
-                with suppress(TimeoutError):  # the worker died before it handed the result over
+                with suppress(TimeoutError, asyncio.TimeoutError):  # the worker died before it handed the result over
                     return bytes(future.result(timeout=self._patience))
             if self._client.nthreads():
                 staffed = time.monotonic()

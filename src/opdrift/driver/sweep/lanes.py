@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opdrift.core import worker
+from opdrift.core import machine, worker
 from opdrift.core.isolation import quietly
 from opdrift.core.worker import Request
 from opdrift.driver.sweep import cells
@@ -53,7 +53,7 @@ class Local:
     """Runs cells on this machine."""
 
     def __init__(self, jobs: int | None) -> None:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        memory = machine.memory_bytes()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.slots = jobs or max(1, min(cores, memory // _BYTES_A_LANE, _MOST_BY_DEFAULT))
         self.installations = {cells.installation()}

@@ -12,6 +12,7 @@ import msgspec
 
 from opdrift.bundle.data import discovery
 from opdrift.core import reads
+from opdrift.core.backports import file_digest
 from opdrift.core.errors import BadInput
 from opdrift.driver.sweep.cells import Cell
 
@@ -88,7 +89,7 @@ class Needs:
             marked = self._digests[file] = reads.mark(file)
             if marked and marked[0] <= _LARGEST_HASHED and os.access(file, os.R_OK):
                 with file.open("rb") as stream:
-                    self._digests[file] = hashlib.file_digest(stream, "sha256").hexdigest()
+                    self._digests[file] = file_digest(stream, hashlib.sha256())
         return self._digests[file]
 
 

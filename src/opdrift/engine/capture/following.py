@@ -4,11 +4,12 @@ import os
 import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
+from typing_extensions import Self
 
 from opdrift.core import capture_folder, targets
 from opdrift.core.capture_folder import Unfinished

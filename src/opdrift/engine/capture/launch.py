@@ -9,11 +9,14 @@ import types
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from opdrift.engine.capture.following import Follower
-from opdrift.engine.record.sites import as_without_opdrift
-
 
 def main(root: str, most_samples: str, sequence: str, seconds: str, lifeline: str, *command: str) -> int:
+    # `python -m` has put the working directory first, where a folder could shadow a package.
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
+    from opdrift.engine.capture.following import Follower
+    from opdrift.engine.record.sites import as_without_opdrift
+
     recorder = Follower(Path(root), int(most_samples), int(lifeline) if int(lifeline) >= 0 else None)
     try:
         with recorder:
@@ -22,7 +25,7 @@ def main(root: str, most_samples: str, sequence: str, seconds: str, lifeline: st
         print(as_without_opdrift(error), end="", file=sys.stderr)
         return 1
     finally:
-        if not isinstance(sys.exception(), KeyboardInterrupt):
+        if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
             _warn_if_shadowed()
             recorder.finish(bool(int(sequence)), float(seconds))
     return 0

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from executorch.exir.backend.backend_details import BackendDetails
@@ -14,6 +14,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
+from typing_extensions import Self
 
 from opdrift.core import capture_folder, targets
 from opdrift.core.capture_folder import Captured

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from opdrift.bundle import gathered, trust
+from opdrift.core import runner
 from opdrift.core.job import PROGRAM, Workspace, method_prefix, program_of
 from opdrift.engine.diagnose.case import Mismatch
 from opdrift.engine.graph.interpreter import Values
@@ -19,11 +20,16 @@ from opdrift.engine.graph.quantization import is_quantize
 class Gatherer:
     """Leaves the tensors of NXP's test layout."""
 
-    def __init__(self, bundle: Path, samples: Iterable[Sample], calibration: Iterable[Sample]) -> None:
-        self._bundle = bundle
+    def __init__(self, bundle: Path, graph: Graph, samples: Iterable[Sample], calibration: Iterable[Sample]) -> None:
+        """Calibration data is in PyTorch's order, and all else lies as in the memory of the exported graph."""
+        self._bundle, self._output_specs = bundle, graph.output_specs
+        self._orders = [node.spec.dim_order for node in graph.inputs if node.spec]
+        reordered = any(list(order) != sorted(order) for order in self._orders)
         self.from_simulator = True
         """False where a vendor's runner gives the results."""
-        sets = {gathered.CALIBRATION: calibration} | ({} if samples is calibration else {gathered.TEST: samples})
+        sets = {gathered.CALIBRATION: calibration} | (
+            {} if samples is calibration and not reordered else {gathered.TEST: samples}
+        )
         for folder, data in sets.items():
             for index, sample in enumerate(data):
                 self._inputs(folder, index, sample)
@@ -38,12 +44,15 @@ class Gatherer:
     def results(self, index: int, sample: Sample, cpu: Sequence[Any], npu: Sequence[Any]) -> None:
         pairs = [_alike(one, other) for one, other in zip(cpu, npu, strict=True) if one is not None]
         files = gathered.output_files(index, sum(isinstance(value, torch.Tensor) for value in sample), len(pairs))
-        gathered.leave(self._bundle / gathered.CPU, files, [pair[0] for pair in pairs])
-        gathered.leave(self._bundle / gathered.NPU, files, [pair[1] for pair in pairs])
+        specs = (spec for spec, one in zip(self._output_specs, cpu, strict=True) if one is not None)
+        orders = [spec.dim_order if spec else () for spec in specs]
+        gathered.leave(self._bundle / gathered.CPU, files, [pair[0] for pair in pairs], orders)
+        gathered.leave(self._bundle / gathered.NPU, files, [pair[1] for pair in pairs], orders)
 
     def _inputs(self, folder: str, index: int, sample: Sequence[Any]) -> None:
         arrays = [_array(value) for value in sample if isinstance(value, torch.Tensor)]
-        gathered.leave(self._bundle / folder, gathered.input_files(index, len(arrays)), arrays)
+        orders = () if folder == gathered.CALIBRATION else self._orders
+        gathered.leave(self._bundle / folder, gathered.input_files(index, len(arrays)), arrays, orders)
 
 
 def _alike(cpu: Any, npu: Any) -> tuple[gathered.Array, gathered.Array]:
@@ -73,6 +82,13 @@ class Evidence:
 
     def artifact(self, name: str, content: bytes) -> None:
         self._write(self.path(name), content)
+
+    def log(self, folder: Path, sample: int) -> None:
+        """Add the log that a device's run has left in the folder to the bundle's."""
+        if (own := folder / Path(runner.LOG).name).is_file():
+            (self.folder / runner.LOG).parent.mkdir(parents=True, exist_ok=True)
+            with (self.folder / runner.LOG).open("ab") as log:
+                log.write(f"# {self.prefix}sample {sample}\n".encode() + own.read_bytes())
 
     def program(self, content: bytes) -> None:
         """Keep the exported program. It is signed, since `reduce` and `fix` load it."""

@@ -208,7 +208,11 @@ class Ladder:
         if (device := self.case.executor.device) is None:
             return self._tracer.trace(sample)
         with tempfile.TemporaryDirectory() as folder:
-            run = device.run(index, sample, Path(folder))
+            try:
+                run = device.run(index, sample, Path(folder))
+            finally:
+                if self._evidence:
+                    self._evidence.log(Path(folder), index)
             if self._evidence and self._evidence.keep_all and any(Path(folder).iterdir()):
                 shutil.copytree(folder, self._evidence.path("dumps") / sample_folder(index), dirs_exist_ok=True)
         return RecordedTracer(self.case.recording, self.case.executor, run).trace(sample)

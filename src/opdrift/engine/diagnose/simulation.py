@@ -44,7 +44,9 @@ def refitted(group: ScaleGroup, tensors: Sequence[torch.Tensor]) -> ScaleGroup:
     """The group with the range that these tensors span."""
     low, high = min(0.0, *(float(t.min()) for t in tensors)), max(0.0, *(float(t.max()) for t in tensors))
     scale = (high - low) / (group.high - group.low) or 1.0
-    return replace(group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None, block=0)
+    return replace(
+        group, scale=torch.tensor(scale), zero_point=torch.tensor(group.low - round(low / scale)), axis=None, block=0
+    )
 
 
 class Simulation(Interpreter):

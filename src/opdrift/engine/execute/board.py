@@ -20,7 +20,7 @@ from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.isolation import Died, Progress
 from opdrift.core.job import LOG, Job
 from opdrift.core.runner import RunnerCommand
-from opdrift.engine.execute import encoding, pte_file
+from opdrift.engine.execute import encoding, logged, pte_file
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
@@ -55,7 +55,7 @@ class Fitted:
         """`own_pte` is where the check has left its .pte, if it made one."""
         board, built = self._board, self._board.pte
         if board.runner is None:
-            return ReturnedOutputs(self._files) if self._files else cast(Device, self.host)
+            return ReturnedOutputs(self._files, self.exchange) if self._files else cast(Device, self.host)
         if not built and "pte" in board.runner.placeholders:
             if not own_pte.exists():
                 raise DeviceFailed("The check wrote no .pte, so --runner was not run. Give one with --pte.", cause=None)
@@ -97,24 +97,25 @@ def _mutated(program: ExportedProgram, sample: Sample) -> int:
 
 
 def write_sample(folder: Path, index: int, sample: Sample, exchange: Exchange) -> list[str]:
-    """Write its tensors as raw files, and return their paths in the folder."""
-    tensors = [
-        pair for pair in zip(_fed(index, sample, exchange), exchange.inputs, strict=True) if pair[1].shape is not None
-    ]
-    names = [f"inputs/{name}" for name in gathered.input_files(index, len(tensors))]
-    for name, (value, port) in zip(names, tensors, strict=True):
+    """Write its inputs as raw files, and return their paths in the folder."""
+    names = [f"inputs/{name}" for name in gathered.input_files(index, len(sample))]
+    for name, value, port in zip(names, fed(index, sample, exchange), exchange.inputs, strict=True):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(encoding.memory(value, port).numpy().data)
+        (folder / name).write_bytes(encoding.raw(value, port))
     return names
 
 
-def _fed(index: int, sample: Sample, exchange: Exchange) -> list[Any]:
+def fed(index: int, sample: Sample, exchange: Exchange) -> list[Any]:
     pairs = enumerate(zip(sample, exchange.inputs, strict=True))
     return [encoding.fed(value, port, f"Input {number} of sample {index}") for number, (value, port) in pairs]
 
 
-def _read(files: OutputFiles) -> Run:
-    return Run([encoding.read(files[number]) if number in files else None for number in range(max(files) + 1)])
+def _read(files: OutputFiles, exchange: Exchange) -> Run:
+    first = next(iter(files.values()))
+    buffers = (
+        logged.outputs(first.run, first.file, exchange) if first.run else {n: encoding.read(files[n]) for n in files}
+    )
+    return Run([buffers.get(number) for number in range(max(files) + 1)])
 
 
 class HostRuntime(Device):
@@ -126,7 +127,7 @@ class HostRuntime(Device):
 
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
         try:
-            outputs = pte_file.execute(self._content, self._method, _fed(index, sample, self._exchange), self._seconds)
+            outputs = pte_file.execute(self._content, self._method, fed(index, sample, self._exchange), self._seconds)
         except Died as error:
             advice = f"The log is {LOG}.", "If it needs other kernels or hardware, run it with --runner."
             raise DeviceFailed(f"Failed while running the .pte on this machine: {error}", *advice) from error
@@ -137,11 +138,11 @@ class ReturnedOutputs(Device):
     name = "the board"
     between = f"how the board's program was built, {Device.between}"
 
-    def __init__(self, files: Sequence[OutputFiles]) -> None:
-        self._files = files
+    def __init__(self, files: Sequence[OutputFiles], exchange: Exchange) -> None:
+        self._files, self._exchange = files, exchange
 
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
-        return _read(self._files[index])
+        return _read(self._files[index], self._exchange)
 
 
 class _Command(Device):
@@ -160,14 +161,19 @@ class _Command(Device):
         written = [folder / "raw" / name for name in write_sample(folder / "raw", index, sample, self._exchange)]
         files = [str(file.rename(inputs / file.name)) for file in written]
         (folder / INPUT_LIST).write_text(" ".join(files) + "\n")
-        values = self._shared | {f"input{number}": file for number, file in enumerate(files)}
+        tensors = (file for file, port in zip(files, self._exchange.inputs, strict=True) if port.shape is not None)
+        values = self._shared | {f"input{number}": file for number, file in enumerate(tensors)}
         values |= {"inputs": ",".join(files), "input_list": str(folder / INPUT_LIST), "sample": str(index)}
         values |= {"input_dir": str(inputs), "output_dir": str(outputs)}
         said = worker.in_caller(self._command.run, values, self._job.folder / runner.LOG, self._job.workspace.timeout)
-        if (found := len(output_files.listed(outputs)) if outputs.exists() else 0) < wanted:
-            reason = f"it ended well, but left {found} of {wanted} outputs in {{output_dir}}, as .bin, .raw or .npy."
+        left = output_files.listed(outputs) if outputs.exists() else []
+        if len(left) < wanted and not any(map(output_files.is_log, left)):
+            reason = (
+                f"it ended well, but left {len(left)} of {wanted} outputs in {{output_dir}}, "
+                "as .bin, .raw or .npy, and no serial log with them."
+            )
             raise runner.failure(index, reason, said, "never-written")
         try:
-            return _read(output_files.locate(outputs, self._exchange, 1)[0])
+            return _read(output_files.locate(outputs, self._exchange, 1)[0], self._exchange)
         except BadInput as error:
             raise BadInput(str(error).replace(str(outputs), "--runner's {output_dir}")) from None

@@ -1,6 +1,7 @@
 """Between PyTorch's tensors and the bytes that a board reads and writes."""
 
 import math
+import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from opdrift.engine.graph.ir import TensorSpec, arranged, as_bytes
 from opdrift.engine.graph.quantization import Grid
 from opdrift.engine.load.fitting import narrowed
 
+_NUMBERS: dict[type, str] = {bool: "?", int: "q", float: "d"}
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -26,6 +29,8 @@ class Buffer:
     shape: tuple[int, ...] | None = None
     """Both None for a raw file, which does not say."""
     file: Path | None = None
+    resolution: float = 0
+    """The step that its values were rounded to, if they came as text."""
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Buffer":
@@ -76,6 +81,13 @@ def fed(value: Any, port: Port, what: str) -> Any:
     elif not value.is_floating_point() and not torch.equal(value.to(dtype).to(value.dtype), value):
         raise BadInput(f"{what} has values that do not fit the program's {port.dtype}. Give other samples.")
     return spec.laid_out(value.to(dtype))
+
+
+def raw(value: Any, port: Port) -> bytes:
+    """An input's file. A runner wants one for a plain number too, and even for None."""
+    if port.shape is not None:
+        return memory(value, port).numpy().tobytes()
+    return struct.pack(f"<{_NUMBERS[type(value)]}", value) if type(value) in _NUMBERS else b""
 
 
 def memory(tensor: torch.Tensor, port: Port) -> torch.Tensor:

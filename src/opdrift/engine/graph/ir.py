@@ -189,6 +189,8 @@ class Graph:
     def live(self) -> frozenset[str]:
         """The values that reach an output or the state."""
         ends = [*(ref.name for ref in refs(self.outputs)), *self.updates.values()]
+        if self.aliased and self.state:  # operators such as `copy_` write it
+            ends += (node.name for node in self.calls if "_." in node.target)
         return frozenset(node.name for node in self.ancestors(ends))
 
     @cached_property

@@ -54,4 +54,6 @@ def _functions() -> dict[Work, Callable[..., Any]]:
         "write_kit": handing_out.write_kit,
         "write_inputs": handing_out.write_inputs,
         "read_pte": handing_out.read_pte,
+        "unbundle": handing_out.unbundle,
+        "bundle": handing_out.bundle,
     }

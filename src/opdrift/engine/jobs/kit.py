@@ -1,6 +1,7 @@
 """What a kit keeps for diagnosis, and its method once the dumps are back."""
 
 import pickle
+import shutil
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from opdrift.bundle import manifests
-from opdrift.core import recipe, report
+from opdrift.core import recipe, report, runner
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.isolation import Progress
 from opdrift.core.job import PROGRAM, Job, Route, blank_report
@@ -57,6 +58,8 @@ class _Returned(Device):
         return (self._backend.kit_sample(self._recording, self._kit, index) for index in range(len(self._dumps)))
 
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        if (log := self._dumps[index] / Path(runner.LOG).name).is_file():
+            shutil.copy(log, folder)
         return self._backend.read(self._recording, sample, self._dumps[index])
 
 

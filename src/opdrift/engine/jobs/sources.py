@@ -17,6 +17,7 @@ from opdrift.engine.load import archive
 from opdrift.engine.load.subject import Loaded, load
 from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer
 from opdrift.engine.protocol import Device
+from opdrift.engine.record import snapshot
 from opdrift.engine.record.data import Recording
 
 
@@ -60,9 +61,9 @@ def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumpin
     """Check the `export` stage and save the program, before lowering uses that up."""
     lowerer, handed_over = RecipeLowerer(job, loaded, dumping), job.subject.export_result
     report = replace(blank_report(job), recipe=loaded.recipe)
-    gatherer = (
-        Gatherer(job.folder, loaded.samples, loaded.calibration) if job.workspace.gather and not position else None
-    )
+    gatherer = None
+    if job.workspace.gather and not position:
+        gatherer = Gatherer(job.folder, snapshot.of_program(loaded.program), loaded.samples, loaded.calibration)
     evidence = Evidence.of(job.workspace, position, loaded.method, gatherer)
     progress("export", "comparing the exported graph with the model")
     if handed_over:

@@ -6,7 +6,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from opdrift.core.backports import chdir
 from opdrift.core.errors import BadInput, ModelFileFails, one_line
 from opdrift.engine.graph.ir import Sample, copied
 from opdrift.engine.hooks import if_there

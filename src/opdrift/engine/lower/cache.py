@@ -28,6 +28,7 @@ from torch.utils import _pytree as pytree
 import opdrift
 from opdrift.bundle import trust
 from opdrift.core import targets
+from opdrift.core.backports import file_digest
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Reading, Recipe
 from opdrift.engine.graph.ir import Sample, as_bytes
@@ -194,4 +195,4 @@ def _name(key: str, file: BufferedReader) -> str:
     signer = trust.signer()
     assert signer is not None
     signer.update(key.encode())
-    return f"{key}-{hashlib.file_digest(file, lambda: signer).hexdigest()[:32]}{_ENTRY}"
+    return f"{key}-{file_digest(file, signer)[:32]}{_ENTRY}"

@@ -28,14 +28,14 @@ def stored_tensor(prepared: fx.GraphModule, node: Any) -> tuple[Any, Any]:
     return node, getattr(prepared.get_submodule(owner), name)
 
 
-def quantized_layers(prepared: fx.GraphModule) -> Iterator[tuple[fx.Node, Any, torch.Tensor]]:
+def quantized_layers(prepared: fx.GraphModule, grouped: bool = False) -> Iterator[tuple[fx.Node, Any, torch.Tensor]]:
     """Each linear layer and convolution whose weight is quantized, with the weight's observer and the weight."""
     kinds = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.")
     for node in (node for node in prepared.graph.nodes if str(node.target).startswith(kinds)):
         weight = stored_tensor(prepared, node.args[1])[1]
         if weight is not None and node.args[1].op == "call_module":
             observer = getattr(prepared, node.args[1].target)
-            if hasattr(observer, "min_val") and not hasattr(observer, "block_size"):
+            if hasattr(observer, "min_val") and (grouped or not hasattr(observer, "block_size")):
                 yield node, observer, weight.detach()
 
 

@@ -39,7 +39,7 @@ def fresh_copy(inputs: Any) -> Any:
 
 def watch_inputs(prepared: fx.GraphModule, calls: Iterable[Arguments], see: Callable[[Any, Any], None]) -> None:
     """Run the graph in float without its observers, and show `see` each layer with its arguments."""
-    layers = {node for node, _, _ in quantized_layers(prepared)}
+    layers = {node for node, _, _ in quantized_layers(prepared, grouped=True)}
 
     class Watching(torch.fx.Interpreter):
         def run_node(self, node: fx.Node) -> Any:
@@ -59,7 +59,7 @@ def watch_inputs(prepared: fx.GraphModule, calls: Iterable[Arguments], see: Call
 
 def equalize_channels(prepared: fx.GraphModule, calls: Iterable[Arguments]) -> None:
     """Shrink a layer's large input channels where they are made, and enlarge its weights for them to match."""
-    layers = {node for node, _, _ in quantized_layers(prepared)}
+    layers = {node for node, _, _ in quantized_layers(prepared, grouped=True)}
     peaks: dict[Any, torch.Tensor] = {}
 
     def source(node: Any) -> Any:

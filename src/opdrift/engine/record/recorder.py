@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 from executorch.exir.tensor import get_scalar_type
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
+from typing_extensions import Self
 
 from opdrift.core.errors import one_line
 from opdrift.engine.graph import operators
@@ -106,7 +107,7 @@ class Recorder:
         try:
             hooks.enter_context(hook)
         except HookMoved as moved:
-            self._notes.append(f"This release has no `{moved}`, so {loss}.")
+            self._notes.append(f"This release has moved or changed `{moved}`, so {loss}.")
 
     def _watch(self, hooks: ExitStack, watchers: Iterable[Watcher]) -> None:
         for watcher in watchers:

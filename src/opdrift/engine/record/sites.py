@@ -4,6 +4,7 @@ import difflib
 import importlib
 import linecache
 import re
+import runpy
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -56,7 +57,9 @@ def as_without_opdrift(error: BaseException) -> str:
     while pending:
         each = pending.pop()
         each.stack[:] = (
-            f for f in each.stack if not f.filename.startswith((_OWN_PACKAGES[1], "<opdrift>", "<frozen runpy>"))
+            f
+            for f in each.stack
+            if not f.filename.startswith((_OWN_PACKAGES[1], "<opdrift>", "<frozen runpy>", runpy.__file__))
         )
         pending += filter(None, (each.__cause__, each.__context__))
     return "".join(whole.format())

@@ -48,7 +48,7 @@ def collect(report: Report, statuses: list[OperatorStatus], bundle: Bundle) -> d
     ]
     metrics = sorted({name for operator in report.operators for name in operator.metrics})
     rows = [_row(status, number < len(report.operators), lines, metrics) for number, status in enumerate(statuses)]
-    found, goal = report.sensitivity, Settings.of(report).goal
+    found = report.sensitivity
     scales = [_scale(s, index.get(NodeId(found.method, s.id)), lines) for s in found.scales] if found else []
     for source in report.listing:
         lines.sources[lines.number(source)] = source
@@ -62,10 +62,16 @@ def collect(report: Report, statuses: list[OperatorStatus], bundle: Bundle) -> d
         if found
         else [],
         "attempts": _attempts(report.fix) if report.fix and report.fix.tried else [],
-        "limit": None if goal and not goal.with_sqnr else report.tolerances.min_sqnr,
+        "limit": limit(report),
         "files": [words.printable(file) for file in files],
         "lines": [(files[s.file], s.line, words.printable(_cut(s.text))) for s in lines.sources],
     }
+
+
+def limit(report: Report) -> float | None:
+    """The least SQNR allowed; None where a goal takes its place."""
+    goal = Settings.of(report).goal
+    return None if goal and not goal.with_sqnr else report.tolerances.min_sqnr
 
 
 def _cut(text: str) -> str:
@@ -110,7 +116,8 @@ def _deviation(deviation: Deviation | None) -> tuple[Any, ...] | None:
 def _scale(scale: ScaleCost, operator: int | None, lines: Lines) -> tuple[Any, ...]:
     """In the order that model.js unpacks. An operator of the table is given by its number."""
     place = (words.printable(scale.id), words.printable(scale.module), scale.source and lines.number(scale.source))
-    figures = (scale.weight, scale.bits, scale.sqnr_db, words.scale_cost(scale), scale.range, scale.clipped)
+    kind = words.printable(words.scale_kind(scale))
+    figures = (kind, scale.bits, scale.sqnr_db, words.scale_cost(scale), scale.range, scale.clipped)
     return (place if operator is None else operator), *figures, scale.histogram
 
 

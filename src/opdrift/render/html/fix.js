@@ -11,7 +11,8 @@ function attemptsChart(colours, cost) {
   const left = data.attempts.length - points.length;
   byId("fix-unplotted").textContent = left ? `Not plotted: ${counted(left, "attempt")} that failed, or whose cost of this kind is unknown.` : "";
   const span = (values) => padded(...padded(Math.min(...values), Math.max(...values)));
-  const xs = span(points.map(({ x }) => x));
+  // A difference of a few bytes must not fill the axis.
+  const xs = span([...points.map(({ x }) => x), 0.95 * points[0].x, 1.05 * points[0].x]);
   const ys = span([...points.map(({ y }) => y), data.limit ?? points[0].y]);
   const made = figure(colours, { height: 300, x_range: range(...xs), y_range: range(...ys), x_axis_label: cost, y_axis_label: "SQNR in dB" });
   if (points.every(({ x }) => Number.isInteger(x))) made.xaxes[0].ticker = wholeTicks(6);
@@ -44,7 +45,7 @@ function startFix() {
   const measured = data.attempts.filter(({ sqnr }) => sqnr !== null);
   const known = (cost) => measured.map(({ costs }) => costs[cost]).filter((value) => value !== undefined);
   // First comes a cost that tells the attempts apart, and of those the one that most attempts have.
-  const merit = (cost) => (new Set(known(cost)).size > 1) * measured.length + known(cost).length;
+  const merit = (cost) => (Math.max(...known(cost)) > 1.01 * Math.min(...known(cost))) * measured.length + known(cost).length;
   const costs = [...new Set(measured.flatMap((attempt) => Object.keys(attempt.costs)))].sort((a, b) => merit(b) - merit(a));
   byId("fix-chart").parentElement.hidden = !costs.length || !window.Bokeh;
   if (byId("fix-chart").parentElement.hidden) return byId("fix-chart").remove();

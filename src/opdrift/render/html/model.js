@@ -42,10 +42,10 @@ const findings = data.findings.map((finding, index) => ({
 for (const finding of findings) for (const line of finding.lines) line.findings.push(finding);
 
 // The tensors of one quantization scale, with the share of the output's noise that they make.
-const scales = data.scales.map(([maker, weight, bits, sqnr, cost, range, clipped, histogram], index) => {
+const scales = data.scales.map(([maker, kind, bits, sqnr, cost, range, clipped, histogram], index) => {
   const operator = Array.isArray(maker) ? undefined : operators[maker];
   const [id, module, line] = operator ? [operator.id, operator.module, operator.line] : [maker[0], maker[1], lines[maker[2]]];
-  const scale = { index, operator, id, module, line, weight, bits, sqnr, cost, range, clipped, histogram, share: 10 ** (-sqnr / 10) };
+  const scale = { index, operator, id, module, line, kind, weight: kind === "weight", bits, sqnr, cost, range, clipped, histogram, share: 10 ** (-sqnr / 10) };
   operator?.scales.push(scale);
   return scale;
 });

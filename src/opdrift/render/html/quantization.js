@@ -46,7 +46,7 @@ function scalesChart(colours) {
 }
 
 function scaleRow(scale) {
-  const { cost, id, weight, bits, range: ends, clipped, module, line } = scale;
+  const { cost, id, kind, bits, range: ends, clipped, module, line } = scale;
   const anchor = (view, text) => element("td", {}, text && element("a", { href: linkToScale(scale, view), tabindex: -1 }, text));
   const row = element(
     "tr",
@@ -54,7 +54,7 @@ function scaleRow(scale) {
     cell(cost, "figure"),
     cell(share(scale.share), "figure"),
     scale.operator ? anchor("operators", id) : anchor(null, id),
-    cell(weight ? "weight" : "activation"),
+    cell(kind),
     cell(String(bits), "figure"),
     cell(ends?.map(brief).join(" to ") ?? "dynamic", "figure"),
     cell(share(clipped), "figure"),
@@ -113,7 +113,7 @@ function startQuantization() {
     const [made, caption] = histogramPlot(colours, { low, high, expected: counts }, scale.range, { height: 150, x_range, x_axis_label: null });
     const title = element("a", { href: linkToScale(scale) }, scale.id);
     const place = element("div", { role: "img", "aria-label": `The values of ${scale.id}. ${caption}` });
-    const about = element("span", { class: "quiet" }, `${scale.weight ? ", its weight" : ""}: ${scale.cost}`);
+    const about = element("span", { class: "quiet" }, `${scale.kind === "activation" ? "" : `, its ${scale.kind}`}: ${scale.cost}`);
     histograms.container.append(element("figure", {}, element("h3", {}, title, about), place, element("figcaption", {}, caption)));
     return [made, place];
   };

@@ -51,7 +51,7 @@ function showSelected() {
   const { local, cumulative, id, op = "", module } = operator ?? scale;
   const span = (text) => text && element("span", {}, text);
   const link = (view, text) => byId(view) && element("a", { href: linkInto(view) }, text);
-  const copier = link(selection.view ?? (location.hash.includes("scale=") ? "quantization" : "operators"), "Copy link");
+  const copier = link(selection.view ?? (location.hash.includes("scale=") ? "quantization" : byId("along")?.contains(document.activeElement) ? "along" : "operators"), "Copy link");
   copier?.addEventListener("click", (event) => (event.preventDefault(), event.stopPropagation(), copy(copier.href, copier)));
   byId("selected").replaceChildren(
     element(
@@ -63,7 +63,7 @@ function showSelected() {
       span(local && `local ${local.text}${local.allowed && ` (${local.allowed} allowed)`}`),
       span(operator?.segment > 1 && `measured on a segment of ${operator.segment}`),
       span(cumulative && `cumulative ${cumulative.text}`),
-      span(scale && `quantizing only its ${scale.weight ? "weight" : "activation"} leaves the output ${scale.cost}`),
+      span(scale && `quantizing only its ${scale.kind} leaves the output ${scale.cost}`),
     ),
     element(
       "p",

@@ -32,7 +32,7 @@ class Grid:
     left_out: int
 
 
-def grid(steps: Sequence[Step], min_sqnr: float) -> Grid:
+def grid(steps: Sequence[Step], min_sqnr: float | None) -> Grid:
     pooled = -(-len(steps) // _MOST_COLUMNS)
     columns = [steps[start : start + pooled] for start in range(0, len(steps), pooled)]
     names = list(dict.fromkeys(name for step in steps for name in step.layers))
@@ -46,7 +46,9 @@ def grid(steps: Sequence[Step], min_sqnr: float) -> Grid:
         sqnr, index = min(known)
         text = "=" if sqnr >= MAX_SQNR else "NaN" if sqnr <= -MAX_SQNR else str(round(sqnr))
         heat = min(1.0, max(0.0, 1 - (sqnr - worst) / _SHADED_DB))
-        return Cell(text, f"step {index}: {words.decibels(sqnr)}", round(heat, 2), sqnr < min_sqnr)
+        return Cell(
+            text, f"step {index}: {words.decibels(sqnr)}", round(heat, 2), min_sqnr is not None and sqnr < min_sqnr
+        )
 
     def row(sqnr_of: Callable[[Step], float | None]) -> list[Cell]:
         return [cell(column, sqnr_of) for column in columns]

@@ -74,7 +74,7 @@ function modulePaths({ module }) {
 }
 
 function wanted() {
-  const terms = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const terms = byId("search").value.toLowerCase().replace(/\bon (the )?cpu/, "cpu").match(/in part\b|\S+/g) ?? [];
   const matches = (o) => {
     o.words ??= [o.id, o.op, o.module, o.line?.place, o.line?.text, o.runsOn, o.became, o.cpuReason, o.label].join("\n").toLowerCase();
     // A source line or a partitioner's reason can have the word too.

@@ -69,7 +69,10 @@ class Bench:
         samples: Sequence[Sample],
         on_run: Callable[[], None],
         keeps: bool = True,
+        consecutive: bool = False,
     ) -> None:
+        """If `consecutive`, each sample starts from the buffers that the one before has left."""
+        self._consecutive = consecutive
         self.graph, self.groups, self.samples, self.on_run = graph, groups, samples, on_run
         self.members: dict[int, list[Node]] = defaultdict(list)
         for node in graph.calls:
@@ -84,6 +87,10 @@ class Bench:
         self._kept: list[Values | None] = [None] * min(len(samples), keeps * _MOST_KEPT // max(size, 1))
         self._constants: Values | None = None
         self._applied: Scales = {}
+
+    def on(self, graph: Graph, groups: Sequence[ScaleGroup | None]) -> "Bench":
+        """The same samples on another graph."""
+        return Bench(graph, groups, self.samples, self.on_run, consecutive=self._consecutive)
 
     def only(self, indices: Collection[int]) -> Scales:
         return {index: self.scales[index] for index in indices}
@@ -112,7 +119,9 @@ class Bench:
         self.on_run()
         graph, simulation = self.graph, Simulation(self.graph, scales)
         if graph.aliased:
-            yield from map(simulation.run, self.samples)
+            for sample in self.samples:
+                yield (values := simulation.run(sample))
+                simulation = Simulation(simulation.after(values), scales) if self._consecutive else simulation
             return
         stale = {
             m.name for n, group in self.members.items() if scales.get(n) is not self._applied.get(n) for m in group

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import torch
+
 from opdrift.core import targets, words
 from opdrift.core.report import Forecast, ModuleCost, ScaleCost, Sensitivity
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, DECISIVE_DB
@@ -15,6 +17,7 @@ from opdrift.engine.diagnose.noise.attribution import attributed
 from opdrift.engine.diagnose.noise.bench import Bench, Yardstick, decibels
 from opdrift.engine.diagnose.simulation import Scales, refitted
 from opdrift.engine.diagnose.stages.scales import subject_of
+from opdrift.engine.graph.ir import INPUT
 from opdrift.engine.record.data import Recording, ScaleGroup, Site
 
 _MOST_SAMPLES, _MOST_FORECAST, _MOST_CALIBRATING, _MACS_FOR_SAMPLES = 4, 32, 16, 2e10
@@ -46,10 +49,10 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
     plotted = sorted(found.noise, key=found.noise.__getitem__, reverse=True)[:_MOST_SIMULATED]
     spreads, rows, noises = spread.of_scales(bench, plotted), [], []
     for index, site in _in_running_order(recording, bench):
-        where = (site.id, site.op, site.module, site.source)
         kind = (index in bench.weights, bench.scales[index].bits)
         harm = (decibels(found.noise[index]), index in found.simulated)
-        rows.append(ScaleCost(*where, *kind, *harm, *spreads[index]))
+        row = ScaleCost(site.id, site.op, site.module, site.source, *kind, *harm, **spreads[index]._asdict())
+        rows.append(replace(row, input=_input_of(bench, index)))
         noises.append((site.module, found.noise[index]))
     # A verdict goes by the worst sample, which under a remedy may be another one.
     more = (sample for n, sample in enumerate(case.samples) if n not in chosen and n not in case.stand_ins)
@@ -70,6 +73,13 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
         method=recording.method,
         forecast_samples=len(wider.samples),
     )
+
+
+def _input_of(bench: Bench, index: int) -> str:
+    node = bench.graph.nodes[bench.members[index][0].reads[0]]
+    if node.name in bench.graph.state:
+        return f"buffer {bench.graph.paths.get(node.name, node.name)}"
+    return f"input {node.name}" * (node.target == INPUT)
 
 
 def _in_running_order(recording: Recording, bench: Bench) -> list[tuple[int, Site]]:
@@ -131,16 +141,25 @@ def _remedies(case: Case, bench: Bench, noise: Mapping[int, float]) -> Iterator[
     if "16a8w" in target.precisions and any(group.bits <= 8 for group in static.values()):
         wide = {n: refitted(replace(g, low=-32768, high=32767), extremes[n]) for n, g in spanning.items()}
         yield "--precision 16a8w --observer minmax --weight-ranges minmax", {**bench.scales, **wide, **floored}
-    if ("dynamic", recipe.precision) in target.schemes and static:
+    grouped = dict(_per_channel(bench))
+    if ("dynamic", recipe.precision) in target.schemes and (static or grouped):
         # That scheme rounds only what linear layers and convolutions read.
         read = {
             n: replace(group, dynamic=n not in bench.weights)
             for n, group in bench.scales.items()
             if any(cost.macs(reader, graph) for member in bench.members[n] for reader in graph.readers[member.name])
         }
-        yield "--scheme dynamic", read
+        yield "--scheme dynamic", read | grouped
     if len(worst := sorted(noise, key=noise.__getitem__, reverse=True)[:_MOST_SIMULATED]) < len(noise):
         yield f"the tensors of the {len(worst)} worst scales in float", bench.without(worst)
+
+
+def _per_channel(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:
+    """The group-wise weights, in 8 bits with a scale for each row."""
+    for index in (index for index in bench.weights if bench.scales[index].block):
+        if (weight := bench.graph.constants.get(bench.members[index][0].reads[0])) is not None:
+            scale = (weight.flatten(1).abs().amax(1) / 127).clamp(min=2.0**-12)
+            yield index, ScaleGroup(scale, torch.zeros_like(scale), -127, 127, 0)
 
 
 def _without_floor(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:

@@ -54,7 +54,9 @@ def _span(ends: torch.Tensor) -> tuple[float, float]:
 def _clipped(value: torch.Tensor, group: ScaleGroup) -> int:
     if group.dynamic or not value.numel():
         return 0
-    rows = group.in_channels(value).movedim(group.axis or 0, 0).reshape(group.scale.numel(), -1) if value.dim() else value
+    rows = (
+        group.in_channels(value).movedim(group.axis or 0, 0).reshape(group.scale.numel(), -1) if value.dim() else value
+    )
     steps = (rows / group.scale.reshape(-1, 1)).round_() + group.zero_point.reshape(-1, 1)
     # A symmetric range reaches half a step beyond its last integer.
     return int(((steps < group.low - 1) | (steps > group.high + 1)).sum())

@@ -16,7 +16,7 @@ from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.isolation import Progress
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import MAX_SQNR, RANDOM, OutputQuality, Report, StageQuality, noted
-from opdrift.core.thresholds import PREDICTS_DB
+from opdrift.core.thresholds import CLEARLY_BETTER_DB, PREDICTS_DB
 from opdrift.core.words import decibels
 from opdrift.engine.diagnose import conclusion, metrics
 from opdrift.engine.diagnose.case import Fault, Mismatch
@@ -24,7 +24,7 @@ from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.outputs import symptoms
 from opdrift.engine.diagnose.outputs.wrong_output import Explanation, Observed, WrongOutput
 from opdrift.engine.diagnose.stages import parts, randomness
-from opdrift.engine.execute import encoding
+from opdrift.engine.execute import encoding, logged
 from opdrift.engine.execute.board import HostRuntime, ReturnedOutputs
 from opdrift.engine.execute.encoding import Buffer
 from opdrift.engine.graph.interpreter import Interpreter
@@ -67,6 +67,8 @@ class _Figures:
     """A small part of the output that is under its limit, with its SQNR."""
     drawn: bool
     """Whether random numbers explain any difference."""
+    limit: float
+    """The comparison's, less what the rounding of printed values costs."""
 
 
 def judged(report: Report, comparison: Comparison, evidence: Evidence, progress: Progress) -> Report:
@@ -87,7 +89,7 @@ class _OutputJudge:
         self._comparison, self._evidence, self._scratch = comparison, evidence, scratch
         self._device, self._limit, self._count = comparison.device, comparison.limit, 0
         self._simulation = comparison.given and (self._device.simulation or f"the simulation on the {simulator}")
-        self._random, self._pool = set[int](), parts.Pool()
+        self._random, self._pool, self._coarsest = set[int](), parts.Pool(), self._limit
         self._host_problem = comparison.host and comparison.host.obstacle
         self._figures: dict[int, list[_Figures]] = {number: [] for number in comparison.exchange.written}
 
@@ -111,11 +113,12 @@ class _OutputJudge:
             theirs = {name: _sqnr(expected, value) for name, value in witnesses.items()}
             drawn = number in noisy and actual is not None and randomness.could_be_drawn(expected, actual)
             self._random.update([number] * drawn)
-            pooled = self._pool.lost(number, expected, actual)
-            short = None if actual is None else parts.worst_part(expected, actual, self._limit, pooled)
+            nearest, limit = self._despite_rounding(number, buffers[number], expected, actual)
+            pooled = self._pool.lost(number, expected, nearest)
+            short = None if nearest is None else parts.worst_part(expected, nearest, self._limit, pooled)
             part = short and (short[0].name.format(number), short[1])
             rows.append(
-                _Figures(index, _sqnr(expected, actual), own, theirs, _sqnr(given[number], actual), part, drawn)
+                _Figures(index, _sqnr(expected, actual), own, theirs, _sqnr(given[number], actual), part, drawn, limit)
             )
             kept |= {f"output.{number}.pytorch": expected, f"output.{number}.{comparison.side}": actual}
         self._evidence.tensors(group, kept)
@@ -144,6 +147,9 @@ class _OutputJudge:
             report = noted(
                 report, f"Random by design, and so not judged: output {', '.join(map(str, sorted(self._random)))}."
             )
+        if self._coarsest < self._limit:
+            note = f"The log has six decimals, so an output could be held to only {self._coarsest:.0f} dB."
+            report = noted(report, f"{note} {logged.EXACTLY}")
         if self._host_problem:
             report = noted(report, f"The .pte was run only on the board. Here it {self._host_problem}.")
         return replace(
@@ -156,6 +162,23 @@ class _OutputJudge:
             # Findings that the simulator shows can be fixed on it.
             on_device=self._comparison.side == "board" and bool(faults or not before or not self._simulation),
         )
+
+    def _despite_rounding(
+        self, number: int, buffer: Buffer, expected: torch.Tensor, actual: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, float]:
+        """Of the values that print as these did, the nearest to PyTorch's; and the limit for those that were read."""
+        if not (step := buffer.resolution) or actual is None:
+            return actual, self._limit
+        nearest = expected.to(actual.dtype).clamp(actual - step / 2, actual + step / 2)
+        # Right values that are printed so keep this much. A float's last bit can tip each to its other neighbour.
+        ceiling = _sqnr(expected, (expected.double() / step).round() * step) - CLEARLY_BETTER_DB
+        if ceiling < min(self._limit, Tolerances.min_sqnr) and _sqnr(expected, nearest) >= self._limit:
+            raise BadInput(
+                f"{buffer.file}: output {number} is at most {float(expected.abs().max()):.2g} in size, too small to be "
+                f"judged from the six decimals of the log. {logged.EXACTLY}"
+            )
+        self._coarsest = min(self._coarsest, ceiling)
+        return nearest, min(self._limit, ceiling)
 
     def _buffers(self, run: Run) -> dict[int, Buffer]:
         outputs = {number: run.outputs[number] for number in self._figures}
@@ -188,17 +211,17 @@ class _OutputJudge:
         faults, covered = [], set()
         for number, listed in sorted(self._figures.items(), key=lambda item: min(row.overall for row in item[1])):
             rows = [row for row in listed if not row.drawn]
-            wrong = [row for row in rows if row.overall < self._limit]
+            wrong = [row for row in rows if row.overall < row.limit]
             if not (wrong or found_before):
                 faults += [self._part_fault(number, row, *row.part) for row in rows if row.part][:1]
             if self._simulation and found_before:
                 # What the device shares with the simulator or with the quantized graph is in those findings.
-                wrong = [row for row in wrong if max(row.own[self._simulation], row.as_given) < self._limit]
+                wrong = [row for row in wrong if max(row.own[self._simulation], row.as_given) < row.limit]
             if wrong and number not in covered:
                 progress("runtime", f"testing hypotheses on output {number}")
                 worst, exchange = min(wrong, key=lambda row: row.overall), self._comparison.exchange
                 # What explains a misread output need not restore it to a float's last bits.
-                enough = min(self._limit, max(Tolerances.min_sqnr, worst.overall + PREDICTS_DB))
+                enough = min(worst.limit, max(Tolerances.min_sqnr, worst.overall + PREDICTS_DB))
                 output = WrongOutput(number, worst.sample, self._count, self._observe, exchange, enough, self._rerun)
                 explanation = symptoms.explain(output)
                 covered.add(explanation and explanation.covers)
@@ -248,7 +271,7 @@ class _OutputJudge:
     def _side(self, worst: _Figures, explained: bool) -> tuple[str, ...]:
         """What the witnesses say of an output that is wrong."""
         device, simulation = self._device, self._simulation
-        agrees = {name for name, own in worst.own.items() if own >= self._limit}
+        agrees = {name for name, own in worst.own.items() if own >= worst.limit}
         right = {name for name, theirs in worst.theirs.items() if theirs >= self._limit} - agrees
         said = [f"Against PyTorch, {name}: {decibels(theirs)}." for name, theirs in worst.theirs.items()]
         if simulation in agrees:

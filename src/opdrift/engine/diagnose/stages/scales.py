@@ -46,6 +46,7 @@ class ScaleSearch:
         self._graph: Graph = case.recording.prepared or case.recording.exported
         # A dynamic scale has no range that could be to blame.
         self._groups = [None if group and group.dynamic else group for group in case.recording.scale_groups]
+        self._dynamic = {n: group for n, group in enumerate(case.recording.scale_groups) if group and group.dynamic}
         self._values = Interpreter(self._graph).run(harm.sample)
         self._members: dict[int, list[Node]] = defaultdict(list)
         for node in self._graph.ancestors([self._graph.outputs[harm.output].name]):
@@ -61,7 +62,7 @@ class ScaleSearch:
         if not culprits:
             summary = f"{loss}, and no one scale is to blame."
             return [Fault("quantize", (), summary, deviation, harm.index, Mismatch(harm.expected, harm.actual))]
-        recovered = self._quality(self._members.keys() - set(culprits))
+        recovered = self._quality({*self._members, *self._dynamic} - set(culprits))
         evidence = f"{loss}, and {recovered:.1f} dB with {_count(len(culprits))} left in float."
         faults: dict[str, Fault] = {}
         blamed: dict[int, Node] = {}
@@ -105,7 +106,8 @@ class ScaleSearch:
             for index, names in free.items():
                 extremes[index] += (torch.stack(values[name].aminmax()) for name in names if values[name].numel())
         groups = [refitted(g, extremes[n]) if g and extremes.get(n) else g for n, g in enumerate(self._groups)]
-        simulation = Simulation(self._graph, {n: g for n, g in enumerate(groups) if g and n in self._members})
+        scales = {n: g for n, g in enumerate(groups) if g and n in self._members}
+        simulation = Simulation(self._graph, scales | self._dynamic)
         return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample))[self._harm.output])
 
     def _touching(self, group: int) -> tuple[str, ...]:
@@ -120,16 +122,18 @@ class ScaleSearch:
 
     def _quality(self, active: Collection[int], effect: Effect = "both") -> float:
         self._case.progress("quantize", "trying scale groups")
-        simulation = Simulation(self._graph, {n: g for n in active if (g := self._groups[n])}, effect)
+        simulation = Simulation(
+            self._graph, {n: g for n in active if (g := self._case.recording.scale_groups[n])}, effect
+        )
         return self._harm.sqnr(simulation.outputs(simulation.run(self._harm.sample, wanted=()))[self._harm.output])
 
     def _culprits(self) -> list[int]:
         remaining, culprits = list(self._members), list[int]()
-        quality = self._quality(remaining)
+        quality = self._quality([*remaining, *self._dynamic])
         while quality < self._limit and len(culprits) < _MOST_GROUPS and remaining:
             group = most_harmful(remaining, self._quality)
             remaining.remove(group)
-            without = self._quality(remaining)
+            without = self._quality([*remaining, *self._dynamic])
             ruinous = self._quality([group]) < min(self._limit, Tolerances.min_sqnr)
             # A group that is harmless alone is still to blame if the output gains clearly without it.
             if not ruinous and without < quality + CLEARLY_BETTER_DB:
@@ -156,6 +160,8 @@ class ScaleSearch:
             summary = "Quantizing copies a tensor, so a write into it through a view is lost. Build the result anew."
             return self._writer(members), members[0], summary
         varying = [node for node in members if node.name in self._graph.varying]
+        if not varying and group.bits < 8 and cause == "range":
+            return members[0], members[0], f"{group.bits} bits are too few for its weight."
         if not varying:
             return members[0], members[0], "Its constant operand does not fit the scale that it is given."
         grid = self._grid(index)
@@ -189,7 +195,7 @@ class ScaleSearch:
         summary = f"{subject} makes steps of {grid.scale:.3g}{verdict}."
         sizes = self._values[first.name].abs()
         if 0 < (far := float((sizes > width / 100).double().mean())) < 0.9:
-            near = f"{100 - 100 * far:.3g}% of its values lie within {width / 100:.3g} of zero"
+            near = f"{min(100 - 100 * far, 99.9):.3g}% of its values lie within {width / 100:.3g} of zero"
             summary += f" {near}." if outliers(sizes) is None else f" {near}, as with outliers or a mask."
         return widener, first, summary
 

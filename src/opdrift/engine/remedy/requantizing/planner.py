@@ -94,7 +94,9 @@ class Planner:
         recipe, target = self._recipe, targets.find(self._recipe.target)
         yield recipe
         if recipe.quantization.scheme != "dynamic":
-            others = [recipe.quantized(scheme="dynamic", observer=None)] * (("dynamic", recipe.precision) in target.schemes)
+            others = [recipe.quantized(scheme="dynamic", observer=None)] * (
+                ("dynamic", recipe.precision) in target.schemes
+            )
             if "16a8w" in target.precisions and recipe.precision != "16a8w" and not backend_for(recipe).wide_observer():
                 others.append(replace(recipe, precision="16a8w"))
             yield from (other for other in others if backend_for(other).quantizer_lines())

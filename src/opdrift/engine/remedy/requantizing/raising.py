@@ -79,7 +79,7 @@ def widened(bench: Bench, indices: Collection[int]) -> dict[int, ScaleGroup]:
 def loudest(bench: Bench, yardstick: Yardstick, wide: Mapping[int, ScaleGroup]) -> list[int]:
     """The few activations that add the most noise on these scales."""
     groups = [None if index in bench.weights else wide.get(index) for index in range(len(bench.groups))]
-    noise = attributed(Bench(bench.graph, groups, bench.samples, bench.on_run), yardstick, 0, 0).noise if wide else {}
+    noise = attributed(bench.on(bench.graph, groups), yardstick, 0, 0).noise if wide else {}
     return sorted(noise, key=lambda index: -noise[index])[:_LOUDEST]
 
 
@@ -96,7 +96,7 @@ def by_reader(bench: Bench) -> Bench:
             groups.append(groups[read.args[1]])
             nodes[own.name], node = own, replace(node, args=(Ref(own.name), *node.args[1:]))
         nodes[node.name] = node
-    return Bench(replace(graph, nodes=nodes), groups, bench.samples, bench.on_run)
+    return bench.on(replace(graph, nodes=nodes), groups)
 
 
 def _is_layer(node: Node, graph: Graph) -> bool:

@@ -56,4 +56,5 @@ class Workshop:
             backend.before_calibration(module)
             lowering.calibrate(module, self._buffers, calls, lambda *_: self._on_run(), backend, self._data.sequence)
         graph, groups = prepared_graph(module)
-        return Bench(graph, groups, self._data.judged, self._on_run), Ledger(graph, groups)
+        bench = Bench(graph, groups, self._data.judged, self._on_run, consecutive=self._data.sequence)
+        return bench, Ledger(graph, groups)

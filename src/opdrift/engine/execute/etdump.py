@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from executorch.exir.tensor import get_scalar_type
 
-from opdrift.backend import BadInput
+from opdrift.core.errors import BadInput
 
 ETDUMP = "etdump.etdp"
 BUFFER = "debug_output.bin"
@@ -36,7 +36,7 @@ def buffer_size(sizes: Iterable[int]) -> int:
 
 
 def run(pte: bytes, inputs: Sequence[Any], size: int, folder: Path) -> list[Any]:
-    """One inference on the emulator, which leaves its dump in the folder. A dump cannot hold a second one."""
+    """One inference on this machine's runtime, which leaves its dump in the folder. A dump cannot hold a second one."""
     from executorch.runtime import Runtime
 
     program = Runtime.get().load_program(pte, enable_etdump=True, debug_buffer_size=size)
@@ -51,7 +51,8 @@ def run(pte: bytes, inputs: Sequence[Any], size: int, folder: Path) -> list[Any]
 
 def read(folder: Path) -> dict[int, Logged]:
     """The dump by instruction."""
-    runs = [[e.debug_event for e in block.events or () if e.debug_event] for block in _parsed(folder / ETDUMP).run_data]
+    blocks = _parsed(_content(folder / ETDUMP), folder / ETDUMP).run_data
+    runs = [[event.debug_event for event in block.events or () if event.debug_event] for block in blocks]
     runs = [events for events in runs if any(event.instruction_id >= 0 for event in events)]
     if not runs:
         raise BadInput(
@@ -74,6 +75,15 @@ def read(folder: Path) -> dict[int, Logged]:
     return dict(logged)
 
 
+def outputs(content: bytes, buffer: bytes, file: Path) -> list[torch.Tensor | None]:
+    """The program's outputs in the last inference of a dump. A dump that only profiles has none."""
+    memory, found = bytearray(buffer), []
+    for block in _parsed(content, file).run_data:
+        entries = (event.debug_event.debug_entry for event in block.events or () if event.debug_event)
+        found = [entry for entry in entries if entry.output and entry.output.bool_val] or found
+    return [_tensor(entry.tensor, memory, file) if entry.tensor else None for entry in found]
+
+
 def _content(file: Path) -> bytes:
     try:
         return file.read_bytes()
@@ -81,10 +91,9 @@ def _content(file: Path) -> bytes:
         raise BadInput(f"{file}: cannot be read: {error.strerror}. {_PULL_AGAIN}") from None
 
 
-def _parsed(file: Path) -> Any:
+def _parsed(content: bytes, file: Path) -> Any:
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
-    content = _content(file)
     # The file starts with its size. ExecuTorch's reader would read past the end of a cut one.
     size = int.from_bytes(content[:4], "little") + 4
     if len(content) >= 12 and content[8:10] != b"ED":

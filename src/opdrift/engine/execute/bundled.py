@@ -1,0 +1,50 @@
+"""Bundled programs (.bpte): a .pte with test inputs, which is how real inputs reach Arm's runner."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.devtools.bundled_program import config, core, schema, serialize
+from executorch.exir.tensor import get_scalar_type
+
+from opdrift.core.board import Port
+from opdrift.engine.execute import encoding
+from opdrift.engine.graph.ir import TensorSpec
+
+Case = tuple[Sequence[Any], Sequence[torch.Tensor]]
+"""Inputs, and the outputs that are expected of them."""
+
+
+def opened(content: bytes) -> tuple[bytes, dict[str, list[list[Any]]]]:
+    """The .pte, and each method's inputs as the program takes them."""
+    found = serialize.deserialize_from_flatbuffer_to_bundled_program(content)
+    inputs = {
+        suite.method_name: [[_value(each.val) for each in case.inputs] for case in suite.test_cases]
+        for suite in found.method_test_suites
+    }
+    return bytes(found.program), inputs
+
+
+def as_sample(inputs: Sequence[Any], ports: Sequence[Port]) -> tuple[Any, ...]:
+    """As the float model takes them."""
+    grids = map(encoding.grid_of, ports)
+    return tuple(grid.dequantize(value) if grid else value for value, grid in zip(inputs, grids, strict=True))
+
+
+def made(pte: Path, method: str, cases: Sequence[Case]) -> bytes:
+    # ExecuTorch stores a tensor's whole storage, so a view would bring its neighbours along.
+    tests = [config.MethodTestCase(*([_own(value) for value in side] for side in case)) for case in cases]
+    program = core.BundledProgram(None, [config.MethodTestSuite(method, tests)], pte_file_path=str(pte))
+    return bytes(serialize.serialize_from_bundled_program_to_flatbuffer(program))
+
+
+def _own(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _value(stored: Any) -> Any:
+    if not isinstance(stored, schema.Tensor):
+        return next(iter(vars(stored).values()))
+    order = tuple(axis if isinstance(axis, int) else sum(axis) for axis in stored.dim_order)
+    return TensorSpec(tuple(stored.sizes), get_scalar_type(stored.scalar_type), order).decode(bytes(stored.data))
