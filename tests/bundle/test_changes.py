@@ -9,6 +9,7 @@ import opdrift
 from opdrift.bundle import encode
 from opdrift.core.report import OutputQuality
 
+pytestmark = pytest.mark.fault_of("1.6")
 RESIZE = "upsample_bilinear2d"
 
 

@@ -23,7 +23,7 @@ def bundled(cli, model_file):
         names = runpy.run_path(str(model_file(body, arguments="x, gain", inputs=f"{example}, {gain}")))
         program = torch.export.export(names["ModelUnderTest"], names["ModelInputs"])
         Path("model.pte").write_bytes(to_edge(program).to_executorch().buffer)
-        torch.save([(torch.randn_like(names["ModelInputs"][0]), gain) for _ in range(2)], "samples.pt")
+        torch.save([(torch.randn_like(names["ModelInputs"][0]),) for _ in range(2)], "samples.pt")
         result = cli("compare", "model.py", "--pte", "model.pte", "--inputs", "samples.pt", "--write-inputs", "m.bpte")
         assert (result.status, "only the first sample" in result.out) == (0, True), result.err
         return "m.bpte"
@@ -42,7 +42,8 @@ def compare(cli):
 
 
 def test_a_bundled_program_goes_to_the_board_and_its_log_comes_back(cli, bundled, compare):
-    file = bundled(example="torch.randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)")
+    last = "torch.randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)"
+    file = bundled(TWO.replace(" * gain", ""), example=last)
     report = compare(log := serial_log(file))
     assert (report.verdict, report.samples, 100 < report.outputs[0].sqnr_db < 140) == ("clean", 1, True)
     assert np.array_equal(report.tensors["sample-0"]["input.0"], torch.load("samples.pt")[0][0])
@@ -68,7 +69,8 @@ def test_six_decimals_neither_accuse_nor_clear_a_small_output(bundled, compare):
         serial_log(file, fault=lambda tensor: tensor * 1.1 if tensor.is_floating_point() else tensor)
     ).findings
 
-    assert "too small to be judged" in compare(serial_log(file := bundled(gain=1e-7)))
+    file = bundled(gain=1e-7)
+    assert "too small to be judged" in compare(serial_log(file))
     report = compare(serial_log(file, dump_outputs=True))
     assert (report.verdict, report.outputs[0].sqnr_db > 100) == ("clean", True)
 

@@ -22,6 +22,7 @@ from torch import nn
 import opdrift
 from opdrift.core import targets
 
+pytestmark = pytest.mark.fault_of("1.6")
 SCRIPT = TESTS / "scripts/export_own.py"
 LEAKY = "aten.leaky_relu.default"
 

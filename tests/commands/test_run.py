@@ -22,6 +22,7 @@ from opdrift.engine.diagnose import passes
 from opdrift.engine.hooks import locate
 from opdrift.engine.record import custom_operators, interception
 
+pytestmark = pytest.mark.fault_of("1.6")
 SCRIPTS = TESTS / "scripts"
 PLANTED = [("backend", marked(SCRIPTS / "small_net.py"), "argument-ignored")]
 

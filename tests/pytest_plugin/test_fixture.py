@@ -17,6 +17,7 @@ from stories import NO_OUT_VARIANT
 import opdrift
 from opdrift.pytest_plugin.index import FolderNames
 
+pytestmark = pytest.mark.fault_of("1.6")
 MODELS = """
 import pytest
 import torch

@@ -13,6 +13,7 @@ from stories import RELEASED, TESTS
 import opdrift
 from opdrift.bundle import manifests
 
+pytestmark = pytest.mark.fault_of("1.6")
 RESIZE = RELEASED / "resize.py"
 
 

@@ -18,6 +18,7 @@ from opdrift.driver import finishing
 from opdrift.render import markdown, spreadsheet
 from opdrift.render.html import tensors
 
+pytestmark = pytest.mark.fault_of("1.6")
 RESIZE = "upsample_bilinear2d"
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

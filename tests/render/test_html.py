@@ -33,6 +33,7 @@ from opdrift.core.report import (
 )
 from opdrift.render import html
 
+pytestmark = pytest.mark.fault_of("1.6")
 RESIZE = "upsample_bilinear2d"
 
 

@@ -13,6 +13,7 @@ from opdrift.commands import main
 from opdrift.core import words
 from opdrift.render import html
 
+pytestmark = pytest.mark.fault_of("1.6")
 MODEL = Path(__file__).parents[1] / "models/minilm_resized.py"
 
 

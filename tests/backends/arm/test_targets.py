@@ -7,6 +7,7 @@ import pytest
 
 from opdrift import load
 
+pytestmark = pytest.mark.fault_of("1.6")
 RESIZE = """
 x = self.stem(x)
 x = F.interpolate(x, scale_factor=1.5, mode="bilinear")

@@ -16,6 +16,7 @@ import opdrift
 from opdrift.backends.qnn import runner, sdk
 from opdrift.commands import main
 
+pytestmark = pytest.mark.fault_of("1.6")
 STAND_INS = TESTS / "stand_ins"
 # fmod runs on the CPU and parts the model in two. The HTP resizes from the nearest centre, unlike PyTorch.
 MODEL = """\

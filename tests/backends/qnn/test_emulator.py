@@ -13,6 +13,7 @@ from stories import TESTS
 import opdrift
 from opdrift.backends.qnn import sdk
 
+pytestmark = pytest.mark.fault_of("1.6")
 MODELS = TESTS / "models"
 RESIZE = "return self.mix(F.interpolate(self.stem(x).relu(), size=(13, 17)))"
 

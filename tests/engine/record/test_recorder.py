@@ -25,6 +25,7 @@ from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import provenance, recorder, sites
 from opdrift.engine.record.recorder import Recorder
 
+pytestmark = pytest.mark.fault_of("1.6")
 BACKEND = backend_for(Recipe("xnnpack", "int8"))
 SAMPLE = (torch.randn(1, 4, 9, 11, generator=torch.Generator().manual_seed(0)),)
 

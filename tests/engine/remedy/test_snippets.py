@@ -17,6 +17,7 @@ from opdrift.core.recipe import Recipe
 from opdrift.engine.protocol import Choice, backend_for
 from opdrift.engine.record import pickling
 
+pytestmark = pytest.mark.fault_of("1.6")
 SCRIPT = TESTS / "scripts/export_model.py"
 # Only the second is wrong, so no option for a kind of operator or for a module can name it.
 TWO_RESIZES = """

@@ -27,9 +27,9 @@ def opened(content: bytes) -> tuple[bytes, dict[str, list[list[Any]]]]:
 
 
 def as_sample(inputs: Sequence[Any], ports: Sequence[Port]) -> tuple[Any, ...]:
-    """As the float model takes them."""
-    grids = map(encoding.grid_of, ports)
-    return tuple(grid.dequantize(value) if grid else value for value, grid in zip(inputs, grids, strict=True))
+    """Its tensors, as the float model takes them. Export has fixed any plain number."""
+    pairs = zip(inputs, map(encoding.grid_of, ports), strict=True)
+    return tuple(grid.dequantize(value) if grid else value for value, grid in pairs if isinstance(value, torch.Tensor))
 
 
 def made(pte: Path, method: str, cases: Sequence[Case]) -> bytes:
