@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from opdrift.core.board import Port, PteContents, Side
-from opdrift.core.words import counted
+from opdrift.core.words import counted, size
 from opdrift.render.terminal import line
 
 
 def lines(name: str, program: PteContents) -> Iterator[Text]:
-    yield line((name, "bold"), f"  {program.size_bytes:,} bytes, {counted(len(program.methods), 'method')}")
+    yield line((name, "bold"), f"  {size(program.size_bytes)}, {counted(len(program.methods), 'method')}")
     for method in program.methods:
         yield line()
         yield line((method.name, "bold"))

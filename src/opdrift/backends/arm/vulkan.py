@@ -1,6 +1,7 @@
 """Finds the software Vulkan driver and Arm's tools that run a VGF on it. Nothing here imports torch."""
 
 import os
+import platform
 import shlex
 import sys
 from importlib.util import find_spec
@@ -19,6 +20,8 @@ def prefix() -> Path:
 
 
 def lacks() -> str | None:
+    if platform.system() != "Linux":
+        return "opdrift runs a VGF only on Linux. Use such a machine or container, or the target tosa."
     if _driver(prefix()) and (prefix() / "lib" / "libvulkan.so.1").exists():
         return None
     command = shlex.join(["micromamba", "create", "-p", str(prefix()), "-c", "conda-forge", *PACKAGES])
