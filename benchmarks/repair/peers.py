@@ -53,6 +53,9 @@ def aimet(model, samples, expected, target, goal):
     from aimet_torch import QuantizationSimModel
     from aimet_torch.common.defs import CallbackFunc, QuantizationDataType
     from aimet_torch.mixed_precision import choose_mixed_precision
+    from aimet_torch.nn import QuantizationMixin
+
+    QuantizationMixin.ignore_unknown_modules()  # such as GPT-2's Conv1D, which XNNPACK leaves in float too
 
     def calibrate(module):
         with torch.no_grad():

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         Script,
     )
     from opdrift.engine.record import provenance
-    from opdrift.engine.record.data import Interior, OnCompiled, Partition, Recording, Site, Tap
+    from opdrift.engine.record.data import Exposed, Interior, OnCompiled, Partition, Recording, Site, Tap
     from opdrift.engine.record.pte import LoadedMethod, pte_of
     from opdrift.engine.record.snapshot import spec_of
     from opdrift.render.terminal import say
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 # fmt: off
 __all__ = [
     "DEVICE_OPTION", "Arithmetic", "Artifacts", "Backend", "BackendFailed", "BadInput", "Choice", "CommandLine",
-    "Compiler", "Device", "DeviceFailed", "Dump", "DumpingBackend", "Graph", "Grid", "Interior", "Layout",
+    "Compiler", "Device", "DeviceFailed", "Dump", "DumpingBackend", "Exposed", "Graph", "Grid", "Interior", "Layout",
     "LoadedMethod", "OnCompiled", "Operator", "Option", "Partition", "Place", "Recipe", "Recording", "Run", "Runner",
     "Sample", "Script", "Site", "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at",
     "cause_of_death", "etdump", "find", "hooked", "install_command", "locate", "one_line", "operators", "provenance",
@@ -66,7 +66,7 @@ _HOMES = {
     "engine.execute": "etdump",
     "engine.record": "provenance",
     "engine.record.snapshot": "spec_of",
-    "engine.record.data": "Interior OnCompiled Partition Recording Site Tap",
+    "engine.record.data": "Exposed Interior OnCompiled Partition Recording Site Tap",
     "engine.record.pte": "LoadedMethod pte_of",
 }
 

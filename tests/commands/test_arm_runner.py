@@ -1,6 +1,7 @@
 """`compare` with Arm's default runner: inputs go in a .bpte, and outputs come back on the serial line."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from executorch.exir import to_edge
 from stand_ins.arm_executor_runner import serial_log
+from stories import TESTS
 
 import opdrift
 from opdrift.bundle.data import serial_log as reader
@@ -41,7 +43,7 @@ def compare(cli):
     return run
 
 
-def test_a_bundled_program_goes_to_the_board_and_its_log_comes_back(cli, bundled, compare):
+def test_a_bundled_program_goes_to_the_board_and_its_log_comes_back(cli, bundled, compare, tmp_path_factory):
     last = "torch.randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)"
     file = bundled(TWO.replace(" * gain", ""), example=last)
     report = compare(log := serial_log(file))
@@ -49,14 +51,23 @@ def test_a_bundled_program_goes_to_the_board_and_its_log_comes_back(cli, bundled
     assert np.array_equal(report.tensors["sample-0"]["input.0"], torch.load("samples.pt")[0][0])
     assert compare(serial_log(file, fault=lambda tensor: tensor.roll(1, 1))).findings[0].stage == "runtime"
     assert "has 119 values of output 1" in compare(log[: log.index("Output[1][119]")])
-    assert compare(log + log, "--inputs", "samples.pt").verdict == "diverged"  # the second run had the first's inputs
+    assert "only the first sample" in compare(log + log, "--inputs", "samples.pt")
+    assert compare(log + log).verdict == compare(log[len(log) // 3 :] + log).verdict == "clean"
+    assert "status 0x23" in compare("F [executorch:runner.cpp:9 run()] Execution failed with status 0x23\n")
     assert "1 run for 2 samples" in compare(log, "--inputs", "samples.pt")
     assert "ET_LOG_DUMP_OUTPUT" in compare("I [executorch:arm_executor_runner.cpp:1 main()] Program complete\n")
 
     Path("uart.log").write_text(log)
-    runner = ("--runner", "cp uart.log {output_dir}")
-    assert cli("compare", "model.py", "--pte", file, *runner, "--out", "out").status == 1  # again for sample 1 alone
-    assert opdrift.load("out").findings[0].sample == 1
+    np.save("sample.npy", report.tensors["sample-0"]["input.0"])
+    assert (
+        cli(
+            "compare", "model.py", "--pte", file, "--outputs", ".", "--out", tmp_path_factory.mktemp("beside") / "out"
+        ).status
+        == 0
+    )
+    board = f"{sys.executable} {TESTS / 'stand_ins/arm_executor_runner.py'} {{bpte}} {{output_dir}}/uart.log"
+    assert cli("compare", "model.py", "--pte", file, "--runner", board, "--out", "out").status == 0
+    assert opdrift.load("out").samples == 2
     assert cli("compare", "model.py", "--pte", file, "--out", "out").status == 0
     assert (opdrift.load("out").samples, "channels-last" in cli("show", file).out) == (2, True)
 
@@ -71,6 +82,9 @@ def test_six_decimals_neither_accuse_nor_clear_a_small_output(bundled, compare):
 
     file = bundled(gain=1e-7)
     assert "too small to be judged" in compare(serial_log(file))
+    assert compare(
+        serial_log(file, fault=lambda tensor: tensor + 2e-6 if tensor.is_floating_point() else tensor)
+    ).findings
     report = compare(serial_log(file, dump_outputs=True))
     assert (report.verdict, report.outputs[0].sqnr_db > 100) == ("clean", True)
 
@@ -108,6 +122,7 @@ def test_a_log_reads_alike_however_it_was_captured(tmp_path, content):
     ("old", "new", "says"),
     [
         ("-0.500000", "-0.5000", r"line 2: the value of Output\[0\]\[0\] is cut short"),
+        ("(bool) true  (0x1)\n", "(char) 3", r"line 4: the value of Output\[1\]\[0\] is cut short"),
         ("Output[0][0]", "Outp[0][0]", r"line 3: Output\[0\]\[0\] should come here"),
         ("boot", 'echo "QUJD=A" | base64 -d >etdump.bin', "line 1: the base64 text of etdump.bin is damaged"),
     ],

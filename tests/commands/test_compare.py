@@ -335,6 +335,14 @@ def test_mutated_inputs_state_and_plain_numbers_do_not_shift_the_outputs(compare
     assert compare("--pte", "model.pte", *pulled([(v * 3, v * 3 + 1) for v in x], samples="x.npy")).verdict == "clean"
 
 
+def test_an_input_that_arms_scripts_left_is_no_output(refused, model_file):
+    model_file("return x * 2")
+    Path("pulled").mkdir()
+    for name in ("x.bin", "i0.bin"):
+        Path("pulled", name).write_bytes(bytes(4 * 4 * 9 * 11))
+    assert "holds no file" in refused("--outputs", "pulled")
+
+
 def test_plain_numbers_get_their_files(cli, model_file):
     model_file("return x * gain + n if on else x", arguments="x, gain, n, on", inputs="torch.randn(2), 0.5, 3, True")
     assert cli("compare", "model.py", "--write-inputs", "raw").status == 0

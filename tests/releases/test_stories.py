@@ -24,7 +24,7 @@ def test_a_wrong_resize_is_located(check, model_file, target, precision):
 
 @pytest.mark.parametrize("target", ["neutron-ir", "vgf"])
 def test_a_healthy_model_runs_on_the_backend_and_is_clean(check, model_file, target):
-    report = check(model_file(HEALTHY), target, "int8")
+    report = check(model_file("return self.mix(self.stem(x).relu()).permute(0, 2, 3, 1).softmax(-1)"), target, "int8")
     assert (report.findings, report.complete, any(row.on_cpu for row in report.operators)) == ((), True, False)
     assert report.coverage.largest_segment <= 2
 

@@ -1,6 +1,7 @@
 """Stands in for Arm's default runner: it runs a .bpte's first sample on this machine, and logs as that one does."""
 
 import base64
+import sys
 import tempfile
 from pathlib import Path
 
@@ -29,12 +30,13 @@ def given(stored):
     return flat.view([stored.sizes[axis] for axis in order]).permute([order.index(n) for n in range(len(order))])
 
 
-def serial_log(file, dump_outputs=False, fault=lambda tensor: tensor):
-    """`dump_outputs` is a build with ET_DUMP_OUTPUTS. `fault` changes each output that is printed."""
+def opened(file):
+    """The program, and its first sample."""
     bundled = deserialize_from_flatbuffer_to_bundled_program(Path(file).read_bytes())
-    (suite,) = bundled.method_test_suites
-    program = Runtime.get().load_program(bytes(bundled.program), enable_etdump=True, debug_buffer_size=1 << 16)
-    outputs = program.load_method(suite.method_name).execute([given(each.val) for each in suite.test_cases[0].inputs])
+    return bytes(bundled.program), [given(each.val) for each in bundled.method_test_suites[0].test_cases[0].inputs]
+
+
+def printed(outputs, fault=lambda tensor: tensor):
     lines = [info("run_model", "1 inferences finished"), info("print_outputs", f"{len(outputs)} outputs: ")]
     for number, output in enumerate(outputs):
         if not isinstance(output, torch.Tensor):
@@ -42,6 +44,14 @@ def serial_log(file, dump_outputs=False, fault=lambda tensor: tensor):
         elif output.dtype in FORMATS:
             in_memory = fault(output).permute(output.dim_order()).flatten().tolist()
             lines += [f"Output[{number}][{n}]: {FORMATS[output.dtype](value)}" for n, value in enumerate(in_memory)]
+    return lines
+
+
+def serial_log(file, dump_outputs=False, fault=lambda tensor: tensor):
+    """`dump_outputs` is a build with ET_DUMP_OUTPUTS. `fault` changes each output that is printed."""
+    pte, inputs = opened(file)
+    program = Runtime.get().load_program(pte, enable_etdump=True, debug_buffer_size=1 << 16)
+    lines = printed(program.load_method("forward").execute(inputs), fault)
     if dump_outputs:
         lines.append("#[RUN THIS]")
         with tempfile.TemporaryDirectory() as folder:
@@ -51,3 +61,7 @@ def serial_log(file, dump_outputs=False, fault=lambda tensor: tensor):
                 lines += [f"# Writing {name} [base64]", f'echo "{encoded}" | base64 -d >{name}']
         lines.append("#[END]")
     return "\n".join([*lines, info("main", "Program complete, exiting."), info("main", "\x04"), ""])
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(serial_log(sys.argv[1]))

@@ -15,7 +15,9 @@ from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import FORMAT, Operator, Source
 
-KIT_RECORDING = "artifacts/recording.pickle"
+KIT_RECORDING = "artifacts/recording.safetensors"
+KIT_PICKLE = "artifacts/recording.pickle"
+"""What the first release wrote in its place."""
 INPUT_LIST = "input_list.txt"
 # What a compilation's worker leaves in the job's folder.
 PTE, BESIDE, INTERMEDIATES = "program", "beside", "intermediates"
@@ -32,6 +34,10 @@ class Kit:
     versions: dict[str, str]
     notes: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
+
+    @property
+    def recording(self) -> str:
+        return KIT_PICKLE if KIT_PICKLE in self.files else KIT_RECORDING
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--runner",
+        dest="runner_text",
         metavar="CMD",
         help="a command that runs one sample, with " + ", ".join(f"{{{name}}}" for name in (*PLACEHOLDERS, "input0")),
     )
@@ -57,6 +58,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help=f"the bundle's folder (default: {options.DEFAULT_OUT}/<model>-compare)"
     )
+    options.add_probe_bytes(parser)
+    options.add_remedies(parser)
     options.add_tolerances(parser, derived=True)
     options.add_timeout(parser)
     parser.add_argument("--json", action="store_true", help="print report.json")
@@ -85,8 +88,16 @@ def _compared(arguments: argparse.Namespace, job: Job, board: Board, out: Path, 
         return _write_inputs(job, board, arguments.write_inputs)
     if arguments.min_sqnr is None:
         board = replace(board, min_sqnr=_derived_limit(board, job.recipe))
+    if simulate and board.runner and board.runner.takes_programs:
+        job = job.with_workspace(runner=board.runner)
+    elif arguments.reduce or arguments.fix or arguments.probe_bytes:
+        raise BadInput(
+            "--reduce, --fix and --probe-bytes run further programs on the device. "
+            "Give --target, and a --runner that has {pte}."
+        )
+    route = Route(board=board, until="runtime" if simulate else "export")
     with output.progress(str(arguments.model)) as progress:
-        report = pipeline.check(job, out, progress, route=Route(board=board, until="runtime" if simulate else "export"))
+        report = pipeline.check(job, out, progress, None, route, pipeline.remedies(arguments.reduce, arguments.fix))
     return output.reported(report, out, arguments)
 
 
@@ -123,8 +134,8 @@ def _job(arguments: argparse.Namespace, simulate: bool) -> Job:
 def _board(arguments: argparse.Namespace, file: Path | None, job: Job, simulate: bool) -> Board:
     if arguments.outputs:
         output_files.listed(arguments.outputs)
-    runner = None if arguments.runner is None else RunnerCommand.parse(arguments.runner)
-    if runner and "pte" in runner.placeholders and not (arguments.pte or simulate):
+    runner = None if arguments.runner_text is None else RunnerCommand.parse(arguments.runner_text)
+    if runner and runner.takes_programs and not (arguments.pte or simulate):
         raise BadInput(
             "--runner has {pte}, but there is no program. Give yours with --pte, or build one with --target."
         )
@@ -139,7 +150,8 @@ def _board(arguments: argparse.Namespace, file: Path | None, job: Job, simulate:
 
 
 def _refuse_contradictions(arguments: argparse.Namespace, simulate: bool) -> None:
-    sources = [flag for flag in ("outputs", "runner", "write_inputs") if getattr(arguments, flag) is not None]
+    given = {"outputs": arguments.outputs, "runner": arguments.runner_text, "write_inputs": arguments.write_inputs}
+    sources = [flag for flag, value in given.items() if value is not None]
     if len(sources) > 1:
         raise BadInput(f"--{' and --'.join(sources).replace('_', '-')} do not go together. Give one of them.")
     if not sources and not arguments.pte:

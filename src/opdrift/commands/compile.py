@@ -40,6 +40,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dump_intermediate_outputs", action="store_true", help="build a kit that dumps every tensor on a device"
     )
+    options.add_probe_bytes(parser)
     options.add_timeout(parser)
     parser.add_argument("--model_input", type=Path, metavar="FILE", help="a .pt file of example inputs")
     for vendor in targets.command_lines():
@@ -53,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput("No model was given. Give MODEL, or name it as your vendor's compiler does: see --help.")
     if asked is None and arguments.dump_intermediate_outputs:
         return kit.compile_kit(arguments)
+    if arguments.probe_bytes:
+        raise BadInput("--probe-bytes is for a kit. Add --dump_intermediate_outputs, or leave it out.")
     job, build = _as_vendor(arguments, asked) if asked else _as_usual(arguments)
     model_input = arguments.model_input and require_data(arguments.model_input)
     build = replace(build, intermediates=arguments.intermediates, model_input=model_input)

@@ -16,10 +16,12 @@ from opdrift.driver import pipeline
 
 def compile_kit(arguments: argparse.Namespace) -> int:
     require_model(model := arguments.model)
-    job = options.job(arguments, model, options.recipe(arguments))
+    job = options.job(arguments, model, options.recipe(arguments, running=False))
     target = job.recipe.target
-    if targets.find(target).dumping_backend is None:
-        raise BadInput(f"The target {target} cannot dump tensors on a device. `opdrift dump` does it on this machine.")
+    if arguments.probe_bytes and targets.find(target).dumping_backend:
+        raise BadInput(
+            f"The target {target} has no probes: its .pte dumps all tensors itself. Leave --probe-bytes out."
+        )
     if DEVICE_OPTION in job.recipe.options:
         raise BadInput("A kit is compiled without a device. Leave --device out, or use `opdrift check --device`.")
     out = arguments.output or options.DEFAULT_OUT / f"{model.stem}-{target}-kit"
@@ -56,10 +58,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Diagnose from the dumps that a device made with a kit of `compile --dump_intermediate_outputs`."""
     kit = manifests.KIT.read(arguments.kit)
-    if targets.find(kit.recipe.target).dumping_backend is None:
-        raise BadInput(f"{arguments.kit}: is for {kit.recipe.target}, which has no kits. Compile it again.")
+    targets.find(kit.recipe.target)
     route = Route(dumps=tuple(manifests.dump_folders(arguments.dumps, kit)))
-    signed = [manifests.KIT_RECORDING, *[PROGRAM] * (PROGRAM in kit.files)]
+    signed = [kit.recording, *[PROGRAM] * (PROGRAM in kit.files)]
     trust.require(arguments.kit, lambda name: _file(arguments.kit, name), signed, arguments.trust)
     out = arguments.out or options.DEFAULT_OUT / Path(kit.model).stem
     with output.progress(kit.model) as progress:

@@ -29,6 +29,7 @@ from opdrift.core.recipe import (
     Tolerances,
     WeightRanges,
 )
+from opdrift.core.runner import RunnerCommand
 from opdrift.core.targets import Option
 
 DEFAULT_OUT = Path("opdrift-out")
@@ -205,6 +206,38 @@ def add_remedies(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
     parser.add_argument("--fix", action="store_true", help="search for a change that removes the findings")
     add_budget(parser)
+
+
+def add_probe_bytes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--probe-bytes",
+        type=count,
+        metavar="N",
+        help="for a small device: the most bytes of intermediate tensors that one program returns (default: all)",
+    )
+
+
+def add_runner(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runner",
+        dest="runner_text",
+        metavar="CMD",
+        help="run on your device with this command, as `compare` takes it",
+    )
+    add_probe_bytes(parser)
+
+
+def runner(arguments: argparse.Namespace) -> RunnerCommand | None:
+    """That of `add_runner`."""
+    if arguments.runner_text is None:
+        if arguments.probe_bytes:
+            raise BadInput("--probe-bytes is for a device. Add --runner, or leave it out.")
+        return None
+    if not (parsed := RunnerCommand.parse(arguments.runner_text)).takes_programs:
+        raise BadInput(
+            "--runner: has no {pte}. opdrift gives the device programs of its own, so make it run that file."
+        )
+    return parsed
 
 
 def add_budget(parser: argparse.ArgumentParser) -> None:

@@ -28,6 +28,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--trust", action="store_true", help="load a program or run a script that another's bundle names"
     )
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="where the calibration data is now")
+    options.add_runner(parser)
     options.add_budget(parser)
     options.add_timeout(parser)
     parser.add_argument("--json", action="store_true", help="print report.json")
@@ -42,7 +43,12 @@ def describe_fix(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def _reopened(arguments: argparse.Namespace, out: Path, fixing: bool) -> Iterator[tuple[Job, Report, Route, Progress]]:
     calibration = arguments.calibration and require_data(arguments.calibration)
-    workspace = Workspace(budget=arguments.budget, timeout=arguments.timeout)
+    workspace = Workspace(
+        budget=arguments.budget,
+        timeout=arguments.timeout,
+        runner=options.runner(arguments),
+        probe_bytes=arguments.probe_bytes,
+    )
     aimed = partial(_aimed, arguments) if fixing else None
     with (
         reopened(bundle.Bundle(arguments.bundle).path, out, arguments.trust, calibration, workspace, aimed) as opened,

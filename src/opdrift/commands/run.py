@@ -47,6 +47,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_sensitivity(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    options.add_runner(parser)
     options.add_remedies(parser)
     options.add_timeout(parser)
     parser.add_argument(
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     words, name, stem = _command(arguments)
     out, measures = arguments.out or options.DEFAULT_OUT / stem, options.measures(arguments)
     job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=options.reading(arguments)), name)
-    job = goals.with_goal(job, options.goal(arguments), measures)
+    job = goals.with_goal(job, options.goal(arguments), measures).with_workspace(runner=options.runner(arguments))
     script.require_room(out)
     most = capture_folder.most_samples(arguments.max_samples, arguments.sequence)
     inputs = str(job.subject.inputs.resolve()) if job.subject.inputs else None

@@ -8,6 +8,7 @@ import msgspec
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Stage
 
+RUNNER_MARK = "runner"
 DEFAULT_MAX_SAMPLES = 8
 DEFAULT_MAX_STEPS = 256
 DEFAULT_DECODE = 4
@@ -126,3 +127,8 @@ def program(root: Path, model: str) -> Path:
 def calls(root: Path, model: str) -> Path:
     """The inputs that any graph of the model was called on, mostly to calibrate."""
     return root / f"calls-{model}"
+
+
+def has_runner(root: Path) -> bool:
+    """Whether a device will run the lowerings."""
+    return (root / RUNNER_MARK).exists()

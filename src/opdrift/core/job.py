@@ -18,6 +18,7 @@ from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Goal, Recipe, Tolerances
 from opdrift.core.report import FORMAT, STAGES, Coverage, Report, Stage
+from opdrift.core.runner import RunnerCommand
 from opdrift.core.targets import Target
 
 LOG = "artifacts/worker.log"
@@ -120,6 +121,10 @@ class Workspace:
     """Seconds for each search."""
     reads: Path | None = None
     """Where to list the project's files that the worker opens."""
+    runner: RunnerCommand | None = None
+    """It runs every .pte in place of the simulator. `compare` turns to it after the simulator."""
+    probe_bytes: int | None = None
+    """The most that the probes of one program may hold."""
 
     @property
     def experiment_seconds(self) -> float:
@@ -249,6 +254,7 @@ def blank_report(job: Job) -> Report:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             versions[package] = "unknown"
+    caveats = [text for precision, text in target.caveats if precision == job.recipe.precision]
     return Report(
         format=FORMAT,
         verdict="clean",
@@ -260,6 +266,6 @@ def blank_report(job: Job) -> Report:
         recipe=job.recipe,
         tolerances=job.settings.tolerances,
         settings=job.settings.stored(),
-        notes=(*target.notes, *targets.untested(versions["executorch"])),
+        notes=(*target.notes, *caveats, *targets.untested(versions["executorch"])),
         versions=versions,
     )

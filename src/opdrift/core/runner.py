@@ -15,7 +15,7 @@ from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.isolation import cause_of_death
 
 LOG = "artifacts/runner.log"
-PLACEHOLDERS = ("pte", "method", "sample", "inputs", "input_list", "input_dir", "output_dir")
+PLACEHOLDERS = ("pte", "bpte", "method", "sample", "inputs", "input_list", "input_dir", "output_dir")
 
 # `${NAME}` belongs to a shell that the user started.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
@@ -51,6 +51,16 @@ class RunnerCommand:
     @property
     def placeholders(self) -> set[str]:
         return {name for word in self.words for name in _PLACEHOLDER.findall(word)}
+
+    @property
+    def takes_programs(self) -> bool:
+        return not self.placeholders.isdisjoint(("pte", "bpte"))
+
+    @property
+    def templates(self) -> list[str]:
+        """The words, for `str.format`."""
+        parts = (enumerate(_PLACEHOLDER.split(word)) for word in self.words)
+        return ["".join(f"{{{p}}}" if n % 2 else re.sub(r"[{}]", r"\g<0>\g<0>", p) for n, p in each) for each in parts]
 
     def require_inputs(self, count: int) -> None:
         for name in self.placeholders:

@@ -77,6 +77,12 @@ class Target:
     """The vendor's `CommandLine` class, as `module:name`."""
     schemes: tuple[tuple[Scheme, str], ...] = ()
     """The schemes beside `static` that the backend can lower, each with the precision that it goes with."""
+    caveats: tuple[tuple[str, str], ...] = ()
+    """Notes for one precision each, at which the simulator is unlike a device."""
+
+    @property
+    def simulator_notes(self) -> tuple[str, ...]:
+        return *self.notes, *(text for _, text in self.caveats)
 
     def obstacle(self, running: bool = True) -> str | None:
         """Why the target cannot run, or else compile, on this machine, and what to do; None if it can."""

@@ -141,8 +141,10 @@ def reduced(job: Job, report: Report, route: Route, progress: Progress = quietly
 
 def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
     """The report with the best fix that was found. Its recipe is written into the job's folder."""
-    if report.on_device and DEVICE_OPTION not in job.recipe.options:
-        return noted(report, "A fix for a device's findings must be proved on it: use `opdrift check --device --fix`.")
+    if report.on_device and DEVICE_OPTION not in job.recipe.options and not job.workspace.runner:
+        return noted(
+            report, "A fix for a device's findings must be proved on it: give --runner, or check with --device."
+        )
     try:
         # The copy holds no open bundle.
         mended: Report = call("fix", job, replace(report), route, progress=progress, route=route)

@@ -65,6 +65,8 @@ def capture_place(fixing: bool) -> Iterator[tuple[Path, int | None]]:
 def launched(job: Job, command: Command, fixing: bool, stdout: int | None) -> Iterator[tuple[int, list[Captured]]]:
     """Run the script to its end. Gives its exit status and its lowerings."""
     with capture_place(fixing) as (root, lifeline):
+        if job.workspace.runner:
+            (root / capture_folder.RUNNER_MARK).touch()
         settings = (root, command.most_samples, int(job.settings.sequence), job.workspace.experiment_seconds)
         launch = ["-m", "opdrift.engine.capture.launch", *map(str, settings), str(lifeline or -1)]
         status = subprocess.call(

@@ -16,10 +16,10 @@ from torch.export import ExportedProgram
 
 from opdrift.core import targets
 from opdrift.core.recipe import Change, Recipe
-from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.ir import Sample, TensorSpec
 from opdrift.engine.graph.operators import Kind
 from opdrift.engine.record import provenance, pte
-from opdrift.engine.record.data import OnCompiled, Partition, Recording, Site
+from opdrift.engine.record.data import Exposed, OnCompiled, Partition, Recording, Site
 
 Runner = Callable[[Sequence[Any]], "Dump"]
 """Runs one partition on its inputs."""
@@ -36,13 +36,16 @@ class Arithmetic:
     default_steps: float = 2
     fuses_pointwise: bool = False
     """Whether a pointwise operator may work on its producer's accumulator, and not on the rounded tensor shown."""
+    partial_sums: float = 1
+    """How many times larger than its result a sum may be on the way, where it is kept in 16-bit floats."""
 
     @staticmethod
     def loosest(each: Sequence["Arithmetic"]) -> "Arithmetic":
         """The most that any of them needs."""
         floats = max(filter(None, (a.floats for a in each)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
         steps = {key: max(a.steps.get(key, a.default_steps) for a in each) for one in each for key in one.steps}
-        return Arithmetic(floats, steps, max(a.default_steps for a in each), any(a.fuses_pointwise for a in each))
+        default_steps, partial_sums = max(a.default_steps for a in each), max(a.partial_sums for a in each)
+        return Arithmetic(floats, steps, default_steps, any(a.fuses_pointwise for a in each), partial_sums)
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Script:
     """Statements that lower `program`, run it on the tuple `inputs`, and bind the list `outputs`."""
     setup: str = ""
     """What must run before torch is imported. `os` and `sys` are there."""
+    emit: str = ""
+    """Statements that lower `program` and bind the bytes `pte`, for a fault that needs a device."""
 
 
 Place = Literal["prepare", "calibrate", "convert", "program", "partitioner", "arguments", "emit"]
@@ -133,11 +138,15 @@ class Run:
     """What one run of the whole .pte left behind."""
 
     outputs: Sequence[Any] = ()
-    """The model's, from a device that shows nothing else."""
+    """The model's, from a device that shows nothing else, or from a plain run beside the watched one."""
     values: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """By the name of the lowered graph's node."""
     dumps: Mapping[int, Dump] = field(default_factory=dict)
     """By the partition's index."""
+    agreement_db: float | None = None
+    """Of the plain run's outputs with the watched run's."""
+    resolution: float = 0
+    """The step that floats were rounded to, if they came as text."""
 
 
 class Device(ABC):
@@ -153,6 +162,10 @@ class Device(ABC):
 
     def load(self, recording: Recording, samples: Iterable[Sample]) -> None:  # noqa: B027
         """Called once before the first run, where opdrift made the .pte."""
+
+    def notes(self) -> Sequence[str]:
+        """What the report has to say once all samples have run."""
+        return ()
 
     @abstractmethod
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
@@ -175,7 +188,11 @@ class Backend(ABC):
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
     deliverables: ClassVar[tuple[str, ...]] = ()
     """The suffixes of the artifacts that `compile` writes beside the .pte, even unasked."""
+    takes_bundles: ClassVar[bool] = False
+    """Whether the device's runner takes inputs only inside a .bpte."""
     arithmetic: ClassVar[Arithmetic] = Arithmetic()
+    on_devices: ClassVar[Arithmetic | None] = None
+    """That of real devices, if it is not the simulator's."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -206,8 +223,31 @@ class Backend(ABC):
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         """A way to run the partition, by default on the runtime. Watched, it also gives the tensors that taps name."""
-        method = pte.LoadedMethod(pte.pte_of(partition))
-        return lambda inputs: Dump(method(inputs))
+        shown = self.probes(partition) if watched else {}
+        exposed = self.exposed(partition, list(shown)) if shown else Exposed(partition.blob, {})
+        method = pte.LoadedMethod(pte.pte_of(partition, exposed.blob, list(exposed.outputs.values())))
+        count = len(partition.outputs)
+
+        def run(inputs: Sequence[Any]) -> Dump:
+            results = method(inputs)
+            return Dump(results[:count], dict(zip(exposed.outputs, results[count:], strict=True)))
+
+        return run
+
+    def probes(self, partition: Partition) -> Mapping[str, TensorSpec]:
+        """The taps' tensors that can become further outputs of the blob. By default, those of an `Exposed` detail."""
+        detail = partition.interior and partition.interior.detail
+        return detail.outputs if isinstance(detail, Exposed) else {}
+
+    def exposed(self, partition: Partition, tensors: Sequence[str]) -> Exposed:
+        """The blob with at least these of its `probes` as further outputs."""
+        assert partition.interior is not None
+        detail: Exposed = partition.interior.detail
+        return detail
+
+    def runner(self) -> Sequence[str] | None:
+        """A command that runs a whole .pte in place of this machine's runtime, with the placeholders of --runner."""
+        return None
 
     def only_watched(self, partition: Partition) -> str | None:
         """Why the partition's own blob cannot be run here, if only what `watch` made of it can."""

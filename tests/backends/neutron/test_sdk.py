@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -95,6 +97,21 @@ def test_a_channels_last_model_is_gathered_as_nxp_does(cli, model_file):
         ("results_npu/0000.bin/0000.bin", np.moveaxis(tensors["output.0.target"], 1, -1)),
     ):
         assert np.array_equal(np.fromfile(f"out/{file}", np.float32), tensor.ravel()), file
+
+
+def test_probes_go_through_nxps_compiler_and_runner(cli, tools, model_file):
+    (tools / "fault").write_text("")
+    model = model_file("return self.mix(torch.tanh(self.stem(x)))")
+    assert cli("compile", model, "--target", "neutron", "--dump_intermediate_outputs", "-o", "kit").status == 0
+    Path("dumps/sample-0").mkdir(parents=True)
+    shutil.copytree("kit/inputs", "sample")
+    flags = ["--firmware", tools / "firmware.elf", "--nsys", tools / "nsys", "--nsys_config", tools / "chip.ini"]
+    for name in ("model", "probes-0"):
+        files = ["--model", f"kit/{name}.pte", "--inputs", "sample", "--output", f"dumps/sample-0/{name}"]
+        subprocess.run([tools / "runner", *files, *flags], check=True)
+    assert cli("ingest", "kit", "dumps", "--out", "out").status == 1
+    report = opdrift.load("out")
+    assert ([(f.stage, f.module) for f in report.findings], report.complete) == ([("backend", "stem")], True)
 
 
 def test_a_wrong_ir_is_placed_before_the_compiler(check, model_file):

@@ -193,12 +193,6 @@ def test_a_kit_that_holds_dumps_is_not_replaced(cli, home):
     assert (kit / "dumps/sample-0/etdump.etdp").exists()
 
 
-def test_a_target_without_a_runner_has_no_kit(cli, home):
-    result = cli("compile", home / "kit.py", "--target", "xnnpack", "--dump_intermediate_outputs")
-    assert result.status == 2
-    assert "opdrift dump" in result.err
-
-
 @pytest.fixture(scope="module")
 def bench(home):
     """An `adb`, an Android build and a full SDK, whose Android libraries are empty files."""

@@ -50,15 +50,25 @@ def npu(payload, arguments):
         yield np.roll(value, 1, axis=1) if FAULT == "npu" else value
 
 
-def execute(program, files):
+def execute(program, content, files):
+    whole_offset = struct.unpack_from("<Q", content, 24)[0]  # where the segments begin
     plan = program.executionPlan[0]
     values = [getattr(v.val, "doubleVal", getattr(v.val, "intVal", None)) for v in plan.values]
+    for index in plan.outputs:  # the stamp of a probing program
+        if number := plan.values[index].val.dataBufferIdx:
+            start = whole_offset + program.segments[program.constantSegment.segmentIndex].offset
+            start += program.constantSegment.offsets[number]
+            values[index] = np.frombuffer(content, np.int32, int(np.prod(plan.values[index].val.sizes)), start)
     for index, file in zip(plan.inputs, files, strict=True):
         values[index] = np.fromfile(file, np.float32).reshape(plan.values[index].val.sizes)
     for call in (instruction.instrArgs for instruction in plan.chains[0].instructions):
         arguments = [values[index] for index in call.args]
         if hasattr(call, "delegateIndex"):
-            payload = bytes(program.backendDelegateData[plan.delegates[call.delegateIndex].processed.index].data)
+            if (place := plan.delegates[call.delegateIndex].processed).location:
+                segment = program.segments[place.index]
+                payload = content[whole_offset + segment.offset :][: segment.size]
+            else:
+                payload = bytes(program.backendDelegateData[place.index].data)
             for index, value in zip(call.args[-payload[1] :], npu(payload, arguments), strict=True):
                 values[index] = value
             continue
@@ -88,7 +98,7 @@ def main():
     program = load(given.model)
     for sample in given.dataset.iterdir() if given.dataset else map(Path, given.inputs.split(",")):
         (given.output / sample.name).mkdir(parents=True)
-        outputs = execute(program, [sample] if given.dataset else sorted(sample.iterdir()))
+        outputs = execute(program, given.model.read_bytes(), [sample] if given.dataset else sorted(sample.iterdir()))
         for number, value in enumerate(outputs):
             value.tofile(given.output / sample.name / f"{number:04}.bin")
         print("Method executed successfully...")

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import torch
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -17,6 +18,7 @@ from opdrift.backend import (
     Backend,
     BadInput,
     Choice,
+    Exposed,
     OnCompiled,
     Partition,
     Place,
@@ -24,11 +26,12 @@ from opdrift.backend import (
     Runner,
     Script,
     Site,
+    TensorSpec,
     one_line,
     operators,
     provenance,
 )
-from opdrift.backends.arm import DEBUG_MODE, SPECIFICATION, debug_mode, internals, reference_model
+from opdrift.backends.arm import DEBUG_MODE, SPECIFICATION, debug_mode, flatbuffer, internals, reference_model
 from opdrift.backends.arm.interior import compiled
 
 EDGE_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
@@ -42,6 +45,7 @@ _STEPS_16: dict[operators.Kind, float] = {
     "reduce": 8,
     "resize": 8,
 }
+_DTYPES = {"BOOL": torch.bool, "INT8": torch.int8, "INT16": torch.int16, "INT32": torch.int32, "FP32": torch.float32}
 _CONFIGS = {"int8": "get_symmetric_quantization_config", "16a8w": "get_symmetric_a16w8_quantization_config"}
 _IMPORTS = """\
 from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
@@ -56,6 +60,10 @@ partitioner, config = TOSAPartitioner(TosaCompileSpec({spec!r})), EdgeCompileCon
 lowered = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config).exported_program()
 with TosaReferenceModelDispatch():
     outputs = torch.utils._pytree.tree_leaves(lowered.module(check_guards=False)(*inputs))"""
+_EMIT = """\
+{partitioner}
+config = EdgeCompileConfig(_check_ir_validity=False)
+pte = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config).to_executorch().buffer"""
 _CHECKS = "partitioner.additional_checks = [*(partitioner.additional_checks or ()), {}]"
 _NO_OPERATORS = """\
 from executorch.exir.backend.operator_support import DontPartition
@@ -163,6 +171,23 @@ class TosaBackend(Backend):
         taps = partition.interior.taps if watched and partition.interior else ()
         return reference_model.runner(self.tosa(partition), partition, [tap.tensor for tap in taps])
 
+    def probes(self, partition: Partition) -> Mapping[str, TensorSpec]:
+        taps = partition.interior.taps if partition.interior else ()
+        known, own = flatbuffer.tensors(tosa := self.tosa(partition)), flatbuffer.output_names(tosa)
+        found = {tap.tensor: known[tap.tensor] for tap in taps if tap.tensor not in own}
+        return {
+            name: TensorSpec.plain(shape, _DTYPES[kind]) for name, (shape, kind) in found.items() if kind in _DTYPES
+        }
+
+    def exposed(self, partition: Partition, tensors: Sequence[str]) -> Exposed:
+        tosa, specs = self.tosa(partition), self.probes(partition)
+        watched = flatbuffer.with_outputs(tosa, [*flatbuffer.output_names(tosa), *tensors])
+        return Exposed(self.compiled_further(watched, partition), {name: specs[name] for name in tensors})
+
+    def compiled_further(self, tosa: bytes, partition: Partition) -> bytes:
+        """The blob that the target makes of a TOSA flatbuffer, with the partition's settings."""
+        return tosa
+
     def tosa(self, partition: Partition) -> bytes:
         return partition.blob if self.entry == internals.TOSA else compiled(partition).tosa
 
@@ -170,7 +195,11 @@ class TosaBackend(Backend):
         """On every Arm target it lowers to that target's TOSA, and runs the reference model."""
         spec, config = str(self.compile_spec().tosa_spec), _CONFIGS.get(self.recipe.precision, _CONFIGS["int8"])
         quantizer, run = _QUANTIZER.format(spec=spec, config=config), _RUN.format(spec=spec)
-        return Script(_IMPORTS, quantizer, run)
+        return Script(_IMPORTS, quantizer, run, emit=_EMIT.format(partitioner=self.partitioner_lines()))
+
+    def partitioner_lines(self) -> str:
+        """They bind the target's own `partitioner`."""
+        return f"partitioner = TOSAPartitioner(TosaCompileSpec({self.specification!r}))"
 
     def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
         if choice.change.startswith("16bit") and choice.by_marks:

@@ -27,6 +27,7 @@ _OUT_OF_MEMORY = ("scratch arena requires", "Failed to allocate tensors", "excee
 
 class EthosUBackend(TosaBackend):
     deliverables = ()
+    takes_bundles = True
     entry = internals.ETHOS_U
     partitioner_class = EthosUPartitioner
     quantizer_class = "EthosUQuantizer"
@@ -70,6 +71,15 @@ class EthosUBackend(TosaBackend):
                 f"The model does not fit {self.recipe.target} with {self._system} and {self._memory}: {reason}. "
                 "Choose another --system_config, --memory_mode or --config, or make the model smaller."
             ) from None
+
+    def compiled_further(self, tosa: bytes, partition: Partition) -> bytes:
+        return internals.to_command_stream(tosa, partition.compile_specs)
+
+    def partitioner_lines(self) -> str:
+        file = self._config if self._config == _ARMS_CONFIG else str(self._file)
+        spec = f"EthosUCompileSpec({self.recipe.target!r}, {self._system!r}, {self._memory!r}, config_ini={file!r})"
+        imports = "from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner"
+        return f"{imports}\npartitioner = EthosUPartitioner({spec})"
 
     def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
         def remembered(blob: bytes, interior: Interior) -> Interior:

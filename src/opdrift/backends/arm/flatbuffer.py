@@ -11,6 +11,7 @@ from typing import Any
 
 import flatbuffers
 from tosa import OpLocation
+from tosa.DType import DType
 from tosa.Op import Op
 from tosa.TosaGraph import TosaGraph
 
@@ -51,6 +52,13 @@ def main_block(flatbuffer: bytes) -> Any:
 def output_names(flatbuffer: bytes) -> list[str]:
     block = main_block(flatbuffer)
     return [block.Outputs(index).decode() for index in range(block.OutputsLength())]
+
+
+def tensors(flatbuffer: bytes) -> dict[str, tuple[list[int], str]]:
+    """The main graph's, each with its shape and TOSA's name for its type."""
+    block, kinds = main_block(flatbuffer), {number: name for name, number in vars(DType).items() if name.isupper()}
+    tables = map(block.Tensors, range(block.TensorsLength()))
+    return {t.Name().decode(): (list(map(t.Shape, range(t.ShapeLength()))), kinds[t.Type()]) for t in tables}
 
 
 def operators(flatbuffer: bytes) -> list[TosaOperator]:

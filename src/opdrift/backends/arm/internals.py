@@ -1,16 +1,19 @@
 """All that opdrift needs from the private parts of ExecuTorch's Arm backend."""
 
 import inspect
-from collections.abc import Iterator
+import io
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import fx
 
-from opdrift.backend import Interior, OnCompiled, hooked, locate
-from opdrift.backends.arm import interior, vela
+from opdrift.backend import BadInput, Interior, OnCompiled, hooked, locate
+from opdrift.backends.arm import flatbuffer, interior, vela
 from opdrift.backends.arm.interior import TosaDetail
 from opdrift.backends.arm.layouts import Waypoint
 
@@ -28,6 +31,7 @@ NAME_SUFFIX = "executorch.backends.arm.tosa.mapping:TOSA_TENSOR_NAME_META"
 ATEN_INFO = "executorch.backends.arm.debug.schema:ATenDebugSchema.from_node"
 TORCH_INFO = "executorch.backends.arm.debug.schema:TorchDebugSchema.from_node"
 CONVERT_TO_VGF = "executorch.backends.arm.vgf.backend:vgf_compile"
+COMPILE_TOSA = "executorch.backends.arm.ethosu.backend:EthosUBackend._compile_tosa_flatbuffer"
 CORTEX_M_PASS = "executorch.backends.cortex_m.passes.replace_quant_nodes_pass:ReplaceQuantNodesPass"
 EXAMPLE_MODEL = "executorch.backends.arm.scripts.aot_arm_compiler:get_model_and_inputs_from_name"
 
@@ -37,6 +41,7 @@ _VELA_FILES = {
     ".vela-layers.csv": "*_per-layer.csv",
     vela.SUMMARY: "*_summary_*.csv",
 }
+_INTERMEDIATES = ("debug_artifact_path", "dump_debug_info")
 _TRACING = {"--enable-debug-db": vela.DATABASE, "--verbose-performance": ".vela-layers.csv"}
 
 
@@ -77,9 +82,9 @@ def watch(on_compiled: OnCompiled, entry: str) -> Iterator[None]:
             build.tag = _private(FIRST_TAG)(program.graph_module)
         return result
 
-    def to_vela(original: Any, flatbuffer: bytes, flags: list[str], *args: Any, **kwargs: Any) -> Any:
+    def to_vela(original: Any, tosa: bytes, flags: list[str], *args: Any, **kwargs: Any) -> Any:
         with _vela_traced(whole := _rejoined(flags)) as files:
-            result = original(flatbuffer, whole, *args, **kwargs)
+            result = original(tosa, whole, *args, **kwargs)
         for build in builds:
             build.vela_files = files
         return result
@@ -152,7 +157,7 @@ def _vela_traced(flags: list[str]) -> Iterator[dict[str, bytes]]:
 
 def write_no_intermediates(partitioner: Any) -> None:
     specs = partitioner.delegation_spec.compile_specs
-    specs[:] = (spec for spec in specs if spec.key not in ("debug_artifact_path", "dump_debug_info"))
+    specs[:] = (spec for spec in specs if spec.key not in _INTERMEDIATES)
     partitioner.intermediate_path = None
 
 
@@ -161,8 +166,26 @@ def scratch_limit(spec_class: Any, size: int | None) -> dict[str, int | None]:
     return {"max_scratch_size": size} if "max_scratch_size" in inspect.signature(spec_class).parameters else {}
 
 
-def to_vgf(flatbuffer: bytes) -> bytes:
-    return bytes(_private(CONVERT_TO_VGF)(flatbuffer, []))
+def to_command_stream(tosa: bytes, compile_specs: Sequence[tuple[str, bytes]]) -> bytes:
+    """Vela's blob for a graph with further outputs, which the runtime binds by position."""
+    from executorch.backends.arm.ethosu import EthosUCompileSpec
+    from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+    own = [CompileSpec(key, value) for key, value in compile_specs if key not in _INTERMEDIATES]
+    spec = EthosUCompileSpec._from_list(own)
+    spec.compiler_flags = _rejoined(spec.compiler_flags)
+    with _vela_traced(spec.compiler_flags) as files:
+        result = _private(COMPILE_TOSA)(tosa, spec)
+    known = flatbuffer.tensors(tosa)
+    sizes = [math.prod(known[name][0]) for name in flatbuffer.output_names(tosa)]
+    with np.load(io.BytesIO(files[".vela.npz"])) as made:
+        if list(map(math.prod, made["output_shape"].tolist())) != sizes or getattr(result, "external_blocks", None):
+            raise BadInput("Vela does not keep these probes as outputs in their order. Try a lower --probe-bytes.")
+    return bytes(getattr(result, "processed_bytes", result))
+
+
+def to_vgf(tosa: bytes) -> bytes:
+    return bytes(_private(CONVERT_TO_VGF)(tosa, []))
 
 
 def with_cortex_m_conversions(manager: Any) -> Any:

@@ -28,6 +28,13 @@ class VgfBackend(TosaBackend):
     def compile_spec(self) -> Any:
         return VgfCompileSpec(self.specification)
 
+    def compiled_further(self, tosa: bytes, partition: Partition) -> bytes:
+        return internals.to_vgf(tosa)
+
+    def partitioner_lines(self) -> str:
+        imports = "from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner"
+        return f"{imports}\npartitioner = VgfPartitioner(VgfCompileSpec({self.specification!r}))"
+
     def open(self, partition: Partition, watched: bool) -> Runner:
         taps = partition.interior.taps if watched and partition.interior else ()
         return _Emulation(partition, [tap.tensor for tap in taps]).run

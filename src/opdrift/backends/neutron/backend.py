@@ -14,6 +14,7 @@ from opdrift.backend import (
     Backend,
     Choice,
     Device,
+    Exposed,
     OnCompiled,
     Partition,
     Place,
@@ -21,6 +22,7 @@ from opdrift.backend import (
     Runner,
     Script,
     Site,
+    TensorSpec,
     operators,
 )
 from opdrift.backends.neutron import internals, ir, nsys, sdk
@@ -141,6 +143,14 @@ class SdkBackend(IrBackend):
         if partition.interior is None and partition.blob in self._payloads:
             return self._converted[self._payloads.index(partition.blob)]
         return super().ir_of(partition)
+
+    def probes(self, partition: Partition) -> Mapping[str, TensorSpec]:
+        known, taps = ir.tensors(self.ir_of(partition)), partition.interior.taps if partition.interior else ()
+        return {tap.tensor: known[tap.tensor] for tap in taps if tap.tensor in known}
+
+    def exposed(self, partition: Partition, tensors: Sequence[str]) -> Exposed:
+        specs, blob = self.probes(partition), internals.compiled(ir.with_outputs(self.ir_of(partition), tensors))
+        return Exposed(blob, {name: specs[name] for name in tensors})
 
     def salvaged(self) -> Mapping[str, bytes]:
         return {f"partition-{index}{PURE}": made.flatbuffer for index, made in enumerate(self._converted)}

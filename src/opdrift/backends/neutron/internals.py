@@ -31,6 +31,7 @@ COMPILE = (
     if BEFORE_1_6
     else f"{_NXP}.backend.neutron_compiler_manager:NeutronCompilerManager.compile"
 )
+FORMATS = f"{_NXP}.backend.data_format:DataFormat"
 CONVERT = f"{_NXP}.backend.edge_program_converter:EdgeProgramToIRConverter.convert_program"
 APPEND_TENSORS = f"{_NXP}.backend.edge_program_converter:EdgeProgramToIRConverter.append_placeholders_and_tensors"
 FINISH = f"{_NXP}.backend.ir.converter.builder.model_builder:ModelBuilder.finish"
@@ -44,7 +45,7 @@ def make_importable() -> None:
     importer = COMPILE.partition(":")[0]
     if importer in sys.modules or find_spec(MODULE) is not None:
         return
-    chip = SimpleNamespace(name=CHIP, subsystem=False, hwVersion=2, numMacs=8)
+    chip = SimpleNamespace(name=CHIP, subsystem=False, hwVersion=2, numMacs=8, numPipes=8, numUnits=1)
     sys.modules[MODULE] = facts = ModuleType(MODULE)
     vars(facts).update(
         dict.fromkeys(("neutron_compiler", "neutron_converter"), SimpleNamespace(getNeutronTarget=lambda _: chip)),
@@ -130,6 +131,19 @@ def without_compiler() -> Iterator[None]:
         hooked(PAYLOAD, lambda *_: msgspec.msgpack.encode(made.pop())),
     ):
         yield
+
+
+def compiled(ir: Ir) -> bytes:
+    """The payload that NXP's compiler makes of an IR."""
+    formats = getattr(*locate(FORMATS))
+    manager, method = locate(COMPILE)
+    microcode = getattr(manager(), method)(ir.flatbuffer, CHIP, "probes")
+    sides = {
+        side: {port.name: formats.CHANNELS_LAST if port.channels_last else formats.FORMATLESS for port in ports}
+        for side, ports in (("inputs", ir.inputs), ("outputs", ir.outputs))
+    }
+    composer, method = locate(PAYLOAD)
+    return bytes(getattr(composer(), method)(sides, microcode))
 
 
 def payload_ir(blob: bytes) -> Ir:

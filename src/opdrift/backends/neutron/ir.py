@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import flatbuffers
 import torch
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from opdrift.backend import BackendFailed, Dump, Runner
+from opdrift.backend import BackendFailed, Dump, Runner, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,27 @@ class Ir:
     outputs: tuple[IrPort, ...]
     compiled: bytes | None = None
     """What NXP's compiler made of it."""
+
+
+def tensors(ir: Ir) -> dict[str, TensorSpec]:
+    """By index, those that are no outputs yet."""
+    graph = schema.ModelT.InitFromPackedBuf(ir.flatbuffer).subgraphs[0]
+    return {
+        str(index): TensorSpec.plain(map(int, tensor.shape), torch.int8)
+        for index, tensor in enumerate(graph.tensors)
+        if tensor.type == schema.TensorType.INT8 and index not in graph.outputs and tensor.shape is not None
+    }
+
+
+def with_outputs(ir: Ir, indices: Sequence[str]) -> Ir:
+    """They get names of their own, by which NXP's code finds an output."""
+    model, names = schema.ModelT.InitFromPackedBuf(ir.flatbuffer), [f"probe_{index}" for index in indices]
+    graph = model.subgraphs[0]
+    for index, name in zip(indices, names, strict=True):
+        graph.tensors[int(index)].name = name
+    graph.outputs = [*graph.outputs, *map(int, indices)]
+    (builder := flatbuffers.Builder()).Finish(model.Pack(builder), b"TFL3")
+    return Ir(bytes(builder.Output()), ir.inputs, (*ir.outputs, *(IrPort(name, False) for name in names)))
 
 
 def runner(ir: Ir, tensors: Sequence[str]) -> Runner:

@@ -9,7 +9,7 @@ from opdrift.backend import Script
 SCRIPT = Script(
     setup="""\
 from importlib.util import find_spec; from types import SimpleNamespace as NS
-chip = NS(getNeutronTarget=lambda n: NS(name=n, subsystem=False, hwVersion=2, numMacs=8), isNeutronTarget=bool)
+chip = NS(getNeutronTarget=lambda n: NS(name=n, subsystem=False, hwVersion=2, numMacs=8, numPipes=8), isNeutronTarget=bool)
 if not find_spec("eiq_neutron_sdk"): sys.modules["eiq_neutron_sdk"] = NS(neutron_compiler=chip, neutron_converter=chip, neutron_library_utils=chip)""",
     imports="""\
 from ai_edge_litert import interpreter as litert

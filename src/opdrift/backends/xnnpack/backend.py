@@ -10,21 +10,21 @@ from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
 from opdrift.backend import (
+    Arithmetic,
     Backend,
     Choice,
-    Dump,
-    LoadedMethod,
+    Exposed,
     OnCompiled,
     Partition,
     Place,
-    Runner,
     Script,
     Site,
-    pte_of,
 )
-from opdrift.backends.xnnpack import internals
+from opdrift.backends.xnnpack import internals, qemu
 
+_EMIT = "pte = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer"
 SCRIPT = Script(
+    emit=_EMIT,
     imports="""\
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
@@ -32,8 +32,8 @@ from executorch.runtime import Runtime""",
     quantizer="""\
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
 quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config(is_per_channel=True))""",
-    run="""\
-pte = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
+    run=f"""\
+{_EMIT}
 loaded = Runtime.get().load_program(pte)
 outputs = loaded.load_method("forward").execute(inputs)""",
 )
@@ -58,6 +58,7 @@ partitioner.target_partitioner_configs = {n: Sparing(c) for n, c in partitioner.
 class XnnpackBackend(Backend):
     runs_pte = True
     mixes_floats = True
+    on_devices = Arithmetic(partial_sums=3)  # docs/tolerances.md derives it
 
     def quantizer(self) -> Any | None:
         if self.recipe.precision != "int8":
@@ -83,17 +84,8 @@ class XnnpackBackend(Backend):
     def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
         return internals.watch(on_compiled)
 
-    def open(self, partition: Partition, watched: bool) -> Runner:
-        exposed = partition.interior.detail if watched and partition.interior else None
-        specs = exposed.outputs if exposed else {}
-        method = LoadedMethod(pte_of(partition, exposed.blob if exposed else None, list(specs.values())))
-        count = len(partition.outputs)
-
-        def run(inputs: Sequence[Any]) -> Dump:
-            results = method(inputs)
-            return Dump(results[:count], dict(zip(specs, results[count:], strict=True)))
-
-        return run
+    def exposed(self, partition: Partition, tensors: Sequence[str]) -> Exposed:
+        return internals.with_only(super().exposed(partition, tensors), tensors)
 
     def script(self) -> Script:
         return replace(
@@ -108,3 +100,11 @@ class XnnpackBackend(Backend):
 
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".xnn": partition.blob}
+
+
+class Arm64Backend(XnnpackBackend):
+    """The same lowering, on the kernels that a phone's cores run."""
+
+    def runner(self) -> Sequence[str]:
+        flags = "--model_path {pte} --method_name {method} --inputs {inputs} --output_file {output_dir}/out"
+        return [*qemu.command(self.recipe.options["core"]), *flags.split()]

@@ -5,11 +5,12 @@ the values worth seeing are external outputs too. Adding outputs before lowering
 """
 
 import copy
+import pickle
 import re
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import resources
@@ -19,13 +20,27 @@ from typing import Any
 import torch
 from torch import fx
 
-from opdrift.backend import Grid, Interior, Layout, OnCompiled, Tap, TensorSpec, hooked, operators, provenance, spec_of
+from opdrift.backend import (
+    Exposed,
+    Grid,
+    Interior,
+    Layout,
+    OnCompiled,
+    Tap,
+    TensorSpec,
+    hooked,
+    locate,
+    operators,
+    provenance,
+    spec_of,
+)
 
 SERIALIZE = "executorch.backends.xnnpack.xnnpack_preprocess:serialize_xnnpack_binary"
 DEFINE_TENSOR = "executorch.backends.xnnpack.operators.node_visitor:NodeVisitor.define_tensor"
 
 _NHWC_TAG = "XNN_NHWC_NODE"
 _EXTERNAL_OUTPUT = 2
+_NO_EXTERNAL_ID = 2**32 - 1
 _MOST_EXTERNALS = 4096
 _DTYPES = {
     "xnn_datatype_fp32": torch.float32,
@@ -36,11 +51,9 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class Exposed:
-    """A partition's blob with further outputs, which follow its own."""
-
-    blob: bytes
-    outputs: dict[str, TensorSpec]
+class ExposedGraph(Exposed):
+    source: bytes
+    """XNNPACK's own graph behind the blob, and what else it was serialized with, pickled."""
 
 
 @dataclass
@@ -65,14 +78,14 @@ def watch(on_compiled: OnCompiled) -> Iterator[None]:
 
     def serialize(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         blob = original(graph, *args, **kwargs)
-        on_compiled(blob, lambda: _expose(copy.deepcopy(graph), build, lambda g: original(g, *args, **kwargs)))
+        on_compiled(blob, lambda: _expose(copy.deepcopy(graph), build, original, args, kwargs))
         return blob
 
     with hooked(DEFINE_TENSOR, define), hooked(SERIALIZE, serialize):
         yield
 
 
-def _expose(graph: Any, build: _Build, serialize: Callable[[Any], bytes]) -> Interior:
+def _expose(graph: Any, build: _Build, serialize: Any, args: Any, kwargs: Any) -> Interior:
     nodes = next(iter(build.ids)).graph
     taps: list[Tap] = []
     outputs: dict[str, TensorSpec] = {}
@@ -97,7 +110,26 @@ def _expose(graph: Any, build: _Build, serialize: Callable[[Any], bytes]) -> Int
         layout = Layout(outputs[name].shape).permute((0, 3, 1, 2)) if tensor.id_out in build.channels_last else None
         grid = Grid(union.quant_params.scale, union.quant_params.zero_point, -128, 127) if union is not tensor else None
         taps.append(Tap(value, name, layout, grid))
-    return Interior(tuple(taps), _became(graph, build, nodes), detail=Exposed(serialize(graph), outputs))
+    exposed = ExposedGraph(serialize(graph, *args, **kwargs), outputs, pickle.dumps((graph, args, kwargs)))
+    return Interior(tuple(taps), _became(graph, build, nodes), detail=exposed)
+
+
+def with_only(whole: Exposed, tensors: Sequence[str]) -> Exposed:
+    """The others become inner tensors again."""
+    if set(tensors) == set(whole.outputs) or not isinstance(whole, ExposedGraph):
+        return whole
+    graph, args, kwargs = pickle.loads(whole.source)
+    graph.num_externs -= len(whole.outputs)
+    for name in whole.outputs:
+        union = graph.xvalues[int(name)].xvalue_union
+        tensor = getattr(union, "tensor_value", union)
+        if name in tensors:
+            tensor.external_id, graph.num_externs = graph.num_externs, graph.num_externs + 1
+        else:
+            tensor.flags, tensor.external_id = 0, _NO_EXTERNAL_ID
+            graph.output_ids.remove(tensor.id_out)
+    kept = {name: spec for name, spec in whole.outputs.items() if name in tensors}
+    return Exposed(getattr(*locate(SERIALIZE))(graph, *args, **kwargs), kept)
 
 
 def _as_read(node: fx.Node) -> fx.Node:

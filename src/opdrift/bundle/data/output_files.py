@@ -1,5 +1,6 @@
 """Finds which of a runner's files holds which output of which sample."""
 
+import filecmp
 import itertools
 import re
 from collections.abc import Sequence
@@ -19,7 +20,9 @@ _STRAY = re.compile(
     r"\.|__MACOSX|input|etdump|(debug_output|debug_buffer|i\d+|(.*_)?etrecord)\.bin$|.*_input_\d+_\d+\.raw$",
     re.IGNORECASE,
 )
-_LOGS = ("", ".log", ".txt", ".out", ".cap")
+_LOGS = re.compile(r"(\.(log|txt|out|cap|\d+))?", re.IGNORECASE)
+# As ExecuTorch's runners name outputs.
+_USUAL = re.compile(r"out-\d+\.bin|output_\d+_\d+\.raw|\d{4}\.bin")
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
@@ -48,12 +51,19 @@ def listed(path: Path) -> list[Path]:
         if file.is_file()
         and not (_STRAY.match(file.name) or any(map(_is_stray_folder, file.relative_to(path).parent.parts)))
     ]
-    files = [file for file in own if file.suffix.lower() in SUFFIXES] or list(filter(is_log, own))
+    raw = [file for file in own if file.suffix.lower() in SUFFIXES]
+    usual = [file for file in raw if _USUAL.fullmatch(file.name)]
+    files = usual or list(filter(is_log, own)) or [file for file in raw if not _is_input(file)]
     return sorted(files, key=lambda file: [natural(part) for part in file.parts])
 
 
 def is_log(file: Path) -> bool:
-    return file.suffix.lower() in _LOGS and serial_log.is_log(file)
+    return bool(_LOGS.fullmatch(file.suffix)) and serial_log.is_log(file)
+
+
+def _is_input(file: Path) -> bool:
+    """Arm's scripts leave each input under its own name, and a copy of it as `i0.bin`."""
+    return any(filecmp.cmp(file, copy, shallow=False) for copy in file.parent.glob("i[0-9]*.bin"))
 
 
 def locate(path: Path, exchange: Exchange, samples: int) -> list[OutputFiles]:
@@ -61,10 +71,12 @@ def locate(path: Path, exchange: Exchange, samples: int) -> list[OutputFiles]:
     files, written = listed(path), exchange.written
     if files and all(map(is_log, files)):
         return _logged(path, files, written, samples)
-    if path.is_file() and path.suffix.lower() in _LOGS[1:]:
+    if path.is_file() and path.suffix.lower() in (".log", ".txt"):
+        if errors := serial_log.errors(path):
+            raise BadInput(f"{path}: has no outputs, since the run failed: {' | '.join(errors)}. Mend that first.")
         raise BadInput(
-            f"{path}: has no line like `Output[0][0]: (float) 0.5`, and no ETDump. Build Arm's runner with "
-            "-DET_LOG_DUMP_OUTPUT=ON, and capture the log to its end. Name a raw file .bin."
+            f"{path}: has no line like `Output[0][0]: (float) 0.5`, and no ETDump. Capture the log to its end, from "
+            "a runner whose ET_LOG_DUMP_OUTPUT was not turned off. Name a raw file .bin."
         )
     counts = {len(written), len(written) + exchange.leading}
     if samples > 1 and len(files) == len(written) and all(_rows(file) == samples for file in files):
@@ -84,6 +96,8 @@ def locate(path: Path, exchange: Exchange, samples: int) -> list[OutputFiles]:
 
 def _logged(path: Path, logs: Sequence[Path], written: list[int], samples: int) -> list[OutputFiles]:
     runs = [OutputFile(log, run=run) for log in logs for run in serial_log.runs(log)]
+    if samples == 1 and all(each.run == runs[0].run for each in runs):  # a board that was reset
+        runs = runs[:1]
     if len(runs) != samples:
         raise BadInput(
             f"{path}: holds the outputs of {counted(len(runs), 'run')} for {counted(samples, 'sample')}. "

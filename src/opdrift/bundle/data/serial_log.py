@@ -18,6 +18,7 @@ _ENTRY = re.compile(
     rb"Output\[(?P<output>\d+)\]\[(?P<index>\d+)\]: \((?P<kind>int|float|char|bool)\) (?P<value>[-+\w.]*)"
     rb'|echo "(?P<encoded>[^"]*)" \| base64 -d >(?P<file>etdump|debug_buffer)\.bin'
 )
+_ERROR = re.compile(rb"\b[EF] \[executorch:[^\r\n]*")
 _DTYPES = {b"float": "float32", b"int": "int32", b"char": "int8", b"bool": "bool"}
 _FLOAT = re.compile(rb"-?(\d+\.\d{6}|nan|inf)", re.IGNORECASE)
 _AGAIN = "Capture it again, with flow control or a lower baud rate if characters get lost."
@@ -52,7 +53,11 @@ def runs(file: Path) -> list[LoggedRun]:
         line = content.count(b"\n", 0, entry.start()) + 1
         return BadInput(f"{file}, line {line}: {what}. {_AGAIN}")
 
-    for entry in _ENTRY.finditer(content):
+    entries = list(_ENTRY.finditer(content))
+    # A terminal that was attached in the middle of one run may have caught all of the next.
+    first = min((int(entry["output"]) for entry in entries if entry["output"]), default=-1)
+    start = next((n for n, e in enumerate(entries) if e["index"] == b"0" and int(e["output"]) == first), 0)
+    for entry in entries[start:]:
         output, index = int(entry["output"] or -1), int(entry["index"] or -1)
         if not found or found[-1].etdump or (index == 0 and output <= max(found[-1].printed, default=-1)):
             found.append(LoggedRun())
@@ -66,10 +71,17 @@ def runs(file: Path) -> list[LoggedRun]:
         printed = found[-1].printed.setdefault(output, Printed(_DTYPES[entry["kind"]]))
         if index != len(printed.values):
             raise damaged(entry, f"Output[{output}][{len(printed.values)}] should come here, and not [{index}]")
-        if (value := _number(entry["kind"], entry["value"])) is None:
+        if (value := _number(entry["kind"], entry["value"])) is None or (
+            entry.end() == len(content) and entry["kind"] in (b"int", b"char")
+        ):
             raise damaged(entry, f"the value of Output[{output}][{index}] is cut short or damaged")
         printed.values.append(value)
     return found
+
+
+def errors(file: Path) -> list[str]:
+    """The first lines in which the runner says that it failed."""
+    return [line.decode(errors="replace").strip()[:200] for line in _ERROR.findall(_content(file))[:3]]
 
 
 def _number(kind: bytes, text: bytes) -> float | None:

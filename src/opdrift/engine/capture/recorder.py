@@ -30,7 +30,7 @@ from opdrift.engine.graph.operators import name_of
 from opdrift.engine.hooks import family, hooked, if_there
 from opdrift.engine.load import archive
 from opdrift.engine.protocol import backend_for
-from opdrift.engine.record import provenance, sites
+from opdrift.engine.record import provenance, pte, sites
 from opdrift.engine.record.programs import AtenProgram
 from opdrift.engine.record.recorder import Lowering, Recorder, Watcher, inside_lowering
 from opdrift.engine.record.snapshot import DELEGATE_CALL
@@ -98,6 +98,11 @@ class ScriptRecorder(Recorder):
     @property
     def _listening(self) -> bool:
         return not self._busy and os.getpid() == self._process
+
+    def _needs_twin(self, delegate: str) -> bool:
+        """Compiling twice is worth it only if something can run the result."""
+        unknown = targets.for_delegate(delegate) is targets.OTHER
+        return unknown and (capture_folder.has_runner(self._root) or pte.has_backend(delegate))
 
     def _whole_stacks(self) -> AbstractContextManager[Any]:
         return sites.whole_stacks(self._usual_stacks)

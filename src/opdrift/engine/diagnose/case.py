@@ -29,8 +29,11 @@ from opdrift.core.report import (
     Step,
     TokenChange,
 )
+from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.passes import NamedPass
-from opdrift.engine.execute.executor import Executor, for_lowering
+from opdrift.engine.execute.board import Remote
+from opdrift.engine.execute.executor import Executor
+from opdrift.engine.execute.probing import executing
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import Grid
 from opdrift.engine.lower.lowerer import Lowered, Lowerer
@@ -62,9 +65,9 @@ class Case:
     """Whether a `quantize` fault gets the sensitivity analysis."""
 
     @staticmethod
-    def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances) -> "Case":
+    def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances, remote: Remote | None = None) -> "Case":
         settings = Settings(lowered.backend.recipe, tolerances)
-        executor, recording = for_lowering(lowered, Route(), None)
+        executor, recording = executing(lowered, Route(), None, remote, metrics.agreement)
         return Case(recording, executor, [sample], settings)
 
     @property

@@ -60,6 +60,7 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         faults = sensitivity.with_advice(faults, weighed, case.tolerances.min_sqnr) if weighed else faults
         notes += [_NOT_WEIGHED] * (weighed is None)
     at_sizes, size_notes = sizes.exercised(case, faults)
+    notes += case.executor.device.notes() if case.executor.device else ()
     notes += (*ladder.watching.notes, *_notes(ladder), *size_notes)
     if case.ignored:
         notes.append(

@@ -70,7 +70,7 @@ class Ladder:
 
     def _runtime_stage(self) -> RuntimeStage | RecordedRuntime | None:
         if self.case.executor.device:
-            return RecordedRuntime(self.case)
+            return RecordedRuntime(self.case, self.watching)
         if not self.case.executor.runs_pte or self.case.recording.pte is None:
             return None
 

@@ -137,3 +137,10 @@ def unit_of(expected: torch.Tensor, grid: Grid | None) -> tuple[Unit, torch.Tens
 
 def finite(value: float) -> float | None:
     return float(f"{value:.4g}") if math.isfinite(value) else None
+
+
+def agreement(first: Sequence[Any], second: Sequence[Any]) -> float:
+    """Of the worst output that both sides have. A runner gives only tensors."""
+    return min(
+        (sqnr(a, b) for a, b in zip(first, second, strict=True) if a is not None and b is not None), default=MAX_SQNR
+    )

@@ -14,7 +14,8 @@ from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.passes import NamedPass, faulty_pass, logging_rewrites
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage
-from opdrift.engine.execute.trace import Tracer
+from opdrift.engine.execute.probing import ProbedDevice
+from opdrift.engine.execute.trace import traced_once
 from opdrift.engine.graph import extract
 from opdrift.engine.graph.extract import inputs_of, piece
 from opdrift.engine.graph.interpreter import Interpreter, Values
@@ -153,7 +154,10 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
     assert case.lowerer is not None
     with logging_rewrites() as rewrites:
         lowered = case.lowerer.piece(graph, sample, "quantize" if stage == "prepare" else "runtime")
-    small = Case.of_piece(lowered, sample, case.tolerances)
+    device, remote = case.executor.device, case.executor.remote if stage == "backend" else None
+    # A piece needs a plain run beside it only if probes are known to hide something.
+    remote = remote and replace(remote, verifies=isinstance(device, ProbedDevice) and bool(device.hiding))
+    small = Case.of_piece(lowered, sample, case.tolerances, remote)
     recording = small.recording
     before = Interpreter(recording.exported if stage == "prepare" else recording.reference)
     values = before.run(sample)
@@ -164,7 +168,7 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
         checker.add(0, sample, before.outputs(values), prepared)
         outputs = after.outputs(prepared)
     else:
-        checker, trace = BackendStage(small), Tracer(recording, small.executor).trace(sample)
+        checker, trace = BackendStage(small), traced_once(recording, small.executor, sample)
         checker.add(0, sample, values, trace)
         outputs = trace.outputs
     faults, expected = checker.faults(), before.outputs(values)

@@ -173,7 +173,9 @@ class Judge:
         if self._tolerances.rtol is not None:
             return self._tolerances.rtol
         terms = max((sums.terms(node, self.graph) for node in self._calls(segment)), default=1)
-        return self._slack(segment) + self.narrowest(segment).eps * math.sqrt(terms)
+        narrowest = self.narrowest(segment)
+        growth = self.arithmetic(segment).partial_sums if narrowest.bits == 16 and terms > 1 else 1
+        return self._slack(segment) + narrowest.eps * math.sqrt(terms) * growth
 
     def _slack(self, segment: Segment) -> float:
         """The part of that which does not grow with the length of a sum."""

@@ -1,8 +1,9 @@
 """The devices of `compare`: files that came back, the user's command, and a .pte on this machine's runtime."""
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import replace
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,19 +15,20 @@ from opdrift.bundle import gathered
 from opdrift.bundle.data import output_files
 from opdrift.bundle.data.output_files import OutputFiles
 from opdrift.bundle.manifests import INPUT_LIST
-from opdrift.core import runner, worker
+from opdrift.core import runner, targets, worker
 from opdrift.core.board import Board, Exchange, Pte, agreed
-from opdrift.core.errors import BadInput, DeviceFailed
+from opdrift.core.errors import BackendFailed, BadInput, DeviceFailed
 from opdrift.core.isolation import Died, Progress
-from opdrift.core.job import LOG, Job
+from opdrift.core.job import LOG, Job, Workspace
 from opdrift.core.runner import RunnerCommand
-from opdrift.engine.execute import encoding, logged, pte_file
+from opdrift.engine.execute import bundled, encoding, logged, pte_file
+from opdrift.engine.execute.encoding import Buffer
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.load import model
 from opdrift.engine.load.subject import Loaded
-from opdrift.engine.protocol import Device, Run
+from opdrift.engine.protocol import Backend, Device, Run
 from opdrift.engine.record import snapshot
 
 
@@ -56,7 +58,7 @@ class Fitted:
         board, built = self._board, self._board.pte
         if board.runner is None:
             return ReturnedOutputs(self._files, self.exchange) if self._files else cast(Device, self.host)
-        if not built and "pte" in board.runner.placeholders:
+        if not built and board.runner.takes_programs:
             if not own_pte.exists():
                 raise DeviceFailed("The check wrote no .pte, so --runner was not run. Give one with --pte.", cause=None)
             built = pte_file.describe(own_pte, progress).choose(None, own_pte)
@@ -65,7 +67,7 @@ class Fitted:
         shared = {"pte": str(scratch / "model.pte"), "method": built.method.name if built else board.method}
         if built:
             shutil.copyfile(built.file, shared["pte"])
-        return _Command(board.runner, shared, self.exchange, self._job, own_pte=built is not board.pte)
+        return _Command(Remote.of_user(board.runner, self._job), shared, self.exchange, own_pte=built is not board.pte)
 
 
 def stands_for(job: Job, board: Board, loaded: Loaded) -> bool:
@@ -110,12 +112,29 @@ def fed(index: int, sample: Sample, exchange: Exchange) -> list[Any]:
     return [encoding.fed(value, port, f"Input {number} of sample {index}") for number, (value, port) in pairs]
 
 
-def _read(files: OutputFiles, exchange: Exchange) -> Run:
+def read(files: OutputFiles, exchange: Exchange) -> list[Buffer | None]:
     first = next(iter(files.values()))
     buffers = (
         logged.outputs(first.run, first.file, exchange) if first.run else {n: encoding.read(files[n]) for n in files}
     )
-    return Run([buffers.get(number) for number in range(max(files) + 1)])
+    return [buffers.get(number) for number in range(len(exchange.outputs))]
+
+
+def write_bundled(file: Path, pte: Path, method: str, inputs: Sequence[Any]) -> None:
+    """For a runner that has no files. It expects zeros, since only the outputs that it prints count."""
+    exchange = pte_file.exchange_of(pte.read_bytes(), method)
+    zeros = [torch.zeros(p.shape, dtype=encoding.dtype_of(p)) for p in exchange.outputs if p.shape is not None]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(bundled.made(pte, {method: [(inputs, zeros)]}))
+
+
+def require_full_size(index: int, sample: Sample, exchange: Exchange) -> None:
+    for value, port in zip(sample, exchange.inputs, strict=True):
+        if port.dynamic and tuple(value.shape) != port.shape:
+            raise BadInput(
+                f"Sample {index} has the shape {list(value.shape)}, and a raw file has none, so a device runs the "
+                f"model at its largest, {list(port.shape or ())}. Give samples of that shape."
+            )
 
 
 class HostRuntime(Device):
@@ -142,30 +161,61 @@ class ReturnedOutputs(Device):
         self._files, self._exchange = files, exchange
 
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
-        return _read(self._files[index], self._exchange)
+        return Run(read(self._files[index], self._exchange))
 
 
-class _Command(Device):
-    name = "the board"
+@dataclass(frozen=True)
+class Remote:
+    """A command that runs a .pte somewhere else."""
 
-    def __init__(
-        self, command: RunnerCommand, shared: dict[str, str], exchange: Exchange, job: Job, own_pte: bool
-    ) -> None:
-        self._command, self._shared, self._exchange, self._job = command, shared, exchange, job
-        self.between = f"the backend's compiler, {Device.between}" if own_pte else ReturnedOutputs.between
+    command: RunnerCommand
+    name: str
+    log: Path | None = None
+    """None for a target's own command, which is a simulator. The user's runs in the user's own process."""
+    seconds: float = Workspace.timeout
+    probe_bytes: int | None = None
+    verifies: bool = True
+    """Whether the plain program runs beside the probing ones."""
 
-    def run(self, index: int, sample: Sample, folder: Path) -> Run:
-        inputs, outputs, wanted = folder / "inputs", folder / "outputs", len(self._exchange.written)
+    @staticmethod
+    def of_user(command: RunnerCommand, job: Job) -> "Remote":
+        space = job.workspace
+        return Remote(command, "device behind --runner", job.folder / runner.LOG, space.timeout, space.probe_bytes)
+
+    @staticmethod
+    def of_job(job: Job) -> "Remote | None":
+        return Remote.of_user(job.workspace.runner, job) if job.workspace.runner else None
+
+    @staticmethod
+    def of_backend(backend: Backend) -> "Remote | None":
+        words = backend.runner()
+        return Remote(RunnerCommand(tuple(words)), targets.find(backend.recipe.target).executed_on) if words else None
+
+    def execute(self, pte: bytes, method: str, index: int, sample: Sample, exchange: Exchange) -> list[Buffer | None]:
+        require_full_size(index, sample, exchange)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            (file := Path(folder, "model.pte")).write_bytes(pte)
+            return self.run({"pte": str(file), "method": method}, index, sample, exchange, Path(folder))
+
+    def run(
+        self, shared: Mapping[str, str], index: int, sample: Sample, exchange: Exchange, folder: Path
+    ) -> list[Buffer | None]:
+        inputs, outputs, wanted = folder / "inputs", folder / "outputs", len(exchange.written)
         inputs.mkdir()
         outputs.mkdir()
-        written = [folder / "raw" / name for name in write_sample(folder / "raw", index, sample, self._exchange)]
+        written = [folder / "raw" / name for name in write_sample(folder / "raw", index, sample, exchange)]
         files = [str(file.rename(inputs / file.name)) for file in written]
         (folder / INPUT_LIST).write_text(" ".join(files) + "\n")
-        tensors = (file for file, port in zip(files, self._exchange.inputs, strict=True) if port.shape is not None)
-        values = self._shared | {f"input{number}": file for number, file in enumerate(tensors)}
+        tensors = [file for file, port in zip(files, exchange.inputs, strict=True) if port.shape is not None]
+        if self.command.placeholders - set(runner.PLACEHOLDERS) - {f"input{n}" for n in range(len(tensors))}:
+            raise runner.failure(index, "it names an input that this program lacks. Use {inputs} or {input_list}.")
+        values = {**shared, **{f"input{number}": file for number, file in enumerate(tensors)}}
         values |= {"inputs": ",".join(files), "input_list": str(folder / INPUT_LIST), "sample": str(index)}
         values |= {"input_dir": str(inputs), "output_dir": str(outputs)}
-        said = worker.in_caller(self._command.run, values, self._job.folder / runner.LOG, self._job.workspace.timeout)
+        if "bpte" in self.command.placeholders:
+            write_bundled(folder / "model.bpte", Path(shared["pte"]), shared["method"], fed(index, sample, exchange))
+            values["bpte"] = str(folder / "model.bpte")
+        said = self._called(values, folder)
         left = output_files.listed(outputs) if outputs.exists() else []
         if len(left) < wanted and not any(map(output_files.is_log, left)):
             reason = (
@@ -174,6 +224,27 @@ class _Command(Device):
             )
             raise runner.failure(index, reason, said, "never-written")
         try:
-            return _read(output_files.locate(outputs, self._exchange, 1)[0], self._exchange)
+            return read(output_files.locate(outputs, exchange, 1)[0], exchange)
         except BadInput as error:
             raise BadInput(str(error).replace(str(outputs), "--runner's {output_dir}")) from None
+
+    def _called(self, values: Mapping[str, str], folder: Path) -> str:
+        if self.log:
+            self.log.parent.mkdir(parents=True, exist_ok=True)
+            return str(worker.in_caller(self.command.run, values, self.log, self.seconds))
+        try:
+            return self.command.run(values, folder / "log", self.seconds)
+        except DeviceFailed as failure:  # a simulator's failure is searched for like any other
+            print((folder / "log").read_text(errors="replace"))
+            raise BackendFailed(" ".join((str(failure).partition(": ")[2], *failure.evidence[:-1]))) from None
+
+
+class _Command(Device):
+    name = "the board"
+
+    def __init__(self, remote: Remote, shared: dict[str, str], exchange: Exchange, own_pte: bool) -> None:
+        self._remote, self._shared, self._exchange = remote, shared, exchange
+        self.between = f"the backend's compiler, {Device.between}" if own_pte else ReturnedOutputs.between
+
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        return Run(self._remote.run(self._shared, index, sample, self._exchange, folder))

@@ -1,11 +1,10 @@
 """Bundled programs (.bpte): a .pte with test inputs, which is how real inputs reach Arm's runner."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from executorch.devtools.bundled_program import config, core, schema, serialize
 from executorch.exir.tensor import get_scalar_type
 
 from opdrift.core.board import Port
@@ -18,6 +17,8 @@ Case = tuple[Sequence[Any], Sequence[torch.Tensor]]
 
 def opened(content: bytes) -> tuple[bytes, dict[str, list[list[Any]]]]:
     """The .pte, and each method's inputs as the program takes them."""
+    from executorch.devtools.bundled_program import serialize
+
     found = serialize.deserialize_from_flatbuffer_to_bundled_program(content)
     inputs = {
         suite.method_name: [[_value(each.val) for each in case.inputs] for case in suite.test_cases]
@@ -32,19 +33,24 @@ def as_sample(inputs: Sequence[Any], ports: Sequence[Port]) -> tuple[Any, ...]:
     return tuple(grid.dequantize(value) if grid else value for value, grid in pairs if isinstance(value, torch.Tensor))
 
 
-def made(pte: Path, method: str, cases: Sequence[Case]) -> bytes:
-    # ExecuTorch stores a tensor's whole storage, so a view would bring its neighbours along.
-    tests = [config.MethodTestCase(*([_own(value) for value in side] for side in case)) for case in cases]
-    program = core.BundledProgram(None, [config.MethodTestSuite(method, tests)], pte_file_path=str(pte))
-    return bytes(serialize.serialize_from_bundled_program_to_flatbuffer(program))
+def made(pte: Path, methods: Mapping[str, Sequence[Case]]) -> bytes:
+    # Importing the developer tools takes seconds.
+    from executorch.devtools.bundled_program import config, core, serialize
+
+    suites = [
+        config.MethodTestSuite(name, [config.MethodTestCase(*(list(map(_own, side)) for side in c)) for c in cases])
+        for name, cases in methods.items()
+    ]
+    return bytes(serialize.serialize_from_bundled_program_to_flatbuffer(core.BundledProgram(None, suites, str(pte))))
 
 
 def _own(value: Any) -> Any:
+    """ExecuTorch stores a tensor's whole storage, so a view would bring its neighbours along."""
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 def _value(stored: Any) -> Any:
-    if not isinstance(stored, schema.Tensor):
+    if not hasattr(stored, "sizes"):
         return next(iter(vars(stored).values()))
     order = tuple(axis if isinstance(axis, int) else sum(axis) for axis in stored.dim_order)
     return TensorSpec(tuple(stored.sizes), get_scalar_type(stored.scalar_type), order).decode(bytes(stored.data))

@@ -31,6 +31,8 @@ class Buffer:
     file: Path | None = None
     resolution: float = 0
     """The step that its values were rounded to, if they came as text."""
+    logged: bool = False
+    """Whether the file is a serial log."""
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Buffer":

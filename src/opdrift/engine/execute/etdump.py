@@ -77,7 +77,7 @@ def read(folder: Path) -> dict[int, Logged]:
 
 def outputs(content: bytes, buffer: bytes, file: Path) -> list[torch.Tensor | None]:
     """The program's outputs in the last inference of a dump. A dump that only profiles has none."""
-    memory, found = bytearray(buffer), []
+    memory, found = bytearray(buffer), list[Any]()
     for block in _parsed(content, file).run_data:
         entries = (event.debug_event.debug_entry for event in block.events or () if event.debug_event)
         found = [entry for entry in entries if entry.output and entry.output.bool_val] or found

@@ -10,6 +10,7 @@ import torch
 from opdrift.core import targets
 from opdrift.core.job import Route
 from opdrift.core.words import counted
+from opdrift.engine.execute.board import Remote
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import GETITEM
 from opdrift.engine.lower.lowerer import Lowered
@@ -30,6 +31,8 @@ class Executor:
     """Where a lowering mixes backends: each by ExecuTorch's name for it."""
     device: Device | None = None
     """One that shows its tensors. Nothing then runs on this machine."""
+    remote: Remote | None = None
+    """The command behind that device, which can run pieces of the model too."""
 
     @staticmethod
     def of(backend: Backend, device: Device | None = None) -> "Executor":
@@ -44,7 +47,8 @@ class Executor:
         found = defaultdict(list)
         for partition in recording.partitions:
             for name in {name for node in partition.graph.calls for name in node.origin}:
-                found[name].append(self.backend_of(partition).arithmetic)
+                backend = self.backend_of(partition)
+                found[name].append((backend.on_devices if self.device else None) or backend.arithmetic)
         # A delegate may be the one that quantizes the result of an operator on the CPU.
         on_cpu = replace(self.arithmetic, floats=None)
         for node in recording.lowered.calls:
@@ -76,8 +80,10 @@ class _Interpreting(OtherBackend):
         return run
 
 
-def for_lowering(lowered: Lowered, route: Route, device: Device | None) -> tuple[Executor, Recording]:
-    """The executor, and the recording as that can see it."""
+def for_lowering(
+    lowered: Lowered, route: Route, device: Device | None, elsewhere: bool = False
+) -> tuple[Executor, Recording]:
+    """The executor, and the recording as that can see it. `elsewhere`, this machine need not have the backends."""
     recording = lowered.recording
     if not route.watched:
         recording = recording.without_interiors()
@@ -85,21 +91,21 @@ def for_lowering(lowered: Lowered, route: Route, device: Device | None) -> tuple
         executor = Executor.of(lowered.backend, device if device and device.shows_tensors else None)
         return replace(executor, runs_pte=executor.runs_pte and route.until == "runtime"), recording
     backends: dict[str, Backend] = {}
-    notes, runs_pte = [], route.until == "runtime"
+    notes, runs_pte = [], route.until == "runtime" and not elsewhere
     for delegate, partition in {partition.backend_id: partition for partition in recording.partitions}.items():
         count = counted(sum(each.backend_id == delegate for each in recording.partitions), "partition")
         recipe = lowered.recipes[delegate]
         target = targets.find(recipe.target)
-        lacking = target is targets.OTHER and not pte.has_backend(delegate)
-        if obstacle := "this runtime does not have it." if lacking else target.obstacle():
+        lacking = target is targets.OTHER and not elsewhere and not pte.has_backend(delegate)
+        if obstacle := "this runtime does not have it." if lacking else target.obstacle(running=not elsewhere):
             backends[delegate], runs_pte = _Interpreting(recipe), False
             notes.append(
                 f"{delegate} ({count}) was not checked: {obstacle} PyTorch ran the edge graph that it was given. "
-                "`opdrift compare` checks a device's outputs."
+                "With --runner, a device runs it."
             )
             continue
         backends[delegate] = backend = backend_for(recipe)
-        if target is targets.OTHER:
+        if target is targets.OTHER and partition.interior is None:
             notes.append(f"opdrift cannot see into {delegate} ({count}), so only the boundaries were compared.")
         notes += filter(None, [only_watched := backend.only_watched(partition)])
         runs_pte &= backend.runs_pte and not only_watched

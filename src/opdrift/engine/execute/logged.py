@@ -23,7 +23,7 @@ def outputs(run: LoggedRun, file: Path, exchange: Exchange) -> dict[int, Buffer]
     for number in exchange.written:
         own, port = number + exchange.leading, exchange.outputs[number]
         if own < len(dumped) and (tensor := dumped[own]) is not None:
-            found[number] = replace(Buffer.of(tensor), file=file)
+            found[number] = replace(Buffer.of(tensor), file=file, logged=True)
             continue
         printed, count = run.printed.get(own), math.prod(port.shape or ())
         if printed is None and count and port.dtype not in _PRINTED:
@@ -35,5 +35,7 @@ def outputs(run: LoggedRun, file: Path, exchange: Exchange) -> dict[int, Buffer]
                 "Check that the log is whole, and that it comes from this model."
             )
         tensor = torch.tensor(values, dtype=torch.float64).to(getattr(torch, printed.dtype if printed else port.dtype))
-        found[number] = Buffer(as_bytes(tensor), tensor.dtype, None, file, RESOLUTION * tensor.is_floating_point())
+        found[number] = Buffer(
+            as_bytes(tensor), tensor.dtype, None, file, RESOLUTION * tensor.is_floating_point(), True
+        )
     return found

@@ -16,7 +16,7 @@ from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 
 from opdrift.core import targets
-from opdrift.core.board import INTEGERS, Port, PteContents, PteMethod, Side
+from opdrift.core.board import INTEGERS, Exchange, Port, PteContents, PteMethod, Side
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Died, Progress, isolated
 from opdrift.engine.record import pte
@@ -48,6 +48,13 @@ def execute(content: bytes, method: str, inputs: Sequence[Any], seconds: float) 
 
     Runtime.get()
     return isolated(run, seconds)
+
+
+def exchange_of(content: bytes, method: str) -> Exchange:
+    """Of a program that opdrift made."""
+    plan = next(plan for plan in deserialize_pte_binary(content).program.execution_plan if plan.name == method)
+    inputs, outputs = (tuple(_port(plan.values[index].val) for index in side) for side in (plan.inputs, plan.outputs))
+    return Exchange(inputs, outputs)
 
 
 def _described(content: bytes) -> PteContents:

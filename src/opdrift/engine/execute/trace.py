@@ -3,13 +3,16 @@
 A lowering may take and give integers where the model has floats, so samples and outputs are converted on the way.
 """
 
+import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from opdrift.engine.execute import pte_file
 from opdrift.engine.execute.executor import Executor
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample, TensorSpec
@@ -39,6 +42,7 @@ class Trace:
     lowered: Values
     on_device: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The values of the lowered graph that a device recorded."""
+    run: Run | None = None
 
     @property
     def observed(self) -> dict[str, torch.Tensor]:
@@ -138,7 +142,10 @@ class Tracer(Interpreter):
 
 def run_plainly(recording: Recording, executor: Executor, sample: Sample) -> None:
     """Run it as an application would, to see whether that fails."""
-    if executor.runs_pte and recording.pte is not None:
+    if executor.remote and recording.pte is not None:
+        exchange = pte_file.exchange_of(recording.pte, recording.method)
+        executor.remote.execute(recording.pte, recording.method, 0, to_target(recording, sample), exchange)
+    elif executor.runs_pte and recording.pte is not None:
         pte.LoadedMethod(recording.pte, recording.method)(to_target(recording, sample))
     else:
         Tracer(recording, executor, watched=False).run(to_target(recording, sample))
@@ -217,7 +224,7 @@ class RecordedTracer(Tracer):
 
     def __init__(self, recording: Recording, executor: Executor, run: Run) -> None:
         super().__init__(recording, executor)
-        self._run = run
+        self._run, self._run_values = run, dict(run.values)
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target != DELEGATE:
@@ -226,7 +233,11 @@ class RecordedTracer(Tracer):
         return list(self._run.dumps[args[0]].outputs)
 
     def keep(self, node: Node, value: Any) -> Any:
-        return self._run.values.get(node.name, value)
+        seen, step = self._run.values.get(node.name), self._run.resolution
+        if seen is not None and step and _is_float(seen) and _is_float(value) and seen.shape == value.shape:
+            # Of the values that print as the device's did, the nearest to this machine's.
+            seen = self._run_values[node.name] = value.clamp(seen - step, seen + step)
+        return value if seen is None else seen
 
     def branch(self, graph: Graph) -> Interpreter:
         body = RecordedTracer(self._recording, self._executor, replace(self._run, values={}))
@@ -234,4 +245,12 @@ class RecordedTracer(Tracer):
         return body
 
     def trace(self, sample: Sample) -> Trace:
-        return replace(super().trace(sample), on_device=self._run.values)
+        return replace(super().trace(sample), on_device=self._run_values, run=self._run)
+
+
+def traced_once(recording: Recording, executor: Executor, sample: Sample) -> Trace:
+    if executor.device is None:
+        return Tracer(recording, executor).trace(sample)
+    executor.device.load(recording, [sample])
+    with tempfile.TemporaryDirectory() as folder:
+        return RecordedTracer(recording, executor, executor.device.run(0, sample, Path(folder))).trace(sample)

@@ -5,7 +5,6 @@ import pkgutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,6 +15,7 @@ from opdrift.core.errors import BadInput, one_line
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Build, Job, method_prefix
 from opdrift.engine.diagnose import coverage
+from opdrift.engine.execute import bundled
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.operators import in_training_mode
@@ -114,23 +114,20 @@ def _stage(job: Job, folder: str, name: str, content: bytes) -> None:
 
 def _bundled(job: Job, pte: bytes, methods: Mapping[str, tuple[Graph, Iterable[Sample]]]) -> bytes:
     """A BundledProgram that expects what each last ATen graph computes, so quantization is no mismatch."""
-    from executorch.devtools import BundledProgram
-    from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
-    from executorch.devtools.bundled_program.serialize import serialize_from_bundled_program_to_flatbuffer
 
-    def case(graph: Graph, sample: Sample) -> Any:
+    def case(graph: Graph, sample: Sample) -> bundled.Case:
         interpreter = Interpreter(graph)
         outputs = interpreter.outputs(interpreter.run(sample))
         if not all(isinstance(output, torch.Tensor) for output in outputs):
             raise BadInput(f"{job.subject}: --bundleio can expect only tensors. Return nothing else.")
-        # The serializer copies a tensor's whole storage, and the board reads it in the exported order.
         inputs = [
-            node.spec.laid_out(value).clone() if node.spec and isinstance(value, torch.Tensor) else value
+            node.spec.laid_out(value) if node.spec and isinstance(value, torch.Tensor) else value
             for node, value in zip(graph.inputs, sample, strict=True)
         ]
-        return MethodTestCase(inputs, [output.detach().clone() for output in outputs])
+        return inputs, outputs
 
-    suites = [MethodTestSuite(name, [case(graph, s) for s in samples]) for name, (graph, samples) in methods.items()]
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "model.pte")).write_bytes(pte)
-        return bytes(serialize_from_bundled_program_to_flatbuffer(BundledProgram(None, suites, str(file))))
+        return bundled.made(
+            file, {name: [case(graph, s) for s in samples] for name, (graph, samples) in methods.items()}
+        )

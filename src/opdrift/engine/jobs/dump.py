@@ -15,10 +15,11 @@ from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import DumpFormat, Job, Route, Selection, blank_report
 from opdrift.core.report import FORMAT, noted
+from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.evidence import numpy_typed
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.tolerance import Judge
-from opdrift.engine.execute.executor import for_lowering
+from opdrift.engine.execute.probing import executing
 from opdrift.engine.execute.trace import RecordedTracer, StoredValue, Trace, Tracer
 from opdrift.engine.graph.ir import INPUT
 from opdrift.engine.jobs import sources
@@ -36,7 +37,7 @@ def dump(job: Job, chosen: Selection, progress: Progress) -> DumpIndex:
         # Where the .pte itself can dump, its dump is kept too, for the vendor's and ExecuTorch's tools.
         lowerer = RecipeLowerer(job.with_workspace(cache=False), loaded, dumping=True)
         device = stack.enter_context(lowerer.backend.device())
-        executor, recording = for_lowering(lowerer.whole(progress), Route(), device)
+        executor, recording = executing(lowerer.whole(progress), Route(), device, None, metrics.agreement)
         _refuse_unmatched(recording, chosen)
         if executor.device and recording.pte:
             executor.device.load(recording, loaded.samples)

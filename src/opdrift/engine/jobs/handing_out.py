@@ -1,10 +1,8 @@
 """What goes to a device by hand, a kit or a set of raw inputs, and what a .pte from elsewhere holds."""
 
-import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
 
 import torch
 
@@ -15,7 +13,7 @@ from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import PROGRAM, Job
 from opdrift.core.report import FORMAT, noted
-from opdrift.engine.execute import board, bundled, encoding, pte_file
+from opdrift.engine.execute import board, bundled, encoding, probe_kit, pte_file
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.operators import in_training_mode
@@ -30,15 +28,21 @@ def write_kit(job: Job, progress: Progress) -> Kit:
         method = sources.prepared(job, loaded, 0, progress, dumping=True)
         if method.export.in_training:
             raise BadInput(f"{job.subject}: is in training mode, so no dump could be judged. Call `.eval()` on it.")
-        backend = cast(DumpingBackend, method.lowerer.backend)
-        backend.stamped = True
+        backend, probes = method.lowerer.backend, None
+        if isinstance(backend, DumpingBackend):
+            backend.stamped = True
         recording = method.lowerer.whole(progress).recording
         progress("backend", "writing the kit")
-        count = backend.write_kit(recording, method.samples, job.folder)
+        if isinstance(backend, DumpingBackend):
+            count = backend.write_kit(recording, method.samples, job.folder)
+        else:
+            probes = probe_kit.write(recording, backend, method.samples, job.folder, job.workspace.probe_bytes)
+            count = len(probes.samples)
     report = noted(method.report, *sources.calibration_notes(job, recording), *sources.left_out_notes(loaded))
-    (job.folder / manifests.KIT_RECORDING).write_bytes(pickle.dumps(kit.Compiled(report, method.export, recording)))
+    kit.store(kit.Contents(method.export, recording, probes), job)
     trust.mark(job.folder, [name for name in (manifests.KIT_RECORDING, PROGRAM) if (job.folder / name).exists()])
-    return Kit(FORMAT, report.model, job.recipe, count, report.versions, (*report.notes, *recording.notes))
+    notes = (*report.notes, *(probes.notes if probes else ()), *recording.notes)
+    return Kit(FORMAT, report.model, job.recipe, count, report.versions, notes)
 
 
 @contextmanager
@@ -77,7 +81,7 @@ def bundle(job: Job, given: Board, out: Path, progress: Progress) -> InputSet:
             outputs = enumerate(zip(model.outputs(model.run(sample, wanted=())), exchange.outputs, strict=True))
             expected = [encoding.fed(value, port, f"Output {number}") for number, (value, port) in outputs]
             cases.append((board.fed(index, sample, exchange), expected))
-    out.write_bytes(bundled.made(given.pte.file, given.pte.method.name, cases))
+    out.write_bytes(bundled.made(given.pte.file, {given.pte.method.name: cases}))
     return InputSet(len(cases), exchange.inputs)
 
 

@@ -6,29 +6,56 @@ import sys
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, cast
 
 from opdrift.bundle import manifests
-from opdrift.core import recipe, report, runner
+from opdrift.core import board, recipe, report, runner, targets
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.isolation import Progress
 from opdrift.core.job import PROGRAM, Job, Route, blank_report
 from opdrift.core.report import Report
-from opdrift.engine.diagnose import case
+from opdrift.engine.diagnose import case, metrics
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.stages import export
 from opdrift.engine.diagnose.stages.export import ExportResult
+from opdrift.engine.execute import probe_kit, probes
+from opdrift.engine.execute.probe_kit import ProbeKit, ReturnedProbes
 from opdrift.engine.graph import ir, layout, quantization
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.jobs.sources import Method
 from opdrift.engine.lower.lowerer import RecordedLowerer
 from opdrift.engine.protocol import Device, DumpingBackend, Run
-from opdrift.engine.record import data
+from opdrift.engine.record import data, storing
 from opdrift.engine.record.data import Recording
 
 
 @dataclass(frozen=True)
+class Contents:
+    export: ExportResult
+    recording: Recording
+    probes: ProbeKit | None = None
+    """None where the backend's own .pte dumps its tensors."""
+
+
+def store(contents: Contents, job: Job) -> None:
+    # Only a run needs the weights that the partitions refer to.
+    partitions = tuple(replace(partition, named_data=None) for partition in contents.recording.partitions)
+    try:
+        bare = replace(contents, recording=replace(contents.recording, partitions=partitions))
+        storing.save(bare, job.folder / manifests.KIT_RECORDING)
+    except storing.Unstorable as error:
+        raise BadInput(f"{job.subject}: cannot go into a kit, since {error}. Use `opdrift compare --runner`.") from None
+
+
+def _homes() -> tuple[ModuleType, ...]:
+    return report, recipe, data, ir, layout, quantization, case, export, board, probes, probe_kit, sys.modules[__name__]
+
+
+@dataclass(frozen=True)
 class Compiled:
+    """What the first release pickled."""
+
     report: Report
     export: ExportResult
     recording: Recording
@@ -39,7 +66,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("opdrift.") and not module.startswith("opdrift.backends."):
-            for home in (report, recipe, data, ir, layout, quantization, case, export, sys.modules[__name__]):
+            for home in _homes():
                 if (found := vars(home).get(name.lstrip("_"))) is not None:
                     return found
         return super().find_class(module, name)
@@ -63,22 +90,40 @@ class _Returned(Device):
         return self._backend.read(self._recording, sample, self._dumps[index])
 
 
+def _contents(file: Path) -> Contents:
+    if file.suffix != ".pickle":
+        contents: Contents = storing.load(file, _homes())
+        return contents
+    with file.open("rb") as stream:
+        compiled: Compiled = _Unpickler(stream).load()
+    return Contents(compiled.export, compiled.recording)
+
+
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
     progress("export", "loading the kit")
     folder, evidence = job.subject.model, Evidence.of(job.workspace, 0, "forward")
     kit = manifests.KIT.read(folder)
     try:
-        with (folder / manifests.KIT_RECORDING).open("rb") as file:
-            compiled: Compiled = _Unpickler(file).load()
+        contents = _contents(folder / kit.recording)
     except Exception as error:
         versions = ", ".join(f"{name} {kit.versions.get(name)}" for name in ("opdrift", "executorch", "torch"))
         raise BadInput(
-            f"{folder / manifests.KIT_RECORDING}: cannot be loaded ({one_line(error)}). "
+            f"{folder / kit.recording}: cannot be loaded ({one_line(error)}). "
             f"It is damaged, or needs the versions that wrote it: {versions}."
         ) from None
     if PROGRAM in kit.files:
         evidence.program((folder / PROGRAM).read_bytes())
-    then, lowerer = compiled.report, RecordedLowerer(job.recipe, compiled.recording)
-    blank = replace(blank_report(job), recipe=then.recipe, notes=then.notes, versions=then.versions)
-    returned = _Returned(cast(DumpingBackend, lowerer.backend), compiled.recording, folder, route.dumps)
-    yield Method("forward", blank, returned, compiled.export, lowerer, evidence, device=returned)
+    recording, lowerer = contents.recording, RecordedLowerer(job.recipe, contents.recording)
+    # What a simulator does, or lacks, is of no concern here.
+    notes = tuple(note for note in kit.notes if note not in (*recording.notes, *_of_simulator(job, contents)))
+    blank = replace(blank_report(job), recipe=kit.recipe, notes=notes, versions=kit.versions)
+    if contents.probes:
+        probed = ReturnedProbes(contents.probes, route.dumps, metrics.agreement)
+        yield Method("forward", blank, contents.probes.samples, contents.export, lowerer, evidence, device=probed)
+    else:
+        returned = _Returned(cast(DumpingBackend, lowerer.backend), recording, folder, route.dumps)
+        yield Method("forward", blank, returned, contents.export, lowerer, evidence, device=returned)
+
+
+def _of_simulator(job: Job, contents: Contents) -> Sequence[str]:
+    return targets.find(job.recipe.target).simulator_notes if contents.probes else ()

@@ -110,6 +110,15 @@ class Interior:
     """Whose partition it is, where several methods share the blob."""
 
 
+@dataclass(frozen=True)
+class Exposed:
+    """A partition's blob with further outputs, which follow its own."""
+
+    blob: bytes
+    outputs: Mapping[str, TensorSpec]
+    """By the backend's names for the tensors."""
+
+
 @dataclass(frozen=True, eq=False)
 class Partition:
     """One delegate call: the graph that the backend was given, and the blob that it made."""

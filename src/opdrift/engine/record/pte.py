@@ -3,18 +3,20 @@
 import bisect
 import importlib
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
 from opdrift.engine.graph.ir import TensorSpec, copied
-from opdrift.engine.record.data import Emitted, Partition
+from opdrift.engine.record.data import Emitted, Exposed, Partition
 
 _ALIGNMENT = 64
 # Some backends' kernels read a little past the end of a tensor.
@@ -154,6 +156,59 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
         if isinstance(jump := instruction.instr_args, schema.JumpFalseCall):
             jump.destination_instruction = moved_to[jump.destination_instruction]
     chain.instructions = instructions
+    return _serialized(file)
+
+
+def keepable(pte: bytes, method: str) -> set[int]:
+    """The values that can be outputs without a kernel to copy them. A view has no memory of its own."""
+    plan = _plan(deserialize_pte_binary(pte), method)
+    planned = (n for n, value in enumerate(plan.values) if getattr(value.val, "allocation_info", None) is not None)
+    return {*planned, *plan.outputs}
+
+
+def probing(
+    pte: bytes,
+    method: str,
+    values: Sequence[int],
+    delegates: Sequence[tuple[int, Exposed, Sequence[str]]],
+    stamp: Sequence[int],
+) -> bytes:
+    """The same instructions with further outputs: the values, some tensors of delegates, and the stamp.
+
+    Each delegate is given by one of its results, its new blob, and the tensors to return. A device may have been built
+    with only the model's own kernels, so nothing is copied: a value gets memory that nothing reuses.
+    """
+    file = deserialize_pte_binary(pte)
+    program, plan = file.program, _plan(file, method)
+    arena, calls = _Arena(plan), [instruction.instr_args for instruction in plan.chains[0].instructions]
+    for index in set(values) - set(plan.outputs):
+        plan.values[index].val.allocation_info = arena.place(plan.values[index].val)
+    plan.outputs = [*plan.outputs, *values]
+    delegate_calls = [call for call in calls if isinstance(call, schema.DelegateCall)]
+    for result, exposed, wanted in delegates:
+        call = next(call for call in delegate_calls if result in call.args)  # its readers come later
+        more = {name: arena.add(_tensor(spec)) for name, spec in exposed.outputs.items()}
+        call.args = [*call.args, *more.values()]
+        plan.outputs += map(more.__getitem__, wanted)
+        data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, len(program.backend_delegate_data))
+        program.backend_delegate_data.append(schema.BackendDelegateInlineData(exposed.blob))
+        if sum(other.delegate_index == call.delegate_index for other in delegate_calls) > 1:
+            plan.delegates.append(plan.delegates[call.delegate_index])
+            call.delegate_index = len(plan.delegates) - 1
+        plan.delegates[call.delegate_index] = replace(plan.delegates[call.delegate_index], processed=data)
+    # The serializer refuses a blob that no delegate has any more.
+    everywhere = [(each, n) for each in program.execution_plan for n in range(len(each.delegates))]
+    used = sorted({each.delegates[n].processed.index for each, n in everywhere})
+    program.backend_delegate_data = [program.backend_delegate_data[index] for index in used]
+    for each, n in everywhere:
+        data = replace(each.delegates[n].processed, index=used.index(each.delegates[n].processed.index))
+        each.delegates[n] = replace(each.delegates[n], processed=data)
+    program.constant_buffer = [*(program.constant_buffer or [schema.Buffer(b"")])]
+    program.constant_buffer.append(schema.Buffer(struct.pack(f"<{len(stamp)}i", *stamp)))
+    mark = _tensor(TensorSpec.plain([len(stamp)], torch.int32))
+    plan.values.append(schema.EValue(replace(mark, data_buffer_idx=len(program.constant_buffer) - 1)))
+    plan.outputs.append(len(plan.values) - 1)
+    plan.chains[0].outputs, plan.container_meta_type = plan.outputs, schema.ContainerMetadata("", "")
     return _serialized(file)
 
 

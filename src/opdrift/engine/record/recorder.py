@@ -18,7 +18,7 @@ from opdrift.core.errors import one_line
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import DELEGATE, Graph, Ref
 from opdrift.engine.hooks import HookMoved, hooked
-from opdrift.engine.record import labelling, provenance, sites, snapshot
+from opdrift.engine.record import labelling, provenance, sites, snapshot, twins
 from opdrift.engine.record.data import Emitted, History, Interior, OnCompiled, Partition, Recording, Site
 from opdrift.engine.record.interception import EXPORT, TO_BACKEND, TO_EXECUTORCH
 from opdrift.engine.record.programs import AtenProgram, AtenPrograms
@@ -203,7 +203,14 @@ class Recorder:
             self.lowerings = [*(each for each in self.lowerings if not each.leads_to(lowering)), lowering]
         return lowering
 
+    def _needs_twin(self, delegate: str) -> bool:
+        return False
+
     def _partition(self, method: str, index: int, module: Any) -> Partition:
+        if self._needs_twin(module.backend_id) and not any(
+            blob is module.processed_bytes for blob, _ in self._interiors
+        ):
+            self._on_compiled(module.processed_bytes, lambda: twins.interior_of(module))
         # Two partitions can have equal blobs, so only the very object tells them apart.
         seen = (found for blob, found in self._interiors if blob is module.processed_bytes)
         graph = snapshot.of_program(module.original_module)

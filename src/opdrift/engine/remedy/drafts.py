@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from opdrift.core.isolation import Died, isolated
@@ -39,8 +40,24 @@ _OWN_CALLS = """\
 built = {{{method!r}: program}}
 for function, arguments in settings["calls"]:
     built = function(built, **arguments)
-loaded = Runtime.get().load_program((built if hasattr(built, "buffer") else built.to_executorch()).buffer)
+pte = (built if hasattr(built, "buffer") else built.to_executorch()).buffer"""
+_ON_RUNTIME = """
+loaded = Runtime.get().load_program(pte)
 outputs = loaded.load_method({method!r}).execute(inputs)"""
+
+_THROUGH_RUNNER = """\
+import pathlib, subprocess, tempfile
+given, out, work = (pathlib.Path(tempfile.mkdtemp()) for _ in range(3))
+files = [str(given / f"{{n:02}}.bin") for n in range(len(inputs))]
+[x.permute(x.dim_order()).numpy().tofile(file) for x, file in zip(inputs, files)]
+(work / "model.pte").write_bytes(pte), (work / "list.txt").write_text(" ".join(files) + "\\n")
+named = dict(pte=work / "model.pte", inputs=",".join(files), input_list=work / "list.txt", input_dir=given)
+named |= dict(output_dir=out, method="forward", sample=0, **{{f"input{{n}}": f for n, f in enumerate(files)}})
+subprocess.run([word.format(**named) for word in {words!r}], cwd={directory!r}, check=True)"""
+_READING = """
+found = sorted((f for f in out.rglob("*") if f.suffix in (".bin", ".raw")), key=lambda f: (len(f.name), f.name))
+found = [f for f in found if f.stat().st_size in [want.nbytes for want in expected] and f.name[0] not in "i_"]
+outputs = [torch.from_file(str(f), size=want.numel(), dtype=want.dtype).as_strided(want.shape, want.stride()) for f, want in zip(found, expected, strict=True)]"""  # noqa: E501
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,19 @@ class Draft:
 
 
 def drafts(
+    finding: Finding, specimen: Specimen, claim: Claim, lab: Lab, shows: Callable[[Lab, Specimen], bool]
+) -> Iterator[Draft]:
+    """Where a runner showed the fault, each runs its .pte through that."""
+    for draft in _drafts(finding, specimen, claim, lab, shows):
+        if (remote := lab.remote) and draft.script.emit and draft.claim.stage in ("backend", "runtime"):
+            words = remote.command.templates
+            run = _THROUGH_RUNNER.format(words=words, directory=str(Path.cwd()) if remote.log else None)
+            reading = _READING * (draft.claim.limit is not None)
+            draft = replace(draft, script=replace(draft.script, run=f"{draft.script.emit}\n{run}{reading}"))
+        yield draft
+
+
+def _drafts(
     finding: Finding, specimen: Specimen, claim: Claim, lab: Lab, shows: Callable[[Lab, Specimen], bool]
 ) -> Iterator[Draft]:
     """The user's pass alone; the target's defaults; those on the user's quantized graph; the user's own objects."""
@@ -113,20 +143,21 @@ def _with_own_objects(specimen: Specimen, claim: Claim, lab: Lab, script: Script
     lowerer, settings = lab.lowerer, dict[str, Any]()
     calls = lowerer.calls if isinstance(lowerer, ScriptLowerer) else ()
     made = [(call, pickling.loads(call.arguments)) for call in calls if call.arguments]
-    imports, run = f"import os, pickle\n{_SETTINGS}", ""
+    imports, run, emit = f"import os, pickle\n{_SETTINGS}", "", ""
     if claim.stage in ("prepare", "quantize"):
         own = (arguments["quantizer"] for call, arguments in made if call.kind == "prepare")
         settings["quantizer"] = lowerer.quantizer() if lowerer.quantizer else next(own)
         settings["modules"] = [dict(node.scopes) for node in specimen.graph.calls if "assert" not in node.target]
-    elif isinstance(lowerer, ScriptLowerer) and lowerer.backend.runs_pte:
+    elif isinstance(lowerer, ScriptLowerer) and (lowerer.backend.runs_pte or lab.remote):
         late = [each for each in made if each[0].kind in ("lower", "transform", "partition", "emit")]
         for partitioner in (each for _, arguments in late for each in partitioners(arguments)):
             if delegate_of(partitioner) in lowerer.own_delegates:
                 lowerer.backend.for_experiment(partitioner, None)
         settings["calls"] = [(pkgutil.resolve_name(c.function), for_method(a, lowerer.method)) for c, a in late]
-        imports, run = f"from executorch.runtime import Runtime\n{imports}", _OWN_CALLS.format(method=lowerer.method)
+        imports, emit = f"from executorch.runtime import Runtime\n{imports}", _OWN_CALLS.format(method=lowerer.method)
+        run = emit + _ON_RUNTIME.format(method=lowerer.method)
     else:
         return None
     pickle.loads(content := pickling.dumps(settings))  # it must need nothing of the whole model
-    lines = Script(imports, _OWN_QUANTIZER, run, script.setup if script else "")
+    lines = Script(imports, _OWN_QUANTIZER, run, script.setup if script else "", emit)
     return Draft(specimen, replace(claim, quantized="quantizer" in settings), lines, content)

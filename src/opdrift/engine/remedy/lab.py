@@ -15,6 +15,7 @@ from opdrift.core.job import Job
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.passes import NamedPass, raising_pass
+from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.trace import run_plainly
 from opdrift.engine.lower.lowerer import Lowerer
 from opdrift.engine.record import provenance, snapshot
@@ -48,6 +49,10 @@ class Lab:
         self.lowerer, self.recipe, self._job = lowerer, lowerer.recipe, job
         self._tolerances, self.seconds = job.settings.tolerances, job.workspace.experiment_seconds
 
+    @property
+    def remote(self) -> Remote | None:
+        return Remote.of_job(self._job) or Remote.of_backend(self.lowerer.backend)
+
     def with_defaults(self) -> "Lab | None":
         """A lab that takes the target's defaults in place of the user's code; None if this one does."""
         own = self.lowerer.scripted and self.lowerer.faithful and self.recipe.target != targets.OTHER.name
@@ -58,7 +63,10 @@ class Lab:
         dtype = torch.float16 if targets.halves_model(self.recipe) else torch.float32
         sample = (torch.ones(1, 8, 4, 4, dtype=dtype),)
         graph = snapshot.of_program(torch.export.export(torch.nn.Conv2d(8, 8, 1, dtype=dtype), sample))
-        self._run_plainly(Specimen(graph, sample))
+        if self._job.workspace.runner:  # a run on the user's device warms nothing here
+            self.lowerer.piece(graph, sample)
+        else:
+            self._run_plainly(Specimen(graph, sample))
 
     def crash(self, specimen: Specimen, dynamic: bool = False) -> Crash | None:
         """How a plain lowering and run of the specimen fails, if it does."""
@@ -89,7 +97,7 @@ class Lab:
 
     def _case(self, specimen: Specimen, dynamic: bool = False) -> Case:
         lowered = self.lowerer.piece(specimen.graph, specimen.sample, dynamic=dynamic)
-        return Case.of_piece(lowered, specimen.sample, self._tolerances)
+        return Case.of_piece(lowered, specimen.sample, self._tolerances, Remote.of_job(self._job))
 
     def _run_plainly(self, specimen: Specimen, dynamic: bool = False) -> None:
         case = self._case(specimen, dynamic)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import flatbuffers
 from ai_edge_litert import schema_py_generated as tflite
 
-CHIP = SimpleNamespace(name="imxrt700", subsystem=False, hwVersion=2, numMacs=8)
+CHIP = SimpleNamespace(name="imxrt700", subsystem=False, hwVersion=2, numMacs=8, numPipes=8, numUnits=1)
 
 
 def compile_model(ir, context):

@@ -11,7 +11,7 @@ import torch
 from opdrift.core.thresholds import FEWEST_VALUES
 from opdrift.engine.diagnose.explain.suspect import Hypothesis, Suspect, invoke
 from opdrift.engine.diagnose.metrics import HALF_MAX
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import operators, sums
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Node, Ref, mapped
 from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, is_conversion
@@ -49,8 +49,36 @@ def overflow(suspect: Suspect) -> Iterator[Hypothesis]:
     for floats, fits in ((True, _HALF_FITS if half else {}), (False, _INT32_FITS)):
         for claim, fit in fits.items():
             yield Hypothesis("overflow", claim, partial(suspect.run, _Narrow(suspect, fit, floats)))
+    for node in suspect.nodes if half and not suspect.mismatch.actual.isfinite().all() else ():
+        if operators.kind(node.target) == "linear" and sums.terms(node, suspect.graph) > 1:
+            claim = f"with sums in float16, which pass {HALF_MAX:,.0f} on the way to a result that fits"
+            yield Hypothesis("overflow", claim, partial(_with_infinite_sums, suspect, node), node.origin)
     if grid := suspect.mismatch.grid:
         yield Hypothesis("overflow", f"with {grid.bits}-bit results that wrap around", partial(_wrapped, suspect, grid))
+
+
+def _with_infinite_sums(suspect: Suspect, node: Node) -> torch.Tensor:
+    """The order of the terms is not known. A sum can reach infinity only if its terms of that sign come to enough."""
+
+    def supposing(sign: int, infinite: bool) -> torch.Tensor:
+        def call(given: dict[str, Any]) -> Any:
+            exact = invoke(node.target, given)
+            sizes = {
+                k: v.abs() if isinstance(v, torch.Tensor) and v.is_floating_point() else v for k, v in given.items()
+            }
+            total = invoke(node.target, sizes)
+            if not infinite:  # large partial sums are rounded coarsely
+                return exact + sign * total * torch.finfo(torch.float16).eps
+            return exact.where((total + sign * exact) / 2 <= HALF_MAX, sign * torch.inf)
+
+        result: torch.Tensor = suspect.suppose("", "", node, call).predict().double()
+        return result
+
+    actual = suspect.mismatch.actual.double()
+    (above, below), ends = (supposing(sign, True) for sign in (1, -1)), [supposing(sign, False) for sign in (1, -1)]
+    both = (above != suspect.mismatch.expected) & (below != suspect.mismatch.expected)
+    possible = (actual == above) | (actual == below) | (actual.isnan() & both)
+    return actual.where(possible, actual.nan_to_num(0, 0, 0).clamp(torch.minimum(*ends), torch.maximum(*ends)))
 
 
 def _unrounded(suspect: Suspect) -> torch.Tensor:

@@ -172,13 +172,15 @@ class _OutputJudge:
         nearest = expected.to(actual.dtype).clamp(actual - step / 2, actual + step / 2)
         # Right values that are printed so keep this much. A float's last bit can tip each to its other neighbour.
         ceiling = _sqnr(expected, (expected.double() / step).round() * step) - CLEARLY_BETTER_DB
-        if ceiling < min(self._limit, Tolerances.min_sqnr) and _sqnr(expected, nearest) >= self._limit:
+        if _sqnr(expected, nearest) < self._limit:
+            return nearest, self._limit
+        if ceiling < min(self._limit, Tolerances.min_sqnr):
             raise BadInput(
                 f"{buffer.file}: output {number} is at most {float(expected.abs().max()):.2g} in size, too small to be "
                 f"judged from the six decimals of the log. {logged.EXACTLY}"
             )
         self._coarsest = min(self._coarsest, ceiling)
-        return nearest, min(self._limit, ceiling)
+        return nearest, min(self._limit, _sqnr(expected, actual))
 
     def _buffers(self, run: Run) -> dict[int, Buffer]:
         outputs = {number: run.outputs[number] for number in self._figures}
@@ -259,6 +261,11 @@ class _OutputJudge:
             evidence += (f"It holds {int((~actual.isfinite()).sum()):,} NaN or infinite values.",)
         if output.exchange.stateful and buffer.file and worst.sample:
             evidence += ("The model has state. Each sample is judged from the initial one, so the board must reload.",)
+        if buffer.logged and explanation and explanation.cause == "constant" and self._count > 1:
+            raise BadInput(
+                f"{buffer.file}: every run has the same output {number}. Arm's runner runs only the first sample of "
+                "its .bpte, so each sample needs a .bpte of its own, as --runner's {bpte} gives. Or compare one sample."
+            )
         if buffer.file:
             evidence += (f"Read from {buffer.file.name}, sample {worst.sample}.",)
         if explanation or actual is not None:  # what could not be read accuses no side

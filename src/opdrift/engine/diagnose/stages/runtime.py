@@ -203,13 +203,17 @@ def _dense(sample: Sample) -> list[Any]:
 class RecordedRuntime:
     """Replays each CPU kernel of the lowered graph on the device's values."""
 
-    def __init__(self, case: Case) -> None:
-        self._recording = case.recording
+    def __init__(self, case: Case, watching: Watching) -> None:
+        self._recording, self._watching = case.recording, watching
         self.replay = Replay(Judge(case.recording.lowered, Arithmetic(), case.tolerances))
 
     def add(self, index: int, sample: Sample, trace: Trace) -> list[Any]:
         self.replay.add(index, sample, trace.on_device)
-        return trace.outputs
+        if trace.run is None or (agreement := trace.run.agreement_db) is None:
+            return trace.outputs
+        self._watching.saw(agreement)
+        pairs = zip(trace.run.outputs, trace.outputs, strict=True)
+        return [seen if agreement == MAX_SQNR or shipped is None else shipped for shipped, seen in pairs]
 
     def observe(self, sample: Sample) -> dict[str, Any]:
         """Nothing more: the trace has the runtime's values already."""

@@ -1,0 +1,161 @@
+"""A device that shows its tensors through probing programs, whether a command runs them or they ran earlier."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opdrift.core.errors import BadInput
+from opdrift.core.job import Route
+from opdrift.core.report import MAX_SQNR
+from opdrift.core.thresholds import PREDICTS_DB, ROUNDING_DB
+from opdrift.core.words import counted
+from opdrift.engine.execute import probes
+from opdrift.engine.execute.board import Remote
+from opdrift.engine.execute.executor import Executor, for_lowering
+from opdrift.engine.execute.probes import Probe, Probed, Prober, ProbingProgram
+from opdrift.engine.execute.trace import from_target, to_target
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.lower.lowerer import Lowered
+from opdrift.engine.protocol import Backend, Device, Run
+from opdrift.engine.record.data import Partition, Recording
+
+Group = tuple[Probe, ...]
+Sqnr = Callable[[Sequence[Any], Sequence[Any]], float]
+
+_MOST_HALVINGS = 24
+
+
+class ProbedDevice(Device):
+    shows_tensors = True
+    halves = False
+    """Whether it can run a program with fewer probes."""
+
+    def __init__(self, sqnr: Sqnr) -> None:
+        """`sqnr` gives that of the worst of some outputs."""
+        self._sqnr, self._halvings = sqnr, 0
+        self.groups: list[Group] = []
+        self.hiding: set[Probe] = set()
+        """The probes under which the device is clearly more right than without."""
+
+    def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
+        self.recording = recording
+
+    @abstractmethod
+    def probed(self, group: Group, index: int, sample: Sample) -> Probed:
+        """One run of the program with these probes."""
+
+    def plain(self, index: int, sample: Sample) -> Sequence[Any] | None:
+        """The model's outputs from the program as it ships; None if that is not run."""
+        return None
+
+    def run(self, index: int, sample: Sample, folder: Path) -> Run:
+        plain, tensors, resolution, agreement = self.plain(index, sample), dict[Probe, torch.Tensor](), 0.0, MAX_SQNR
+        pending, self.groups = self.groups[::-1], []
+        while pending:
+            found = self.probed(group := pending.pop(), index, sample)
+            self._require_inputs(found, index, sample)
+            own = self._sqnr(watched := self.outputs(found), plain) if plain is not None else MAX_SQNR
+            if plain is not None and own < ROUNDING_DB and self._hides(sample, watched, plain):
+                if self.halves and len(group) > 1 and self._halvings < _MOST_HALVINGS:
+                    self._halvings += 1
+                    pending += group[len(group) // 2 :], group[: len(group) // 2]
+                    continue
+                # With these left out, their operators are compared together with the next ones.
+                if len(self.groups) + len(pending) and not any(probe.needed for probe in group):
+                    self.hiding.update(group)
+                    continue
+            self.groups.append(group)
+            tensors, resolution = tensors | dict(found.tensors), max(resolution, found.resolution)
+            agreement = min(agreement, own)
+        run = probes.as_run(self.recording, tensors, resolution)
+        return run if plain is None else replace(run, outputs=plain, agreement_db=agreement)
+
+    def notes(self) -> Sequence[str]:
+        if not self.hiding:
+            return ()
+        return (f"Probing {counted(len(self.hiding), 'tensor')} hid the fault, so the diagnosis went without.",)
+
+    def outputs(self, found: Probed) -> list[Any]:
+        # Mutated inputs come first.
+        return from_target(self.recording, found.outputs[len(found.outputs) - len(self.recording.lowered.outputs) :])
+
+    def _hides(self, sample: Sample, watched: Sequence[Any], plain: Sequence[Any]) -> bool:
+        reference = Interpreter(self.recording.reference)
+        right = reference.outputs(reference.run(sample, wanted=()))
+        return any(
+            self._sqnr([one], [seen]) > self._sqnr([one], [shipped]) + PREDICTS_DB
+            for one, seen, shipped in zip(right, watched, plain, strict=True)
+            if seen is not None and shipped is not None
+        )
+
+    def _require_inputs(self, found: Probed, index: int, sample: Sample) -> None:
+        """On other inputs, the first operator would be blamed."""
+        given = dict(zip((node.name for node in self.recording.lowered.inputs), to_target(self.recording, sample)))  # noqa: B905
+        for probe, tensor in found.tensors.items():
+            if probe.partition is None and probe.name in given:
+                own = given[probe.name].double()
+                if not torch.allclose(tensor.double(), own, rtol=0, atol=found.resolution, equal_nan=True):
+                    raise BadInput(
+                        f"The {self.name} ran sample {index} on other values of {probe.name} than opdrift gave it. "
+                        "Check that the runner is given this sample's input files."
+                    )
+
+
+class RemoteDevice(ProbedDevice):
+    halves = True
+
+    def __init__(
+        self, remote: Remote, backend_of: Callable[[Partition], Backend], sqnr: Sqnr, known: Mapping[int, Sequence[Any]]
+    ) -> None:
+        """`known` has the plain outputs of the samples that have run already."""
+        super().__init__(sqnr)
+        self.name, self.remote, self._backend_of, self._known = remote.name, remote, backend_of, known
+        self._programs: dict[Group, tuple[ProbingProgram, bytes]] = {}
+
+    def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
+        super().load(recording, samples)
+        self._prober = Prober(recording, self._backend_of)
+        self.groups, self._too_large = self._prober.groups(self.remote.probe_bytes)
+
+    def probed(self, group: Group, index: int, sample: Sample) -> Probed:
+        if group not in self._programs:
+            self._programs[group] = self._prober.built(group)
+        program, content = self._programs[group]
+        inputs = to_target(self.recording, sample)
+        buffers = self.remote.execute(content, self.recording.method, index, inputs, program.exchange)
+        return program.read(buffers, f"--runner's output for sample {index}")
+
+    def plain(self, index: int, sample: Sample) -> Sequence[Any] | None:
+        if index in self._known or not self.remote.verifies:
+            return self._known.get(index)
+        return self.outputs(self.probed((), index, sample))
+
+    def notes(self) -> Sequence[str]:
+        return (*super().notes(), *too_large_notes(self._too_large))
+
+
+def too_large_notes(left_out: Sequence[Probe]) -> list[str]:
+    most = max((probe.nbytes for probe in left_out), default=0)
+    return [f"No probe for {counted(len(left_out), 'tensor')}: that takes --probe-bytes {most}."] * bool(left_out)
+
+
+def executing(
+    lowered: Lowered,
+    route: Route,
+    device: Device | None,
+    remote: Remote | None,
+    sqnr: Sqnr,
+    known: Mapping[int, Sequence[Any]] | None = None,
+) -> tuple[Executor, Recording]:
+    """As `for_lowering`, but on the user's runner or else the target's own, if there is one."""
+    remote = remote or Remote.of_backend(lowered.backend)
+    if remote is None or device is not None or route.until == "quantize":
+        return for_lowering(lowered, route, device)
+    executor, recording = for_lowering(lowered, route, None, elsewhere=True)
+    probing = RemoteDevice(remote, executor.backend_of, sqnr, known or {})
+    return replace(executor, name=remote.name, device=probing, remote=remote), recording
