@@ -124,7 +124,7 @@ def test_a_log_reads_alike_however_it_was_captured(tmp_path, content):
         ("-0.500000", "-0.5000", r"line 2: the value of Output\[0\]\[0\] is cut short"),
         ("(bool) true  (0x1)\n", "(char) 3", r"line 4: the value of Output\[1\]\[0\] is cut short"),
         ("Output[0][0]", "Outp[0][0]", r"line 3: Output\[0\]\[0\] should come here"),
-        ("boot", 'echo "QUJD=A" | base64 -d >etdump.bin', "line 1: the base64 text of etdump.bin is damaged"),
+        ("(0x1)", 'echo "QUJD=A" | base64 -d >etdump.bin', "line 4: the base64 text of etdump.bin is damaged"),
     ],
 )
 def test_lost_characters_are_refused_with_their_line(tmp_path, old, new, says):

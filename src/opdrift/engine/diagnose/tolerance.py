@@ -142,8 +142,9 @@ class Judge:
         unit, size = metrics.unit_of(expected, grid)
         if grid:
             return size * (self._steps(segment, grid) + 0.5)
+        roundoff = self._roundoff(segment, self.arithmetic(segment).partial_sums)
         # Below `tiny`, backends flush to zero.
-        return size * self._roundoff(segment) + self.narrowest(segment).tiny if unit == "relative" else size * 0
+        return size * roundoff + self.narrowest(segment).tiny if unit == "relative" else size * 0
 
     def narrowest(self, segment: Segment) -> torch.finfo:
         specs = [self.graph.nodes[name].spec for name in (*segment.inputs, *segment.nodes)]
@@ -168,13 +169,13 @@ class Judge:
             for kind in kinds
         )
 
-    def _roundoff(self, segment: Segment) -> float:
+    def _roundoff(self, segment: Segment, partial_sums: float = 1) -> float:
         """The relative error that the segment's narrowest float explains."""
         if self._tolerances.rtol is not None:
             return self._tolerances.rtol
         terms = max((sums.terms(node, self.graph) for node in self._calls(segment)), default=1)
         narrowest = self.narrowest(segment)
-        growth = self.arithmetic(segment).partial_sums if narrowest.bits == 16 and terms > 1 else 1
+        growth = partial_sums if narrowest.bits == 16 and terms > 1 else 1
         return self._slack(segment) + narrowest.eps * math.sqrt(terms) * growth
 
     def _slack(self, segment: Segment) -> float:

@@ -273,4 +273,5 @@ def _bytes(tensor: Any) -> int:
 
 
 def _serialized(file: Any) -> bytes:
+    file.program.segments = []  # reading leaves an empty one behind, which would shift the new ones
     return bytes(serialize_pte_binary(file, extract_delegate_segments=True))
