@@ -107,7 +107,7 @@ class Ladder:
 
     def _add(self, index: int, sample: Sample) -> None:
         recording, progress = self.case.recording, self.case.progress
-        progress("export", f"running sample {index + 1} in PyTorch")
+        progress("export", f"running sample {index} in PyTorch")
         ends = self.steps.layers.needs if self.steps else frozenset()
         wanted = () if self._prepare else self._floats(recording.exported)
         values, pytorch = self._run(recording.exported, sample, None if wanted is None else ends.union(wanted))
@@ -117,11 +117,11 @@ class Ladder:
         outputs: dict[Stage, list[Any]] = {}
         converted = pytorch
         if self._prepare and recording.prepared:
-            progress("prepare", f"running sample {index + 1} on the prepared graph")
+            progress("prepare", f"running sample {index} on the prepared graph")
             values, outputs["prepare"] = self._run(recording.prepared, sample, self._floats(recording.prepared))
             self._prepare.add(index, sample, pytorch, values)
         if self.quantize:
-            progress("quantize", f"running sample {index + 1} on the quantized graph")
+            progress("quantize", f"running sample {index} on the quantized graph")
             floats = values
             values, converted = self._run(recording.reference, self._in_reference.given(sample), self._compared)
             self._in_reference.keep(values)
@@ -133,15 +133,15 @@ class Ladder:
         if self.case.until == "quantize":
             self._judge_outputs(index, sample, pytorch, outputs, None)
             return
-        progress("backend", f"running sample {index + 1} on the backend")
+        progress("backend", f"running sample {index} on the backend")
         fed = self._on_target.given(sample)
         trace = self._trace(index, fed)
         self._on_target.keep(trace.lowered)
         outputs["backend"] = final = trace.outputs
-        progress("backend", f"comparing sample {index + 1}")
+        progress("backend", f"comparing sample {index}")
         self.backend.add(index, fed, values, trace)
         if self._runtime:
-            progress("runtime", f"running sample {index + 1} on the runtime")
+            progress("runtime", f"running sample {index} on the runtime")
             outputs["runtime"] = final = self._runtime.add(index, sample, trace)
             self.watching.compare(index, converted, trace.outputs, final)
         elif self.case.settings.verify or (
@@ -222,9 +222,7 @@ class Ladder:
         runtime = None if self.case.sequence else self._runtime
         on_runtime = runtime.observe(sample) if runtime and self.case.settings.repeat > 1 else {}
         for run in range(1, self.case.settings.repeat):
-            self.case.progress(
-                "backend", f"running sample {index + 1} again ({run + 1} of {self.case.settings.repeat})"
-            )
+            self.case.progress("backend", f"running sample {index} again ({run + 1} of {self.case.settings.repeat})")
             again = self._trace(index, sample).observed
             found = unstable(recording, "backend", recording.reference, index, trace.observed, again)
             if runtime and not found:

@@ -48,7 +48,7 @@ def dump(job: Job, chosen: Selection, progress: Progress) -> DumpIndex:
         for index, sample in enumerate(loaded.samples):
             if chosen.samples and index not in chosen.samples:
                 continue
-            progress("backend", f"running sample {index + 1} on the backend")
+            progress("backend", f"running sample {index} on the backend")
             place = job.folder / sample_folder(index)
             if executor.device:
                 place.mkdir()

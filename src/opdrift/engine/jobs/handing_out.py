@@ -60,7 +60,7 @@ def write_inputs(job: Job, given: Board, progress: Progress) -> InputSet:
     with _fitted(job, given, progress) as (fitted, samples):
         lines = []
         for index, sample in enumerate(samples):
-            progress("runtime", f"writing sample {index + 1}")
+            progress("runtime", f"writing sample {index}")
             lines.append(" ".join(board.write_sample(job.folder, index, sample, fitted.exchange)) + "\n")
     (job.folder / manifests.INPUT_LIST).write_text("".join(lines))
     return InputSet(len(lines), fitted.exchange.inputs)
@@ -77,7 +77,7 @@ def bundle(job: Job, given: Board, out: Path, progress: Progress) -> InputSet:
                 "a model returns. Give --write-inputs a folder."
             )
         for index, sample in enumerate(samples):
-            progress("runtime", f"bundling sample {index + 1}")
+            progress("runtime", f"bundling sample {index}")
             outputs = enumerate(zip(model.outputs(model.run(sample, wanted=())), exchange.outputs, strict=True))
             expected = [encoding.fed(value, port, f"Output {number}") for number, (value, port) in outputs]
             cases.append((board.fed(index, sample, exchange), expected))

@@ -156,7 +156,7 @@ def calibrate(
         edits.apply("calibrate", prepared, backend, calls)
     reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
     for index, (args, kwargs) in enumerate(calls):
-        progress("quantize", f"calibrating on sample {index + 1}")
+        progress("quantize", f"calibrating on sample {index}")
         prepared(*fresh_copy(args), **fresh_copy(kwargs))
         if not sequence:
             reset()

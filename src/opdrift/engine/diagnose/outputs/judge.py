@@ -76,7 +76,7 @@ def judged(report: Report, comparison: Comparison, evidence: Evidence, progress:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         judge = _OutputJudge(comparison, report.executed_on, evidence, Path(scratch))
         for index, sample in enumerate(comparison.samples):
-            progress("runtime", f"running sample {index + 1} on {comparison.device.name}")
+            progress("runtime", f"running sample {index} on {comparison.device.name}")
             try:
                 judge.add(index, sample)
             except DeviceFailed as failure:
