@@ -61,7 +61,7 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         notes += [_NOT_WEIGHED] * (weighed is None)
     at_sizes, size_notes = sizes.exercised(case, faults)
     notes += case.executor.device.notes() if case.executor.device else ()
-    notes += (*ladder.watching.notes, *_notes(ladder), *size_notes)
+    notes += (*ladder.notes, *_notes(ladder), *size_notes)
     if case.ignored:
         notes.append(
             "Only the operators in the chosen modules were compared. For a fault outside them, widen --modules."

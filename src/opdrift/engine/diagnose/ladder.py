@@ -76,6 +76,10 @@ class Ladder:
 
         return RuntimeStage(self.case, self._tracer, self.watching)
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.watching.notes, *(self._runtime.notes if self._runtime else ()))
+
     def faults(self) -> list[Fault]:
         stages = (self._prepare, self.quantize, self.backend, self._runtime)
         found = [fault for stage in stages if stage for fault in stage.faults()] + self._misread

@@ -1,7 +1,7 @@
 """Measures of the distance between two tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,10 @@ from opdrift.core.report import MAX_SQNR, Deviation, Unit
 from opdrift.engine.graph.ir import TensorSpec
 from opdrift.engine.graph.quantization import Grid
 
+_PIECE = 1 << 18
+"""Elements that are widened at a time. Whole copies of a large tensor cost more in page faults than in arithmetic."""
 _SAFE_ENERGIES = (1e-20, 1e30)
+_TINY = torch.finfo(torch.float32).tiny
 HALF_MAX = torch.finfo(torch.float16).max
 _AS_INFINITE = 1e30
 """Masks use the largest float as often as infinity itself."""
@@ -82,8 +85,10 @@ def sqnr(expected: Any, actual: Any) -> float:
     if quick := _float32_energies(expected, actual):
         signal, noise = quick
     elif expected.is_floating_point():
-        signal = float(expected.double().nan_to_num(0, 0, 0).square().sum())
-        noise = float(difference(expected, actual).square().sum())
+        signal = noise = 0
+        for right, seen in _pieces(expected, actual):
+            signal += float(right.double().nan_to_num(0, 0, 0).square().sum())
+            noise += float(difference(right, seen).square().sum())
     else:
         signal, noise = expected.numel(), float((expected != actual).sum())
     if noise == 0:
@@ -91,6 +96,10 @@ def sqnr(expected: Any, actual: Any) -> float:
     if signal == 0 or math.isinf(noise):
         return -MAX_SQNR
     return max(-MAX_SQNR, min(MAX_SQNR, round(10 * math.log10(signal / noise), 2)))
+
+
+def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    return zip(*(tensor.reshape(-1).split(_PIECE) for tensor in tensors), strict=True)
 
 
 def _float32_energies(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, float] | None:
@@ -112,15 +121,33 @@ def worst_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
 
 def magnitudes(expected: torch.Tensor) -> torch.Tensor:
     """What a float's error is relative to: the element plus the tensor's mean size, since sums cancel."""
-    sizes = expected.double().abs().nan_to_num(0, 0, 0)
+    return _sizes(expected) + _mean_size(expected)
+
+
+def _sizes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double().abs().nan_to_num_(0, 0, 0)
+
+
+def _mean_size(tensor: torch.Tensor) -> float:
+    sizes = (_sizes(piece) for (piece,) in _pieces(tensor))
     # A mask's stand-in for minus infinity says nothing about the other elements.
-    return sizes + sizes.masked_fill(sizes > _AS_INFINITE, 0).mean().nan_to_num(0)
+    return sum(float(each.masked_fill_(each > _AS_INFINITE, 0).sum()) for each in sizes) / max(tensor.numel(), 1)
+
+
+def largest_relative(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """The worst error of a float tensor, as a share of its `magnitudes`."""
+    mean = _mean_size(expected)
+    pieces = _pieces(expected, actual) if expected.numel() else ()
+    errors = (difference(right, seen).div_(_sizes(right).add_(mean).clamp_(min=_TINY)) for right, seen in pieces)
+    return max((float(error.max()) for error in errors), default=0.0)
 
 
 def distance(expected: torch.Tensor, actual: torch.Tensor, grid: Grid | None = None) -> Deviation:
     """A deviation that is reported but not judged."""
     if expected.shape != actual.shape:
         return Deviation("absolute", None, -MAX_SQNR)
+    if grid is None and expected.is_floating_point():
+        return Deviation("relative", finite(largest_relative(expected, actual)), sqnr(expected, actual))
     unit, size = unit_of(expected, grid)
     error = difference(expected, actual) / size
     largest = float((error.round() if grid else error).max()) if error.numel() else 0.0
@@ -130,7 +157,7 @@ def distance(expected: torch.Tensor, actual: torch.Tensor, grid: Grid | None = N
 def unit_of(expected: torch.Tensor, grid: Grid | None) -> tuple[Unit, torch.Tensor]:
     """The unit of this tensor's errors, and its size at each element."""
     if grid is None and expected.is_floating_point():
-        return "relative", magnitudes(expected).clamp(min=torch.finfo(torch.float32).tiny)
+        return "relative", magnitudes(expected).clamp(min=_TINY)
     size = torch.tensor(grid.scale if grid else 1.0, dtype=torch.float64).expand(expected.shape)
     return "LSB" if grid else "absolute", size
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -83,7 +83,9 @@ class _Run:
         self._believed[segment] = believed = frozenset(n for n in segment.inputs if n in seen and n != end)
         if (key := (segment, believed, holder)) not in self._judgements:
             opaque, actual = any(node.target == DELEGATE for node in nodes), self._observed[holder or end]
-            self._judgements[key] = None if opaque else self._judge.judge(segment, self.inputs(segment), actual)
+            found = None if opaque else self._judge.judge(segment, self.inputs(segment), actual)
+            # Kept for every segment, the expected tensors would be a copy of the whole model in float64.
+            self._judgements[key] = replace(found, expected=actual) if found and not found.failed else found
         return segment, self._judgements[key]
 
     def inputs(self, segment: Segment) -> dict[str, Any]:

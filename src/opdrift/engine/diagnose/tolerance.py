@@ -92,6 +92,14 @@ class Judge:
             return Judgement(Deviation("absolute", None, metrics.sqnr(expected, actual)), True, expected, None)
         if expected.is_complex():
             return None
+        if grid is None and expected.is_floating_point() and self.narrowest(segment).bits >= 32:
+            # Most tensors pass by their worst element, which takes no copy of the whole to find.
+            largest, limit = metrics.largest_relative(expected, actual), self._roundoff(segment)
+            if largest <= limit:
+                passed = Deviation(
+                    "relative", metrics.finite(largest), metrics.sqnr(expected, actual), metrics.finite(limit)
+                )
+                return Judgement(passed, False, expected, None)
         unit, size = metrics.unit_of(expected, grid)
         allowed = self.allowance(segment, expected)
         # A result that is still float is judged as the reference's next operators would see it.

@@ -21,6 +21,9 @@ from opdrift.engine.protocol import Dump, Run, Runner
 from opdrift.engine.record import pte
 from opdrift.engine.record.data import Recording
 
+_LARGE = 8_000_000
+"""The bytes from which a tensor is freed as soon as nothing needs it."""
+
 
 @dataclass(frozen=True)
 class StoredValue:
@@ -40,6 +43,7 @@ class Trace:
     readings: Mapping[str, StoredValue]
     """By the name of the reference graph's node."""
     lowered: Values
+    """The lowered graph's values, except the large ones that hold no value of the reference."""
     on_device: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The values of the lowered graph that a device recorded."""
     run: Run | None = None
@@ -73,7 +77,11 @@ class Tracer(Interpreter):
         ]
         dump = self._runners[partition.index](inputs)
         if dump.tensors:
-            self._dumps[partition.index] = dump
+            self._dumps[partition.index] = replace(dump, outputs=())
+        # A loaded delegate holds a second copy of all that passes through it.
+        passing = sum(t.nbytes for t in (*inputs, *dump.outputs, *dump.tensors.values()) if isinstance(t, torch.Tensor))
+        if passing > _LARGE + len(partition.blob) and self._executor.stays_loaded and not partition.graph.state:
+            del self._runners[partition.index]
         return list(dump.outputs)
 
     def branch(self, graph: Graph) -> Interpreter:
@@ -103,10 +111,15 @@ class Tracer(Interpreter):
         self._dumps = {}
         return Trace(outputs, readings, values)
 
-    @property
-    def kept(self) -> Collection[str] | None:
-        """The values of the lowered graph that a trace keeps; None for all."""
-        return None if self._wanted is None else {name for name, _, _ in self._holders}
+    @cached_property
+    def kept(self) -> Collection[str]:
+        """The values of the lowered graph that a trace keeps."""
+        small = (node.name for node in self.graph.calls if not self._is_large(node)) if self._wanted is None else ()
+        return {*small, *(name for name, _, _ in self._holders)}
+
+    def _is_large(self, node: Node) -> bool:
+        parts = (node, *(reader for reader in self.graph.readers[node.name] if reader.target == GETITEM))
+        return any(part.spec and part.spec.nbytes > _LARGE for part in parts)
 
     def _inside(self) -> Iterator[tuple[str, StoredValue]]:
         for index, dump in self._dumps.items():

@@ -8,6 +8,7 @@ import torch
 
 from opdrift.core.report import MAX_SQNR
 from opdrift.core.thresholds import DECISIVE_DB, ROUNDING_DB
+from opdrift.core.words import size
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
 from opdrift.engine.diagnose.explain import causes
@@ -25,6 +26,8 @@ from opdrift.engine.protocol import Arithmetic
 from opdrift.engine.record import pte
 
 _Variant = Literal["plain", "exposed", "unshared"]
+_COSTLY = 500_000_000
+"""Where exposing takes more bytes than this, it is done only for outputs that differ by more than rounding."""
 
 
 class RuntimeStage:
@@ -36,13 +39,16 @@ class RuntimeStage:
         self.replay = Replay(FocusedJudge(case, graph))
         self._carried = Carried(graph)
         wanted = needed(graph, case.ignored)
-        wanted = None if wanted is None else {*wanted, *(tracer.kept or ()), *graph.state, *graph.updates.values()}
+        wanted = None if wanted is None else {*wanted, *tracer.kept, *graph.state, *graph.updates.values()}
         varying = graph.varying | operators.random_values(graph)
         self._exposed = {
             name: place
             for name, place in case.recording.emitted.items()
             if name in varying and graph.nodes[name].spec is not None and (wanted is None or name in wanted)
         }
+        # The exposing program is built, and then loaded.
+        self._bytes = 2 * len(self._pte) + sum(s.nbytes for name in self._exposed if (s := graph.nodes[name].spec))
+        self._spared_at = MAX_SQNR
         self._programs: dict[_Variant, bytes] = {"plain": self._pte}
         self._methods: dict[_Variant, pte.LoadedMethod] = {}
         self._faults: list[Fault] = []
@@ -65,6 +71,8 @@ class RuntimeStage:
         if not same and (fault := self._aliasing(index, sample, trace, outputs)):
             self._faults = blame.distinct([*self._faults, fault])
             same = True
+        if not (same or following or self._case.settings.verify) and agreement >= ROUNDING_DB and self._bytes > _COSTLY:
+            self._spared_at, same = min(self._spared_at, agreement), True
         if self._exposed and (following or not same):
             for earlier in itertools.islice(self._case.samples, index if self._case.sequence and not following else 0):
                 self._carry(self.observe(earlier))
@@ -75,6 +83,14 @@ class RuntimeStage:
         if index == 0 and self._exposed and self._graph.updates and not self._case.sequence:
             self._faults += self._not_carried(sample)
         return outputs
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        text = (
+            f"The runtime's own CPU kernels were checked only by the outputs, which agree with the watched run's to "
+            f"{self._spared_at:.1f} dB. --verify compares each kernel, with about {size(self._bytes)} more memory."
+        )
+        return (text,) if self._spared_at < MAX_SQNR else ()
 
     def observe(self, sample: Sample, method: pte.LoadedMethod | None = None) -> dict[str, torch.Tensor]:
         """The lowered graph's values, as the runtime has them."""
@@ -202,6 +218,8 @@ def _dense(sample: Sample) -> list[Any]:
 
 class RecordedRuntime:
     """Replays each CPU kernel of the lowered graph on the device's values."""
+
+    notes = ()
 
     def __init__(self, case: Case, watching: Watching) -> None:
         self._recording, self._watching = case.recording, watching
