@@ -31,6 +31,16 @@ OVERFLOW = {
     "inputs": "torch.randn(4, 16)",
 }
 HALF = ("--target", "xnnpack", "--precision", "fp16")
+EXPORTING = """
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower as lower
+from model import *
+"""
+HALVED = """
+program = torch.export.export(ModelUnderTest.half(), (ModelInputs[0].half(),))
+lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+"""
 
 
 @pytest.fixture
@@ -97,15 +107,53 @@ def test_a_probe_that_hides_the_fault_is_left_out(cli, model_file, phone, tmp_pa
 
 def test_a_script_runs_on_the_device(cli, model_file, phone):
     model = model_file(**OVERFLOW)
-    Path("export.py").write_text(
-        "import torch\nfrom model import *\n"
-        "from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner\n"
-        "from executorch.exir import to_edge_transform_and_lower as lower\n"
-        "program = torch.export.export(ModelUnderTest.half(), (ModelInputs[0].half(),))\n"
-        "lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()\n"
-    )
+    Path("export.py").write_text(EXPORTING + HALVED)
     assert cli("run", *through(phone), "--fix", "--out", "out", "export.py").status == 1
     assert (blamed(report := opdrift.load("out")), report.fix.verified) == (overflow_in(model), True)
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs"),
+    [
+        (
+            "return self.last(self.first(x.view(-1, 16).cumsum(0)).cumsum(1).view(2, 2, 16).cumsum(0))",
+            "torch.randn(64)",
+        ),
+        ("x.add_(self.first(x).detach())\nreturn self.last(x.cumsum(0))", "torch.randn(4, 16)"),
+    ],
+    ids=["views", "an input changed in place"],
+)
+def test_tensors_that_share_their_memory_are_probed_rightly(check, model_file, body, inputs):
+    model = model_file(body, init="self.first, self.last = nn.Linear(16, 16), nn.Linear(16, 4)", inputs=inputs)
+    report = check(model, "xnnpack-arm64", "fp32")
+    assert (report.findings, report.complete, report.watching) == ((), True, "unchanged")
+
+
+def test_a_delegates_result_is_probed_before_a_kernel_overwrites_it(cli, model_file, phone):
+    model_file(
+        "return self.last(self.first(x).index_put((self.rows,), x[:2]))",
+        init="self.first, self.last, self.rows = nn.Linear(16, 16), nn.Linear(16, 4), torch.tensor([1, 2])",
+        inputs="torch.randn(4, 16)",
+    )
+    Path("export.py").write_text(
+        f"{EXPORTING}program = torch.export.export(ModelUnderTest, ModelInputs)\n"
+        "program = lower(program, partitioner=[XnnpackPartitioner()])\n"
+        "program = program.to_executorch(ExecutorchBackendConfig(run_reinplace_pass=True))\n"
+        "assert b'index_put_' in program.buffer\n"
+    )
+    assert cli("run", *through(phone), "--out", "out", "export.py").status == 0
+    assert ((report := opdrift.load("out")).complete, report.watching) == (True, "unchanged")
+
+
+def test_a_probing_program_that_goes_wrong_by_itself_blames_no_operator(cli, model_file, phone):
+    # This device has the old core's kernels for the plain program, which has one output.
+    other = shlex.join(qemu.command("cortex-a53"))
+    phone.write_text(phone.read_text().replace("exec ", "") + f'[ -e "$6-1.bin" ] || exec {other} "$@"\n')
+    model_file(**OVERFLOW)
+    Path("export.py").write_text(EXPORTING + HALVED)
+    result = cli("run", *through(phone), "--out", "out", "export.py")
+    assert "the probing program is wrong" in result.err + result.out
+    assert (result.status, "balance" in result.out) == (2, False)
 
 
 def test_a_kit_finds_it_without_a_connection_and_refuses_what_does_not_fit(cli, model_file, phone):

@@ -22,6 +22,8 @@ SLACK_FLOAT32 = 1024
 """Units of roundoff that one operator may be off by: float32 kernels approximate functions to about 14 bits."""
 SLACK_NARROW = 8
 """Narrower floats are computed in wider registers, and rounded only a few times."""
+LARGE_PARTIAL_SUMS = 0.05
+"""The share of a sum's elements that may use the allowance for partial sums. In a healthy one, only a few need it."""
 
 ABOUT_EQUAL_DB = 3.0
 """Twice the noise power. Two errors nearer than this count as one size."""

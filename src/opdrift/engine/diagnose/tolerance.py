@@ -10,7 +10,7 @@ import torch
 
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Deviation
-from opdrift.core.thresholds import SLACK_FLOAT32, SLACK_NARROW
+from opdrift.core.thresholds import LARGE_PARTIAL_SUMS, SLACK_FLOAT32, SLACK_NARROW
 from opdrift.engine.diagnose import dynamic_rounding, metrics
 from opdrift.engine.diagnose.case import Segment
 from opdrift.engine.graph import operators, sums
@@ -107,6 +107,9 @@ class Judge:
         undefined = _undefined(expected, inputs) & ~(expected.isnan() & self.minds_nan)
         actual = torch.where(undefined, expected.to(actual.dtype), actual)
         error = metrics.difference(expected, actual)
+        if unit == "relative" and self.arithmetic(segment).partial_sums > 1:
+            usual = size * self._roundoff(segment) + self.narrowest(segment).tiny
+            allowed = usual if (error > usual).sum() > max(1, LARGE_PARTIAL_SUMS * error.numel()) else allowed
         overridden = (self._tolerances.max_lsb if grid else self._tolerances.rtol) is not None
         narrowest = self.narrowest(segment)
         proportional = unit == "relative" and narrowest.bits < 32 and not overridden and _has_gain(nodes, self.graph)

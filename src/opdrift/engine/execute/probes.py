@@ -117,26 +117,22 @@ class Prober:
         if probes:
             digest = hashlib.sha256(self._pte + repr(ordered).encode()).digest()
             stamp = int.from_bytes(digest[:3], "little"), int.from_bytes(digest[3:6], "little")
-            values = [recording.emitted[probe.name].value_index for probe in outside]
-            content = pte.probing(self._pte, recording.method, values, delegates, stamp)
+            values = [recording.emitted[probe.name] for probe in outside]
+            content = pte.probing(self._pte, recording, values, delegates, stamp)
         return ProbingProgram(tuple(ordered), pte_file.exchange_of(content, recording.method), stamp), content
 
     def _all(self) -> list[Probe]:
         """In running order."""
         recording, graph, found = self._recording, self._recording.lowered, list[Probe]()
         results = {name for call in self._calls.values() for name in results_of(graph, call).values()}
-        kept = pte.keepable(self._pte, recording.method)
-        # An operator that works in place gives a later name to the same value.
-        last = {place.value_index: name for name, place in recording.emitted.items()}
+        kept = pte.keepable(self._pte, recording).intersection(graph.varying).difference(graph.state)
         for node in graph.nodes.values():
             if node.target == DELEGATE:
                 partition = recording.partitions[graph.constants[node.reads[0]]]
                 specs = self._backend_of(partition).probes(partition) if results_of(graph, node) else {}
                 found += (Probe(name, partition.index, spec.nbytes) for name, spec in specs.items())
-            elif node.spec and (place := recording.emitted.get(node.name)) and place.value_index in kept:
-                lasts = last[place.value_index] == node.name and node.name not in graph.state
-                if node.name in results or (lasts and node.name in graph.varying):
-                    found.append(Probe(node.name, None, node.spec.nbytes, node.name in results))
+            elif node.spec and node.name in recording.emitted and (node.name in results or node.name in kept):
+                found.append(Probe(node.name, None, node.spec.nbytes, node.name in results))
         return found
 
 

@@ -11,7 +11,7 @@ import torch
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Route
 from opdrift.core.report import MAX_SQNR
-from opdrift.core.thresholds import PREDICTS_DB, ROUNDING_DB
+from opdrift.core.thresholds import CONVINCING_DB, PREDICTS_DB, ROUNDING_DB
 from opdrift.core.words import counted
 from opdrift.engine.execute import probes
 from opdrift.engine.execute.board import Remote
@@ -41,6 +41,7 @@ class ProbedDevice(Device):
         self.groups: list[Group] = []
         self.hiding: set[Probe] = set()
         """The probes under which the device is clearly more right than without."""
+        self._harming: set[Probe] = set()
 
     def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
         self.recording = recording
@@ -60,15 +61,22 @@ class ProbedDevice(Device):
             found = self.probed(group := pending.pop(), index, sample)
             self._require_inputs(found, index, sample)
             own = self._sqnr(watched := self.outputs(found), plain) if plain is not None else MAX_SQNR
-            if plain is not None and own < ROUNDING_DB and self._hides(sample, watched, plain):
+            harms = plain is not None and own < CONVINCING_DB and self._closer(sample, plain, watched)
+            if harms or (plain is not None and own < ROUNDING_DB and self._closer(sample, watched, plain)):
                 if self.halves and len(group) > 1 and self._halvings < _MOST_HALVINGS:
                     self._halvings += 1
                     pending += group[len(group) // 2 :], group[: len(group) // 2]
                     continue
                 # With these left out, their operators are compared together with the next ones.
                 if len(self.groups) + len(pending) and not any(probe.needed for probe in group):
-                    self.hiding.update(group)
+                    (self._harming if harms else self.hiding).update(group)
                     continue
+                if harms:
+                    raise BadInput(
+                        f"On the {self.name}, the probing program is wrong where the plain one is better: they agree "
+                        f"to {own:.1f} dB. Its tensors cannot show a fault of the plain one. "
+                        "`opdrift compare` judges the plain program by its outputs."
+                    )
             self.groups.append(group)
             tensors, resolution = tensors | dict(found.tensors), max(resolution, found.resolution)
             agreement = min(agreement, own)
@@ -76,21 +84,25 @@ class ProbedDevice(Device):
         return run if plain is None else replace(run, outputs=plain, agreement_db=agreement)
 
     def notes(self) -> Sequence[str]:
-        if not self.hiding:
-            return ()
-        return (f"Probing {counted(len(self.hiding), 'tensor')} hid the fault, so the diagnosis went without.",)
+        effects = (self.hiding, "hid the fault"), (self._harming, "made the outputs wrong")
+        return [
+            f"Probing {counted(len(left_out), 'tensor')} {effect}, so the diagnosis went without."
+            for left_out, effect in effects
+            if left_out
+        ]
 
     def outputs(self, found: Probed) -> list[Any]:
         # Mutated inputs come first.
         return from_target(self.recording, found.outputs[len(found.outputs) - len(self.recording.lowered.outputs) :])
 
-    def _hides(self, sample: Sample, watched: Sequence[Any], plain: Sequence[Any]) -> bool:
+    def _closer(self, sample: Sample, better: Sequence[Any], worse: Sequence[Any]) -> bool:
+        """Whether one run is clearly closer to the reference than another, in some output."""
         reference = Interpreter(self.recording.reference)
         right = reference.outputs(reference.run(sample, wanted=()))
         return any(
-            self._sqnr([one], [seen]) > self._sqnr([one], [shipped]) + PREDICTS_DB
-            for one, seen, shipped in zip(right, watched, plain, strict=True)
-            if seen is not None and shipped is not None
+            self._sqnr([one], [good]) > self._sqnr([one], [poor]) + PREDICTS_DB
+            for one, good, poor in zip(right, better, worse, strict=True)
+            if good is not None and poor is not None
         )
 
     def _require_inputs(self, found: Probed, index: int, sample: Sample) -> None:

@@ -5,7 +5,7 @@ import importlib
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
 from opdrift.engine.graph.ir import TensorSpec, copied
-from opdrift.engine.record.data import Emitted, Exposed, Partition
+from opdrift.engine.record.data import Emitted, Exposed, Partition, Recording
+from opdrift.engine.record.sharing import Sharing
 
 _ALIGNMENT = 64
 # Some backends' kernels read a little past the end of a tensor.
@@ -89,12 +90,23 @@ def missing_kernels(pte: bytes, method: str) -> list[str]:
 
 
 class _Arena:
-    """A new memory area of a plan, in which no two tensors overlap."""
+    """New room in a plan, in which no two tensors overlap."""
+
+    _id = 1
+    """The usual area. Runners give others a meaning: Arm's takes the third for its fast memory."""
 
     def __init__(self, plan: Any) -> None:
-        self._plan = plan
-        self._id = len(plan.non_const_buffer_sizes)
-        plan.non_const_buffer_sizes.append(_ALIGNMENT)
+        self._plan, sizes = plan, plan.non_const_buffer_sizes
+        sizes += [0] * (self._id + 1 - len(sizes))
+        sizes[self._id] += _ALIGNMENT + -sizes[self._id] % _ALIGNMENT
+
+    def move(self, values: Iterable[int]) -> None:
+        """Give these values, which share their memory, a place that nothing reuses."""
+        tensors = [self._plan.values[index].val for index in values]
+        planned = [tensor for tensor in tensors if getattr(tensor, "allocation_info", None) is not None]
+        place = planned and self.place(max(planned, key=_bytes))
+        for tensor in planned:
+            tensor.allocation_info = place
 
     def place(self, tensor: Any) -> Any:
         offset = self._plan.non_const_buffer_sizes[self._id]
@@ -147,6 +159,12 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
         plan.outputs.append(copy)
         call = schema.KernelCall(len(plan.operators) - 1, [value.value_index, copy, copy])
         before[value.instructions].append(schema.Instruction(call))
+    _insert(chain, before)
+    return _serialized(file)
+
+
+def _insert(chain: Any, before: Sequence[list[Any]]) -> None:
+    """Put further instructions before each of the chain's own, and after the last."""
     instructions: list[Any] = []
     moved_to = []
     for index, copies in enumerate(before):
@@ -156,34 +174,38 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
         if isinstance(jump := instruction.instr_args, schema.JumpFalseCall):
             jump.destination_instruction = moved_to[jump.destination_instruction]
     chain.instructions = instructions
-    return _serialized(file)
 
 
-def keepable(pte: bytes, method: str) -> set[int]:
-    """The values that can be outputs without a kernel to copy them. A view has no memory of its own."""
-    plan = _plan(deserialize_pte_binary(pte), method)
+def keepable(pte: bytes, recording: Recording) -> set[str]:
+    """The lowered graph's values that can be outputs without a kernel to copy them."""
+    plan = _plan(deserialize_pte_binary(pte), recording.method)
     planned = (n for n, value in enumerate(plan.values) if getattr(value.val, "allocation_info", None) is not None)
-    return {*planned, *plan.outputs}
+    held, sharing = {*planned, *plan.outputs}, Sharing(plan, recording)
+    return {name for name, at in recording.emitted.items() if at.value_index in held and not sharing.overwritten(at)}
 
 
 def probing(
     pte: bytes,
-    method: str,
-    values: Sequence[int],
+    recording: Recording,
+    values: Sequence[Emitted],
     delegates: Sequence[tuple[int, Exposed, Sequence[str]]],
     stamp: Sequence[int],
 ) -> bytes:
     """The same instructions with further outputs: the values, some tensors of delegates, and the stamp.
 
     Each delegate is given by one of its results, its new blob, and the tensors to return. A device may have been built
-    with only the model's own kernels, so nothing is copied: a value gets memory that nothing reuses.
+    with only the model's own kernels, so nothing is copied: a value gets memory that nothing reuses. For a result that
+    a kernel overwrites in place, its delegate is called twice.
     """
     file = deserialize_pte_binary(pte)
-    program, plan = file.program, _plan(file, method)
+    program, plan = file.program, _plan(file, recording.method)
     arena, calls = _Arena(plan), [instruction.instr_args for instruction in plan.chains[0].instructions]
-    for index in set(values) - set(plan.outputs):
-        plan.values[index].val.allocation_info = arena.place(plan.values[index].val)
-    plan.outputs = [*plan.outputs, *values]
+    sharing = Sharing(plan, recording)
+    spares = {at: arena.add(plan.values[at.value_index].val) for at in values if sharing.overwritten(at)}
+    bases = {sharing.base(at.value_index) for at in values if at not in spares} - set(map(sharing.base, plan.outputs))
+    for base in sorted(bases):
+        arena.move(sharing.members(base))
+    plan.outputs = [*plan.outputs, *(spares.get(at, at.value_index) for at in values)]
     delegate_calls = [call for call in calls if isinstance(call, schema.DelegateCall)]
     for result, exposed, wanted in delegates:
         call = next(call for call in delegate_calls if result in call.args)  # its readers come later
@@ -196,6 +218,12 @@ def probing(
             plan.delegates.append(plan.delegates[call.delegate_index])
             call.delegate_index = len(plan.delegates) - 1
         plan.delegates[call.delegate_index] = replace(plan.delegates[call.delegate_index], processed=data)
+    before: list[list[Any]] = [[] for _ in range(len(calls) + 1)]
+    for at, spare in spares.items():
+        call = next(call for call in delegate_calls if at.value_index in call.args)
+        again = replace(call, args=[spare if index == at.value_index else index for index in call.args])
+        before[calls.index(call)].append(schema.Instruction(again))
+    _insert(plan.chains[0], before)
     # The serializer refuses a blob that no delegate has any more.
     everywhere = [(each, n) for each in program.execution_plan for n in range(len(each.delegates))]
     used = sorted({each.delegates[n].processed.index for each, n in everywhere})
@@ -212,14 +240,13 @@ def probing(
     return _serialized(file)
 
 
-def without_reuse(pte: bytes, method: str) -> bytes:
-    """The same program, in which every planned tensor has memory of its own."""
+def without_reuse(pte: bytes, recording: Recording) -> bytes:
+    """The same program, in which no memory is used again for another tensor."""
     file = deserialize_pte_binary(pte)
-    plan = _plan(file, method)
-    arena = _Arena(plan)
-    for value in plan.values:
-        if getattr(value.val, "allocation_info", None) is not None:
-            value.val.allocation_info = arena.place(value.val)
+    plan = _plan(file, recording.method)
+    arena, sharing = _Arena(plan), Sharing(plan, recording)
+    for base in sorted(set(map(sharing.base, range(len(plan.values))))):
+        arena.move(sharing.members(base))
     return _serialized(file)
 
 

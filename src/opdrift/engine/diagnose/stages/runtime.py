@@ -160,9 +160,11 @@ class RuntimeStage:
         """The method with fresh state or, in a sequence, as the last call left it."""
         name = self._recording.method
         if variant not in self._programs:
-            exposed = variant == "exposed"
-            built = pte.exposing(self._pte, name, self._exposed) if exposed else pte.without_reuse(self._pte, name)
-            self._programs[variant] = built
+            self._programs[variant] = (
+                pte.exposing(self._pte, name, self._exposed)
+                if variant == "exposed"
+                else pte.without_reuse(self._pte, self._recording)
+            )
         method = self._methods.get(variant) or pte.LoadedMethod(self._programs[variant], name)
         if self._reuses:
             self._methods[variant] = method

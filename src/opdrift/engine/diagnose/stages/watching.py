@@ -12,6 +12,8 @@ from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Ref
 from opdrift.engine.graph.quantization import grid_after, grid_of, is_quantized
 
+_OTHER_BUILD = "First make sure that the plain outputs come from this very build and sample: they carry no mark of it."
+
 
 class Watching:
     def __init__(self, case: Case) -> None:
@@ -49,6 +51,7 @@ class Watching:
                 f"Against the graph that the backend was given, output {number} keeps {poor:.1f} dB, and "
                 f"{'is exact' if good >= MAX_SQNR else f'{good:.1f} dB'} when watched.",
                 "Watching hides this fault, so no operator can be named. It may lie in a fusion or in reused memory.",
+                *([_OTHER_BUILD] if self._case.executor.device and not self._case.executor.remote else []),
             )
             self._faults.append(
                 Fault("backend", (), summary, deviation, index, Mismatch(seen, shipped), None, evidence)
