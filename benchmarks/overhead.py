@@ -29,7 +29,7 @@ def cost(command, environment):
         _, status, usage = ended
         if os.waitstatus_to_exitcode(status) not in (0, 1) or (command[2] != "opdrift" and status):
             log.seek(0)
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read().decode()[-2000:]}")
+            raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{log.read().decode()[-2000:]}")
     # The kernel knows the largest process's peak exactly, where sampling may miss it.
     return usage.ru_utime + usage.ru_stime, max(peak / 1e6, usage.ru_maxrss * 1024 / 1e6)
 
@@ -62,7 +62,11 @@ def main():
             own = check(arguments.model, "--target", target, "--precision", precision, "--no-cache")
             print(f"{target} {precision}: check {own[0]:.1f} s, {own[1]:.0f} MB", flush=True)
             for script in sorted(PLAIN.glob(f"{target}*.py")):
-                seconds, memory = cost([sys.executable, script, arguments.model, precision], environment)
+                try:
+                    seconds, memory = cost([sys.executable, script, arguments.model, precision], environment)
+                except RuntimeError as error:
+                    print(f"  {script.name}: failed with {str(error).strip().splitlines()[-1]}", flush=True)
+                    continue
                 print(
                     f"  {script.name}: {seconds:.1f} s, {memory:.0f} MB; "
                     f"the check takes {own[0] / seconds:.2f}x its time and {own[1] / memory:.2f}x its memory",

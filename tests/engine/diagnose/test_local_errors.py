@@ -34,6 +34,18 @@ def replayed(module, x, **observed):
     return [outcome.segment.end for outcome in replay.outcomes if outcome.mismatch], replay.misread
 
 
+@pytest.mark.parametrize(("off", "accused"), [(4, False), (200, True)])
+def test_only_a_few_elements_may_be_off_as_far_as_large_partial_sums_make_them(off, accused):
+    model, x = nn.Linear(256, 64), torch.randn(8, 256)
+    model.bias.data += 50
+    graph, _ = Recorder().adopt(torch.export.export(model, (x,)))
+    replay = Replay(Judge(graph, Arithmetic(floats=torch.float16, partial_sums=3), Tolerances()))
+    seen = model(x)
+    seen.view(-1)[:off] += torch.tensor([4.5, -4.5]).repeat(off // 2)
+    replay.add(0, (x,), {"linear": seen})
+    assert any(outcome.mismatch for outcome in replay.outcomes) == accused
+
+
 def test_a_fault_is_kept_though_the_next_segment_would_pass_without_it():
     model = nn.Sequential(nn.Linear(16, 512), nn.Linear(512, 64), nn.ReLU())
     x = torch.randn(8, 16)

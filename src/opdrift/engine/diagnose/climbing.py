@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from opdrift.core.report import RANDOM, Stage
+from opdrift.core.report import MAX_SQNR, RANDOM, Stage
+from opdrift.core.thresholds import PROGRAM_DB
 from opdrift.engine.diagnose import blame, coverage, focus, goal, narrowing, sizes
 from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
@@ -62,6 +63,12 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
     at_sizes, size_notes = sizes.exercised(case, faults)
     notes += case.executor.device.notes() if case.executor.device else ()
     notes += (*ladder.notes, *_notes(ladder), *size_notes)
+    kept = min((stage.sqnr_db for stage in ladder.quality.by_stage()), default=MAX_SQNR)
+    if case.executor.device and not faults and not is_quantized(recording.reference) and kept < PROGRAM_DB["fp16"]:
+        notes.append(
+            f"The output keeps only {kept:.1f} dB, which is poor for a float program. A fault can hide in the "
+            "tolerance of a long sum in half precision. To look for it, give a lower --rtol, such as 0.01."
+        )
     if case.ignored:
         notes.append(
             "Only the operators in the chosen modules were compared. For a fault outside them, widen --modules."

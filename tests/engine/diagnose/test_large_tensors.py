@@ -1,0 +1,77 @@
+"""Large tensors are judged in pieces and freed early, with the same results."""
+
+import math
+
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from torch import nn
+
+from opdrift.core.job import Settings
+from opdrift.core.recipe import Recipe
+from opdrift.engine.diagnose import metrics
+from opdrift.engine.diagnose.case import Case
+from opdrift.engine.diagnose.ladder import Ladder
+from opdrift.engine.diagnose.stages import runtime
+from opdrift.engine.execute import trace
+from opdrift.engine.execute.executor import Executor
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.record.recorder import Recorder
+
+
+@pytest.mark.parametrize("spoiled", [None, math.nan, math.inf])
+def test_pieces_give_the_figures_of_the_whole(spoiled):
+    generator = torch.Generator().manual_seed(0)
+    expected = torch.randn(700, 1000, generator=generator, dtype=torch.float64).t()
+    actual = (expected + 1e-3 * torch.randn(1000, 700, generator=generator)).float()
+    actual[-1, -1] += 0.5
+    error = (expected - actual).abs()
+    worst = float((error / (expected.abs() + expected.abs().mean())).max())
+    sqnr = 10 * math.log10(expected.square().sum() / error.square().sum())
+    if spoiled is not None:
+        actual[-1, 0] = spoiled
+    found = metrics.distance(expected, actual)
+    if spoiled is None:
+        assert (found.error, found.sqnr_db) == (pytest.approx(worst, rel=1e-3), pytest.approx(sqnr, abs=0.01))
+    else:
+        assert (found.error, found.sqnr_db < 0) == (None, True)
+
+
+class Model(nn.Module):
+    def __init__(self, lost_state):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 4)
+        self.register_buffer("total", torch.ones(4) if lost_state else None)
+
+    def forward(self, x):
+        x = self.last(self.norm(self.first(x)).erf())
+        return x if self.total is None else x + self.total.add_(1)
+
+
+def climbed(model, **settings):
+    backend, sample = backend_for(Recipe("xnnpack", "fp32")), (torch.randn(8, 64),)
+    with Recorder([backend.watch]) as recorder:
+        program = torch.export.export(model, sample)
+        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+    return Ladder(Case(*recorder.recordings, Executor.of(backend), [sample] * 2, Settings(backend.recipe, **settings)))
+
+
+@pytest.fixture
+def all_is_large(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(runtime, "_COSTLY", 0)
+    monkeypatch.setattr(trace, "_LARGE", -1_000_000)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_the_kernels_of_a_large_model_are_compared_one_by_one_on_request(all_is_large, verify):
+    ladder = climbed(Model(lost_state=False), verify=verify)
+    assert (ladder.faults(), len(ladder.backend.replay.outcomes) >= 4) == ([], True)
+    assert (any("only by the outputs" in note for note in ladder.notes), ladder.watching.state) == (
+        (False, "unchanged") if verify else (True, "not-checked")
+    )
+
+
+def test_a_runtime_fault_of_a_large_model_is_located(all_is_large):
+    assert [(fault.stage, fault.cause) for fault in climbed(Model(lost_state=True)).faults()] == [("runtime", "state")]
