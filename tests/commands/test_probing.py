@@ -219,7 +219,7 @@ def test_an_ethos_u_kit_comes_back_as_serial_logs(check, cli, model_file, target
     for file in Path("kit/bundled").rglob("*.bpte"):
         outputs = ethos_u_board.execute(*arm_executor_runner.opened(file), tosa_of)
         (log := Path("dumps", file.parent.name, f"{file.stem}.log")).parent.mkdir(parents=True, exist_ok=True)
-        log.write_text("\r\n".join(arm_executor_runner.printed(outputs)))
+        log.write_text("".join(f"{line}\r\n" for line in arm_executor_runner.printed(outputs)))
     assert cli("ingest", "kit", "dumps", "--out", "ingested").status == bool(checked.findings)
     report = opdrift.load("ingested")
     assert (blamed(report), report.coverage, report.watching) == (blamed(checked), checked.coverage, "unchanged")

@@ -193,14 +193,13 @@ def test_a_backend_that_cannot_run_here_is_named_as_not_checked(tmp_path):
     assert not report.complete
 
 
-def test_an_unknown_backend_that_the_runtime_has_is_compared_at_its_boundaries(tmp_path, monkeypatch):
+def test_an_unknown_backend_that_the_runtime_has_is_compared_inside_its_delegate(tmp_path, monkeypatch):
     monkeypatch.setattr(targets, "for_delegate", lambda name: targets.OTHER)
     with opdrift.capture(tmp_path) as reports:
         lowered(exported(0.8))
     (finding,) = reports[0].findings
-    # The boundaries leave three suspects. Lowering each with the script's own partitioner leaves one.
     assert [node.id for node in finding.nodes] == ["upsample_bilinear2d"]
-    assert any("only the boundaries were compared" in note for note in reports[0].notes)
+    assert (reports[0].coverage.largest_segment, any("boundaries" in note for note in reports[0].notes)) == (1, False)
 
 
 def test_training_for_quantization_is_not_taken_for_training_mode(tmp_path):

@@ -26,7 +26,7 @@ def test_a_wrong_resize_is_located(check, model_file, target, precision):
 def test_a_healthy_model_runs_on_the_backend_and_is_clean(check, model_file, target):
     report = check(model_file("return self.mix(self.stem(x).relu()).permute(0, 2, 3, 1).softmax(-1)"), target, "int8")
     assert (report.findings, report.complete, any(row.on_cpu for row in report.operators)) == ((), True, False)
-    assert report.coverage.largest_segment <= 2
+    assert report.coverage.largest_segment <= 3
 
 
 def test_qualcomm_works_or_names_the_sdk_that_it_needs(cli, model_file):

@@ -112,7 +112,7 @@ def test_one_wrong_element_of_a_large_tensor_shows_in_every_plot():
     expected = np.zeros((1, 600, 130, 10), "f4")
     actual = expected.copy()
     actual[0, 599, 129, 3] = 7
-    plots = tensors.plots(expected, actual, None)
+    plots = tensors.plots(expected, actual, "float32", None)
     assert "Worst at [0, 599, 129, 3]: 7 instead of 0." in plots.facts
     assert plots.scatter.actual.count(7) == 1 and plots.histograms.actual[-1] == 1
     assert [profile.errors.index(7) for profile in plots.profiles] == [599 // 3, 129, 3]

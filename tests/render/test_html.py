@@ -96,7 +96,7 @@ def test_a_selection_shows_in_every_view_and_has_a_link(visit, bundle):
     link = page.locator("#selected").get_by_role("link", name="Link").get_attribute("href")
     again = visit(bundle("diverged"), link)
     expect(current(again, "table").locator("a")).to_have_text("conv2d")
-    expect(current(again, "table")).to_be_in_viewport()
+    expect(again.locator("#along-charts")).to_be_in_viewport()
 
 
 def test_the_table_searches_sorts_and_folds(visit, bundle):

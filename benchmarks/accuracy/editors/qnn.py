@@ -25,6 +25,8 @@ from . import Editor, Operator, bias_offset
 
 _TYPES = qnn.Qnn_TensorType_t
 
+_BUILT = "executorch.backends.qualcomm.qnn_preprocess:_check_io_binding"
+
 
 @dataclass(eq=False)
 class _Tensor:
@@ -98,7 +100,7 @@ class QnnEditor(Editor):
         with (
             mock.patch.object(qnn, "PyQnnOpWrapper", _noting(tensors)),
             mock.patch.object(qnn, "TensorWrapper", lambda *a, real=qnn.TensorWrapper: tensor(real, *a)),
-            hooked(internals.BUILT, built),
+            hooked(_BUILT, built),
             hooked(internals.BUILD, build),
             hooked(internals.PREPROCESS_ALL, preprocess),
         ):

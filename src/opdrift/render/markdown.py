@@ -41,7 +41,7 @@ def _blocks(report: Report, operators: bool) -> Iterator[str]:
             for s in report.stages
         )
         yield _table(("after stage", "SQNR against PyTorch", "against the stage before", "in this stage"), rows)
-        yield " ".join(f"**{term}**: {meaning}" for term, meaning in words.TERMS.items())
+        yield _text(" ".join(f"{term}: {meaning}" for term, meaning in words.TERMS.items()))
     yield _list([*words.scope(report), *(f"Note: {note}" for note in report.notes)])
     if operators and (listed := statuses(report)):
         yield "### Operators"

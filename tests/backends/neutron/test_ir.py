@@ -65,7 +65,7 @@ from opdrift.core.recipe import Override, Recipe
 internals.make_importable()
 assert "eiq_neutron_sdk" not in sys.modules or hasattr(sys.modules["eiq_neutron_sdk"], "__file__")
 for name, path in vars(internals).items():
-    if name.isupper() and ":" in path:
+    if name.isupper() and isinstance(path, str) and ":" in path:
         hooks.locate(path)
 
 layers = [torch.nn.Conv2d(8, 8, 1), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 1)]
