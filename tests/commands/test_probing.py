@@ -120,8 +120,13 @@ def test_a_script_runs_on_the_device(cli, model_file, phone):
             "torch.randn(64)",
         ),
         ("x.add_(self.first(x).detach())\nreturn self.last(x.cumsum(0))", "torch.randn(4, 16)"),
+        (
+            "x = self.first(torch.cond(x.sum() > 0, lambda t: t.cos(), lambda t: t.sin(), (x,)))\n"
+            "return self.last(torch.cond(x.sum() > 0, lambda t: t.exp(), lambda t: t.neg(), (x,)))",
+            "torch.randn(4, 16)",
+        ),
     ],
-    ids=["views", "an input changed in place"],
+    ids=["views", "an input changed in place", "branches"],
 )
 def test_tensors_that_share_their_memory_are_probed_rightly(check, model_file, body, inputs):
     model = model_file(body, init="self.first, self.last = nn.Linear(16, 16), nn.Linear(16, 4)", inputs=inputs)
@@ -131,7 +136,8 @@ def test_tensors_that_share_their_memory_are_probed_rightly(check, model_file, b
 
 def test_a_delegates_result_is_probed_before_a_kernel_overwrites_it(cli, model_file, phone):
     model_file(
-        "return self.last(self.first(x).index_put((self.rows,), x[:2]))",
+        "viewed = x.cumsum(0).view(16, 4).index_put((self.rows,), x[:2, :4]).cumsum(1)\n"
+        "return self.last(self.first(x).index_put((self.rows,), x[:2])), viewed",
         init="self.first, self.last, self.rows = nn.Linear(16, 16), nn.Linear(16, 4), torch.tensor([1, 2])",
         inputs="torch.randn(4, 16)",
     )

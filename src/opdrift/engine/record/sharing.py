@@ -15,7 +15,9 @@ class Sharing:
         self._base: dict[int, int] = {}
         calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
         kernels = {position: call for position, call in enumerate(calls) if isinstance(call, schema.KernelCall)}
-        results = {call.args[-1] for call in kernels.values()}
+        names = {position: plan.operators[call.op_index].name for position, call in kernels.items()}
+        in_place = {position for position, name in names.items() if name.endswith("_") and not name.endswith("__")}
+        results = {call.args[-1] for position, call in kernels.items() if position not in in_place}
         # A view of a fixed shape has no instruction: it is only a value with the address of its base.
         nodes = (node for node in recording.lowered.calls if "view" in node.target and node.name in recording.emitted)
         views = {recording.emitted[node.name].value_index for node in nodes} - results - set(plan.inputs)
@@ -26,11 +28,12 @@ class Sharing:
                 self._base[index] = latest[address] = latest.get(address, index) if index in views else index
         self._written: dict[int, int] = {}
         for position, call in kernels.items():
-            name = plan.operators[call.op_index].name
-            if name == _VIEW or (name.endswith("_") and not name.endswith("__")):
+            if names[position] == _VIEW or position in in_place:
                 self._base[call.args[-1]] = self.base(call.args[0])
-            if name != _VIEW:
+            if names[position] != _VIEW:
                 self._written[self.base(call.args[-1])] = position
+        # The result of a branch stays in the memory of the body, which any later kernel may write.
+        self._written |= {self.base(call.move_to): len(calls) for call in calls if isinstance(call, schema.MoveCall)}
         # A custom operator may write any argument. That value then has a second name.
         first: dict[int, int] = {}
         for at in sorted(recording.emitted.values(), key=lambda at: at.instructions):
@@ -49,5 +52,5 @@ class Sharing:
         return self._members[base] or [base]
 
     def overwritten(self, value: Emitted) -> bool:
-        """Whether a kernel changes it in place after it is ready."""
+        """Whether a kernel may change it after it is ready, wherever it is planned."""
         return self._written.get(self.base(value.value_index), -1) >= value.instructions
