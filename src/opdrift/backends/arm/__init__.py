@@ -67,6 +67,7 @@ TARGETS = (
             "ai-ml-sdk-scenario-runner",
         ),
         options=(DEBUG_MODE,),
+        environment=vulkan.converter,
         lacks_to_run=vulkan.lacks,
         delegate="VgfBackend",
         command_line=_COMMAND_LINE,

@@ -3,11 +3,14 @@
 import os
 import platform
 import shlex
+import shutil
 import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 VARIABLE = "OPDRIFT_VULKAN"
+_CONVERTER = "MODEL_CONVERTER_PATH"
 PACKAGES = ("mesa-lavapipe>=26.2", "libvulkan-loader")
 
 
@@ -17,6 +20,13 @@ def prefix() -> Path:
         return Path(chosen).absolute()
     own = Path(sys.prefix)
     return own if (own / "conda-meta").is_dir() and _driver(own) else own / "vulkan"
+
+
+def converter() -> dict[str, str]:
+    """ExecuTorch before 1.6 looks for the converter on PATH, where it is not unless the environment is activated."""
+    own = shutil.which("model-converter", path=sysconfig.get_path("scripts"))
+    found = _CONVERTER in os.environ or shutil.which("model-converter")
+    return {_CONVERTER: own} if own and not found else {}
 
 
 def lacks() -> str | None:
