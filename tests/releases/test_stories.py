@@ -1,6 +1,7 @@
 """A short story for each backend. CI runs these on every ExecuTorch release that opdrift supports."""
 
 import json
+import platform
 from importlib import metadata
 
 import pytest
@@ -23,8 +24,13 @@ def test_a_wrong_resize_is_located(check, model_file, target, precision):
 
 
 @pytest.mark.parametrize("target", ["neutron-ir", "vgf"])
-def test_a_healthy_model_runs_on_the_backend_and_is_clean(check, model_file, target):
-    report = check(model_file("return self.mix(self.stem(x).relu()).permute(0, 2, 3, 1).softmax(-1)"), target, "int8")
+def test_a_healthy_model_runs_on_the_backend_and_is_clean(check, cli, model_file, target):
+    model = model_file("return self.mix(self.stem(x).relu()).permute(0, 2, 3, 1).softmax(-1)")
+    if (target, RELEASE) == ("vgf", "1.5") and tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 38):
+        refused = cli("check", model, "--target", target)
+        assert (refused.status, "needs GLIBC_2.38" in refused.err) == (2, True)
+        return
+    report = check(model, target, "int8")
     assert (report.findings, report.complete, any(row.on_cpu for row in report.operators)) == ((), True, False)
     assert report.coverage.largest_segment <= 3
 

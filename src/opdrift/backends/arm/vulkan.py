@@ -2,8 +2,10 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from importlib.util import find_spec
@@ -33,9 +35,20 @@ def lacks() -> str | None:
     if platform.system() != "Linux":
         return "opdrift runs a VGF only on Linux. Use such a machine or container, or the target tosa."
     if _driver(prefix()) and (prefix() / "lib" / "libvulkan.so.1").exists():
-        return None
+        return _converter_fails()
     command = shlex.join(["micromamba", "create", "-p", str(prefix()), "-c", "conda-forge", *PACKAGES])
     return f"the Vulkan driver lavapipe is missing. Install it with: {command} (or set {VARIABLE} to such a folder)"
+
+
+def _converter_fails() -> str | None:
+    """The build that ExecuTorch 1.5 pins needs glibc 2.38, though its wheel installs on older systems."""
+    own = program("model_converter", "model-converter") if find_spec("model_converter") else None
+    if own is None or not own.exists() or _CONVERTER in os.environ:
+        return None
+    started = subprocess.run([own, "--version"], capture_output=True, text=True, check=False)
+    if not (missing := re.search(r"version .(GLIBC_[\d.]+). not found", started.stderr)):
+        return None
+    return f"Arm's VGF converter needs {missing[1]}, which this system lacks. Use a newer Linux, or ExecuTorch 1.6."
 
 
 def environment() -> dict[str, str]:
