@@ -69,16 +69,12 @@ def bundle(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def upstream(tmp_path_factory):
-    """What Arm's own compiler writes in each mode."""
-    from executorch.backends.arm.scripts import aot_arm_compiler
-
+    """What Arm's own compiler writes in each mode. It gets a fresh process, since scales must match to the bit."""
     folders = {}
     for mode, target in (("json", "ethos-u55-128"), ("tosa", "TOSA-1.0+INT")):
         folders[mode] = folder = tmp_path_factory.mktemp(f"upstream-{mode}")
         flags = ["-m", MODEL, "-d", "-q", "-t", target, "-i", folder, "-o", folder, "--enable_debug_mode", mode]
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys, "argv", ["aot_arm_compiler", *map(str, flags)])
-            aot_arm_compiler.main()
+        subprocess.run([sys.executable, "-m", "executorch.backends.arm.scripts.aot_arm_compiler", *flags], check=True)
     return folders
 
 
