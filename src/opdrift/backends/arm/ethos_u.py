@@ -56,7 +56,7 @@ class EthosUBackend(TosaBackend):
             self.recipe.target,
             self._system,
             self._memory,
-            config_ini=self._config if self._config == _ARMS_CONFIG else str(self._file),
+            config_ini=self._config_ini,
             **internals.scratch_limit(EthosUCompileSpec, _CORSTONE_300_SCRATCH if capped else None),
         )
 
@@ -72,11 +72,15 @@ class EthosUBackend(TosaBackend):
                 "Choose another --system_config, --memory_mode or --config, or make the model smaller."
             ) from None
 
+    @property
+    def _config_ini(self) -> str:
+        return self._config if self._config == _ARMS_CONFIG else str(self._file)
+
     def compiled_further(self, tosa: bytes, partition: Partition) -> bytes:
         return internals.to_command_stream(tosa, partition.compile_specs)
 
     def partitioner_lines(self) -> str:
-        file = self._config if self._config == _ARMS_CONFIG else str(self._file)
+        file = self._config_ini
         spec = f"EthosUCompileSpec({self.recipe.target!r}, {self._system!r}, {self._memory!r}, config_ini={file!r})"
         imports = "from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner"
         return f"{imports}\npartitioner = EthosUPartitioner({spec})"

@@ -61,6 +61,11 @@ def is_log(file: Path) -> bool:
     return bool(_LOGS.fullmatch(file.suffix)) and serial_log.is_log(file)
 
 
+def too_few(files: Sequence[Path], exchange: Exchange) -> bool:
+    """For one sample. A serial log can hold all outputs."""
+    return len(files) < len(exchange.written) and not any(map(is_log, files))
+
+
 def _is_input(file: Path) -> bool:
     """Arm's scripts leave each input under its own name, and a copy of it as `i0.bin`."""
     return any(filecmp.cmp(file, copy, shallow=False) for copy in file.parent.glob("i[0-9]*.bin"))

@@ -217,7 +217,7 @@ class Remote:
             values["bpte"] = str(folder / "model.bpte")
         said = self._called(values, folder)
         left = output_files.listed(outputs) if outputs.exists() else []
-        if len(left) < wanted and not any(map(output_files.is_log, left)):
+        if output_files.too_few(left, exchange):
             reason = (
                 f"it ended well, but left {len(left)} of {wanted} outputs in {{output_dir}}, "
                 "as .bin, .raw or .npy, and no serial log with them."

@@ -65,12 +65,10 @@ def write(
     for index, sample in enumerate(to_target(recording, each) for each in kept):
         board.require_full_size(index, sample, exchange)
         lines.append(" ".join(board.write_sample(folder, index, sample, exchange)) + "\n")
-        for name in programs if backend.takes_bundles else ():
-            file, inputs = (
-                folder / "bundled" / sample_folder(index) / f"{name}.bpte",
-                board.fed(index, sample, exchange),
-            )
-            board.write_bundled(file, folder / f"{name}.pte", recording.method, inputs)
+        if backend.takes_bundles:
+            inputs, place = board.fed(index, sample, exchange), folder / "bundled" / sample_folder(index)
+            for name in programs:
+                board.write_bundled(place / f"{name}.bpte", folder / f"{name}.pte", recording.method, inputs)
     (folder / INPUT_LIST).write_text("".join(lines))
     script = _SCRIPT.format(
         programs=" ".join(programs), input_list=INPUT_LIST, bundles=_BUNDLES * backend.takes_bundles
@@ -97,9 +95,7 @@ class ReturnedProbes(ProbedDevice):
                 "Run the kit's run.sh to its end, and pull the whole folder `dumps`."
             )
         program = self._kit.programs[name]
-        if len(files := output_files.listed(place)) < len(program.exchange.written) and not any(
-            map(output_files.is_log, files)
-        ):
+        if output_files.too_few(files := output_files.listed(place), program.exchange):
             raise BadInput(
                 f"{place}: has {len(files)} of the {len(program.exchange.written)} outputs of {name}.pte. "
                 "If the runner failed for lack of room or drops outputs, compile the kit with a lower --probe-bytes."
