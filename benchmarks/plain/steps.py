@@ -1,4 +1,7 @@
-"""The steps that every plain lowering shares. Each script here takes MODEL and PRECISION, and uses no opdrift."""
+"""The steps that every plain lowering shares. No script here uses opdrift.
+
+Each takes MODEL, PRECISION and the number of tokens to decode.
+"""
 
 import runpy
 import sys
@@ -11,16 +14,26 @@ def exported(make_quantizer):
     """The model's ATen program, quantized unless the precision is a float, and its inputs."""
     sys.path.insert(0, str(Path(sys.argv[1]).parent))
     model = runpy.run_path(sys.argv[1])
-    inputs = model["ModelInputs"]
+    inputs, shapes = model["ModelInputs"], model.get("ModelDynamicShapes")
+    given = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+    inputs = (*given[0], *given[1].values())
     torch.set_grad_enabled(False)
-    program = torch.export.export(model["ModelUnderTest"], inputs)
+    program = torch.export.export(model["ModelUnderTest"], *given, dynamic_shapes=shapes)
     if not sys.argv[2].startswith("fp"):
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
         prepared = prepare_pt2e(program.module(check_guards=False), make_quantizer())
-        prepared(*inputs)
-        program = torch.export.export(convert_pt2e(prepared), inputs)
+        prepared(*given[0], **given[1])
+        program = torch.export.export(convert_pt2e(prepared), *given, dynamic_shapes=shapes)
     return program, inputs
+
+
+def run(method, inputs):
+    """Call the loaded method once, and once more for each token to decode."""
+    outputs = method.execute(inputs)
+    for _ in range(int(sys.argv[3])):
+        inputs = outputs[0][:, -1:].argmax(-1), inputs[1][-1:] + 1
+        outputs = method.execute(inputs)
 
 
 def xnnpack_quantizer():

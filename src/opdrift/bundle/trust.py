@@ -17,7 +17,7 @@ SIGNATURES = "artifacts/signatures.json"
 def mark(folder: Path, names: Iterable[str]) -> None:
     """Sign these files of the folder. Without a place for the key, they count as made elsewhere."""
     if key := _key():
-        signed = {name: _signature(key, (folder / name).read_bytes()) for name in names}
+        signed = {name: _file_signature(key, folder / name) for name in names}
         (file := folder / SIGNATURES).parent.mkdir(exist_ok=True)
         with suppress(OSError, ValueError, TypeError):
             signed = dict(json.loads(file.read_bytes())) | signed
@@ -48,6 +48,14 @@ def signer() -> hmac.HMAC | None:
 
 def _signature(key: bytes, content: bytes) -> str:
     return hmac.new(key, content, hashlib.sha256).hexdigest()
+
+
+def _file_signature(key: bytes, file: Path) -> str:
+    signature = hmac.new(key, digestmod=hashlib.sha256)
+    with file.open("rb") as stream:
+        while piece := stream.read(1 << 20):
+            signature.update(piece)
+    return signature.hexdigest()
 
 
 def _key() -> bytes | None:

@@ -36,7 +36,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
     parser.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
     options.add_remedies(parser)
-    options.add_timeout(parser)
+    options.add_limits(parser)
     parser.add_argument("--json", action="store_true", help="print report.json; for several models, a list of them")
 
 

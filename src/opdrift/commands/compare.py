@@ -61,7 +61,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_probe_bytes(parser)
     options.add_remedies(parser)
     options.add_tolerances(parser, derived=True)
-    options.add_timeout(parser)
+    options.add_limits(parser)
     parser.add_argument("--json", action="store_true", help="print report.json")
 
 

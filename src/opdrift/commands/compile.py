@@ -41,7 +41,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--dump_intermediate_outputs", action="store_true", help="build a kit that dumps every tensor on a device"
     )
     options.add_probe_bytes(parser)
-    options.add_timeout(parser)
+    options.add_limits(parser)
     parser.add_argument("--model_input", type=Path, metavar="FILE", help="a .pt file of example inputs")
     for vendor in targets.command_lines():
         vendor.add_compile_flags(parser)

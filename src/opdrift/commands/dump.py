@@ -29,7 +29,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     filters.add_argument("--module", action="append", default=[], metavar="PATH", help="a module and all inside it")
     filters.add_argument("--op", action="append", default=[], metavar="NAME", help="conv2d, aten.add.Tensor, ...")
     filters.add_argument("--sample", action="append", default=[], type=int, metavar="N", help="counted from 0")
-    options.add_timeout(parser)
+    options.add_limits(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

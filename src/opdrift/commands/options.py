@@ -269,7 +269,7 @@ def add_tolerances(parser: argparse.ArgumentParser, derived: bool = False) -> No
     parser.add_argument("--strict", action="store_true", help="exit with 4 if a check is clean but incomplete")
 
 
-def add_timeout(parser: argparse.ArgumentParser) -> None:
+def add_limits(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=amount,
@@ -277,6 +277,18 @@ def add_timeout(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long one step may take before the worker counts as hung (default: %(default)g)",
     )
+    parser.add_argument(
+        "--max-memory", type=memory, metavar="SIZE", help="stop if the work takes more memory than this, such as 8GB"
+    )
+
+
+def memory(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B?", text.strip(), re.IGNORECASE)
+    if not found or not (
+        amount := int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2].upper())))
+    ):
+        raise argparse.ArgumentTypeError(f"{text} is no amount of memory; give one such as 8GB, 7.5GiB or 6000MB")
+    return amount
 
 
 def add_stepping(parser: argparse.ArgumentParser, decode: bool = True) -> None:

@@ -30,7 +30,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="where the calibration data is now")
     options.add_runner(parser)
     options.add_budget(parser)
-    options.add_timeout(parser)
+    options.add_limits(parser)
     parser.add_argument("--json", action="store_true", help="print report.json")
 
 

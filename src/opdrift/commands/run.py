@@ -49,7 +49,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     options.add_runner(parser)
     options.add_remedies(parser)
-    options.add_timeout(parser)
+    options.add_limits(parser)
     parser.add_argument(
         "--json", action="store_true", help="print a list of the reports; the script's output goes to stderr"
     )

@@ -56,7 +56,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     options.add_stepping(parser)
     options.add_tolerances(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
-    options.add_timeout(parser)
+    options.add_limits(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"the folder (default: {options.DEFAULT_OUT}/sweep)")
     parser.add_argument("--jobs", type=options.count, metavar="N", help="checks at a time (default: by the machines)")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://HOST:8786")

@@ -64,6 +64,11 @@ class Captured:
         return self.folder / "recordings.pt"
 
     @property
+    def compiled(self) -> Path:
+        """Each recording's .pte and its partitions' weights, which `torch.save` would copy twice in memory."""
+        return self.folder / "compiled.pickle"
+
+    @property
     def calls(self) -> Path:
         """For each method, the script's calls that led to it."""
         return self.folder / "calls.pickle"

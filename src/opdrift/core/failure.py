@@ -14,7 +14,20 @@ _TOOLS = sys.stdlib_module_names | {"torch", "numpy", "safetensors", "msgspec", 
 # The parts of torch that trace or run the model.
 _TRACING = ("torch.export", "torch._export", "torch._dynamo", "torch.fx", "torch._ops", "torch.nn.modules.module")
 _LOWERING = frozenset({"opdrift", "executorch", "torchao"})
+_CLUE = "opdrift_clue"
 _QUOTED = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+
+
+@dataclass(frozen=True)
+class Clue:
+    """Where to look first, after a failure to lower."""
+
+    method: str
+    ids: tuple[str, ...]
+    """The operators that the failing code was working on, if that is known."""
+
+    def attach(self, error: BaseException) -> None:
+        vars(error)[_CLUE] = self
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class Failure:
     timed_out: bool = False
     killed: bool = False
     """Whether the process was ended from outside."""
+    clue: Clue | None = None
 
     @staticmethod
     def of(error: BaseException) -> "Failure":
@@ -45,7 +59,8 @@ class Failure:
         # A guard is checked once tracing is over, so torch quotes the stack in its message.
         quoted = [place for place in _QUOTED.findall(str(error)) if not re.search("/(torch|opdrift)/", place[0])]
         lines = [_source(*place) for place in places or quoted]
-        return Failure(one_line(error), internal, tuple([line for line in lines if line.text][-1:]))
+        innermost = tuple([line for line in lines if line.text][-1:])
+        return Failure(one_line(error), internal, innermost, clue=vars(error).get(_CLUE))
 
 
 def _package(module: str) -> str:

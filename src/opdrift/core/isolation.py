@@ -2,16 +2,18 @@
 
 import ctypes
 import faulthandler
+import math
 import os
 import pickle
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing import Pipe
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from opdrift.core.errors import one_line
 from opdrift.core.report import Stage
@@ -19,6 +21,8 @@ from opdrift.core.report import Stage
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
+_printing: list[bool] = []
+"""For each wait for a fork, whether the process printed its stack on request before it."""
 
 Progress = Callable[[Stage, str], None]
 """Says what is about to be done. Each call gives the worker a new time limit."""
@@ -51,38 +55,83 @@ def cause_of_death(status: int) -> str:
 
 
 def isolated(experiment: Callable[[], T], seconds: float) -> T:
-    receiver, sender = Pipe(duplex=False)
-    child = os.fork()
-    if child == 0:
-        try:
-            sender.send_bytes(_outcome(experiment))
-        finally:
-            os._exit(0)
-    sender.close()
-    # If the work hangs, the innermost process prints its stack. Two at once would garble each other's.
-    prints_stack = faulthandler.unregister(signal.SIGUSR1)  # type: ignore[func-returns-value]
-    deadline, ended, answer = time.monotonic() + seconds, (0, 0), None
+    with _silent(), closing(_Fork(experiment)) as fork:
+        return fork.result(seconds)
+
+
+def together(searches: Sequence[Callable[[], T]], at_once: int) -> list[T]:
+    """The result of each, with several in forks at once. Each minds its own time limit.
+
+    One whose fork fails, as for lack of memory, is run again in this process.
+    """
+    if min(at_once, len(searches)) <= 1:
+        return [search() for search in searches]
+    results: dict[int, T] = {}
+    running: deque[tuple[int, _Fork[T]]] = deque()
+    waiting = deque(enumerate(searches))
+    with _silent(), ExitStack() as forks:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                number, search = waiting.popleft()
+                running.append((number, forks.enter_context(closing(_Fork(search)))))
+            number, fork = running.popleft()
+            with suppress(Died):
+                results[number] = fork.result(math.inf)
+    return [results[number] if number in results else search() for number, search in enumerate(searches)]
+
+
+@contextmanager
+def _silent() -> Iterator[None]:
+    """If the work hangs, the innermost process prints its stack. Two at once would garble each other's."""
+    _printing.append(bool(faulthandler.unregister(signal.SIGUSR1)))  # type: ignore[func-returns-value]
     try:
+        yield
+    finally:
+        if _printing.pop():
+            faulthandler.register(signal.SIGUSR1)
+
+
+class _Fork(Generic[T]):
+    def __init__(self, experiment: Callable[[], T]) -> None:
+        self._receiver, sender = Pipe(duplex=False)
+        self._status: int | None = None
+        self._child = os.fork()
+        if self._child == 0:
+            try:
+                if _printing[-1]:
+                    faulthandler.register(signal.SIGUSR1)
+                sender.send_bytes(_outcome(experiment))
+            finally:
+                os._exit(0)
+        sender.close()
+
+    def result(self, seconds: float) -> T:
+        deadline, answer = time.monotonic() + seconds, None
         # A process that the child started may hold the pipe open after the child's death.
-        while not receiver.poll(min(seconds, 1)) and not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        while not self._receiver.poll(min(seconds, 1)) and not self._ended(os.WNOHANG):
             if time.monotonic() > deadline:
                 raise Died(f"no answer came within {seconds:g} s")
         with suppress(EOFError):
-            answer = receiver.recv_bytes() if receiver.poll() else None
-    finally:
-        receiver.close()
-        if prints_stack:
-            faulthandler.register(signal.SIGUSR1)
-        if not ended[0]:
-            os.kill(child, signal.SIGKILL)
-            ended = os.waitpid(child, 0)
-    if answer is None:
-        status = os.waitstatus_to_exitcode(ended[1])
-        raise Died(cause_of_death(status), status)
-    outcome: T | Died = pickle.loads(answer)
-    if isinstance(outcome, Died):
-        raise outcome
-    return outcome
+            answer = self._receiver.recv_bytes() if self._receiver.poll() else None
+        self.close()
+        if answer is None:
+            assert self._status is not None
+            raise Died(cause_of_death(self._status), self._status)
+        outcome: T | Died = pickle.loads(answer)
+        if isinstance(outcome, Died):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        self._receiver.close()
+        if self._status is None:
+            os.kill(self._child, signal.SIGKILL)
+            self._ended(0)
+
+    def _ended(self, flags: int) -> bool:
+        ended, status = os.waitpid(self._child, flags)
+        self._status = os.waitstatus_to_exitcode(status) if ended else None
+        return bool(ended)
 
 
 def _outcome(experiment: Callable[[], object]) -> bytes:

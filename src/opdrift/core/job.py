@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from opdrift.core import targets
+from opdrift.core import machine, targets
 from opdrift.core.board import Board
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
@@ -26,6 +26,7 @@ PROGRAM = "artifacts/exported_program.pt2"
 COMMAND = "artifacts/command.json"
 RECIPE = "recipe.json"
 SNIPPET = "fix.txt"
+_BYTES_AN_EXPERIMENT = 4 << 30
 
 Work = Literal[
     "diagnose",
@@ -125,6 +126,14 @@ class Workspace:
     """It runs every .pte in place of the simulator. `compare` turns to it after the simulator."""
     probe_bytes: int | None = None
     """The most that the probes of one program may hold."""
+    max_memory: int | None = None
+    """Bytes for the worker and all that it starts."""
+
+    @property
+    def side_by_side(self) -> int:
+        """How many experiments may run at once. A device takes one at a time, and a memory limit leaves no room."""
+        roomy = max(machine.memory_bytes() // _BYTES_AN_EXPERIMENT, 1)
+        return 1 if self.runner or self.max_memory else min(machine.cores(), roomy)
 
     @property
     def experiment_seconds(self) -> float:

@@ -3,6 +3,9 @@
 import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+import psutil
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
@@ -17,3 +20,29 @@ def memory_bytes(root: Path = Path("/")) -> int:
                 with suppress(OSError, ValueError):  # a group without a limit says `max`
                     limits.append(int((root / "sys/fs/cgroup" / top / folder / name).read_text()))
     return min(limits)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def resident_bytes(process: int, above: int = 0) -> int:
+    """The memory of a process and all below it. On Linux, a page that several of them share counts once.
+
+    That is slow to find, so where a quick count of every page stays within `above`, that count is returned.
+    """
+    quick: dict[psutil.Process, Any] = {}
+    with suppress(psutil.Error):
+        for each in (top := psutil.Process(process), *top.children(recursive=True)):
+            with suppress(psutil.Error):
+                # Until a child has started its own program, it reports its parent's pages.
+                if (counts := each.memory_info()) not in quick.values():
+                    quick[each] = counts
+    total = sum(counts.rss for counts in quick.values())
+    if total <= above or not psutil.LINUX:
+        return int(total)
+    total = 0
+    for each in quick:
+        with suppress(psutil.Error):
+            total += each.memory_full_info().pss
+    return int(total)

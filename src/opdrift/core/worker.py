@@ -26,6 +26,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from opdrift.core import machine
 from opdrift.core.backports import SAFE_PATH
 from opdrift.core.errors import NO_ROOM, BadInput, DeviceFailed
 from opdrift.core.failure import Failure
@@ -33,6 +34,9 @@ from opdrift.core.isolation import Died, Progress, cause_of_death, die_with_pare
 from opdrift.core.report import Stage
 
 _READ_AT_START = ("PYTHON", "LD_", "DYLD_", "OMP_", "VK_")
+_WEIGHING_SECONDS = 0.1
+# Idle threads sleep. Torch asks for huge pages, since page faults were half of the time that large tensors took.
+_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 _lock = threading.Lock()
@@ -89,6 +93,10 @@ class WorkerFailed(Exception):
         self.stage, self.failure = activity.stage, failure
 
 
+class OverLimit(Exception):
+    """The worker took more memory than it may, and was stopped. The message says what it was doing."""
+
+
 class Worker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
@@ -103,7 +111,7 @@ class Worker:
                 f"{SAFE_PATH}; from opdrift.core.worker import serve; serve()",
                 str(theirs.fileno()),
             ],
-            env={"OMP_WAIT_POLICY": "PASSIVE", **environment, "TMPDIR": self._scratch},
+            env={**_DEFAULTS, **environment, "TMPDIR": self._scratch},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
@@ -119,11 +127,11 @@ class Worker:
         late = any(name in from_start or name.startswith(_READ_AT_START) for name in self.changes(wanted))
         return not late and self.process.poll() is None
 
-    def ask(self, request: Request, timeout: float, progress: Progress) -> Answer:
+    def ask(self, request: Request, timeout: float, progress: Progress, max_memory: int | None = None) -> Answer:
         activity = Activity("export", "starting")
         try:
             self.connection.send(request)
-            while self._answered(timeout):
+            while self._answered(timeout, max_memory, activity):
                 match self.connection.recv():
                     case Answer(failure=Failure() as failure):
                         return Answer(error=WorkerFailed(activity, failure))
@@ -143,9 +151,11 @@ class Worker:
         reason = f"no progress for {timeout:g} s. Allow more with --timeout."
         raise WorkerFailed(activity, Failure(reason, timed_out=True))
 
-    def _answered(self, timeout: float) -> bool:
+    def _answered(self, timeout: float, max_memory: int | None, activity: Activity) -> bool:
         deadline = time.monotonic() + timeout
-        while not self.connection.poll(min(timeout, 1)):
+        while not self.connection.poll(min(timeout, _WEIGHING_SECONDS if max_memory else 1)):
+            if max_memory and machine.resident_bytes(self.process.pid, max_memory) > max_memory:
+                raise OverLimit(activity.doing)
             if self.process.poll() is not None:
                 raise EOFError  # a child of the dead worker still holds the connection open
             if time.monotonic() > deadline:
@@ -171,6 +181,7 @@ def call(
     timeout: float,
     progress: Progress = quietly,
     warm_up: str | None = None,
+    max_memory: int | None = None,
 ) -> Any:
     """Run `function(*arguments, progress)` in a worker that has the environment, with its output in the log."""
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -184,7 +195,7 @@ def call(
         request = Request(function, arguments, log.resolve(), Path.cwd(), _warm[0].changes(wanted), warm_up)
         _warm[0].environment = wanted
         try:
-            result = _warm[0].ask(request, timeout, progress)
+            result = _warm[0].ask(request, timeout, progress, max_memory)
         except BaseException:
             stop()
             raise

@@ -12,6 +12,8 @@ from opdrift.bundle import manifests, staging
 from opdrift.bundle.manifests import DumpIndex, InputSet, Kit, Manifest
 from opdrift.bundle.measures import Measures
 from opdrift.core import targets, words, worker
+from opdrift.core.errors import BadInput
+from opdrift.core.failure import Failure
 from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import LOG, RECIPE, SNIPPET, Job, Route, Work
 from opdrift.core.report import Finding, Report, noted, without_idle_stages
@@ -32,17 +34,24 @@ def call(
 ) -> Any:
     """The one way to the worker: `work(job, *arguments)`. Raises `WorkerFailed` if that raises, crashes or hangs."""
     used = [*(route.more_targets if route else ()), targets.find(job.recipe.target)]
-    return worker.call(
-        "opdrift.engine.jobs:do",
-        work,
-        job,
-        arguments,
-        log=job.folder / LOG,
-        environment={name: value for target in used for name, value in target.environment().items()},
-        timeout=job.workspace.timeout,
-        progress=progress,
-        warm_up="opdrift.engine.jobs:warm_up",
-    )
+    try:
+        return worker.call(
+            "opdrift.engine.jobs:do",
+            work,
+            job,
+            arguments,
+            log=job.folder / LOG,
+            environment={name: value for target in used for name, value in target.environment().items()},
+            timeout=job.workspace.timeout,
+            progress=progress,
+            warm_up="opdrift.engine.jobs:warm_up",
+            max_memory=job.workspace.max_memory,
+        )
+    except worker.OverLimit as doing:
+        raise BadInput(
+            f"{job.subject}: needs more than the {words.size(job.workspace.max_memory or 0)} of --max-memory, "
+            f"and was stopped while {doing}. Allow more, use smaller inputs, or check a part of the model."
+        ) from None
 
 
 def check(
@@ -82,8 +91,8 @@ def examine(
         found: Report = call("diagnose", own, way, progress=progress, route=way)
         return found
 
-    def locate(finding: Finding) -> Finding | None:
-        found: Finding | None = call("locate", job, finding, route, progress=progress, route=route)
+    def locate(finding: Finding, failure: Failure) -> Finding | None:
+        found: Finding | None = call("locate", job, finding, failure, route, progress=progress, route=route)
         return found
 
     try:

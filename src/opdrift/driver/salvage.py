@@ -29,7 +29,7 @@ def after_failure(
     route: Route,
     failed: WorkerFailed,
     diagnosed: Callable[[Route], Report],
-    locate: Callable[[Finding], Finding | None],
+    locate: Callable[[Finding, Failure], Finding | None],
 ) -> Report:
     """`locate` gives the finding with its operator, or None if a plain lowering and run works."""
     failure, finding = failed.failure, _finding(job, failed)
@@ -39,7 +39,7 @@ def after_failure(
     located: Finding | None = finding
     if route.until != "export" and not (route.dumps or failure.timed_out or failure.internal):
         try:
-            located = locate(finding)
+            located = locate(finding, failure)
         except WorkerFailed as again:
             report = noted(report, f"The operator could not be looked for. {again}")
             report = replace(report, killed=report.killed or again.failure.killed)

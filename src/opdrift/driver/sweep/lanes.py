@@ -54,8 +54,7 @@ class Local:
 
     def __init__(self, jobs: int | None) -> None:
         memory = machine.memory_bytes()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.slots = jobs or max(1, min(cores, memory // _BYTES_A_LANE, _MOST_BY_DEFAULT))
+        self.slots = jobs or max(1, min(machine.cores(), memory // _BYTES_A_LANE, _MOST_BY_DEFAULT))
         self.installations = {cells.installation()}
         self._lanes = Lanes()
 

@@ -55,7 +55,7 @@ def handed_over(
         try:
             with startup.collector_paused():
                 program = eager.export()
-                (folder / "model.pt2").write_bytes(archive.archived(program))
+                archive.save(program, folder / "model.pt2")
         except Exception as error:
             raise BadInput(f"{name}: torch.export fails ({one_line(error)}). Make the model exportable.") from error
         given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading)
@@ -114,7 +114,7 @@ def _quantized(job: job.Job, program: ExportedProgram, quantizer: object, data: 
                 f"{job.subject}: the quantizer fails ({one_line(error)}). Try it with prepare_pt2e and convert_pt2e."
             ) from error
         known = recorder.programs.add(converted)
-    job.subject.quantized.with_suffix(".pt2").write_bytes(archive.archived(converted))
+    archive.save(converted, job.subject.quantized.with_suffix(".pt2"))
     torch.save(known.history, job.subject.quantized, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return job.with_settings(recipe=targets.at_precision(job.recipe, precision_of(known.graph)))
 

@@ -89,7 +89,9 @@ class Outbox:
             for program in lowering.programs.values():
                 archive.require_within_limits("the model", program.source)
             signatures = [Signature.of(program.source) for program in lowering.programs.values()]
-            content = list(map(self._still_valid, recordings)), signatures
+            with captured.compiled.open("wb") as stream:
+                pickle.dump([each.compiled for each in recordings], stream, pickle.HIGHEST_PROTOCOL)
+            content = [self._still_valid(each).with_compiled(None) for each in recordings], signatures
             torch.save(content, captured.recordings, pickle_protocol=pickle.HIGHEST_PROTOCOL)
             self._describe(captured, lowering, making)
         except BadInput as refusal:

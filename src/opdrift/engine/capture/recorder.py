@@ -119,7 +119,7 @@ class ScriptRecorder(Recorder):
                 if wraps:
                     self._outbox.originals[known.root] = EagerModel(module)
                 with suppress(*archive.UNSAVABLE):  # the report says so
-                    capture_folder.program(self._root, known.root).write_bytes(archive.archived(program))
+                    archive.save(program, capture_folder.program(self._root, known.root))
         for node in (n for m in program.graph_module.modules() if isinstance(m, fx.GraphModule) for n in m.graph.nodes):
             if node.meta.get("stack_trace") in self._usual_stacks:
                 node.meta["stack_trace"] = self._usual_stacks[node.meta["stack_trace"]]

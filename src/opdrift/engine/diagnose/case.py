@@ -63,6 +63,8 @@ class Case:
     """What the goal needs."""
     advises: bool = False
     """Whether a `quantize` fault gets the sensitivity analysis."""
+    side_by_side: int = 1
+    """How many experiments may run at once."""
 
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances, remote: Remote | None = None) -> "Case":

@@ -126,9 +126,8 @@ def _examined(ladder: Ladder) -> list[Fault]:
     case = ladder.case
     faults = blame.merged(case.recording, ladder.faults())
     local = [fault for fault in faults if fault.stage in ("prepare", "backend")][:_MOST_NARROWED]
-    faults = blame.distinct(
-        blame.narrowed_alike(f, narrowing.narrowed(case, f)) if any(f is g for g in local) else f for f in faults
-    )
+    narrowed = dict(zip(map(id, local), narrowing.all_narrowed(case, local), strict=True))
+    faults = blame.distinct(blame.narrowed_alike(f, narrowed[id(f)]) if id(f) in narrowed else f for f in faults)
     explained = (blame.by_cause(case.recording, fault, ladder.explained) for fault in faults[:_MOST_EXPLAINED])
     faults = blame.distinct([*(fault for parts in explained for fault in parts), *faults[_MOST_EXPLAINED:]])
     faults = _without_followers_of_state(case.recording, faults)

@@ -1,5 +1,6 @@
 """Writes tensors and artifacts into the staged bundle as they arise, so that none stays in memory."""
 
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch.export import ExportedProgram
 
 from opdrift.bundle import gathered, trust
 from opdrift.core import runner
@@ -15,6 +17,7 @@ from opdrift.engine.diagnose.case import Mismatch
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.quantization import is_quantize
+from opdrift.engine.load import archive
 
 
 class Gatherer:
@@ -90,9 +93,13 @@ class Evidence:
             with (self.folder / runner.LOG).open("ab") as log:
                 log.write(f"# {self.prefix}sample {sample}\n".encode() + own.read_bytes())
 
-    def program(self, content: bytes) -> None:
+    def program(self, program: Path | ExportedProgram) -> None:
         """Keep the exported program. It is signed, since `reduce` and `fix` load it."""
-        self.artifact(Path(PROGRAM).name, content)
+        (file := self.path(Path(PROGRAM).name)).parent.mkdir(parents=True, exist_ok=True)
+        if not isinstance(program, Path):
+            archive.save(program, file)
+        elif not (file.exists() and file.samefile(program)):
+            shutil.copyfile(program, file)
         trust.mark(self.folder, [program_of(self.prefix)])
 
     def tensors(self, group: str, values: Mapping[str, Any]) -> str:

@@ -118,6 +118,8 @@ class Ladder:
         at_ends = {name: values.get(name) for name in ends}
         in_pytorch = sequence.Carried(recording.exported)
         in_pytorch.keep(values)
+        if isinstance(self.case.samples, sequence.Calls) and not self._wide:
+            self.case.samples.made(sample, in_pytorch.buffers)
         outputs: dict[Stage, list[Any]] = {}
         converted = pytorch
         if self._prepare and recording.prepared:

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from opdrift.core.isolation import Died, isolated
+from opdrift.core.isolation import Died, isolated, together
 from opdrift.core.report import Stage
 from opdrift.core.thresholds import CLEARLY_BETTER_DB
 from opdrift.engine.diagnose import blame, metrics
@@ -51,38 +52,47 @@ def _accounts_for(graph: Graph, values: Values, given: Values, actual: list[Any]
     return metrics.worst_sqnr(supposed, actual) >= max(metrics.worst_sqnr(right, actual), 0) + CLEARLY_BETTER_DB
 
 
+def all_narrowed(case: Case, faults: Sequence[Fault]) -> list[Fault]:
+    """On the cores that are there."""
+
+    def without_tensors(fault: Fault) -> Fault:
+        return replace(narrowed(case, fault), mismatch=None, output=None, others=())
+
+    at_once = case.side_by_side if case.lowerer and not case.executor.remote else 1
+    found = together([partial(without_tensors, fault) for fault in faults], at_once)
+    pairs = zip(faults, found, strict=True)
+    return [replace(new, mismatch=old.mismatch, output=old.output, others=old.others) for old, new in pairs]
+
+
 def narrowed(case: Case, fault: Fault) -> Fault:
     if case.lowerer is None or fault.mismatch is None or fault.mismatch.segment is None or not fault.ids:
         return fault
     recording = case.recording
     graph = recording.exported if fault.stage == "prepare" else recording.reference
-    values = exported_values(case, fault)
     whole = piece(recording.exported, {*fault.ids, *blame.origins(graph, fault.mismatch.segment.nodes)})
-    together = _attempt(case, fault.stage, whole, inputs_of(whole, values))
-    if together is None:
+    pieces = [piece(recording.exported, [name]) for name in fault.ids[:_MOST_APART]]
+    sample = next(itertools.islice(case.samples, fault.sample or 0, None))
+    values = Interpreter(recording.exported).run(sample, {n.name for part in (whole, *pieces) for n in part.inputs})
+    joined = _attempt(case, fault.stage, whole, inputs_of(whole, values))
+    if joined is None:
         return _noted(fault, "It could not be lowered on its own to confirm this.")
-    if (
-        not together.faults
-        and fault.stage == "backend"
-        and not recording.delegated & set(fault.ids) <= together.delegated
-    ):
+    if not joined.faults and fault.stage == "backend" and not recording.delegated & set(fault.ids) <= joined.delegated:
         return _noted(fault, "On its own the backend does not take it, so it could not be confirmed that way.")
-    if not together.faults and not case.lowerer.faithful:
+    if not joined.faults and not case.lowerer.faithful:
         return _noted(
             fault, "Lowered on its own with the target's defaults it is right: look at your own settings too."
         )
-    if not together.faults:
+    if not joined.faults:
         by_hand = ", or on what your script does to the graph outside of passes" * case.lowerer.scripted
         return _noted(
             fault, f"Lowered on its own it is right, so the fault depends on its neighbours or its scales{by_hand}."
         )
-    fault = replace(fault, faulty_pass=together.faulty_pass)
+    fault = replace(fault, faulty_pass=joined.faulty_pass)
     if inner := _inside_body(case, fault, whole, values):
         return inner
     if not 1 < len(fault.ids) <= _MOST_APART:
         return _noted(fault, "It is wrong too when lowered on its own.")
 
-    pieces = [piece(recording.exported, [name]) for name in fault.ids]
     inputs = tuple(value for part in pieces for value in inputs_of(part, values))
     apart = _attempt(case, fault.stage, extract.side_by_side(pieces), inputs)
     if apart is None:
@@ -94,13 +104,13 @@ def narrowed(case: Case, fault: Fault) -> Fault:
             for name, part in zip(fault.ids, pieces, strict=True)
         }
         # An operator can have a fault of its own apart, such as a batch norm that is otherwise folded away.
-        same = [n for n in fault.ids if n in wrong and _accounts_for(whole, values, given[n], together.outputs)]
+        same = [n for n in fault.ids if n in wrong and _accounts_for(whole, values, given[n], joined.outputs)]
         if len(same) == 1:
             return _noted(
                 replace(fault, ids=tuple(same)), "Lowered apart, this operator alone gives its segment's error."
             )
         return _noted(fault, "These operators are wrong too on their own; apart, no one of them gives the same error.")
-    if fault.stage == "backend" and not together.delegated.intersection(fault.ids) <= apart.delegated:
+    if fault.stage == "backend" and not joined.delegated.intersection(fault.ids) <= apart.delegated:
         return _noted(fault, "These operators are wrong too on their own; apart, the backend does not take them all.")
     return _noted(replace(fault, cause="fusion"), "These operators are right when lowered apart, and wrong together.")
 
@@ -133,12 +143,6 @@ def _inside_body(case: Case, fault: Fault, whole: Graph, values: Values) -> Faul
             evidence = "The first operator named lies in its body, and is wrong when that is lowered on its own."
             return _noted(replace(fault, ids=(*ids, *fault.ids)), evidence)
     return None
-
-
-def exported_values(case: Case, fault: Fault) -> Values:
-    """Every value of the exported graph on the fault's sample."""
-    sample = next(itertools.islice(case.samples, fault.sample or 0, None))
-    return Interpreter(case.recording.exported).run(sample)
 
 
 def _attempt(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome | None:

@@ -11,6 +11,7 @@ from opdrift.core.report import Deviation
 from opdrift.core.thresholds import CLEARLY_BETTER_DB, DECISIVE_DB
 from opdrift.engine.diagnose.case import Mismatch, Segment
 from opdrift.engine.diagnose.tolerance import Judge, Judgement
+from opdrift.engine.graph import spilling
 from opdrift.engine.graph.ir import DELEGATE, INPUT, Graph, Node, Sample
 
 # One pass rarely changes the meaning of a longer chain, and each further tensor could hide a real fault.
@@ -50,7 +51,7 @@ class Replay:
     def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
         run = _Run(self.judge, sample, observed)
         seen = {name for name in observed if name not in self.misread}
-        for name in sorted(seen, key=self.graph.position.__getitem__):
+        for name in spilling.store.releasing(sorted(seen, key=self.graph.position.__getitem__)):
             if name in seen and run.fails(name, seen) and (misread := run.misread(name, seen)):
                 self.misread |= misread
                 seen -= misread

@@ -13,7 +13,7 @@ from opdrift.core.report import Deviation
 from opdrift.core.thresholds import LARGE_PARTIAL_SUMS, SLACK_FLOAT32, SLACK_NARROW
 from opdrift.engine.diagnose import dynamic_rounding, metrics
 from opdrift.engine.diagnose.case import Segment
-from opdrift.engine.graph import operators, sums
+from opdrift.engine.graph import operators, sums, weights
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import CONSTANT, Graph, Node, Ref
 from opdrift.engine.graph.quantization import (
@@ -64,7 +64,7 @@ class Judge:
         """What the reference operators make of the inputs."""
         nodes = [self.graph.nodes[name] for name in segment.nodes]
         interpreter = interpreter or Interpreter(self.graph, self.wide(segment))
-        value = interpreter.run_nodes(nodes, dict(inputs))[segment.end]
+        value = weights.whole(interpreter.run_nodes(nodes, dict(inputs))[segment.end])
         grid = grid_after(self.graph, segment.end)
         return grid.snap(value) if grid else value
 
@@ -257,6 +257,8 @@ def _unexplained_gain(
 
 class _Nudged(Interpreter):
     """Moves every float by the roundoff, and every integer that was quantized inside the segment by one."""
+
+    unpacks = True
 
     def __init__(
         self,

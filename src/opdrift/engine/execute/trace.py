@@ -14,6 +14,7 @@ import torch
 
 from opdrift.engine.execute import pte_file
 from opdrift.engine.execute.executor import Executor
+from opdrift.engine.graph import spilling
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample, TensorSpec
 from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, grid_of, is_dequantize, is_quantize
@@ -50,7 +51,8 @@ class Trace:
 
     @property
     def observed(self) -> dict[str, torch.Tensor]:
-        return {name: reading.value for name, reading in self.readings.items()}
+        readings = spilling.store.releasing(self.readings.items())
+        return {name: spilling.store.kept(each.value) if each.grid else each.raw for name, each in readings}
 
 
 class Tracer(Interpreter):
@@ -77,7 +79,8 @@ class Tracer(Interpreter):
         ]
         dump = self._runners[partition.index](inputs)
         if dump.tensors:
-            self._dumps[partition.index] = replace(dump, outputs=())
+            waiting = {name: spilling.store.kept(tensor) for name, tensor in dump.tensors.items()}
+            self._dumps[partition.index] = replace(dump, outputs=(), tensors=waiting)
         # A loaded delegate holds a second copy of all that passes through it.
         passing = sum(t.nbytes for t in (*inputs, *dump.outputs, *dump.tensors.values()) if isinstance(t, torch.Tensor))
         if passing > _LARGE + len(partition.blob) and self._executor.stays_loaded and not partition.graph.state:

@@ -8,18 +8,21 @@ from typing import Any
 
 import torch
 
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import operators, spilling, weights
 from opdrift.engine.graph.ir import CONSTANT, OBSERVER, Graph, Node, Ref, copied, mapped, refs, resolved
 from opdrift.engine.graph.quantization import PER_CHANNEL, dequantized_per_channel, is_conversion
 
 Values = dict[str, Any]
 
 _VIEWS, _RESHAPE = ("aten.view.default", "aten._unsafe_view.default"), "aten.reshape.default"
+_EMBEDDING = "aten.embedding.default"
 
 
 class Interpreter:
     seeded = True
     """Whether a random operator draws by its id, so that every graph of one model gets the same numbers."""
+    unpacks = False
+    """Whether a large quantized weight becomes a tensor. Otherwise its layers dequantize it some rows at a time."""
 
     def __init__(self, graph: Graph, wide: torch.dtype | None = None) -> None:
         """With `wide`, floats are computed in that dtype instead of the graph's own."""
@@ -34,25 +37,35 @@ class Interpreter:
         values = {node.name: value for node, value in zip(self.graph.inputs, inputs, strict=True)}
         values |= self.graph.constants
         if not self.graph.aliased:
-            return self.run_nodes(self.graph.calls if wanted is None else self._dropping(values, wanted), values)
+            return self.run_nodes(self._dropping(values, wanted), values)
         # Later operators overwrite these tensors, so each is copied as it is made.
         kept = dict(values)
         values |= {name: copied(values[name]) for name in self.graph.varying if name in values}
         with torch.no_grad():
             for node in self.graph.calls:
                 values[node.name] = self._evaluate(node, values)
-                kept[node.name] = copied(values[node.name]) if wanted is None or node.name in wanted else None
+                is_kept = wanted is None or node.name in wanted
+                kept[node.name] = spilling.store.kept(copied(values[node.name])) if is_kept else None
+                for name in self._done_with(node):
+                    del values[name]
         kept |= {f"{name}.after": values[name] for name in self.graph.state}
         return kept | {output.name: values[output.name] for output in refs(self.graph.outputs)}
 
-    def _dropping(self, values: Values, wanted: Collection[str]) -> Iterator[Node]:
-        graph = self.graph
-        kept = {*wanted, *(ref.name for ref in refs(graph.outputs)), *graph.updates.values()}
-        for node in graph.calls:
+    def _dropping(self, values: Values, wanted: Collection[str] | None) -> Iterator[Node]:
+        kept = None if wanted is None else set(wanted)
+        for node in self.graph.calls:
             yield node
-            for name in node.reads:
-                if graph.readers[name][-1] is node and graph.nodes[name].is_call and name not in kept:
+            for name in self._done_with(node):
+                if kept is not None and name not in kept:
                     del values[name]
+                elif name in self.graph.varying or is_conversion(self.graph.nodes[name].target):  # no view of a weight
+                    values[name] = spilling.store.kept(values[name])
+
+    def _done_with(self, node: Node) -> Iterator[str]:
+        """The results that this node is the last to read, other than outputs and new state."""
+        graph = self.graph
+        last = (name for name in node.reads if graph.readers[name][-1] is node and graph.nodes[name].is_call)
+        return (name for name in last if name not in graph.results)
 
     def after(self, values: Values) -> Graph:
         """The graph with its buffers as this run has left them."""
@@ -73,8 +86,14 @@ class Interpreter:
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target == OBSERVER:
             return args[0]
-        if node.target == PER_CHANNEL and not kwargs and (weights := dequantized_per_channel(*args)) is not None:
-            return weights
+        if node.target == PER_CHANNEL and not kwargs and (floats := dequantized_per_channel(*args)) is not None:
+            return floats
+        if not self.unpacks and (packed := weights.packed(node, self.graph, args, kwargs)):
+            return packed
+        if node.target == weights.LINEAR and weights.in_blocks(args[1], widens=self.wide is not None):
+            return weights.linear(self.widened, *args, **kwargs)
+        if node.target == _EMBEDDING:  # a lookup rounds nothing, so only the rows that it gives are widened
+            return self.widened(operators.function(_EMBEDDING)(*args, **kwargs))
         # A backend's tensor may have other strides than those that made a view possible.
         function = operators.function(_RESHAPE if node.target in _VIEWS else node.target)
         if operators.mutates(node.target) and not self.graph.aliased:

@@ -165,6 +165,11 @@ class Graph:
         return [self.nodes[output.name].spec if isinstance(output, Ref) else None for output in self.outputs]
 
     @cached_property
+    def results(self) -> frozenset[str]:
+        """The outputs, and the state that a call leaves."""
+        return frozenset((*(ref.name for ref in refs(self.outputs)), *self.updates.values()))
+
+    @cached_property
     def readers(self) -> Mapping[str, list[Node]]:
         found: dict[str, list[Node]] = {name: [] for name in self.nodes}
         for node in self.calls:
@@ -188,7 +193,7 @@ class Graph:
     @cached_property
     def live(self) -> frozenset[str]:
         """The values that reach an output or the state."""
-        ends = [*(ref.name for ref in refs(self.outputs)), *self.updates.values()]
+        ends = list(self.results)
         if self.aliased and self.state:  # operators such as `copy_` write it
             ends += (node.name for node in self.calls if "_." in node.target)
         return frozenset(node.name for node in self.ancestors(ends))

@@ -36,6 +36,9 @@ def warm_up(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress
 def do(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> Any:
     import torch
 
+    from opdrift.engine.graph import spilling
+
+    spilling.store.limit(job.workspace.max_memory)
     torch.set_num_threads(held_threads())
     with reads.noted(job.subject.model, job.workspace.reads) if job.workspace.reads else nullcontext():
         return _functions()[work](job, *arguments, progress)

@@ -39,11 +39,10 @@ def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
         compiler = vendor or Compiler(backend_for(first.recipe))
         for name, loaded in methods.items() if build.intermediates else ():
             try:
-                saved = archive.archived(loaded.program)
+                file = f"{prefixes[name]}{build.name}_exported_program.pt2"
+                archive.save(loaded.program, _staged(job, manifests.INTERMEDIATES, file))
             except archive.UNSAVABLE as error:
                 notes.append(f"The exported program was not saved: {one_line(error)}")
-            else:
-                _stage(job, manifests.INTERMEDIATES, f"{prefixes[name]}{build.name}_exported_program.pt2", saved)
         programs = {name: (loaded.program, loaded.calibration) for name, loaded in methods.items()}
         recordings = lowering.lower(programs, compiler.backend, progress, for_pte=True)
         main, pte = recordings["forward"], compiler.pte(recordings["forward"])
@@ -107,9 +106,13 @@ def _stage_partitions(
 
 
 def _stage(job: Job, folder: str, name: str, content: bytes) -> None:
+    _staged(job, folder, name).write_bytes(content)
+
+
+def _staged(job: Job, folder: str, name: str) -> Path:
     path = job.folder / folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+    return path
 
 
 def _bundled(job: Job, pte: bytes, methods: Mapping[str, tuple[Graph, Iterable[Sample]]]) -> bytes:

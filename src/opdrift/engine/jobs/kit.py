@@ -112,7 +112,7 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
             f"It is damaged, or needs the versions that wrote it: {versions}."
         ) from None
     if PROGRAM in kit.files:
-        evidence.program((folder / PROGRAM).read_bytes())
+        evidence.program(folder / PROGRAM)
     recording, lowerer = contents.recording, RecordedLowerer(job.recipe, contents.recording)
     # What a simulator does, or lacks, is of no concern here.
     notes = tuple(note for note in kit.notes if note not in (*recording.notes, *_of_simulator(job, contents)))

@@ -14,6 +14,7 @@ from typing import Any
 
 from opdrift.core import methods, targets
 from opdrift.core.errors import BadInput, DeviceFailed
+from opdrift.core.failure import Clue
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
 from opdrift.core.recipe import Tolerances
@@ -31,6 +32,7 @@ from opdrift.engine.jobs import kit, script, sources
 from opdrift.engine.jobs.sources import Method
 from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Device
+from opdrift.engine.record import provenance
 
 _WHOLE = "{} runs each sample whole and from fresh state. Leave --sequence, --decode and --modules out."
 _ON_DEVICE = "The simulator is right, so the operators were compared once more, on the device's own tensors."
@@ -108,7 +110,8 @@ def _probed(
 def _lowered(route: Route, progress: Progress, method: Method) -> Lowered:
     try:
         return method.lowerer.whole(progress, route.until)
-    except Exception:
+    except Exception as error:
+        Clue(method.name, provenance.at_work(error)).attach(error)
         for name, content in method.lowerer.backend.salvaged().items():
             method.evidence.artifact(name, content)
         raise
@@ -165,6 +168,7 @@ def _executed(
         method.loaded.calibration if method.loaded and job.recipe.calibration else None,
         goal.means_of(job.subject),
         advises=route.narrows,
+        side_by_side=job.workspace.side_by_side,
     )
     try:
         report = conclusion.with_diagnosis(report, climbing.climb(case, evidence), recording, evidence)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
+from opdrift.core.failure import Failure
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
 from opdrift.core.report import Finding, Report
@@ -57,7 +58,7 @@ def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, 
             yield Exported(loaded.method, graph, sites, loaded.samples, lowerer, consecutive, loaded.calibration)
 
 
-def locate(job: Job, failure: Finding, route: Route, progress: Progress) -> Finding | None:
+def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progress: Progress) -> Finding | None:
     """The crash with its operator; None if nothing fails without opdrift's watching."""
     unfinished = route.captured and route.captured.unfinished
     seen = Crash(unfinished.reason or "", killed=unfinished.reason is None) if unfinished else None
@@ -75,7 +76,10 @@ def locate(job: Job, failure: Finding, route: Route, progress: Progress) -> Find
             index = first if count >= first else sum(1 for _ in method.samples) - 1
             fault = Fault(failure.stage, (), failure.summary, sample=index, cause="crash", evidence=failure.evidence)
             sample, budget = next(itertools.islice(method.samples, index, None)), Budget(job.workspace.budget)
-            if located := crash.locate(fault, method.graph, method.sites, sample, lab, budget, progress, seen):
+            search = crash.Location(fault, method.graph, method.sites, sample, lab, budget, progress)
+            clue = first_seen.clue
+            early = clue and clue.method == method.method and search.by_clue(Crash(first_seen.reason, clue.ids))
+            if located := early or search.by_repeating(seen):
                 return located.finding(method.method, method.sites, None)
     return None
 

@@ -44,8 +44,9 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
 def _recorded(captured: Captured) -> tuple[list[Recording], list[Signature]]:
     """Where the script's process died, only the exported programs are left."""
     if captured.recordings.exists():
-        found: tuple[list[Recording], list[Signature]] = torch.load(captured.recordings, weights_only=False, mmap=True)
-        return found
+        recordings, signatures = torch.load(captured.recordings, weights_only=False, mmap=True)
+        with captured.compiled.open("rb") as stream:
+            return list(map(Recording.with_compiled, recordings, pickle.load(stream))), signatures
     files = {
         name: capture_folder.program(captured.root, model) for name, model in captured.description().models.items()
     }
@@ -59,7 +60,7 @@ def _method(job: Job, captured: Captured, position: int, recording: Recording, s
     if not (program := capture_folder.program(captured.root, model)).exists():
         notes.append("The exported program could not be saved.")
     elif not captured.trial:
-        evidence.program(program.read_bytes())
+        evidence.program(program)
     samples: Iterable[Sample]
     stand_ins, result = frozenset[int](), captured.export_result(position)
     folders = capture_folder.calls(captured.root, model), captured.runs(position)

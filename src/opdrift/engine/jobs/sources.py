@@ -71,7 +71,7 @@ def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumpin
     else:
         export = check_export(loaded.eager, loaded.program, loaded.samples)
     try:
-        evidence.program(job.subject.model.read_bytes() if handed_over else archive.archived(loaded.program))
+        evidence.program(job.subject.model if handed_over else loaded.program)
     except archive.UNSAVABLE as error:
         report = noted(report, f"The exported program was not saved: {one_line(error)}")
     return Method(loaded.method, report, loaded.samples, export, lowerer, evidence, loaded)

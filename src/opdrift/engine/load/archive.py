@@ -1,6 +1,5 @@
 """Exported programs as .pt2 files, and the limits on their size."""
 
-import io
 import math
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,13 @@ from opdrift.core.errors import BadInput, one_line
 from opdrift.engine.record.labelling import with_plain_weights
 
 UNSAVABLE = (RuntimeError, ValueError, TypeError, NotImplementedError)
-"""What `archived` raises for a program that torch cannot save."""
+"""What `save` raises for a program that torch cannot save."""
 
 
 def from_archive(path: Path) -> ExportedProgram:
     try:
-        program = torch.export.load(io.BytesIO(path.read_bytes()))
+        with path.open("rb") as stream:
+            program = torch.export.load(stream)
     except Exception as error:
         raise BadInput(
             f"{path}: torch.export.load cannot open it ({one_line(error)}). "
@@ -32,9 +32,9 @@ def from_archive(path: Path) -> ExportedProgram:
     return with_plain_weights(program)
 
 
-def archived(program: ExportedProgram) -> bytes:
-    """The program as a .pt2 that loads without the model's own classes."""
-    buffer, signature, example = io.BytesIO(), program.module_call_graph[0].signature, program.example_inputs
+def save(program: ExportedProgram, file: Path) -> None:
+    """Write a .pt2 that loads without the model's own classes. A failure leaves no file."""
+    signature, example = program.module_call_graph[0].signature, program.example_inputs
     assert signature is not None
     own = dict(vars(signature))
     try:
@@ -43,11 +43,14 @@ def archived(program: ExportedProgram) -> bytes:
             signature.in_spec, signature.forward_arg_names = pytree.tree_structure(program.example_inputs), None
         if not _is_plain(signature.out_spec):
             signature.out_spec = pytree.tree_structure((0,) * signature.out_spec.num_leaves)
-        torch.export.save(program, buffer)
+        with file.open("wb") as stream:
+            torch.export.save(program, stream)
+    except BaseException:
+        file.unlink(missing_ok=True)
+        raise
     finally:
         vars(signature).update(own)
         program._example_inputs = example
-    return buffer.getvalue()
 
 
 def _is_plain(spec: Any) -> bool:

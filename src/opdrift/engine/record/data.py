@@ -184,6 +184,16 @@ class Recording:
         nodes = (node for partition in self.partitions for node in partition.graph.nodes.values())
         return frozenset(name for node in nodes for name in node.origin)
 
+    @property
+    def compiled(self) -> tuple[bytes | None, list[Any]]:
+        """The large parts that are no tensors: the .pte, and each partition's named data."""
+        return self.pte, [partition.named_data for partition in self.partitions]
+
+    def with_compiled(self, compiled: tuple[bytes | None, list[Any]] | None) -> "Recording":
+        pte, named = compiled or (None, [None] * len(self.partitions))
+        partitions = (replace(each, named_data=data) for each, data in zip(self.partitions, named, strict=True))
+        return replace(self, pte=pte, partitions=tuple(partitions))
+
     def without_interiors(self) -> "Recording":
         """As it is seen where only the boundaries of partitions can be compared."""
         return replace(self, partitions=tuple(replace(partition, interior=None) for partition in self.partitions))

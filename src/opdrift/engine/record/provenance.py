@@ -5,6 +5,8 @@ graph that it stands for. Passes copy both to every piece of a decomposition, so
 holder. When a pass puts one node in another's place, `following` hands the tags over.
 """
 
+import re
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -154,3 +156,15 @@ def _pieces(last: fx.Node, stale: set[str]) -> Iterator[fx.Node]:
             if read not in seen and alone and read.op == "call_function" and stale.intersection(labels(read)):
                 seen.add(read)
                 pending.append(read)
+
+
+def at_work(error: BaseException) -> tuple[str, ...]:
+    """The origin of the node that an exception's message names, or else that the failing code was working on."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+    nodes = [value for frame in frames for value in frame.f_locals.values() if isinstance(value, fx.Node)]
+    by_name = {node.name: node for graph in dict.fromkeys(n.graph for n in reversed(nodes)) for node in graph.nodes}
+    # A plain word, such as `sum`, is more often prose than a node's name.
+    named = [by_name[word] for word in re.findall(r"\w+", str(error)) if "_" in word and word in by_name]
+    return next(filter(None, map(origin, (*named, *nodes))), ())

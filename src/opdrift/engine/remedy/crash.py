@@ -1,77 +1,140 @@
 """Names the operator behind a failure to lower, load or run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from opdrift.core.isolation import Progress
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.graph import extract, operators
-from opdrift.engine.graph.ir import Graph, Ref, Sample
+from opdrift.engine.graph.ir import Graph, Ref, Sample, resolved
 from opdrift.engine.record.data import Site
 from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.search import Budget, Search
 from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
 
 _MOST_BLAMED = 8
+# Every backend is tested on these, so the search tries the others first. That decides only the order.
+_EVERYDAY = frozenset({"conv2d", "linear", "batch_norm", "add", "mul", "relu", "sigmoid", "tanh"})
 
 
-def locate(
-    fault: Fault,
-    graph: Graph,
-    sites: Mapping[str, Site],
-    sample: Sample,
-    lab: Lab,
-    budget: Budget,
-    progress: Progress,
-    seen: Crash | None = None,
-) -> Fault | None:
-    """The fault with the operators that fail on their own. None if a plain lowering and run does not fail at all.
+class Location:
+    """The search for the operators that fail on their own. No piece is lowered twice."""
 
-    `seen` is how the user's script failed. An experiment that fails in another way says nothing about that.
-    """
-    progress(fault.stage, "repeating the failure")
-    crash = lab.crash(Specimen(graph, sample))
-    if crash is None:
-        return _with_dynamic_axes(fault, graph, sample, lab, progress, seen)
-    if crash.ours:
-        return replace(fault, evidence=("The operator was not found: the model cannot be cut apart.", *fault.evidence))
+    def __init__(
+        self,
+        fault: Fault,
+        graph: Graph,
+        sites: Mapping[str, Site],
+        sample: Sample,
+        lab: Lab,
+        budget: Budget,
+        progress: Progress,
+    ) -> None:
+        self._fault, self._graph, self._sites, self._sample = fault, graph, sites, sample
+        self._lab, self._budget, self._progress = lab, budget, progress
+        self._tried: dict[tuple[str, ...], Crash | None] = {}
 
-    if seen and not crash.like(seen):
-        other = f"The operator was not found: repeated by opdrift, the lowering fails in another way ({crash.reason})."
-        return replace(fault, evidence=(other, *fault.evidence))
-    fault = replace(fault, faulty_pass=crash.inside)
+    @cached_property
+    def _model(self) -> SpecimenSource:
+        return SpecimenSource(self._graph, self._sample)
 
-    def fails(specimen: Specimen) -> bool:
-        progress(fault.stage, f"looking for the failure in {len(specimen.ids)} operator(s)")
-        again = lab.crash(specimen)
-        return again is not None and again.like(crash)
+    def by_clue(self, crash: Crash) -> Fault | None:
+        """For a lowering that failed: the fault, if one of the first suspects fails alike."""
+        search = self._search(crash)
+        ids = self._among_suspects(search, crash)
+        return self._blaming(ids, crash) if ids and len(ids) <= _MOST_BLAMED else None
 
-    model = SpecimenSource(graph, sample)
-    if not model.ids:
-        return fault
-    for model.padded in (False, True):
-        search = Search(model, fails, budget)
-        if search.shows(ids := _smallest(search, model, crash)) and len(ids) <= _MOST_BLAMED:
-            break
-    else:
-        why = "Time ran out; allow more with --budget." if budget.ran_out else "No few operators fail alike."
-        return replace(fault, evidence=(f"The operator was not found. {why}", *fault.evidence))
-    specimen = model.cut(ids)
-    blamed = [name for name in ids if len(ids) == 1 or not _replaceable(specimen, name, fails)] or ids
-    # A reshape or a copy is no operator of the search, but the exception may name one that lies between them.
-    hint = (lab.crash(specimen) or crash).hint if len(ids) > 1 else ()
-    named = [name for name in hint if name in sites and any(name in node.origin for node in specimen.graph.calls)]
-    ops = ", ".join(sites[name].op for name in ids)
-    if len(ids) == 1:
-        beside = " with the reshapes beside it" if model.padded else ""
-        evidence = [f"Lowered on its own{beside}, it fails in the same way."]
-    else:
-        evidence = [f"The fewest operators that were found to fail in the same way are {ops}."]
-    if innocent := [sites[name].op for name in ids if name not in (*blamed, *named)]:
-        evidence.append(f"It fails too with an everyday operator in place of {', '.join(innocent)}.")
-    if named:
-        evidence.append(f"The failing code was working on {sites[named[0]].op}.")
-    return replace(fault, ids=tuple(dict.fromkeys((*named, *blamed))), evidence=(*evidence, *fault.evidence))
+    def by_repeating(self, seen: Crash | None = None) -> Fault | None:
+        """None if a plain lowering and run of the whole model does not fail at all.
+
+        `seen` is how the user's script failed. An experiment that fails in another way says nothing about that.
+        """
+        fault = self._fault
+        self._progress(fault.stage, "repeating the failure")
+        crash = self._crash(Specimen(self._graph, self._sample))
+        if crash is None:
+            return _with_dynamic_axes(fault, self._graph, self._sample, self._lab, self._progress, seen)
+        if crash.ours:
+            return _noted(fault, "The operator was not found: the model cannot be cut apart.")
+        if seen and not crash.like(seen):
+            other = f"repeated by opdrift, the lowering fails in another way ({crash.reason})"
+            return _noted(fault, f"The operator was not found: {other}.")
+        fault, model = replace(fault, faulty_pass=crash.inside), self._model
+        if not model.ids:
+            return fault
+        for model.padded in (False, True):
+            search = self._search(crash)
+            ids = self._among_suspects(search, crash) or self._by_halving(search)
+            if search.shows(ids) and len(ids) <= _MOST_BLAMED:
+                return self._blaming(ids, crash)
+        why = "Time ran out; allow more with --budget." if self._budget.ran_out else "No few operators fail alike."
+        return _noted(fault, f"The operator was not found. {why}")
+
+    def _crash(self, specimen: Specimen) -> Crash | None:
+        if (key := tuple(node.name for node in specimen.graph.calls)) not in self._tried:
+            self._tried[key] = self._lab.crash(specimen)
+        return self._tried[key]
+
+    def _search(self, crash: Crash) -> Search:
+        def fails(specimen: Specimen) -> bool:
+            self._progress(self._fault.stage, f"looking for the failure in {len(specimen.ids)} operator(s)")
+            return _alike(self._crash(specimen), crash)
+
+        return Search(self._model, fails, self._budget)
+
+    def _among_suspects(self, search: Search, crash: Crash) -> list[str] | None:
+        return next((search.fewest(ids) for ids in self._suspects(crash) if search.shows(ids)), None)
+
+    def _suspects(self, crash: Crash) -> Iterator[list[str]]:
+        """What the exception names, and then one call of each less common kind: alone, and with what feeds them."""
+        model, specs = self._model, {name: node.spec for name, node in self._graph.nodes.items()}
+        unusual: dict[tuple[str, str], tuple[str, ...]] = {}
+        for node in self._graph.calls:
+            if operators.stem(node.target) not in _EVERYDAY:
+                call = resolved((node.args, dict(node.kwargs)), specs)
+                unusual.setdefault((node.target, repr(call)), node.origin)
+        for group in (set(crash.hint), {name for origin in unusual.values() for name in origin}):
+            yield (ids := [name for name in model.ids if name in group])
+            yield model.around(ids, after=False)
+
+    def _by_halving(self, search: Search) -> list[str]:
+        last, ids = search.last_needed(), self._model.ids
+        return search.fewest(search.near([last]) or ids[: ids.index(last) + 1])
+
+    def _blaming(self, ids: Sequence[str], crash: Crash) -> Fault:
+        sites, specimen = self._sites, self._model.cut(ids)
+        own = self._crash(specimen) or crash
+        # An operator is innocent if the piece fails too with an everyday one in its place.
+        swaps = {name: swapped for name in ids if len(ids) > 1 and (swapped := _without(specimen, name))}
+        self._progress(self._fault.stage, "trying everyday operators in place of the suspects")
+        again = dict(zip(swaps, self._lab.crashes(list(swaps.values())), strict=True))
+        blamed = [name for name in ids if not _alike(again.get(name), crash)] or list(ids)
+        # A reshape or a copy is no operator of the search, but the exception may name one that lies between them.
+        hint = own.hint if len(ids) > 1 else ()
+        named = [name for name in hint if name in sites and any(name in node.origin for node in specimen.graph.calls)]
+        if len(ids) == 1:
+            beside = " with the reshapes beside it" if self._model.padded else ""
+            evidence = [f"Lowered on its own{beside}, it fails in the same way."]
+        else:
+            ops = ", ".join(sites[name].op for name in ids)
+            evidence = [f"The fewest operators that were found to fail in the same way are {ops}."]
+        if innocent := [sites[name].op for name in ids if name not in (*blamed, *named)]:
+            evidence.append(f"It fails too with an everyday operator in place of {', '.join(innocent)}.")
+        if named:
+            evidence.append(f"The failing code was working on {sites[named[0]].op}.")
+        fault = replace(
+            self._fault, ids=tuple(dict.fromkeys((*named, *blamed))), faulty_pass=crash.inside or own.inside
+        )
+        return _noted(fault, *evidence)
+
+
+def _alike(again: Crash | None, crash: Crash) -> bool:
+    return again is not None and again.like(crash)
+
+
+def _noted(fault: Fault, *evidence: str) -> Fault:
+    return replace(fault, evidence=(*evidence, *fault.evidence))
 
 
 def _with_dynamic_axes(
@@ -95,21 +158,13 @@ def _with_dynamic_axes(
     return replace(fault, ids=node.origin[-1:] if node else (), evidence=(*evidence, *fault.evidence))
 
 
-def _smallest(search: Search, model: SpecimenSource, crash: Crash) -> list[str]:
-    hinted = [name for name in crash.hint if name in model.ids]
-    if hinted and search.shows(hinted):
-        return search.fewest(hinted)
-    last = search.last_needed()
-    return search.fewest(search.near([last]) or model.ids[: model.ids.index(last) + 1])
-
-
-def _replaceable(specimen: Specimen, name: str, fails: Callable[[Specimen], bool]) -> bool:
-    """Whether it fails too with an everyday operator in this one's place, which shows that this one is innocent."""
+def _without(specimen: Specimen, name: str) -> Specimen | None:
+    """The specimen with an everyday operator in this one's place; None where none fits."""
     graph = specimen.graph
     (node, *more) = [node for node in graph.calls if name in node.origin]
     first = next((graph.nodes[read] for read in node.reads if read in graph.varying), None)
     if more or first is None or node.spec is None or first.spec != node.spec or not node.spec.dtype.is_floating_point:
-        return False
+        return None
     target = "aten.abs.default" if operators.stem(node.target) != "abs" else "aten.relu.default"
     stand_in = replace(node, target=target, args=(Ref(first.name),), kwargs={})
-    return fails(replace(specimen, graph=replace(graph, nodes={**graph.nodes, node.name: stand_in})))
+    return replace(specimen, graph=replace(graph, nodes={**graph.nodes, node.name: stand_in}))

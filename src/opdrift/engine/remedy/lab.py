@@ -1,16 +1,16 @@
 """Lowers specimens through a lowerer, each in a process of its own."""
 
 import re
-import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import fx
 
 from opdrift.core import targets
 from opdrift.core.errors import one_line
 from opdrift.core.failure import Failure
-from opdrift.core.isolation import Died, isolated
+from opdrift.core.isolation import Died, isolated, together
 from opdrift.core.job import Job
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
@@ -20,6 +20,9 @@ from opdrift.engine.execute.trace import run_plainly
 from opdrift.engine.lower.lowerer import Lowerer
 from opdrift.engine.record import provenance, snapshot
 from opdrift.engine.remedy.specimen import Specimen
+
+_warm: set[tuple[str, str]] = set()
+"""The targets and precisions that this process, or the one that it is a fork of, has lowered for."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Lab:
 
     def warm_up(self) -> None:
         """Lower and run a trivial model in this process, so that no fork has to import and set up again."""
+        own = self.lowerer.scripted or self._job.workspace.runner
+        if not own and (self.recipe.target, self.recipe.precision) in _warm:
+            return
         dtype = torch.float16 if targets.halves_model(self.recipe) else torch.float32
         sample = (torch.ones(1, 8, 4, 4, dtype=dtype),)
         graph = snapshot.of_program(torch.export.export(torch.nn.Conv2d(8, 8, 1, dtype=dtype), sample))
@@ -67,6 +73,8 @@ class Lab:
             self.lowerer.piece(graph, sample)
         else:
             self._run_plainly(Specimen(graph, sample))
+        if not own:
+            _warm.add((self.recipe.target, self.recipe.precision))
 
     def crash(self, specimen: Specimen, dynamic: bool = False) -> Crash | None:
         """How a plain lowering and run of the specimen fails, if it does."""
@@ -75,13 +83,18 @@ class Lab:
             try:
                 self._run_plainly(specimen, dynamic)
             except (Exception, SystemExit) as error:
-                return Crash(one_line(error), _hint(error), ours=Failure.of(error).internal, inside=raising_pass(error))
+                hint, ours = provenance.at_work(error), Failure.of(error).internal
+                return Crash(one_line(error), hint, ours=ours, inside=raising_pass(error))
             return None
 
         try:
             return isolated(attempt, self.seconds)
         except Died as death:
             return Crash(str(death), killed=death.status is not None)
+
+    def crashes(self, specimens: Sequence[Specimen]) -> list[Crash | None]:
+        """`crash` of each, on the cores that are there."""
+        return together([partial(self.crash, each) for each in specimens], self._job.workspace.side_by_side)
 
     def faults(self, specimen: Specimen) -> list[Fault]:
         """What a check of the specimen finds; nothing if it fails."""
@@ -102,14 +115,3 @@ class Lab:
     def _run_plainly(self, specimen: Specimen, dynamic: bool = False) -> None:
         case = self._case(specimen, dynamic)
         run_plainly(case.recording, case.executor, specimen.sample)
-
-
-def _hint(error: BaseException) -> tuple[str, ...]:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
-    nodes = [value for frame in frames for value in frame.f_locals.values() if isinstance(value, fx.Node)]
-    by_name = {node.name: node for at_hand in reversed(nodes) for node in at_hand.graph.nodes}
-    # A plain word, such as `sum`, is more often prose than a node's name.
-    named = [by_name[word] for word in re.findall(r"\w+", str(error)) if "_" in word and word in by_name]
-    return next(filter(None, map(provenance.origin, (*named, *nodes))), ())

@@ -12,6 +12,9 @@ from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample, mapped
 from opdrift.engine.record.snapshot import spec_of
 
+_MOST_HELD = 500_000_000
+"""Where a graph's values take more bytes, each cut computes those that it needs."""
+
 
 @dataclass(frozen=True, eq=False)
 class Specimen:
@@ -54,7 +57,8 @@ class SpecimenSource:
         self.graph = graph
         self.padded = False
         """Whether a cut also keeps the reshapes and copies before and after its operators. Some faults need them."""
-        self._values = Interpreter(graph).run(sample)
+        small = sum(node.spec.nbytes for node in graph.calls if node.spec) <= _MOST_HELD
+        self._values = Interpreter(graph).run(sample) if small else None
         self.whole = Specimen(graph, sample)
         self.ids = self.whole.ids
 
@@ -70,7 +74,8 @@ class SpecimenSource:
             if node.name in passive and node.spec and not reached.isdisjoint(node.reads):
                 reached.add(node.name)
         graph = extract.piece(self.graph, {origin for name in reached for origin in self.graph.nodes[name].origin})
-        return Specimen(graph, extract.inputs_of(graph, self._values))
+        values = self._values or Interpreter(self.graph).run(self.whole.sample, {node.name for node in graph.inputs})
+        return Specimen(graph, extract.inputs_of(graph, values))
 
     def around(self, ids: Collection[str], after: bool) -> list[str]:
         """These operators and those that feed them; with `after`, those that read them too."""

@@ -12,6 +12,7 @@ from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.simulation import quantized
 from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.diagnose.stages.scales import Harm, ScaleSearch
+from opdrift.engine.graph import spilling
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import OBSERVER, Ref, Sample, refs
 
@@ -80,7 +81,7 @@ class QuantizeStage:
         )
 
     def _measure_noise(self, floats: Values, weights: bool) -> None:
-        for node in self._graph.calls:
+        for node in spilling.store.releasing(self._graph.calls):
             group = self._case.recording.scale_groups[node.args[1]] if node.target == OBSERVER else None
             if (
                 group

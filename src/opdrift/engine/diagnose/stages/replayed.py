@@ -13,7 +13,7 @@ from opdrift.engine.diagnose.focus import FocusedJudge
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.execute.trace import Trace
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import operators, spilling
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import Graph, Ref, Sample, resolved
 from opdrift.engine.graph.quantization import grid_after
@@ -61,7 +61,7 @@ class BackendStage:
         observed, graph = trace.observed, self._recording.reference
         self.replay.judge.minds_nan |= metrics.drops_nan(resolved(graph.outputs, reference), trace.outputs)
         self.replay.add(index, sample, observed)
-        for name, actual in observed.items():
+        for name, actual in spilling.store.releasing(observed.items()):
             if reference.get(name) is not None and reference[name].shape == actual.shape and not actual.is_complex():
                 grid = grid_after(self._recording.reference, name)
                 pure, drifted = (grid.snap(side) if grid else side for side in (reference[name], actual))

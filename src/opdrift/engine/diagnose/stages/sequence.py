@@ -42,7 +42,7 @@ def with_state_as_inputs(recording: Recording, samples: Iterable[Sample]) -> tup
     reference = exported if recording.reference is recording.exported else _lifted(recording.reference, buffers)
     prepared, lowered = recording.prepared and _lifted(recording.prepared, buffers), _lifted(recording.lowered, buffers)
     lifted = replace(recording, exported=exported, prepared=prepared, reference=reference, lowered=lowered)
-    return lifted, _Calls(exported, samples, initial)
+    return lifted, Calls(exported, samples, initial)
 
 
 def _buffers(graph: Graph) -> dict[str, Node]:
@@ -78,17 +78,25 @@ class Carried:
         self.buffers = tuple(values[self._graph.updates[name]] for name in self.names)
 
 
-@dataclass(frozen=True)
-class _Calls:
-    graph: Graph
-    samples: Iterable[Sample]
-    initial: tuple[Any, ...]
+class Calls:
+    """The samples, each with the buffers that PyTorch has before that call."""
+
+    def __init__(self, graph: Graph, samples: Iterable[Sample], initial: tuple[Any, ...]) -> None:
+        self._graph, self._samples, self._initial = graph, samples, initial
+        self._made: tuple[Sample, tuple[Any, ...]] | None = None
+
+    def made(self, call: Sample, buffers: tuple[Any, ...]) -> None:
+        """A reader that has run the graph on a call says what that left, which saves running it again."""
+        self._made = call, buffers
 
     def __iter__(self) -> Iterator[Sample]:
-        carried = Carried(self.graph)
-        for sample in self.samples:
-            yield (whole := carried.given(sample + self.initial))
-            carried.keep(Interpreter(self.graph).run(whole, wanted=()))
+        carried, last = Carried(self._graph), None
+        for sample in self._samples:
+            if self._made and self._made[0] is last:
+                carried.buffers = self._made[1]
+            elif last is not None:
+                carried.keep(Interpreter(self._graph).run(last, wanted=()))
+            yield (last := carried.given(sample + self._initial))
 
 
 @dataclass(frozen=True)
