@@ -1,11 +1,16 @@
 """A failure is put where it belongs, what came before it is kept, and no model leaves a trace for the next."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 from stories import HEALTHY, blamed, extended, marked
 
 import opdrift
+from opdrift.core import isolation
+from opdrift.core.job import Job, Settings, Subject
+from opdrift.core.recipe import Recipe
+from opdrift.driver import pipeline
 
 SHARED_WEIGHT = {
     "forward": """
@@ -29,6 +34,40 @@ def test_a_crash_keeps_the_findings_of_the_stages_before_it(check, model_file):
     report = check(model, "xnnpack", "int8", "--budget", "0")
     assert (report.verdict, report.findings[0].cause, report.not_checked) == ("error", "crash", ("backend", "runtime"))
     assert blamed(report)[1][:2] == ("prepare", marked(model))
+
+
+def test_a_backend_that_fails_on_everything_gets_no_operator_blamed(check, model_file):
+    check(model_file(HEALTHY, name="warming"), "xnnpack", "fp32")
+    (finding,) = check(extended(model_file("return F.elu(self.stem(x))"), BROKEN_COMPILER), "xnnpack", "fp32").findings
+    assert (finding.cause, finding.op) == ("crash", None)
+
+
+def test_a_crash_is_located_without_lowering_the_whole_model_again(model_file, tmp_path):
+    model = model_file(
+        "x = self.mix(self.stem(x).relu())\nx = F.adaptive_max_pool2d(x, 3)  # FAULT\nreturn x.sigmoid()"
+    )
+    steps = []
+    job = Job(Subject(model), Settings(Recipe("xnnpack", "fp32")))
+    report = pipeline.check(job, tmp_path / "out", lambda stage, doing: steps.append(doing))
+    assert blamed(report) == [("backend", marked(model), "crash")]
+    assert [step for step in steps if "the failure" in step] == ["looking for the failure in 1 operator(s)"]
+
+
+def test_a_memory_limit_stops_the_work_and_keeps_the_earlier_bundle(cli, check, model_file):
+    check(model_file(HEALTHY), "xnnpack", "fp32", "--max-memory", "6GiB")
+    hungry = extended(
+        model_file(HEALTHY, name="hungry"), "import time\nheld = torch.ones(400_000_000)\ntime.sleep(60)\n"
+    )
+    result = cli("check", hungry, "--target", "xnnpack", "--out", "out", "--max-memory", "1.5GB")
+    assert (result.status, opdrift.load("out").verdict) == (2, "clean")
+    assert "more than the 1.5 GB of --max-memory" in result.err
+    assert "no amount of memory" in cli("check", hungry, "--target", "xnnpack", "--max-memory", "8").err
+
+
+def test_searches_side_by_side_keep_their_order_and_outlast_a_lost_fork():
+    parent = os.getpid()
+    searches = [lambda: os.getpid() == parent, lambda: os.getpid() == parent or os._exit(1), lambda: "last"]
+    assert isolation.together(searches, 2) == [False, True, "last"]
 
 
 def test_a_failure_in_opdrifts_own_code_blames_no_operator(cli, model_file):

@@ -162,7 +162,7 @@ def test_a_toml_file_as_windows_saves_it_with_settings_for_one_model(sweep, mode
         ('models = ["model.py"]\ntargest = ["tosa"]', "Did you mean target"),
         ('models = ["model.py"]\ntargets = ["tossa"]', "Did you mean tosa"),
         ('models = ["model.py"]\ntargets = "tosa"\nprecisions = ["fp16"]', "No chosen target (tosa) has"),
-        ('models = ["model.py"]\ntargets = "tosa"\nsoc = "SM8650"', "No target of the sweep takes --soc"),
+        ('models = ["model.py"]\ntargets = "tosa"\nsoc = "SM8650"', "No chosen target takes --soc"),
         ('models = ["model.py", "model.py"]\ntargets = "tosa"', "2 models would be called"),
         ('min-sqnr = "2,5"', "min-sqnr cannot be '2,5'"),
         ("verify = 'no'", "true or false"),

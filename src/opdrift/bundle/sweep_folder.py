@@ -70,22 +70,22 @@ def encode(rows: Sequence[Row]) -> bytes:
 
 
 @contextmanager
-def claimed(out: Path) -> Iterator[None]:
-    """Only a new folder, an empty one or an earlier sweep's, and only for one sweep at a time."""
+def claimed(out: Path, kind: Literal["sweep", "survey"] = "sweep") -> Iterator[None]:
+    """Only a new folder, an empty one or that of an earlier run of this kind, and only for one run at a time."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         handle = os.open(out, os.O_RDONLY)
     except OSError as error:
-        raise BadInput(f"{out}: cannot be a sweep's folder: {error.strerror}. Choose another --out.") from None
+        raise BadInput(f"{out}: cannot be a {kind}'s folder: {error.strerror}. Choose another --out.") from None
     try:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise BadInput(f"{out}: another sweep is writing there. Wait for it, or choose another --out.") from None
+            raise BadInput(f"{out}: another {kind} is writing there. Wait for it, or choose another --out.") from None
         except OSError:
             pass  # some network file systems have no locks
-        if not _is_sweep(out) and (foreign := sorted(staging.files(out))):
-            raise BadInput(f"{out}: holds {foreign[0]}, and no earlier sweep. Choose another --out, or move it away.")
+        if not _is_of(kind, out) and (foreign := sorted(staging.files(out))):
+            raise BadInput(f"{out}: holds {foreign[0]}, and no earlier {kind}. Choose another --out, or move it away.")
         for left_by_a_kill in out.glob("*/.opdrift-*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
         yield
@@ -104,9 +104,9 @@ def write(out: Path, name: str, content: bytes) -> None:
         ) from None
 
 
-def _is_sweep(out: Path) -> bool:
+def _is_of(kind: str, out: Path) -> bool:
     try:
-        with (out / TABLE).open("rb") as stream:
-            return b'"opdrift_sweep"' in stream.read(64)
+        with (out / f"{kind}.json").open("rb") as stream:
+            return f'"opdrift_{kind}"'.encode() in stream.read(64)
     except OSError:
         return False

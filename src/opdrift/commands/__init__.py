@@ -20,6 +20,7 @@ from opdrift.commands import (
     remedies,
     run,
     show,
+    survey,
     sweep,
     target_list,
 )
@@ -31,6 +32,7 @@ _COMMANDS = {
     "run": (run.describe, run.run),
     "compare": (compare.describe, compare.run),
     "sweep": (sweep.describe, sweep.run),
+    "survey": (survey.describe, survey.run),
     "reduce": (remedies.describe, remedies.reduce),
     "fix": (remedies.describe_fix, remedies.fix),
     "compile": (compile.describe, compile.run),

@@ -4,14 +4,16 @@ import argparse
 from pathlib import Path
 
 from opdrift import bundle
-from opdrift.bundle import changes
+from opdrift.bundle import changes, survey_changes, survey_folder
 from opdrift.commands import output
 from opdrift.core.errors import BadInput
-from opdrift.render import diff, terminal
+from opdrift.render import diff, survey_table, terminal
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", type=Path, metavar="A", help="the earlier bundle's folder or zip")
+    parser.add_argument(
+        "before", type=Path, metavar="A", help="the earlier bundle's folder or zip, or the earlier survey"
+    )
     parser.add_argument("after", type=Path, metavar="B", help="the later one")
     parser.add_argument(
         "--max-drop",
@@ -25,7 +27,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Compare two bundles of one model. Exits with 1 if the second is worse."""
+    """Compare two bundles of one model, or two surveys. Exits with 1 if the second is worse."""
+    if any(map(survey_folder.is_survey, (arguments.before, arguments.after))):
+        return _of_surveys(arguments)
     if arguments.max_drop is not None and not arguments.max_drop >= 0:
         raise BadInput(f"--max-drop {arguments.max_drop:g}: is no loss of SQNR. Give 0 or more dB.")
     before, after = bundle.load(arguments.before), bundle.load(arguments.after)
@@ -42,3 +46,21 @@ def run(arguments: argparse.Namespace) -> int:
         sides = [(str(arguments.before), before), (str(arguments.after), after)]
         diff.show(terminal.console(), found, sides, whole=arguments.operators)
     return 1 if found.regressions else 0
+
+
+def _of_surveys(arguments: argparse.Namespace) -> int:
+    if arguments.max_drop is not None or arguments.operators:
+        raise BadInput("--max-drop and --operators are for bundles, and these are surveys. Leave them out.")
+    before, after = survey_folder.load(arguments.before), survey_folder.load(arguments.after)
+    if before.like != after.like or {c.key for c in before.columns}.isdisjoint(c.key for c in after.columns):
+        raise BadInput(
+            f"{arguments.before} and {arguments.after}: these surveys share no target and precision, or their samples "
+            "come from different models. Give two runs of one survey."
+        )
+    found = survey_changes.between(before, after)
+    if arguments.json:
+        output.print_json(found)
+    else:
+        folder = arguments.after if arguments.after.is_dir() else arguments.after.parent
+        survey_table.show_changes(terminal.console(), found, str(folder))
+    return 1 if found.new else 0

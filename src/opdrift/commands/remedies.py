@@ -46,6 +46,7 @@ def _reopened(arguments: argparse.Namespace, out: Path, fixing: bool) -> Iterato
     workspace = Workspace(
         budget=arguments.budget,
         timeout=arguments.timeout,
+        max_memory=arguments.max_memory,
         runner=options.runner(arguments),
         probe_bytes=arguments.probe_bytes,
     )

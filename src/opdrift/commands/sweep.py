@@ -40,29 +40,37 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help=f"print {sweep_folder.TABLE}")
 
 
-def _add_settings(parser: argparse.ArgumentParser) -> None:
-    """The flags that a TOML file can set too."""
+def add_targets(parser: argparse.ArgumentParser) -> None:
     lists = {"target": "the backends", "precision": "fp32, int8, ... (default: each target's own)"}
     for name, text in lists.items():
-        parser.add_argument(f"--{name}", f"--{name}s", action="extend", type=_names, metavar="A,B", help=text)
+        parser.add_argument(f"--{name}", f"--{name}s", action="extend", type=names, metavar="A,B", help=text)
+    for name, option in _target_options().items():
+        parser.add_argument(f"--{name}", choices=option.choices or None, metavar="VALUE", help=option.help)
+
+
+def add_machines(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--jobs", type=options.count, metavar="N", help="checks at a time (default: by the machines)")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://HOST:8786")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    """The flags that a TOML file can set too."""
+    add_targets(parser)
     options.add_inputs(parser)
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="data to calibrate on (default: the samples)")
     parser.add_argument(
         "--include", action="append", type=Path, metavar="PATH", help="another file or folder that the models need"
     )
-    for name, option in _target_options().items():
-        parser.add_argument(f"--{name}", choices=option.choices or None, metavar="VALUE", help=option.help)
     options.add_reading(parser)
     options.add_stepping(parser)
     options.add_tolerances(parser)
     parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
     options.add_limits(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"the folder (default: {options.DEFAULT_OUT}/sweep)")
-    parser.add_argument("--jobs", type=options.count, metavar="N", help="checks at a time (default: by the machines)")
-    parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://HOST:8786")
+    add_machines(parser)
 
 
-def _names(text: str) -> list[str]:
+def names(text: str) -> list[str]:
     return text.replace(",", " ").split() or [text]
 
 
@@ -74,7 +82,7 @@ def _target_options() -> dict[str, Option]:
 def run(arguments: argparse.Namespace) -> int:
     """Check many models on many targets and precisions, here or on a Dask cluster, and resume where it stopped."""
     entries, settings = _read(arguments)
-    plan = _plan(entries, list(_target_options()), local=settings["scheduler"] is None)
+    plan = _plan(entries, local=settings["scheduler"] is None)
     out = settings["out"] or options.DEFAULT_OUT / "sweep"
     status = terminal.console(stderr=True)
 
@@ -82,9 +90,9 @@ def run(arguments: argparse.Namespace) -> int:
         status.print(terminal.line(f"[{number}/{count}] {row.model} on {row.target}, {row.precision}: {row.outcome}"))
 
     beating = nullcontext() if status.is_terminal else output.heartbeat(str(out))
-    with closing(_machines(settings)) as machines, sweep_folder.claimed(out), beating:
+    with closing(machines(settings)) as lanes, sweep_folder.claimed(out), beating:
         try:
-            rows = running.sweep(plan, machines, out, arguments.fresh, told)
+            rows = running.sweep(plan, lanes, out, arguments.fresh, told)
         except KeyboardInterrupt:
             again = "without --fresh" if arguments.fresh else "again"
             status.print(terminal.line(f"What has finished is in {out}. Run the command {again} to resume."))
@@ -96,7 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
     return worst_status(row.status(settings["strict"]) for row in rows)
 
 
-def _machines(settings: Values) -> running.Machines:
+def machines(settings: Values) -> running.Machines:
     if settings["scheduler"] is None:
         return Local(settings["jobs"])
     return Cluster(settings["scheduler"], settings["jobs"], settings["timeout"])
@@ -121,7 +129,7 @@ def _read(arguments: argparse.Namespace) -> tuple[list[SweepModel], Values]:
     return [replace(entry, settings=defaults | entry.settings | given) for entry in entries], defaults | given
 
 
-def _plan(entries: Sequence[SweepModel], option_names: Sequence[str], local: bool) -> Plan:
+def _plan(entries: Sequence[SweepModel], local: bool) -> Plan:
     """From models, each with all its settings, to cells. All that can be refused is refused before any check."""
     if not entries:
         raise BadInput('There is no model. Give model files, or list them in the TOML file as models = ["model.py"].')
@@ -130,34 +138,38 @@ def _plan(entries: Sequence[SweepModel], option_names: Sequence[str], local: boo
     planned = [
         pair
         for entry, name in zip(entries, _model_names(entries), strict=True)
-        for pair in _of_model(entry.model, name, argparse.Namespace(**entry.settings), option_names)
+        for pair in _of_model(entry.model, name, argparse.Namespace(**entry.settings))
     ]
     if len(planned) > MAX_CELLS:
         raise BadInput(f"The sweep has {len(planned):,} checks; the limit is {MAX_CELLS:,}. Split it.")
-    recipes = {repr(cell.job.recipe): cell.job.recipe for _, cell in planned if cell}.values()
-    for name in option_names:
-        if any(entry.settings[name] for entry in entries) and not any(name in r.options for r in recipes):
-            raise BadInput(f"No target of the sweep takes --{name}. Leave it out.")
-    for recipe in recipes if local else ():
-        targets.recipe_for(recipe.target, recipe.precision, recipe.options)
+    used = {repr(cell.job.recipe): cell.job.recipe for _, cell in planned if cell}
+    require_usable(list(used.values()), [entry.settings for entry in entries], local)
     return planned
+
+
+def require_usable(used: Sequence[Recipe], settings: Sequence[Values], local: bool) -> None:
+    for name in _target_options():
+        if any(each[name] for each in settings) and not any(name in recipe.options for recipe in used):
+            raise BadInput(f"No chosen target takes --{name}. Leave it out.")
+    for recipe in used if local else ():
+        targets.recipe_for(recipe.target, recipe.precision, recipe.options)
 
 
 def _model_names(entries: Sequence[SweepModel]) -> list[str]:
     stems = Counter(entry.model.stem.casefold() for entry in entries if entry.name is None)
-    names = []
+    chosen = []
     for entry in entries:
         shared, folder = stems[entry.model.stem.casefold()] > 1, entry.model.resolve().parent.name
         name = entry.name or (f"{folder}-{entry.model.stem}" if shared else entry.model.stem)
         if not _fits_a_folder(name):
             raise BadInput(f"{entry.model}: {name!r} cannot be a folder's name. Give it another name in a TOML file.")
-        names.append(name)
-    for name, count in Counter(map(str.casefold, names)).items():
+        chosen.append(name)
+    for name, count in Counter(map(str.casefold, chosen)).items():
         if count > 1:
             raise BadInput(
                 f"{count} models would be called {name}. List each once, or give each a name in a TOML file."
             )
-    return names
+    return chosen
 
 
 def _fits_a_folder(name: str) -> bool:
@@ -169,33 +181,36 @@ def _fits_a_folder(name: str) -> bool:
     return short and not reserved and "/" not in name and words.printable(name) == name
 
 
-def _of_model(
-    model: Path, name: str, settings: argparse.Namespace, option_names: Sequence[str]
-) -> Iterator[tuple[Row, Cell | None]]:
-    if not settings.target:
-        raise BadInput(f"No target is given for {model}. Add --target (`opdrift targets` lists them).")
-    targets = [find(target) for target in dict.fromkeys(settings.target)]
-    offered = dict.fromkeys(precision for target in targets for precision in target.precisions)
+def recipes(settings: argparse.Namespace) -> list[tuple[Recipe, bool]]:
+    """Each chosen target at each chosen precision, and whether it has that precision."""
+    chosen = [find(target) for target in dict.fromkeys(settings.target)]
+    offered = dict.fromkeys(precision for target in chosen for precision in target.precisions)
     for precision in settings.precision or ():
         if precision not in offered:
-            names = ", ".join(target.name for target in targets)
+            listed = ", ".join(target.name for target in chosen)
             raise BadInput(
-                f"No chosen target ({names}) has the precision {precision!r}. Choose from {', '.join(offered)}."
+                f"No chosen target ({listed}) has the precision {precision!r}. Choose from {', '.join(offered)}."
             )
-    inputs, calibration = (_data(path) if path else None for path in (settings.inputs, settings.calibration))
-    include, reading = tuple(map(_data, settings.include or ())), options.reading(settings)
-    given = {key: _option(value) for key in option_names if (value := getattr(settings, key)) is not None}
-    for target in targets:
+    given = {key: _option(value) for key in _target_options() if (value := getattr(settings, key)) is not None}
+    found = []
+    for target in chosen:
         own = {option.name: given[option.name] for option in target.options if option.name in given}
         for precision in dict.fromkeys(settings.precision or target.precisions[:1]):
-            if precision not in target.precisions:
-                yield Row(name, target.name, precision, "unsupported"), None
-                continue
-            recipe = Recipe(
-                target.name, precision, str(calibration) if calibration else None, options=own, reading=reading
-            )
-            job = options.job(settings, model.resolve(), recipe, str(model)).with_subject(inputs=inputs)
-            yield Row(name, target.name, precision), Cell(name, job, include)
+            found.append((Recipe(target.name, precision, options=own), precision in target.precisions))
+    return found
+
+
+def _of_model(model: Path, name: str, settings: argparse.Namespace) -> Iterator[tuple[Row, Cell | None]]:
+    if not settings.target:
+        raise BadInput(f"No target is given for {model}. Add --target (`opdrift targets` lists them).")
+    pairs = recipes(settings)
+    inputs, calibration = (_data(path) if path else None for path in (settings.inputs, settings.calibration))
+    include, reading = tuple(map(_data, settings.include or ())), options.reading(settings)
+    for bare, offered in pairs:
+        recipe = replace(bare, calibration=str(calibration) if calibration else None, reading=reading)
+        job = options.job(settings, model.resolve(), recipe, str(model)).with_subject(inputs=inputs)
+        row = Row(name, recipe.target, recipe.precision, "pending" if offered else "unsupported")
+        yield row, Cell(name, job, include) if offered else None
 
 
 def _data(path: Path) -> Path:

@@ -40,6 +40,9 @@ Work = Literal[
     "read_pte",
     "unbundle",
     "bundle",
+    "draw",
+    "try_cases",
+    "write_case",
 ]
 """What a worker can do with a job. `engine.jobs` has a function for each."""
 Data = str | os.PathLike[str] | Iterable[Any]
@@ -128,6 +131,8 @@ class Workspace:
     """The most that the probes of one program may hold."""
     max_memory: int | None = None
     """Bytes for the worker and all that it starts."""
+    shrinks: bool = True
+    """Whether a reproducer gets the smallest tensors that show its fault."""
 
     @property
     def side_by_side(self) -> int:

@@ -81,7 +81,7 @@ def page(rows: Sequence[Row]) -> bytes:
             columns[row.target][row.precision] = None
         for number, blame in enumerate(row.findings, 1):
             blamed[row.model, blame.stage, blame.title, blame.place].append((row, number, blame))
-    page = _template().render(
+    page = template("sweep_page.html").render(
         columns=columns,
         models=dict.fromkeys(row.model for row in rows),
         cells={(row.model, row.target, row.precision): row for row in rows},
@@ -97,7 +97,7 @@ def page(rows: Sequence[Row]) -> bytes:
 
 
 @functools.cache
-def _template() -> "jinja2.Template":
+def template(name: str) -> "jinja2.Template":
     import jinja2
 
     environment = jinja2.Environment(
@@ -108,4 +108,4 @@ def _template() -> "jinja2.Template":
         lstrip_blocks=True,
         finalize=lambda value: words.printable(value) if type(value) is str else value,
     )
-    return environment.get_template("sweep_page.html")
+    return environment.get_template(name)

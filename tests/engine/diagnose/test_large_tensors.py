@@ -16,7 +16,10 @@ from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.stages import runtime
 from opdrift.engine.execute import trace
 from opdrift.engine.execute.executor import Executor
+from opdrift.engine.graph import spilling, weights
+from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.protocol import backend_for
+from opdrift.engine.record import snapshot
 from opdrift.engine.record.recorder import Recorder
 
 
@@ -75,3 +78,53 @@ def test_the_kernels_of_a_large_model_are_compared_one_by_one_on_request(all_is_
 
 def test_a_runtime_fault_of_a_large_model_is_located(all_is_large):
     assert [(fault.stage, fault.cause) for fault in climbed(Model(lost_state=True)).faults()] == [("runtime", "state")]
+
+
+@pytest.fixture
+def all_spills(monkeypatch):
+    monkeypatch.setattr(spilling, "_SMALLEST", 1)
+    monkeypatch.setattr(spilling, "_FILE_BYTES", 10_000)
+    monkeypatch.setattr(spilling, "store", spilling.Store())
+    spilling.store.most_bytes = 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.bool])
+def test_a_spilled_tensor_keeps_its_values_and_layout(all_spills, dtype):
+    tensors = [(torch.randn(2, 9, 7, 5) * 9).to(dtype).permute(order) for order in ((0, 1, 2, 3), (0, 3, 1, 2))] * 3
+    spilled = list(spilling.store.releasing(map(spilling.store.kept, tensors)))
+    for before, after in zip(tensors, spilled, strict=True):
+        assert (after.data_ptr() != before.data_ptr(), after.stride()) == (True, before.stride())
+        assert torch.equal(before, after)
+
+
+def test_spilling_changes_no_figure(request):
+    def figures():
+        torch.manual_seed(0)
+        stage = climbed(Model(lost_state=False)).backend
+        return [outcome.deviation for outcome in stage.replay.outcomes], stage.cumulative
+
+    in_memory = figures()
+    request.getfixturevalue("all_spills")
+    assert figures() == in_memory
+    assert spilling.store._file.used
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_weight_read_in_blocks_gives_the_layers_result(monkeypatch, quantized):
+    torch.manual_seed(0)
+    integers, scales = torch.randint(-8, 8, (50, 64), dtype=torch.int8), torch.rand(50, 2)
+    layer, sample = nn.Linear(64, 50), (torch.randn(1, 3, 64),)
+
+    class Packed(nn.Module):
+        def forward(self, x):
+            weight = torch.ops.torchao.dequantize_affine(integers, [1, 32], scales, scales.round(), torch.int8, -8, 7)
+            return nn.functional.linear(x, weight, scales[:, 0])
+
+    model = Packed() if quantized else layer
+    run = Interpreter(snapshot.of_program(torch.export.export(model, sample)), torch.float64)
+    (whole,) = run.outputs(run.run(sample))
+    monkeypatch.setattr(weights, "_LARGE", 1)
+    monkeypatch.setattr(weights, "_BLOCK", 7 * 64)
+    values = run.run(sample)
+    assert any(isinstance(value, weights.Packed) for value in values.values()) == quantized
+    torch.testing.assert_close(run.outputs(values)[0], whole, rtol=1e-12, atol=1e-12)

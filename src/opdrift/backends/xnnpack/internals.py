@@ -8,10 +8,11 @@ import copy
 import pickle
 import re
 import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -37,6 +38,7 @@ from opdrift.backend import (
 
 SERIALIZE = "executorch.backends.xnnpack.xnnpack_preprocess:serialize_xnnpack_binary"
 DEFINE_TENSOR = "executorch.backends.xnnpack.operators.node_visitor:NodeVisitor.define_tensor"
+ANNOTATE_BATCH_NORM = "executorch.backends.xnnpack.quantizer.xnnpack_quantizer_utils:_do_annotate_conv_bn"
 
 _NHWC_TAG = "XNN_NHWC_NODE"
 _EXTERNAL_OUTPUT = 2
@@ -81,7 +83,23 @@ def watch(on_compiled: OnCompiled) -> Iterator[None]:
         on_compiled(blob, lambda: _expose(copy.deepcopy(graph), build, original, args, kwargs))
         return blob
 
-    with hooked(DEFINE_TENSOR, define), hooked(SERIALIZE, serialize):
+    with hooked(DEFINE_TENSOR, define), hooked(SERIALIZE, serialize), _no_idle_patterns():
+        yield
+
+
+@contextmanager
+def _no_idle_patterns() -> Iterator[None]:
+    """The quantizer exports twelve patterns with a batch norm for every graph, most of a small lowering's time."""
+
+    def annotate(original: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        if any("batch_norm" in str(node.target) for node in module.graph.nodes):
+            return original(module, *args, **kwargs)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return []
+
+    module, _, name = ANNOTATE_BATCH_NORM.partition(":")
+    with hooked(ANNOTATE_BATCH_NORM, annotate) if hasattr(sys.modules.get(module), name) else nullcontext():
         yield
 
 

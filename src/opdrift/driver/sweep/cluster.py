@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 import warnings
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -153,26 +154,29 @@ class Cluster:
         return found
 
     def check(self, cell: Cell, folder: Path) -> None:
-        parcel = packed(cell)
+        receive(self.call(check_parcel, packed(cell)), folder)
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         try:
-            future = self._client.submit(_check, parcel, key=f"opdrift-{uuid.uuid4().hex}")
+            # In a partial, Dask does not look into the arguments for tasks of its own.
+            task = functools.partial(_in_lane, function, *arguments)
+            future = self._client.submit(task, key=f"opdrift-{uuid.uuid4().hex}")
             try:
-                zipped = self._awaited(future)
+                return self._awaited(future)
             finally:
                 future.release()
         except (BadInput, Lost):
             raise
         except (Exception, CancelledError) as error:
             raise Lost(f"the cluster gave no result ({one_line(error)})") from None
-        receive(zipped, folder)
 
-    def _awaited(self, future: Any) -> bytes:
+    def _awaited(self, future: Any) -> Any:
         """When a worker dies, the scheduler gives its task to another."""
         staffed = time.monotonic()
         while not self._closed.wait(0.2):
             if future.done():
                 with suppress(TimeoutError, asyncio.TimeoutError):  # the worker died before it handed the result over
-                    return bytes(future.result(timeout=self._patience))
+                    return future.result(timeout=self._patience)
             if self._client.nthreads():
                 staffed = time.monotonic()
             elif time.monotonic() > staffed + self._patience:
@@ -197,6 +201,6 @@ def _lanes() -> Lanes:
     return lanes
 
 
-def _check(parcel: Parcel) -> Any:
+def _in_lane(function: Callable[..., Any], *arguments: object) -> Any:
     """On a Dask worker, whose own process is left as it is: no torch, and no change of directory."""
-    return _lanes().call(check_parcel, parcel)
+    return _lanes().call(function, *arguments)

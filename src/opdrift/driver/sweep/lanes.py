@@ -62,7 +62,10 @@ class Local:
         if threading.current_thread() is threading.main_thread():
             cells.check(cell, folder, quietly)
         else:
-            self._lanes.call(cells.check, cell, folder)
+            self.call(cells.check, cell, folder)
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        return self._lanes.call(function, *arguments)
 
     def close(self) -> None:
         self._lanes.close()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from opdrift import bundle
 from opdrift.bundle import staging, sweep_folder
@@ -31,6 +31,9 @@ class Machines(Protocol):
 
     def check(self, cell: Cell, folder: Path) -> None:
         """Make the empty folder the cell's bundle. Raises `BadInput` or `Lost`."""
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """`function(*arguments, progress)` in a lane. Raises `BadInput` or `Lost`."""
 
     def close(self) -> None:
         """End all checks."""

@@ -95,6 +95,12 @@ def side_by_side(graphs: Sequence[Graph]) -> Graph:
     return Graph(nodes, constants, tuple(outputs))
 
 
+def with_prefix(graph: Graph, prefix: str) -> Graph:
+    """The graph with operator ids that no other has."""
+    nodes = {name: replace(node, origin=tuple(prefix + n for n in node.origin)) for name, node in graph.nodes.items()}
+    return replace(graph, nodes=nodes)
+
+
 def piece(exported: Graph, ids: Collection[str]) -> Graph:
     """The operators, with the quantization around them where the graph has it."""
     names = [node.name for node in exported.calls if not set(node.origin).isdisjoint(ids)]

@@ -45,7 +45,7 @@ def do(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> 
 
 
 def _functions() -> dict[Work, Callable[..., Any]]:
-    from opdrift.engine.jobs import compile, dump, handing_out, mending, pipeline, remedies
+    from opdrift.engine.jobs import compile, dump, handing_out, mending, pipeline, remedies, surveying
 
     return {
         "diagnose": pipeline.diagnose,
@@ -59,4 +59,7 @@ def _functions() -> dict[Work, Callable[..., Any]]:
         "read_pte": handing_out.read_pte,
         "unbundle": handing_out.unbundle,
         "bundle": handing_out.bundle,
+        "draw": surveying.draw,
+        "try_cases": surveying.try_cases,
+        "write_case": surveying.write_case,
     }

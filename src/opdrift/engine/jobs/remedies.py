@@ -68,7 +68,7 @@ def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progre
                 why = "The operator was not looked for, since the settings of your lowering could not be copied."
                 return replace(failure, evidence=(why, *failure.evidence))
             progress("backend", "trying the backend on a trivial model")
-            (lab := Lab(method.lowerer, job)).warm_up()
+            works = (lab := Lab(method.lowerer, job)).warm_up()
             first, count = 0 if position else failure.sample or 0, 0
             evidence = Evidence.of(job.workspace, position, method.method)
             for count, sample in itertools.islice(enumerate(method.samples), first, None):
@@ -80,6 +80,9 @@ def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progre
             clue = first_seen.clue
             early = clue and clue.method == method.method and search.by_clue(Crash(first_seen.reason, clue.ids))
             if located := early or search.by_repeating(seen):
+                if not (works or search.has_passed):  # the model's file may have broken the backend for every operator
+                    progress("backend", "trying the backend on a trivial model")
+                    lab.try_trivial()
                 return located.finding(method.method, method.sites, None)
     return None
 
@@ -120,7 +123,8 @@ def _reduced(
 ) -> tuple[Finding, list[str]]:
     """The finding with its reproducer or the reason for none, and notes on the reproducer's files."""
     try:
-        found = Reduction(finding, _at_sample(method, finding.sample or 0), lab, budget, progress).run(name)
+        model = _at_sample(method, finding.sample or 0)
+        found = Reduction(finding, model, lab, budget, progress).run(name, job.workspace.shrinks)
     except NotReduced as reason:
         return replace(finding, no_reproducer=str(reason)), []
     (folder := job.folder / "repro").mkdir(exist_ok=True)

@@ -39,6 +39,11 @@ class Location:
     def _model(self) -> SpecimenSource:
         return SpecimenSource(self._graph, self._sample)
 
+    @property
+    def has_passed(self) -> bool:
+        """Whether some piece did not fail."""
+        return None in self._tried.values()
+
     def by_clue(self, crash: Crash) -> Fault | None:
         """For a lowering that failed: the fault, if one of the first suspects fails alike."""
         search = self._search(crash)

@@ -1,11 +1,14 @@
 """Lowers specimens through a lowerer, each in a process of its own."""
 
 import re
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from executorch.exir.backend.partitioner import Partitioner
 
 from opdrift.core import targets
 from opdrift.core.errors import one_line
@@ -17,9 +20,11 @@ from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.passes import NamedPass, raising_pass
 from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.trace import run_plainly
-from opdrift.engine.lower.lowerer import Lowerer
+from opdrift.engine.lower.lowerer import Lowerer, NotExported
 from opdrift.engine.record import provenance, snapshot
 from opdrift.engine.remedy.specimen import Specimen
+
+T = TypeVar("T")
 
 _warm: set[tuple[str, str]] = set()
 """The targets and precisions that this process, or the one that it is a fork of, has lowered for."""
@@ -35,16 +40,45 @@ class Crash:
     ours: bool = False
     """Whether opdrift failed to make or run the piece, which says nothing about its operators."""
     inside: NamedPass | None = None
+    unexported: bool = False
+    """Whether `torch.export` refused the piece."""
+    in_backend: bool = False
+    """Whether a backend's own pass, quantizer, partitioner or compiler was running."""
+    raised: bool = False
+
+    @staticmethod
+    def of(error: BaseException) -> "Crash":
+        causes = [error]
+        while causes[-1].__cause__ is not None:
+            causes.append(causes[-1].__cause__)
+        running = (frame.f_locals for each in causes for frame, _ in traceback.walk_tb(each.__traceback__))
+        return Crash(
+            one_line(error),
+            provenance.at_work(error),
+            ours=Failure.of(error).internal,
+            inside=raising_pass(error),
+            unexported=isinstance(error, NotExported),
+            in_backend=any(map(_is_backends, running)),
+            raised=True,
+        )
+
+    @property
+    def skeleton(self) -> str:
+        """The first words of the message, less its names and numbers."""
+        return " ".join(re.findall(r"\b[A-Za-z]{3,}\b", self.reason)[:6])
 
     def like(self, other: "Crash") -> bool:
-        """Whether both are the same failure. Only a vendor's message can tell, less its names and numbers."""
-        if self.ours or other.ours:
-            return False
-        return (self.killed and other.killed) or _skeleton(self.reason) == _skeleton(other.reason)
+        """Whether both are the same failure. Only a vendor's message can tell."""
+        return not (self.ours or other.ours) and ((self.killed and other.killed) or self.skeleton == other.skeleton)
 
 
-def _skeleton(reason: str) -> str:
-    return " ".join(re.findall(r"\b[A-Za-z]{3,}\b", reason)[:6])
+def _is_backends(variables: Mapping[str, Any]) -> bool:
+    """Of a frame. A compiler's `preprocess` is static, and so known by its argument."""
+    own = variables.get("self")
+    vendors_pass = type(own).__module__.startswith("executorch.backends.")
+    return (
+        vendors_pass or isinstance(own, Partitioner) or ("compile_specs" in variables and "edge_program" in variables)
+    )
 
 
 class Lab:
@@ -61,11 +95,19 @@ class Lab:
         own = self.lowerer.scripted and self.lowerer.faithful and self.recipe.target != targets.OTHER.name
         return Lab(Lowerer(self.recipe), self._job) if own else None
 
-    def warm_up(self) -> None:
-        """Lower and run a trivial model in this process, so that no fork has to import and set up again."""
-        own = self.lowerer.scripted or self._job.workspace.runner
-        if not own and (self.recipe.target, self.recipe.precision) in _warm:
-            return
+    def warm_up(self) -> bool:
+        """Try a trivial model, so that no fork has to import and set up again. False if that had been done."""
+        key = (
+            None if self.lowerer.scripted or self._job.workspace.runner else (self.recipe.target, self.recipe.precision)
+        )
+        if key in _warm:
+            return False
+        self.try_trivial()
+        _warm.update([key] if key else [])
+        return True
+
+    def try_trivial(self) -> None:
+        """In this process, so a failure is raised."""
         dtype = torch.float16 if targets.halves_model(self.recipe) else torch.float32
         sample = (torch.ones(1, 8, 4, 4, dtype=dtype),)
         graph = snapshot.of_program(torch.export.export(torch.nn.Conv2d(8, 8, 1, dtype=dtype), sample))
@@ -73,19 +115,17 @@ class Lab:
             self.lowerer.piece(graph, sample)
         else:
             self._run_plainly(Specimen(graph, sample))
-        if not own:
-            _warm.add((self.recipe.target, self.recipe.precision))
 
     def crash(self, specimen: Specimen, dynamic: bool = False) -> Crash | None:
         """How a plain lowering and run of the specimen fails, if it does."""
+        return self.attempted(partial(self._run_plainly, specimen, dynamic))
 
-        def attempt() -> Crash | None:
+    def attempted(self, work: Callable[[], T]) -> T | Crash:
+        def attempt() -> T | Crash:
             try:
-                self._run_plainly(specimen, dynamic)
+                return work()
             except (Exception, SystemExit) as error:
-                hint, ours = provenance.at_work(error), Failure.of(error).internal
-                return Crash(one_line(error), hint, ours=ours, inside=raising_pass(error))
-            return None
+                return Crash.of(error)
 
         try:
             return isolated(attempt, self.seconds)
@@ -100,7 +140,7 @@ class Lab:
         """What a check of the specimen finds; nothing if it fails."""
 
         def attempt() -> list[Fault]:
-            ladder = Ladder(self._case(specimen))
+            ladder = Ladder(self.case(specimen))
             return [ladder.explained(fault) for fault in ladder.faults()]
 
         try:
@@ -108,10 +148,10 @@ class Lab:
         except Died:
             return []
 
-    def _case(self, specimen: Specimen, dynamic: bool = False) -> Case:
+    def case(self, specimen: Specimen, dynamic: bool = False) -> Case:
         lowered = self.lowerer.piece(specimen.graph, specimen.sample, dynamic=dynamic)
         return Case.of_piece(lowered, specimen.sample, self._tolerances, Remote.of_job(self._job))
 
     def _run_plainly(self, specimen: Specimen, dynamic: bool = False) -> None:
-        case = self._case(specimen, dynamic)
+        case = self.case(specimen, dynamic)
         run_plainly(case.recording, case.executor, specimen.sample)

@@ -52,7 +52,7 @@ class Reduction:
         self._crash: Crash | None = None
         self._fault = functools.cache(self._find_fault)
 
-    def run(self, stem: str) -> Reproducer:
+    def run(self, stem: str, shrinks: bool = True) -> Reproducer:
         """`stem` is the name of the script and its files, without their suffixes."""
         finding, lowerer = self._finding, self._lab.lowerer
         if finding.stage == "export" or not self._ids:
@@ -65,7 +65,9 @@ class Reduction:
         real = self._model.cut(ids)
         ranges = {name: Synthetic.of(tensor) for name, tensor in real.tensors.items()}
         random = specimen.synthesized(real, ranges)
-        if random and self._shows(random):
+        if not shrinks:
+            steps = [random if random and self._shows(random) else real]
+        elif random and self._shows(random):
             steps = self._shrunk(random, lambda smaller: specimen.synthesized(smaller, ranges))
         else:
             steps = self._shrunk(real, lambda smaller: smaller)

@@ -1,0 +1,61 @@
+"""What a survey hands to a worker, and what it gets back."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Neighbours = Literal["alone", "after-conv", "before-relu", "constants", "channels-last", "read-twice", "before-clamp"]
+NEIGHBOURS: tuple[Neighbours, ...] = get_args(Neighbours)
+
+CaseVerdict = Literal["right", "wrong", "crashed", "refused", "unsupported", "lossy", "unconfirmed"]
+VERDICTS: tuple[CaseVerdict, ...] = get_args(CaseVerdict)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """One sample of one operator."""
+
+    operator: str
+    number: int
+    """Its place among the operator's samples, which a seed does not change."""
+    call: str
+    arguments: dict[str, str]
+    """Each as text. A tensor is given by its rank, and by its dtype if that is no float."""
+    neighbours: tuple[Neighbours, ...]
+    """Those that may fit it."""
+    lacking: tuple[str, ...]
+    """What it decomposes into that ExecuTorch seems not to have. Such a case may well fail, so it gets no batch."""
+    specimen: bytes
+    """Pickled, since only a worker has torch."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    drawn: Drawn
+    neighbours: Neighbours
+    apart: bool = False
+    """Whether it gets a lowering of its own."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.drawn.operator}/{self.drawn.number}/{self.neighbours}"
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """Cases with equal symptoms count as one fault."""
+
+    op: str
+    """Empty where the operator does not matter."""
+    needs: Neighbours
+    """`alone` if the sample shows it without neighbours too."""
+    sign: str
+    """The stage and cause of a wrong result, or the pass and first words of a failure."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    verdict: CaseVerdict
+    message: str = ""
+    op: str = ""
+    """The ATen operator to blame."""
+    symptom: Symptom | None = None

@@ -1,0 +1,40 @@
+"""What the worker does for `opdrift survey`."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+
+from opdrift.core.isolation import Progress
+from opdrift.core.job import Job, Route
+from opdrift.core.survey import Drawn, Planned, Trial
+from opdrift.engine.graph.ir import copied
+from opdrift.engine.jobs import remedies
+from opdrift.engine.load import archive
+from opdrift.engine.record import snapshot
+from opdrift.engine.survey import drawing, trials
+
+
+def draw(job: Job, like: bool, operators: Sequence[str], seed: int, progress: Progress) -> list[Drawn]:
+    """With `like`, from the job's model."""
+    if not like:
+        warnings.simplefilter("ignore")
+        return drawing.from_opinfo(operators, seed, progress)
+    with closing(remedies.exported(job, Route(), progress)) as methods:
+        method = next(methods)
+        return drawing.from_model(method.graph, next(iter(method.samples)), operators, progress)
+
+
+def try_cases(job: Job, batch: Sequence[Planned], progress: Progress) -> list[Trial | None]:
+    return trials.Trials(job, progress).of(batch)
+
+
+def write_case(job: Job, planned: Planned, progress: Progress) -> None:
+    """As the job's model, a .pt2."""
+    specimen = trials.specimen_of(planned, job.recipe)
+    assert specimen is not None
+    graph = replace(specimen.graph, nodes={n: replace(node, origin=()) for n, node in specimen.graph.nodes.items()})
+    with torch.no_grad():
+        archive.save(torch.export.export(snapshot.to_module(graph), copied(specimen.sample)), job.subject.model)

@@ -1,0 +1,122 @@
+"""Records a call's ATen operators as it runs. That takes a thousandth of the time of `torch.export`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.ir import CONSTANT, GETITEM, INPUT, Graph, Node, Ref, mapped
+from opdrift.engine.record.snapshot import spec_of
+from opdrift.engine.remedy.specimen import Specimen
+
+# In a model these are parameters, and most backends take the operator only then.
+_PARAMETERS = frozenset({"weight", "bias", "running_mean", "running_var"})
+_BY_DATA = {torch.Tag.data_dependent_output}
+
+
+class NotCaptured(Exception):
+    """The call is no fixed graph of operators on dense tensors."""
+
+
+class _Capture(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.nodes: dict[str, Node] = {}
+        self.given: dict[str, torch.Tensor] = {}
+        self._names: dict[int, tuple[str, torch.Tensor]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, target = kwargs or {}, operators.name_of(func)
+        if not _BY_DATA.isdisjoint(func.tags) or func._schema.is_mutable:
+            raise NotCaptured
+        roles = [argument.name for argument in func._schema.arguments]
+        own = tuple(self._plain(role, value) for role, value in zip(roles, args, strict=False))
+        named = {role: self._plain(role, value) for role, value in kwargs.items()}
+        result = func(*args, **kwargs)
+        name = self._add(operators.stem(target).strip("_"), target, result, own, named)
+        for position, item in enumerate(result if isinstance(result, tuple | list) else ()):
+            self._add("item", GETITEM, item, (Ref(name), position), {})
+        return result
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        if id(tensor) not in self._names:
+            raise NotCaptured
+        return Ref(self._names[id(tensor)][0])
+
+    def _plain(self, role: str, argument: Any) -> Any:
+        def leaf(item: Any) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return item
+            if id(item) not in self._names:
+                dense = item.contiguous().clone() if item.layout == torch.strided else item
+                name = self._add("x", CONSTANT if role in _PARAMETERS else INPUT, dense, (), {})
+                self.given[name], self._names[id(item)] = dense, (name, item)
+            return self.ref(item)
+
+        return mapped(argument, leaf)
+
+    def _add(self, stem: str, target: str, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        name = f"{stem}_{len(self.nodes)}"
+        if isinstance(value, torch.Tensor):
+            if value.layout != torch.strided or value.is_complex() or value.is_quantized:
+                raise NotCaptured
+            self._names[id(value)] = name, value
+        elif not isinstance(value, tuple | list):
+            raise NotCaptured
+        origin = () if target in (INPUT, CONSTANT) else (args[0].name if target == GETITEM else name,)
+        self.nodes[name] = Node(name, target, args, kwargs, spec_of(value), origin)
+        return name
+
+
+def captured(call: Callable[[], Any]) -> Specimen:
+    """In inference mode, a composite operator such as `linear` is seen whole, as `torch.export` keeps it."""
+    with torch.inference_mode(), _Capture() as capture:
+        result = call()
+    results = result if isinstance(result, tuple | list) else [result]
+    if not results or not all(isinstance(each, torch.Tensor) for each in results):
+        raise NotCaptured
+    outputs = tuple(dict.fromkeys(map(capture.ref, results)))
+    used = Graph(capture.nodes, {}, outputs).ancestors(ref.name for ref in outputs)
+    nodes = {node.name: node for node in sorted(used, key=lambda node: node.is_call)}
+    given = {name: tensor.clone() for name, tensor in capture.given.items() if name in nodes}
+    graph = Graph(nodes, {name: given[name] for name in given if nodes[name].target == CONSTANT}, outputs)
+    return Specimen(graph, tuple(given[node.name] for node in graph.inputs))
+
+
+class _Decomposing(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.lacking: dict[str, None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        table, kernels = _known()
+        name = func._schema.name
+        with self:
+            if func in table and (result := table[func](*args, **kwargs or {})) is not NotImplemented:
+                return result
+            if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                return result
+        if not (func.is_view or func._schema.is_mutable or name in kernels):
+            self.lacking[name.removeprefix("aten::")] = None
+        return func(*args, **kwargs or {})
+
+
+@functools.cache
+def _known() -> tuple[dict[Any, Any], frozenset[str]]:
+    from executorch.runtime import Runtime
+
+    names = Runtime.get().operator_registry.operator_names
+    return dict(torch._decomp.core_aten_decompositions()), frozenset(name.partition(".")[0] for name in names)
+
+
+def lacking(call: Callable[[], Any]) -> tuple[str, ...]:
+    """A guess at the operators that are left after decomposing, and that ExecuTorch's runtime does not have."""
+    try:
+        with torch.no_grad(), _Decomposing() as mode:
+            call()
+    except Exception:  # the lowering will tell
+        return ()
+    return tuple(mode.lacking)

@@ -1,0 +1,161 @@
+"""The samples of a survey: from PyTorch's OpInfo, or from the operators of a model."""
+
+import difflib
+import pickle
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from opdrift.core.errors import BadInput
+from opdrift.core.isolation import Progress
+from opdrift.core.survey import Drawn
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import Graph, Node, Ref, Sample, mapped, resolved
+from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
+from opdrift.engine.survey import capturing, neighbours
+
+_MOST_READ = 400
+"""Of an operator's samples, evenly spread."""
+_MOST_KEPT = 32
+_MOST_ELEMENTS = 200_000
+_TELLING = 16
+"""Fewer elements may be right by chance."""
+
+
+def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> list[Drawn]:
+    """Importing OpInfo changes torch's settings for good, so this needs a process of its own."""
+    progress("export", "reading PyTorch's samples")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    infos = {info.full_name: info for info in op_db if info.supports_dtype(torch.float32, "cpu")}
+    drawn, seen = list[Drawn](), set[object]()
+    for name in _chosen(list(infos), wanted):
+        progress("export", f"drawing samples of {name}")
+        torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        own = _varied(name, _specimens(infos[name]))
+        # An alias, such as `absolute`, has a name of its own in OpInfo only if it has other samples.
+        if wanted or (calls := tuple(each.call for each in own)) not in seen:
+            seen.add(None if wanted else calls)
+            drawn += own
+    return drawn
+
+
+def from_model(graph: Graph, sample: Sample, wanted: Sequence[str], progress: Progress) -> list[Drawn]:
+    """Each operator once for each set of arguments and shapes that the model gives it."""
+    model, specs = SpecimenSource(graph, sample), {name: node.spec for name, node in graph.nodes.items()}
+    calls: dict[str, dict[str, Node]] = {}
+    for node in graph.calls:
+        if operators.is_computing(node, graph) and node.name in graph.varying and node.origin:
+            key = repr((node.target, resolved((node.args, dict(node.kwargs)), specs)))
+            calls.setdefault(operators.stem(node.target), {}).setdefault(key, node)
+    drawn = []
+    for name in _chosen(list(calls), wanted):
+        progress("export", f"cutting out {name}")
+        cuts = enumerate(model.cut(node.origin) for node in calls[name].values())
+        drawn += _varied(name, ((n, own) for n, cut in cuts if (own := cut.with_tensors({})) and _is_fit(own)))
+    return drawn
+
+
+def _chosen(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """A name stands for its variants too, and may lack the words before its last."""
+
+    def spellings(name: str) -> set[str]:
+        words = name.split(".")
+        return {".".join(words[start:end]) for end in range(1, len(words) + 1) for start in range(end)}
+
+    known = {name: spellings(name) for name in names}
+    for unknown in (each for each in wanted if not any(each in own for own in known.values())):
+        near = difflib.get_close_matches(unknown, sorted({word for name in names for word in name.split(".")}))
+        way_out = f"Did you mean {' or '.join(near)}?" if near else "Leave --ops out to survey all that there are."
+        raise BadInput(f"--ops {unknown}: there is no such operator with float32 samples. {way_out}")
+    return [name for name in names if not wanted or not known[name].isdisjoint(wanted)]
+
+
+def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
+    samples = []
+    with suppress(Exception):  # some need a package or a device that is not there
+        samples = list(enumerate(info.sample_inputs("cpu", torch.float32, set_seed=False)))
+    # An odd step does not fall into the rhythm of the loops that made them.
+    for number, sample in samples[:: len(samples) // _MOST_READ | 1]:
+        try:
+            specimen = capturing.captured(partial(info.op, sample.input, *sample.args, **sample.kwargs))
+        except Exception:  # it is not captured, or PyTorch itself refuses it
+            continue
+        if max(map(torch.numel, specimen.tensors.values()), default=0) <= _MOST_ELEMENTS and _is_fit(specimen):
+            yield number, specimen
+
+
+def _is_fit(specimen: Specimen) -> bool:
+    """Not if it is random, empty, undefined or in training mode, or computes nothing from an input."""
+    graph = specimen.graph
+    computes = any(operators.is_computing(node, graph) and node.name in graph.varying for node in graph.calls)
+    for node in graph.nodes.values():
+        dropout = operators.named_arguments(node).get("dropout_p") if node.is_call else None
+        if node.spec and 0 in node.spec.shape:
+            return False
+        if node.is_call and ("empty" in node.target or dropout or operators.draws(node, graph)):
+            return False
+    return computes and not any(map(operators.in_training_mode, graph.calls)) and neighbours.is_finite(specimen)
+
+
+def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]]) -> list[Drawn]:
+    """Each next sample is the one with the most values of arguments that have not been seen."""
+    left = {_call(specimen): (number, specimen, _arguments(specimen)) for number, specimen in specimens}
+    seen, drawn = set[tuple[str, str]](), list[Drawn]()
+
+    def worth(call: str) -> tuple[object, ...]:
+        _, specimen, arguments = left[call]
+        first = next(value for value in specimen.sample if isinstance(value, torch.Tensor))
+        news = len(arguments.items() - seen)
+        # Backends are built for images, and take most operators in that form.
+        return bool(news) and first.dim() > 0, not drawn and first.dim() == 4, first.numel() >= _TELLING, news
+
+    while left and len(drawn) < _MOST_KEPT:
+        number, specimen, arguments = left.pop(call := max(left, key=worth))
+        seen |= arguments.items()
+        lacking = capturing.lacking(partial(Interpreter(specimen.graph).run, specimen.sample))
+        fitting, plain = neighbours.fitting(specimen), pickle.dumps(specimen)
+        drawn.append(Drawn(operator, number, call, arguments, fitting, lacking, plain))
+    return drawn
+
+
+class _Shown(str):
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+def _call(specimen: Specimen) -> str:
+    graph = specimen.graph
+
+    def shown(item: Any) -> Any:
+        spec = graph.nodes[item.name].spec if isinstance(item, Ref) else None
+        return _Shown(f"{str(spec.dtype).removeprefix('torch.')}{list(spec.shape)}") if spec else item
+
+    def text(node: Node) -> str:
+        given = mapped(operators.named_arguments(node), shown)
+        return f"{node.target}({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+    return "; ".join(text(node) for node in graph.calls if operators.is_computing(node, graph))
+
+
+def _arguments(specimen: Specimen) -> dict[str, str]:
+    """With the defaults of those that are left out."""
+    graph, found = specimen.graph, dict[str, str]()
+
+    def shown(item: Any) -> Any:
+        spec = graph.nodes[item.name].spec if isinstance(item, Ref) else None
+        kind = "" if spec is None or spec.dtype == torch.float32 else f"{str(spec.dtype).removeprefix('torch.')} "
+        return _Shown(f"a {len(spec.shape)}-d {kind}tensor") if spec else item
+
+    for node in (node for node in graph.calls if operators.is_computing(node, graph)):
+        schema = operators.schema(node.target)
+        defaults = {each.name: each.default_value for each in schema.arguments} if schema else {}
+        found |= {
+            name: repr(mapped(value, shown)) for name, value in (defaults | operators.named_arguments(node)).items()
+        }
+    return found

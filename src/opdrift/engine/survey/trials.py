@@ -1,0 +1,167 @@
+"""Tries many cases in one lowering. Whatever looks wrong or fails there is tried again on its own."""
+
+import pickle
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from opdrift.core import targets
+from opdrift.core.isolation import Progress
+from opdrift.core.job import Job
+from opdrift.core.recipe import Recipe
+from opdrift.core.report import Operator
+from opdrift.core.survey import Neighbours, Planned, Symptom, Trial
+from opdrift.engine.diagnose import coverage
+from opdrift.engine.diagnose.case import Fault
+from opdrift.engine.diagnose.ladder import Ladder
+from opdrift.engine.execute.trace import run_plainly
+from opdrift.engine.graph import extract, operators
+from opdrift.engine.lower.lowerer import Lowerer
+from opdrift.engine.remedy.lab import Crash, Lab
+from opdrift.engine.remedy.specimen import Specimen
+from opdrift.engine.survey import neighbours
+
+
+def specimen_of(planned: Planned, recipe: Recipe, place: Neighbours | None = None) -> Specimen | None:
+    """The case as the target takes it; None if the sample does not fit there."""
+    specimen: Specimen | None = neighbours.placed(pickle.loads(planned.drawn.specimen), place or planned.neighbours)
+    if specimen and targets.halves_model(recipe):
+        specimen = specimen.with_tensors({n: t.half() for n, t in specimen.tensors.items() if t.dtype == torch.float32})
+        return specimen if specimen and neighbours.is_finite(specimen) else None
+    return specimen
+
+
+@dataclass(frozen=True)
+class _Failed:
+    crash: Crash
+    plainly: bool
+    """Whether it is known to fail without opdrift's watching too."""
+
+
+class Trials:
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress = job, progress
+        self._lab = Lab(Lowerer(job.recipe), job)
+        self._on_cpu = Lab(Lowerer(Recipe(targets.PORTABLE, "fp32")), job)
+
+    def of(self, batch: Sequence[Planned]) -> list[Trial | None]:
+        """None for a sample that does not fit between its neighbours."""
+        self._progress("backend", "trying the backend on a trivial model")
+        self._lab.warm_up()
+        specimens = {n: own for n, planned in enumerate(batch) if (own := specimen_of(planned, self._job.recipe))}
+        found = self._together({n: own for n, own in specimens.items() if not batch[n].apart})
+        found |= {n: self._examined(batch[n], own) for n, own in specimens.items() if n not in found}
+        return [found.get(number) for number in range(len(batch))]
+
+    def _together(self, specimens: Mapping[int, Specimen]) -> dict[int, Trial]:
+        """The results that need no second look."""
+        if len(specimens) < 2:
+            return {}
+        result = self._tried(specimens)
+        if not isinstance(result, _Failed):
+            return {n: trial for n, trial in result.items() if trial.verdict not in ("wrong", "unconfirmed")}
+        numbers = list(specimens)
+        named = {number for number in numbers for name in result.crash.hint if name.startswith(_prefix(number))}
+        half = len(numbers) // 2
+        parts = [[n for n in numbers if n not in named]] if named else [numbers[:half], numbers[half:]]
+        return {n: trial for part in parts for n, trial in self._together({n: specimens[n] for n in part}).items()}
+
+    def _examined(self, planned: Planned, specimen: Specimen) -> Trial:
+        trial = self._alone(planned, specimen)
+        if trial.symptom is None or planned.neighbours == "alone":
+            return trial
+        bare = specimen_of(planned, self._job.recipe, "alone")
+        if bare and (without := self._alone(planned, bare)).verdict == trial.verdict:
+            return replace(trial, symptom=without.symptom)
+        # A backend that misreads an input's layout does so for whatever operator comes first.
+        op = "" if planned.neighbours == "channels-last" else trial.symptom.op
+        return replace(trial, symptom=Symptom(op, planned.neighbours, trial.symptom.sign))
+
+    def _alone(self, planned: Planned, specimen: Specimen) -> Trial:
+        result = self._tried({0: specimen})
+        if not isinstance(result, _Failed):
+            return result[0]
+        crash = result.crash if result.plainly else self._lab.crash(specimen)
+        if crash is None:
+            return Trial("unconfirmed", f"It fails only while opdrift compares it: {result.crash.reason}")
+        if crash.ours:
+            return Trial("unsupported" if crash.unexported else "unconfirmed", crash.reason)
+        if not crash.in_backend and self._fails_without_backend(planned, specimen, crash):
+            return Trial("unsupported", crash.reason)
+        op = _subject(specimen)
+        # A pass that raises the same error has one fault, whichever operator leads it there.
+        sign = f"{crash.inside.name if crash.inside else ''} {'' if crash.killed else crash.skeleton}"
+        return Trial("crashed", crash.reason, op, Symptom("" if crash.inside else op, "alone", sign))
+
+    def _fails_without_backend(self, planned: Planned, specimen: Specimen, crash: Crash) -> bool:
+        if not set(planned.drawn.lacking).isdisjoint(re.findall(r"\w+", crash.reason)):
+            return True
+        if not self._lab.lowerer.backend.delegates:
+            return not crash.killed
+        self._progress("runtime", "trying a failed case without the backend")
+        return self._on_cpu.crash(specimen) is not None
+
+    def _tried(self, specimens: Mapping[int, Specimen]) -> dict[int, Trial] | _Failed:
+        self._progress("backend", f"lowering {len(specimens)} case(s)")
+        result = self._lab.attempted(partial(self._observed, specimens))
+        if isinstance(result, Crash):
+            return _Failed(result, plainly=result.raised)
+        return result
+
+    def _observed(self, specimens: Mapping[int, Specimen]) -> dict[int, Trial] | _Failed:
+        graphs = [extract.with_prefix(own.graph, _prefix(number)) for number, own in specimens.items()]
+        whole = Specimen(extract.side_by_side(graphs), tuple(v for own in specimens.values() for v in own.sample))
+        case = self._lab.case(whole)
+        try:
+            ladder = Ladder(case)
+            ladder.waive(lambda output: True)  # the outputs' figures tell that, without a search for the scale
+            faults = [fault for fault in ladder.faults() if fault.stage != "quantize"]
+        except Exception as error:
+            if len(specimens) == 1:
+                run_plainly(case.recording, case.executor, whole.sample)
+            return _Failed(Crash.of(error), plainly=False)
+        rows, outputs = coverage.operator_table(case.recording, ladder.backend)[0], iter(ladder.quality.outputs(""))
+        found, limit = {}, case.tolerances.min_sqnr
+        for number, specimen in specimens.items():
+            prefix, own = _prefix(number), [next(outputs) for _ in specimen.graph.outputs]
+            subject = [row for row in rows if row.id.startswith(prefix) and not neighbours.is_neighbour(row.id)]
+            seen = [fault for fault in faults if any(name.startswith(prefix) for name in fault.ids or [prefix])]
+            quantized = min(
+                (each.quantized_sqnr_db for each in own if each.quantized_sqnr_db is not None), default=limit
+            )
+            if case.executor.backend.delegates and not any(row.partitions for row in subject):
+                found[number] = Trial("refused", next((row.cpu_reason for row in subject if row.cpu_reason), ""))
+            elif seen:
+                found[number] = _wrong(ladder, seen[0], subject, explain=len(specimens) == 1)
+            elif quantized < limit:
+                found[number] = Trial("lossy", f"Quantized in PyTorch, it keeps {quantized:.1f} dB.")
+            elif (kept := min(each.sqnr_db for each in own)) < limit:
+                found[number] = Trial("unconfirmed", f"It keeps {kept:.1f} dB, though no operator is wrong on its own.")
+            elif not all(row.compared for row in subject):
+                found[number] = Trial("unconfirmed", "Its output is close, but the operator could not be compared.")
+            else:
+                found[number] = Trial("right")
+        return found
+
+
+def _prefix(number: int) -> str:
+    return f"case{number}_"
+
+
+def _subject(specimen: Specimen) -> str:
+    graph = specimen.graph
+    own = (
+        node for node in graph.calls if operators.is_computing(node, graph) and not neighbours.is_neighbour(node.name)
+    )
+    return next(own).target
+
+
+def _wrong(ladder: Ladder, fault: Fault, subject: Sequence[Operator], explain: bool) -> Trial:
+    if not fault.ids:
+        return Trial("unconfirmed", fault.summary)
+    fault = ladder.explained(fault) if explain else fault
+    op = next((row.op for row in subject if row.id in fault.ids), ladder.case.recording.sites[fault.ids[0]].op)
+    return Trial("wrong", fault.summary, op, Symptom(op, "alone", f"{fault.stage} {fault.cause or ''}"))

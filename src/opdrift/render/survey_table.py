@@ -1,0 +1,115 @@
+"""A survey's results, and the changes between two: in a terminal, and as index.html."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote
+
+from rich.console import Console
+
+from opdrift.bundle.survey_changes import SurveyChanges
+from opdrift.bundle.survey_folder import Column, Survey, SurveyCase, SurveyFault
+from opdrift.core.survey import VERDICTS, CaseVerdict, Neighbours
+from opdrift.core.words import counted
+from opdrift.render import html, sweep_table
+from opdrift.render.terminal import line
+
+MEANINGS: dict[CaseVerdict, str] = {
+    "right": "right",
+    "wrong": "wrong",
+    "crashed": "crashed",
+    "refused": "refused by the partitioner",
+    "unsupported": "unsupported by ExecuTorch",
+    "lossy": "lost to quantization",
+    "unconfirmed": "unconfirmed",
+}
+_PLACES: dict[Neighbours, str] = {
+    "alone": "",
+    "after-conv": "after a convolution",
+    "before-relu": "before a ReLU",
+    "before-clamp": "before a clamp",
+    "constants": "with constant operands",
+    "channels-last": "on a channels-last input",
+    "read-twice": "with its result read twice",
+}
+_WORST_FIRST: tuple[CaseVerdict, ...] = ("wrong", "crashed", "unconfirmed", "lossy", "right", "refused", "unsupported")
+_STYLES = {"wrong": "bold red", "crashed": "bold yellow"}
+
+
+def title(fault: SurveyFault) -> str:
+    others = len({name.partition("/")[0] for name in fault.cases}) - 1
+    return " ".join(filter(None, (fault.op, f"and {others} more" * (others > 0), _PLACES[fault.needs])))
+
+
+def tally(survey: Survey, column: Column) -> str:
+    counts = survey.counts(column)
+    names = {case.operator for case in survey.cases if (case.target, case.precision) == column.key}
+    parts = ", ".join(f"{counts[verdict]:,} {MEANINGS[verdict]}" for verdict in VERDICTS if counts[verdict])
+    left = f" {column.left:,} more were not tried; run the survey again to go on." * bool(column.left)
+    return f"{counted(counts.total(), 'case')} of {counted(len(names), 'operator')}{': ' * bool(parts)}{parts}.{left}"
+
+
+def _ordered(faults: Iterable[SurveyFault]) -> list[SurveyFault]:
+    return sorted(
+        faults, key=lambda fault: (_WORST_FIRST.index(fault.verdict), fault.target, fault.precision, fault.op)
+    )
+
+
+def _details(fault: SurveyFault, folder: str) -> Iterator[str]:
+    yield fault.summary + (f" Cause: {fault.cause}." if fault.cause and fault.verdict != "crashed" else "")
+    yield fault.trigger
+    yield f"Reproducer: {folder}/{fault.reproducer}" if fault.reproducer else fault.no_reproducer or ""
+
+
+def _show_fault(out: Console, fault: SurveyFault, details: Iterable[str]) -> None:
+    verdict = fault.verdict.upper(), _STYLES.get(fault.verdict, "bold")
+    out.print(line(verdict, f"  {fault.target} {fault.precision}  ", (title(fault), "bold")))
+    for text in filter(None, details):
+        out.print(line(f"   {text}"))
+
+
+def show(out: Console, survey: Survey, folder: str, page: str) -> None:
+    for fault in _ordered(survey.faults):
+        _show_fault(out, fault, _details(fault, folder))
+    if survey.faults:
+        out.print()
+    for column in survey.columns:
+        out.print(line((f"{column.target} {column.precision}: ", "bold"), tally(survey, column)))
+    out.print(line(f"Page: {folder}/{page}"))
+
+
+def show_changes(out: Console, changes: SurveyChanges, folder: str) -> None:
+    """`folder` is that of the later survey."""
+    for heading, listed in (("New", changes.new), ("Gone", changes.gone), ("Not tried again", changes.not_tried)):
+        if listed:
+            out.print(line((f"{heading}:", "bold")))
+        for change in listed:
+            more = _details(change.fault, folder) if listed is changes.new else ()
+            _show_fault(out, change.fault, (change.evidence, *more))
+    counts = f"{len(changes.known)} known, {len(changes.gone)} gone, {len(changes.not_tried)} not tried again"
+    out.print(line((f"{counted(len(changes.new), 'new fault')}; {counts}.", "bold red" if changes.new else "")))
+
+
+def page(survey: Survey) -> bytes:
+    cells: dict[str, dict[tuple[str, str], list[SurveyCase]]] = defaultdict(lambda: defaultdict(list))
+    for case in survey.cases:
+        cells[case.operator][case.target, case.precision].append(case)
+
+    def counts(cases: Iterable[SurveyCase]) -> dict[CaseVerdict, int]:
+        seen = Counter(case.verdict for case in cases)
+        return {verdict: seen[verdict] for verdict in _WORST_FIRST if seen[verdict]}
+
+    by_id = {(case.target, case.precision, case.id): case for case in survey.cases}
+    text = sweep_table.template("survey_page.html").render(
+        survey=survey,
+        faults=_ordered(survey.faults),
+        cells=sorted(cells.items(), key=lambda pair: pair[0].casefold()),
+        cases_of=lambda fault: [by_id[k] for n in fault.cases if (k := (fault.target, fault.precision, n)) in by_id],
+        counts=counts,
+        tally=tally,
+        title=title,
+        meanings=MEANINGS,
+        places=_PLACES,
+        link=quote,
+        report=html.FILE,
+    )
+    return text.encode(errors="backslashreplace")
