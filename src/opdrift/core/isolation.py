@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import math
 import os
 import pickle
@@ -136,6 +137,7 @@ class _Fork(Generic[T]):
 
 def _outcome(experiment: Callable[[], object]) -> bytes:
     die_with_parent()
+    gc.freeze()  # a collection would write to all of the parent's objects, and so copy their pages
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     try:

@@ -22,8 +22,10 @@ class Drawn:
     """Each as text. A tensor is given by its rank, and by its dtype if that is no float."""
     neighbours: tuple[Neighbours, ...]
     """Those that may fit it."""
+    size: int
+    """About how many operators it decomposes into."""
     lacking: tuple[str, ...]
-    """What it decomposes into that ExecuTorch seems not to have. Such a case may well fail, so it gets no batch."""
+    """Those of them that ExecuTorch seems not to have."""
     specimen: bytes
     """Pickled, since only a worker has torch."""
 
@@ -32,8 +34,8 @@ class Drawn:
 class Planned:
     drawn: Drawn
     neighbours: Neighbours
-    apart: bool = False
-    """Whether it gets a lowering of its own."""
+    company: int = 1
+    """How many cases may share its lowering."""
 
     @property
     def id(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from opdrift.bundle.survey_folder import SurveyCase
-from opdrift.core.survey import CaseVerdict, Drawn, Planned
+from opdrift.core.survey import CaseVerdict, Drawn, Neighbours, Planned
 
 _BATCH = 24
 _BATCH_BYTES = 20_000_000
@@ -14,6 +14,11 @@ _BATCH_BYTES = 20_000_000
 # or whose fault has shown often enough.
 _REFUSED, _UNSUPPORTED, _KNOWN_FAULT = 4, 12, 3
 _OFTEN = 4
+_PLAIN_SIZE = 6
+"""An operator that decomposes into this many gets half as many cases. Its parts have their own."""
+_FAILING_SHARE = 0.4
+"""Of the lowerings that several cases share. With more, the repetitions cost more than the sharing saves."""
+_FAILURES: tuple[CaseVerdict, ...] = ("crashed", "unsupported")
 
 
 class Schedule:
@@ -26,6 +31,8 @@ class Schedule:
         cases = {name: list(itertools.islice(self._in_turns(own), per_operator)) for name, own in every.items()}
         self.planned = {each.id: each for own in cases.values() for each in own}
         self._verdicts: dict[str, Counter[CaseVerdict]] = defaultdict(Counter)
+        self._by_kind: dict[Neighbours | None, Counter[CaseVerdict]] = defaultdict(Counter)
+        """Of operators that have not failed before: by neighbours, and None for first cases."""
         finished = {case.id: case.verdict for case in done if case.id in self.planned}
         self._given = Counter(self.planned[name].drawn.operator for name in finished)
         self._waiting = {name: deque(each for each in own if each.id not in finished) for name, own in cases.items()}
@@ -38,7 +45,10 @@ class Schedule:
 
     def note(self, planned: Planned, verdict: CaseVerdict) -> None:
         name = planned.drawn.operator
-        self._verdicts[name][verdict] += 1
+        seen = self._verdicts[name]
+        if not (planned.drawn.lacking or _failures(seen)):
+            self._by_kind[planned.neighbours if seen else None][verdict] += 1
+        seen[verdict] += 1
         if planned.neighbours == "alone":
             self._alone[name, planned.drawn.number] = verdict
             self._waiting[name] = deque(self._in_turns(self._waiting[name]))
@@ -65,20 +75,28 @@ class Schedule:
                 break
             self._given[name] += 1
             planned = self._waiting[name].popleft()
-            chosen.append(replace(planned, apart=self._may_fail(planned)))
+            chosen.append(replace(planned, company=self._company(planned)))
         return chosen
 
     def _turn(self, name: str) -> float:
-        seen, given = self._verdicts[name], self._given[name]
-        if not given:
-            return 1.5 * bool(self._waiting[name][0].drawn.lacking)
-        if not seen:  # its first case is under way
-            return given * _REFUSED
-        if seen.keys() <= {"unsupported", "refused"}:
-            return given * (_REFUSED if seen["refused"] else _UNSUPPORTED)
-        return given * (_KNOWN_FAULT if seen["wrong"] + seen["unconfirmed"] + seen["crashed"] >= _OFTEN else 1)
+        seen, given, sample = self._verdicts[name], self._given[name], self._waiting[name][0].drawn
+        if not seen:  # its first case may be under way
+            rarity = _UNSUPPORTED if sample.lacking else _REFUSED if given else 1
+        elif seen.keys() <= {"unsupported", "refused"}:
+            rarity = _REFUSED if seen["refused"] else _UNSUPPORTED
+        else:
+            rarity = _KNOWN_FAULT if seen["wrong"] + seen["unconfirmed"] + seen["crashed"] >= _OFTEN else 1
+        return (given + 0.25) * rarity * (1 + sample.size / _PLAIN_SIZE)
 
-    def _may_fail(self, planned: Planned) -> bool:
-        """Finding one failure in a batch costs about as much as lowering five cases on their own."""
-        seen = self._verdicts[planned.drawn.operator]
-        return 5 * (seen["crashed"] + seen["unsupported"]) > seen.total() if seen else bool(planned.drawn.lacking)
+    def _company(self, planned: Planned) -> int:
+        """By how often cases like it have failed so far."""
+        own = self._verdicts[planned.drawn.operator]
+        if planned.drawn.lacking and own.keys() <= set(_FAILURES):
+            return 1
+        like = self._by_kind[planned.neighbours if own else None]
+        rate = max(_failures(own) / (own.total() + 1), (_failures(like) + 1) / (like.total() + 30))
+        return max(1, min(_BATCH, int(_FAILING_SHARE / rate)))
+
+
+def _failures(verdicts: Counter[CaseVerdict]) -> int:
+    return sum(map(verdicts.__getitem__, _FAILURES))

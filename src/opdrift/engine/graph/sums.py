@@ -64,7 +64,8 @@ def _of_einsum(equation: str, shapes: Sequence[Shape]) -> int:
 
 def _of_sum(words: frozenset[str], given: Mapping[str, Any], result: Shape) -> int:
     shape: Shape = next(iter(given.values()))
-    if not shape or "batch" in words:  # in eval mode, a batch norm only scales and shifts
+    # In eval mode, a batch norm only scales and shifts. `cartesian_prod` takes a list, and adds nothing.
+    if not shape or "batch" in words or not isinstance(shape, tuple) or not isinstance(shape[0], int):
         return 1
     if "attention" in words:
         return int(max(shape[-1], *given.get("key", shape)[-2:]))

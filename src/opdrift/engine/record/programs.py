@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import OBSERVER, Graph
 from opdrift.engine.graph.quantization import grid_after, is_quantized
 from opdrift.engine.record import labelling, provenance, sites, snapshot
@@ -42,8 +43,12 @@ class AtenPrograms:
     def idle_parent(self, program: ExportedProgram) -> str | None:
         """A model that computes nothing has no operator to bear a label. The number of the last such one that fits."""
         later = snapshot.of_program(program)
+        # Such as `positive`, an operator may turn out to compute nothing once it is decomposed.
+        idle = not any(operators.is_computing(node, later) for node in later.calls)
         for known in reversed(self.by_number.values()):
-            if not any(site.computing for site in known.history.sites.values()) and _continues(known.graph, later):
+            if (idle or not any(site.computing for site in known.history.sites.values())) and _continues(
+                known.graph, later
+            ):
                 return known.number
         return None
 

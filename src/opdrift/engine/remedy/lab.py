@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.passes import NamedPass, raising_pass
 from opdrift.engine.execute.board import Remote
-from opdrift.engine.execute.trace import run_plainly
+from opdrift.engine.execute.trace import run_plainly, traced_once
 from opdrift.engine.lower.lowerer import Lowerer, NotExported
 from opdrift.engine.record import provenance, snapshot
 from opdrift.engine.remedy.specimen import Specimen
@@ -114,7 +115,11 @@ class Lab:
         if self._job.workspace.runner:  # a run on the user's device warms nothing here
             self.lowerer.piece(graph, sample)
         else:
-            self._run_plainly(Specimen(graph, sample))
+            case = self.case(Specimen(graph, sample))
+            run_plainly(case.recording, case.executor, sample)
+            with suppress(Exception):  # it only imports what watching needs
+                if not case.executor.device:
+                    traced_once(case.recording, case.executor, sample)
 
     def crash(self, specimen: Specimen, dynamic: bool = False) -> Crash | None:
         """How a plain lowering and run of the specimen fails, if it does."""

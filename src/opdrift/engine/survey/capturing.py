@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -90,6 +91,7 @@ class _Decomposing(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lacking: dict[str, None] = {}
+        self.size = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         table, kernels = _known()
@@ -99,6 +101,7 @@ class _Decomposing(TorchDispatchMode):
                 return result
             if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
                 return result
+        self.size += 1
         if not (func.is_view or func._schema.is_mutable or name in kernels):
             self.lacking[name.removeprefix("aten::")] = None
         return func(*args, **kwargs or {})
@@ -112,11 +115,8 @@ def _known() -> tuple[dict[Any, Any], frozenset[str]]:
     return dict(torch._decomp.core_aten_decompositions()), frozenset(name.partition(".")[0] for name in names)
 
 
-def lacking(call: Callable[[], Any]) -> tuple[str, ...]:
-    """A guess at the operators that are left after decomposing, and that ExecuTorch's runtime does not have."""
-    try:
-        with torch.no_grad(), _Decomposing() as mode:
-            call()
-    except Exception:  # the lowering will tell
-        return ()
-    return tuple(mode.lacking)
+def decomposed(call: Callable[[], Any]) -> tuple[int, tuple[str, ...]]:
+    """A guess at how many operators are left after decomposing, and at those that ExecuTorch's runtime lacks."""
+    with suppress(Exception), torch.no_grad(), (mode := _Decomposing()):  # after a failure, the lowering will tell
+        call()
+    return mode.size, tuple(mode.lacking)

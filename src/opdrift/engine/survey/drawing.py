@@ -79,7 +79,7 @@ def _chosen(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
 def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
     samples = []
     with suppress(Exception):  # some need a package or a device that is not there
-        samples = list(enumerate(info.sample_inputs("cpu", torch.float32, set_seed=False)))
+        samples = list(enumerate(info.sample_inputs_func(info, "cpu", torch.float32, False)))
     # An odd step does not fall into the rhythm of the loops that made them.
     for number, sample in samples[:: len(samples) // _MOST_READ | 1]:
         try:
@@ -118,9 +118,9 @@ def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]]) -> list[Dr
     while left and len(drawn) < _MOST_KEPT:
         number, specimen, arguments = left.pop(call := max(left, key=worth))
         seen |= arguments.items()
-        lacking = capturing.lacking(partial(Interpreter(specimen.graph).run, specimen.sample))
+        size, lacking = capturing.decomposed(partial(Interpreter(specimen.graph).run, specimen.sample))
         fitting, plain = neighbours.fitting(specimen), pickle.dumps(specimen)
-        drawn.append(Drawn(operator, number, call, arguments, fitting, lacking, plain))
+        drawn.append(Drawn(operator, number, call, arguments, fitting, size, lacking, plain))
     return drawn
 
 

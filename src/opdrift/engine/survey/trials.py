@@ -24,6 +24,9 @@ from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.specimen import Specimen
 from opdrift.engine.survey import neighbours
 
+_LEAST_HALF = 3
+"""A failed batch with smaller halves goes straight to single cases."""
+
 
 def specimen_of(planned: Planned, recipe: Recipe, place: Neighbours | None = None) -> Specimen | None:
     """The case as the target takes it; None if the sample does not fit there."""
@@ -52,7 +55,11 @@ class Trials:
         self._progress("backend", "trying the backend on a trivial model")
         self._lab.warm_up()
         specimens = {n: own for n, planned in enumerate(batch) if (own := specimen_of(planned, self._job.recipe))}
-        found = self._together({n: own for n, own in specimens.items() if not batch[n].apart})
+        found, waiting = dict[int, Trial](), sorted(specimens, key=lambda number: batch[number].company)
+        while waiting:
+            count = batch[waiting[0]].company
+            found |= self._together({number: specimens[number] for number in waiting[:count]})
+            del waiting[:count]
         found |= {n: self._examined(batch[n], own) for n, own in specimens.items() if n not in found}
         return [found.get(number) for number in range(len(batch))]
 
@@ -66,7 +73,8 @@ class Trials:
         numbers = list(specimens)
         named = {number for number in numbers for name in result.crash.hint if name.startswith(_prefix(number))}
         half = len(numbers) // 2
-        parts = [[n for n in numbers if n not in named]] if named else [numbers[:half], numbers[half:]]
+        halves = [numbers[:half], numbers[half:]] if half >= _LEAST_HALF else []
+        parts = [[n for n in numbers if n not in named]] if named else halves
         return {n: trial for part in parts for n, trial in self._together({n: specimens[n] for n in part}).items()}
 
     def _examined(self, planned: Planned, specimen: Specimen) -> Trial:

@@ -21,7 +21,7 @@ from opdrift.engine.diagnose.stages.watching import Watching
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.execute.trace import Trace, Tracer, from_target, to_target
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import DELEGATE, GETITEM, Sample
+from opdrift.engine.graph.ir import DELEGATE, GETITEM, Sample, TensorSpec
 from opdrift.engine.protocol import Arithmetic
 from opdrift.engine.record import pte
 
@@ -44,7 +44,7 @@ class RuntimeStage:
         self._exposed = {
             name: place
             for name, place in case.recording.emitted.items()
-            if name in varying and graph.nodes[name].spec is not None and (wanted is None or name in wanted)
+            if name in varying and _can_copy(graph.nodes[name].spec) and (wanted is None or name in wanted)
         }
         # The exposing program is built, and then loaded.
         self._bytes = 2 * len(self._pte) + sum(s.nbytes for name in self._exposed if (s := graph.nodes[name].spec))
@@ -208,6 +208,11 @@ class RuntimeStage:
                 position = [getattr(argument, "name", None) for argument in node.args[1:]].index(name)
                 return blame.nearest_origin(inside, inside.inputs[position].name)
         return node.origin
+
+
+def _can_copy(spec: TensorSpec | None) -> bool:
+    """The runtime's kernel for that takes two layouts."""
+    return spec is not None and spec.dim_order in (tuple(range(len(spec.shape))), (0, 2, 3, 1), (0, 2, 3, 4, 1))
 
 
 def _dense(sample: Sample) -> list[Any]:
