@@ -1,9 +1,13 @@
 """A failure is put where it belongs, what came before it is kept, and no model leaves a trace for the next."""
 
+import errno
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
+import pytest
+import torch
 from stories import HEALTHY, blamed, extended, marked
 
 import opdrift
@@ -11,6 +15,7 @@ from opdrift.core import isolation
 from opdrift.core.job import Job, Settings, Subject
 from opdrift.core.recipe import Recipe
 from opdrift.driver import pipeline
+from opdrift.engine.load import archive
 
 SHARED_WEIGHT = {
     "forward": """
@@ -38,8 +43,41 @@ def test_a_crash_keeps_the_findings_of_the_stages_before_it(check, model_file):
 
 def test_a_backend_that_fails_on_everything_gets_no_operator_blamed(check, model_file):
     check(model_file(HEALTHY, name="warming"), "xnnpack", "fp32")
-    (finding,) = check(extended(model_file("return F.elu(self.stem(x))"), BROKEN_COMPILER), "xnnpack", "fp32").findings
+    (finding,) = check(
+        extended(model_file("return torch.erf(self.stem(x))"), BROKEN_COMPILER), "xnnpack", "fp32"
+    ).findings
     assert (finding.cause, finding.op) == ("crash", None)
+
+
+@pytest.mark.fault_of("1.6")
+def test_a_crash_that_no_operator_causes_is_put_on_none(check, model_file):
+    unused = "torch.ones(2, 3, 4).permute(2, 0, 1).to(torch.float8_e4m3fnuz)"
+    model = model_file("return x.relu()", arguments="x, y", inputs=f"torch.ones(4), {unused}")
+    assert [(finding.cause, finding.op) for finding in check(model, "xnnpack", "fp32").findings] == [("crash", None)]
+
+
+def test_a_program_that_does_not_fit_on_the_disk_raises_and_leaves_no_file(tmp_path):
+    program, file = torch.export.export(torch.nn.Linear(256, 256), (torch.ones(256),)), tmp_path / "model.pt2"
+
+    def save():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        try:
+            archive.save(program, file)
+        except OSError as error:
+            return error.errno
+
+    assert (isolation.isolated(save, 100), file.exists()) == (errno.EFBIG, False)
+
+
+@pytest.mark.parametrize("forward", ["return torch.positive(x)", "return torch.cartesian_prod(x)"])
+def test_an_operator_that_decomposes_to_nothing_is_clean(check, model_file, forward):
+    assert check(model_file(forward, inputs="torch.randn(3)"), "xnnpack", "fp32").verdict == "clean"
+
+
+@pytest.mark.fault_of("1.6")
+def test_a_value_in_an_unusual_layout_does_not_end_the_check(check, model_file):
+    report = check(model_file("return torch.nonzero(x)", inputs="torch.randn(5, 5).relu()"), "xnnpack", "fp32")
+    assert (report.verdict, report.findings[0].stage) == ("diverged", "runtime")
 
 
 def test_a_crash_is_located_without_lowering_the_whole_model_again(model_file, tmp_path):

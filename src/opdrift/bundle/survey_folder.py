@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from opdrift.bundle import MAX_REPORT_BYTES
+from opdrift.bundle import MAX_REPORT_BYTES, REPORT
 from opdrift.core.errors import BadInput
+from opdrift.core.recipe import Tolerances
 from opdrift.core.report import EXIT_STATUS, worst_status
 from opdrift.core.survey import CaseVerdict, Neighbours
 
@@ -66,6 +67,7 @@ class Column:
     options: dict[str, str]
     versions: dict[str, str]
     installation: str
+    tolerances: Tolerances = Tolerances()  # noqa: RUF009
     left: int = 0
     """The cases that were drawn and are yet to be tried."""
     seconds: float = 0
@@ -96,11 +98,8 @@ class Survey:
 
 
 def is_survey(path: Path) -> bool:
-    return (path / TABLE).is_file() if path.is_dir() else path.suffix.lower() == ".json" and _has_mark(path)
-
-
-def _has_mark(file: Path) -> bool:
-    return file.is_file() and (file.name == TABLE or b"opdrift_survey" in file.read_bytes()[:64])
+    """By its name. A bundle is a folder, a zip or a report.json."""
+    return (path / TABLE).is_file() if path.is_dir() else path.suffix.lower() == ".json" and path.name != REPORT
 
 
 def load(path: Path) -> Survey:

@@ -99,4 +99,4 @@ def _jobs(arguments: argparse.Namespace) -> list[Job]:
     sweep.require_usable(recipes, [vars(arguments)], local=arguments.scheduler is None)
     jobs = (options.job(arguments, Path(), recipe, "the survey") for recipe in recipes)
     # OpInfo's samples are small as they are.
-    return [job.with_workspace(cache=False, shrinks=bool(arguments.like)) for job in jobs]
+    return [job.with_workspace(cache=False, shares_machine=True, shrinks=bool(arguments.like)) for job in jobs]

@@ -131,6 +131,8 @@ class Workspace:
     """The most that the probes of one program may hold."""
     max_memory: int | None = None
     """Bytes for the worker and all that it starts."""
+    shares_machine: bool = False
+    """Whether other jobs have the other cores, as in a sweep."""
     shrinks: bool = True
     """Whether a reproducer gets the smallest tensors that show its fault."""
 
@@ -138,7 +140,7 @@ class Workspace:
     def side_by_side(self) -> int:
         """How many experiments may run at once. A device takes one at a time, and a memory limit leaves no room."""
         roomy = max(machine.memory_bytes() // _BYTES_AN_EXPERIMENT, 1)
-        return 1 if self.runner or self.max_memory else min(machine.cores(), roomy)
+        return 1 if self.runner or self.max_memory or self.shares_machine else min(machine.cores(), roomy)
 
     @property
     def experiment_seconds(self) -> float:

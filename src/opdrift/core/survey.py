@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Neighbours = Literal["alone", "after-conv", "before-relu", "constants", "channels-last", "read-twice", "before-clamp"]
+Neighbours = Literal[
+    "alone", "conv-and-relu", "constants", "channels-last", "after-conv", "read-twice", "before-clamp", "before-relu"
+]
 NEIGHBOURS: tuple[Neighbours, ...] = get_args(Neighbours)
 
 CaseVerdict = Literal["right", "wrong", "crashed", "refused", "unsupported", "lossy", "unconfirmed"]

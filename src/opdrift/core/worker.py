@@ -94,7 +94,10 @@ class WorkerFailed(Exception):
 
 
 class OverLimit(Exception):
-    """The worker took more memory than it may, and was stopped. The message says what it was doing."""
+    """The worker took more memory than it may, and was stopped."""
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
 
 
 class Worker:
@@ -155,7 +158,7 @@ class Worker:
         deadline = time.monotonic() + timeout
         while not self.connection.poll(min(timeout, _WEIGHING_SECONDS if max_memory else 1)):
             if max_memory and machine.resident_bytes(self.process.pid, max_memory) > max_memory:
-                raise OverLimit(activity.doing)
+                raise OverLimit(activity)
             if self.process.poll() is not None:
                 raise EOFError  # a child of the dead worker still holds the connection open
             if time.monotonic() > deadline:

@@ -47,10 +47,13 @@ def call(
             warm_up="opdrift.engine.jobs:warm_up",
             max_memory=job.workspace.max_memory,
         )
-    except worker.OverLimit as doing:
+    except worker.OverLimit as over:
+        reason = f"needs more than the {words.size(job.workspace.max_memory or 0)} of --max-memory"
+        if work in ("locate", "reduce", "fix"):  # the findings so far stay
+            raise worker.WorkerFailed(over.activity, Failure(f"it {reason}.")) from None
         raise BadInput(
-            f"{job.subject}: needs more than the {words.size(job.workspace.max_memory or 0)} of --max-memory, "
-            f"and was stopped while {doing}. Allow more, use smaller inputs, or check a part of the model."
+            f"{job.subject}: {reason}, and was stopped while {over.activity.doing}. "
+            "Allow more, use smaller inputs, or check a part of the model."
         ) from None
 
 

@@ -25,6 +25,7 @@ MEANINGS: dict[CaseVerdict, str] = {
 _PLACES: dict[Neighbours, str] = {
     "alone": "",
     "after-conv": "after a convolution",
+    "conv-and-relu": "between a convolution and a ReLU",
     "before-relu": "before a ReLU",
     "before-clamp": "before a clamp",
     "constants": "with constant operands",

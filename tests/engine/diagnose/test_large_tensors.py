@@ -127,4 +127,6 @@ def test_a_weight_read_in_blocks_gives_the_layers_result(monkeypatch, quantized)
     monkeypatch.setattr(weights, "_BLOCK", 7 * 64)
     values = run.run(sample)
     assert any(isinstance(value, weights.Packed) for value in values.values()) == quantized
+    unaware = type("Unaware", (Interpreter,), {})(run.graph).run(sample)
+    assert not any(isinstance(value, weights.Packed) for value in unaware.values())
     torch.testing.assert_close(run.outputs(values)[0], whole, rtol=1e-12, atol=1e-12)

@@ -94,8 +94,7 @@ class Results:
         own = [self.cases[name] for name in fault.cases if name in self.cases]
         names = {case.operator for case in own}
         right = [case for case in self.cases.values() if case.operator in names and case.verdict == "right"]
-        if fault.needs != "alone":
-            right = [case for case in right if case.neighbours == fault.needs]
+        right = [case for case in right if case.neighbours == fault.needs]
         return trigger(own, right) if own else ""
 
 

@@ -97,9 +97,11 @@ def _earlier(request: Request, machines: Machines) -> Survey:
     if earlier.seed != request.seed:
         raise _unlike(request, f"with --seed {earlier.seed}")
     for column in earlier.columns:
-        for recipe in (job.recipe for job in request.jobs if (job.recipe.target, job.recipe.precision) == column.key):
-            if column.installation not in machines.installations or column.options != recipe.options:
-                raise _unlike(request, f"of {column.target} with other options or other versions of packages")
+        for job in (job for job in request.jobs if (job.recipe.target, job.recipe.precision) == column.key):
+            if (column.options, column.tolerances) != (job.recipe.options, job.settings.tolerances):
+                raise _unlike(request, f"of {column.target} with other options or tolerances")
+            if column.installation not in machines.installations:
+                raise _unlike(request, f"of {column.target} with other versions of packages")
     return earlier
 
 
@@ -119,8 +121,8 @@ def _unlike(request: Request, how: str) -> BadInput:
 class _OneTarget:
     def __init__(self, request: Request, job: Job, whole: Survey, drawn: Sequence[Drawn], machines: Machines) -> None:
         self._request, self._job, self._whole, self._machines = request, job, whole, machines
-        recipe, installation = job.recipe, min(machines.installations)
-        column = Column(recipe.target, recipe.precision, dict(recipe.options), blank_report(job).versions, installation)
+        recipe, made_with = job.recipe, (blank_report(job).versions, min(machines.installations))
+        column = Column(recipe.target, recipe.precision, dict(recipe.options), *made_with, job.settings.tolerances)
         self._results = Results(next((each for each in whole.columns if each.key == column.key), column), whole)
         self._schedule = Schedule(drawn, self._results.cases.values(), request.per_operator)
         self._checking: set[str] = set()

@@ -1,6 +1,8 @@
 """The order of a survey's cases: every operator early, and most time for those that the backend takes."""
 
+import functools
 import itertools
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -86,7 +88,7 @@ class Schedule:
             rarity = _REFUSED if seen["refused"] else _UNSUPPORTED
         else:
             rarity = _KNOWN_FAULT if seen["wrong"] + seen["unconfirmed"] + seen["crashed"] >= _OFTEN else 1
-        return (given + 0.25) * rarity * (1 + sample.size / _PLAIN_SIZE)
+        return (given + 0.25) * rarity * (1 + sample.size / _PLAIN_SIZE) * _by_family(name)
 
     def _company(self, planned: Planned) -> int:
         """By how often cases like it have failed so far."""
@@ -96,6 +98,14 @@ class Schedule:
         like = self._by_kind[planned.neighbours if own else None]
         rate = max(_failures(own) / (own.total() + 1), (_failures(like) + 1) / (like.total() + 30))
         return max(1, min(_BATCH, int(_FAILING_SHARE / rate)))
+
+
+@functools.cache
+def _by_family(name: str) -> float:
+    """The layers of networks get more cases than what only training or linear algebra needs."""
+    if re.search(r"^(masked|linalg|special|fft|torch)\.|^_|loss|entropy|backward", name):
+        return 6
+    return 1 if name.startswith("nn.functional.") else 2
 
 
 def _failures(verdicts: Counter[CaseVerdict]) -> int:

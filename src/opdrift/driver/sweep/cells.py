@@ -68,7 +68,9 @@ def examine(cell: Cell, folder: Path, progress: Progress, note_reads: bool) -> R
     """Fill the empty folder with all but the report."""
     recipe = cell.job.recipe
     options = targets.recipe_for(recipe.target, recipe.precision, recipe.options).options
-    job = cell.job.with_settings(recipe=replace(recipe, options=options)).with_workspace(folder=folder)
+    job = cell.job.with_settings(recipe=replace(recipe, options=options)).with_workspace(
+        folder=folder, shares_machine=True
+    )
     with tempfile.NamedTemporaryFile(prefix="opdrift-") as noted:
         report = pipeline.examine(job.with_workspace(reads=Path(noted.name) if note_reads else None), progress=progress)
         opened = msgspec.json.decode(noted.read() or b"{}", type=dict[str, reads.Mark])

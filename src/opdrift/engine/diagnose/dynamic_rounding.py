@@ -21,6 +21,8 @@ def is_dynamic(node: Node, graph: Graph) -> bool:
 class Unrounded(Interpreter):
     """Leaves dynamically quantized tensors in float."""
 
+    packs = True
+
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         undone = is_dequantize(node.target) and args[0].is_floating_point()
         return args[0] if undone or is_dynamic(node, self.graph) else super().call(node, args, kwargs)

@@ -258,8 +258,6 @@ def _unexplained_gain(
 class _Nudged(Interpreter):
     """Moves every float by the roundoff, and every integer that was quantized inside the segment by one."""
 
-    unpacks = True
-
     def __init__(
         self,
         graph: Graph,

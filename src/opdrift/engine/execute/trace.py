@@ -17,7 +17,15 @@ from opdrift.engine.execute.executor import Executor
 from opdrift.engine.graph import spilling
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample, TensorSpec
-from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, grid_of, is_dequantize, is_quantize
+from opdrift.engine.graph.quantization import (
+    Grid,
+    before_conversions,
+    grid_after,
+    grid_of,
+    is_dequantize,
+    is_quantize,
+    is_quantized,
+)
 from opdrift.engine.protocol import Dump, Run, Runner
 from opdrift.engine.record import pte
 from opdrift.engine.record.data import Recording
@@ -218,7 +226,8 @@ def from_target(recording: Recording, outputs: Sequence[Any]) -> list[Any]:
 
 def _floats(reference: Graph, places: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     converted = list(values)
-    for index, (place, value) in enumerate(zip(places, values, strict=False)):
+    # Without quantization, integers in a float's place are a fault, which the comparison reports.
+    for index, (place, value) in enumerate(zip(places, values, strict=False) if is_quantized(reference) else ()):
         spec = reference.nodes[place.name].spec if isinstance(place, Ref) else None
         if spec and spec.dtype.is_floating_point and isinstance(value, torch.Tensor) and not value.is_floating_point():
             converted[index] = _grid(reference, place.name).dequantize(value).to(spec.dtype)

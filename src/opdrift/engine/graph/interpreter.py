@@ -21,8 +21,8 @@ _EMBEDDING = "aten.embedding.default"
 class Interpreter:
     seeded = True
     """Whether a random operator draws by its id, so that every graph of one model gets the same numbers."""
-    unpacks = False
-    """Whether a large quantized weight becomes a tensor. Otherwise its layers dequantize it some rows at a time."""
+    packs = False
+    """Whether a subclass, like this class, can do with `weights.Packed` in place of a large quantized weight."""
 
     def __init__(self, graph: Graph, wide: torch.dtype | None = None) -> None:
         """With `wide`, floats are computed in that dtype instead of the graph's own."""
@@ -88,7 +88,7 @@ class Interpreter:
             return args[0]
         if node.target == PER_CHANNEL and not kwargs and (floats := dequantized_per_channel(*args)) is not None:
             return floats
-        if not self.unpacks and (packed := weights.packed(node, self.graph, args, kwargs)):
+        if (self.packs or type(self) is Interpreter) and (packed := weights.packed(node, self.graph, args, kwargs)):
             return packed
         if node.target == weights.LINEAR and weights.in_blocks(args[1], widens=self.wide is not None):
             return weights.linear(self.widened, *args, **kwargs)

@@ -80,7 +80,7 @@ def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progre
             clue = first_seen.clue
             early = clue and clue.method == method.method and search.by_clue(Crash(first_seen.reason, clue.ids))
             if located := early or search.by_repeating(seen):
-                if not (works or search.has_passed):  # the model's file may have broken the backend for every operator
+                if not works:  # the model's file may have broken the backend for every operator
                     progress("backend", "trying the backend on a trivial model")
                     lab.try_trivial()
                 return located.finding(method.method, method.sites, None)

@@ -1,5 +1,6 @@
 """Exported programs as .pt2 files, and the limits on their size."""
 
+import io
 import math
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,27 @@ def from_archive(path: Path) -> ExportedProgram:
     return with_plain_weights(program)
 
 
+class _Writer(io.BufferedWriter):
+    """Keeps an error, such as a full disk, for later. Raised inside torch's writer, it would end the process."""
+
+    error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        if self.error is None:
+            try:
+                super().write(content)
+                super().flush()
+            except OSError as error:
+                self.error = error
+        return memoryview(content).nbytes
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return offset if self.error else super().seek(offset, whence)
+
+    def flush(self) -> None:
+        """Each write has done so."""
+
+
 def save(program: ExportedProgram, file: Path) -> None:
     """Write a .pt2 that loads without the model's own classes. A failure leaves no file."""
     signature, example = program.module_call_graph[0].signature, program.example_inputs
@@ -43,8 +65,10 @@ def save(program: ExportedProgram, file: Path) -> None:
             signature.in_spec, signature.forward_arg_names = pytree.tree_structure(program.example_inputs), None
         if not _is_plain(signature.out_spec):
             signature.out_spec = pytree.tree_structure((0,) * signature.out_spec.num_leaves)
-        with file.open("wb") as stream:
+        with _Writer(io.FileIO(file, "w")) as stream:
             torch.export.save(program, stream)
+        if stream.error:
+            raise stream.error
     except BaseException:
         file.unlink(missing_ok=True)
         raise

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from opdrift.core.isolation import Progress
 from opdrift.engine.diagnose.case import Fault
@@ -39,11 +39,6 @@ class Location:
     def _model(self) -> SpecimenSource:
         return SpecimenSource(self._graph, self._sample)
 
-    @property
-    def has_passed(self) -> bool:
-        """Whether some piece did not fail."""
-        return None in self._tried.values()
-
     def by_clue(self, crash: Crash) -> Fault | None:
         """For a lowering that failed: the fault, if one of the first suspects fails alike."""
         search = self._search(crash)
@@ -57,7 +52,7 @@ class Location:
         """
         fault = self._fault
         self._progress(fault.stage, "repeating the failure")
-        crash = self._crash(Specimen(self._graph, self._sample))
+        crash = self._lab.crash(Specimen(self._graph, self._sample))
         if crash is None:
             return _with_dynamic_axes(fault, self._graph, self._sample, self._lab, self._progress, seen)
         if crash.ours:
@@ -112,8 +107,8 @@ class Location:
         own = self._crash(specimen) or crash
         # An operator is innocent if the piece fails too with an everyday one in its place.
         swaps = {name: swapped for name in ids if len(ids) > 1 and (swapped := _without(specimen, name))}
-        self._progress(self._fault.stage, "trying everyday operators in place of the suspects")
-        again = dict(zip(swaps, self._lab.crashes(list(swaps.values())), strict=True))
+        begin = partial(self._progress, self._fault.stage, "trying an everyday operator in place of a suspect")
+        again = dict(zip(swaps, self._lab.crashes(list(swaps.values()), begin), strict=True))
         blamed = [name for name in ids if not _alike(again.get(name), crash)] or list(ids)
         # A reshape or a copy is no operator of the search, but the exception may name one that lies between them.
         hint = own.hint if len(ids) > 1 else ()

@@ -137,9 +137,14 @@ class Lab:
         except Died as death:
             return Crash(str(death), killed=death.status is not None)
 
-    def crashes(self, specimens: Sequence[Specimen]) -> list[Crash | None]:
-        """`crash` of each, on the cores that are there."""
-        return together([partial(self.crash, each) for each in specimens], self._job.workspace.side_by_side)
+    def crashes(self, specimens: Sequence[Specimen], begin: Callable[[], None]) -> list[Crash | None]:
+        """`crash` of each, on the cores that are there. `begin` is called as each starts."""
+
+        def crash(specimen: Specimen) -> Crash | None:
+            begin()
+            return self.crash(specimen)
+
+        return together([partial(crash, each) for each in specimens], self._job.workspace.side_by_side)
 
     def faults(self, specimen: Specimen) -> list[Fault]:
         """What a check of the specimen finds; nothing if it fails."""

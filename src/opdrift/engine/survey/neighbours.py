@@ -33,7 +33,9 @@ def fitting(specimen: Specimen) -> tuple[Neighbours, ...]:
         "constants": len(specimen.sample) > 1 and all(map(torch.is_tensor, specimen.sample)),
         "channels-last": floats and len(shape) == 4 and shape[1] > 1,
     }
-    return tuple(each for each in NEIGHBOURS if fits.get(each, bool(result and result.dtype.is_floating_point)))
+    gives_floats = bool(result and result.dtype.is_floating_point)
+    fits["conv-and-relu"] = fits["after-conv"] and gives_floats
+    return tuple(each for each in NEIGHBOURS if fits.get(each, gives_floats))
 
 
 def placed(specimen: Specimen, neighbours: Neighbours) -> Specimen | None:
@@ -129,6 +131,7 @@ def _convolved(specimen: Specimen, image: torch.Tensor, shape: Sequence[int] | N
 _PLACERS: dict[Neighbours, Callable[[Specimen], list[Specimen | None]]] = {
     "alone": lambda specimen: [specimen],
     "after-conv": _after_conv,
+    "conv-and-relu": lambda specimen: [_before_relu(own)[0] for own in _after_conv(specimen) if own],
     "before-relu": _before_relu,
     "constants": _constants,
     "channels-last": _channels_last,

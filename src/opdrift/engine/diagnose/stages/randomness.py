@@ -20,6 +20,7 @@ class Unseeded(Interpreter):
     """Draws from torch's own generator, as the eager module does."""
 
     seeded = False
+    packs = True
 
 
 def noisy_outputs(graph: Graph, sample: Sample, min_sqnr: float) -> frozenset[int]:

@@ -1,0 +1,135 @@
+"""`opdrift survey`, on real faults of the backends, and `diff` of two surveys."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from stories import RESIZE, TESTS
+
+from opdrift import bundle
+from opdrift.bundle import survey_folder
+from opdrift.bundle.survey_folder import SurveyCase
+from opdrift.core.job import Job, Settings, Subject
+from opdrift.core.recipe import Recipe
+from opdrift.core.survey import NEIGHBOURS, Drawn, Planned
+from opdrift.driver.survey import faults, tasks
+from opdrift.driver.survey.schedule import Schedule
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.survey import capturing, neighbours
+
+STORED = TESTS / "released/survey-1"
+XNNPACK = ("--target", "xnnpack", "--precision", "fp32", "--jobs", "1", "--out", "out")
+
+
+def verdicts(folder="out"):
+    return {case.id: case.verdict for case in survey_folder.load(Path(folder)).cases}
+
+
+@pytest.mark.fault_of("1.6")
+def test_a_survey_finds_a_fault_resumes_and_confirms_it_in_plain_executorch(cli):
+    command = ("survey", *XNNPACK, "--ops", "interpolate.bilinear", "cummax,prelu", "erf", "--per-operator", "3")
+    assert cli(*command, "--no-reproducers").status == 3
+    first = verdicts()
+    assert first["nn.functional.interpolate.bilinear/20/alone"] == "unconfirmed"
+    assert first["nn.functional.interpolate.bilinear/0/conv-and-relu"] == "right"
+    assert (first["erf/0/alone"], first["nn.functional.prelu/0/alone"]) == ("refused", "crashed")
+    assert {verdict for name, verdict in first.items() if name.startswith("cummax")} == {"unsupported"}
+
+    result = cli(*command[:-4], "--per-operator", "3")
+    assert verdicts() == first | {"nn.functional.interpolate.bilinear/20/alone": "wrong"}
+    (fault,) = (fault for fault in survey_folder.load(Path("out")).faults if fault.verdict == "wrong")
+    assert (fault.op, fault.cause) == ("aten.upsample_bilinear2d.vec", "argument-ignored")
+    assert "scale_factors is [1.7, 1.7]" in fault.trigger
+    assert fault.reproducer in result.out
+    assert "opdrift" not in Path("out", fault.reproducer).read_text()
+    assert "FAULT: the result is wrong" in Path("out", fault.bug_report).read_text()
+
+    refused = cli(*command, "--seed", "1")
+    assert (refused.status, "--seed 0" in refused.err, len(verdicts())) == (2, True, len(first))
+
+
+@pytest.mark.fault_of("1.6")
+def test_a_models_own_operators_are_tried_between_neighbours(model_file):
+    model = model_file(RESIZE.replace("torch.tanh(self.mix(x))", "F.hardtanh(x, 0.0, 0.5)"))
+    job = Job(Subject(model), Settings(Recipe("xnnpack", "fp32")))
+    drawn = {each.operator: each for each in tasks.draw(job, True, [], 0, lambda *_: None)}
+    assert list(drawn) == ["conv2d", "upsample_bilinear2d", "hardtanh"]
+    cases = [
+        ("hardtanh", "alone"),
+        ("hardtanh", "conv-and-relu"),
+        ("conv2d", "read-twice"),
+        ("conv2d", "channels-last"),
+    ]
+    trials = tasks.try_cases(job, [Planned(drawn[name], place, 4) for name, place in cases], lambda *_: None)
+    assert [trial.verdict for trial in trials] == ["right", "wrong", "right", "right"]
+    assert (trials[1].symptom.op, trials[1].symptom.needs) == ("aten.hardtanh.default", "conv-and-relu")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "No target is given"),
+        (("--target", "tosa", "--precision", "fp16"), "has the precision 'fp16'"),
+        (("--target", "tosa", "--like", "absent.py"), "no such model file"),
+        (("--target", "tosa", "--out", "."), "holds notes.txt, and no earlier survey"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(cli, flags, message):
+    Path("notes.txt").write_text("mine")
+    result = cli("survey", *flags)
+    assert (result.status, message in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("place", NEIGHBOURS)
+def test_neighbours_leave_the_operator_its_axis(place):
+    given, other = (
+        torch.rand(2, 3, 5, 7)[:, :, 0] if place != "channels-last" else torch.rand(2, 3, 7, 1),
+        torch.ones(1),
+    )
+    specimen = capturing.captured(lambda: torch.softmax(given + other, 2))
+    assert place in neighbours.fitting(specimen)
+    placed = neighbours.placed(specimen, place)
+    (name,) = (node.name for node in placed.graph.calls if "softmax" in node.target)
+    result = Interpreter(placed.graph).run(placed.sample)[name]
+    torch.testing.assert_close(result.sum(result.shape.index(7)), torch.ones_like(result.sum(result.shape.index(7))))
+
+
+def test_every_operator_comes_early_and_those_that_are_delegated_most_often():
+    drawn = [Drawn(name, n, "", {}, NEIGHBOURS, 1, (), b"") for name in ("taken", "left", "absent") for n in range(30)]
+    schedule, given = Schedule(drawn, [], None), []
+    for _ in range(5):
+        for planned in schedule.batch():
+            given.append(name := planned.drawn.operator)
+            schedule.note(planned, {"taken": "right", "left": "refused", "absent": "unsupported"}[name])
+    assert set(given[:3]) == {"taken", "left", "absent"}
+    assert given.count("taken") > 3 * given.count("left") > 6 * given.count("absent")
+    companies = {planned.drawn.operator: planned.company for planned in schedule.batch()}
+    assert companies["taken"] > 5 > companies.get("absent", 1)
+
+
+def test_a_trigger_names_only_what_tells_the_faulty_cases_from_the_right_ones():
+    def cases(*rows):
+        return [SurveyCase("", "", "", "", "right", "alone", "", {"ceil": a, "stride": b}) for a, b in rows]
+
+    assert faults.trigger(cases("T1", "T2"), cases("F1", "F2")).endswith("none of the 2 right cases: ceil is T.")
+    assert faults.trigger(cases("T2"), cases("F2", "T1")).endswith(
+        "none of the 2 right cases: ceil is T and stride is 2."
+    )
+    assert faults.trigger(cases("T1", "F2"), cases("F1", "T2")).startswith("No argument tells")
+
+
+def test_diff_fails_only_on_a_new_fault(cli):
+    stored = survey_folder.load(STORED)
+    wrong = next(fault for fault in stored.faults if fault.verdict == "wrong")
+    cases = tuple(replace(c, verdict="right", fault=None) if c.fault == wrong.id else c for c in stored.cases)
+    mended = replace(stored, cases=cases, faults=tuple(fault for fault in stored.faults if fault is not wrong))
+    Path("mended.json").write_text(bundle.encode(mended).decode(), encoding="utf-16")
+    assert cli("diff", STORED, STORED).status == 0
+    gone = cli("diff", STORED, "mended.json", "--json")
+    assert (gone.status, [each["fault"]["id"] for each in json.loads(gone.out)["gone"]]) == (0, [wrong.id])
+    new = cli("diff", "mended.json", STORED)
+    assert (new.status, "was right before" in new.out, "1 new fault;" in new.out) == (1, True, True)
+    Path("cut.json").write_text('{"opdrift_survey": 1, "seed"')
+    assert "cannot be read as a survey" in cli("diff", "cut.json", STORED).err
