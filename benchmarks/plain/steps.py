@@ -18,7 +18,8 @@ def exported(make_quantizer):
     given = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
     inputs = (*given[0], *given[1].values())
     torch.set_grad_enabled(False)
-    program = torch.export.export(model["ModelUnderTest"], *given, dynamic_shapes=shapes)
+    # Only strict export knows Hugging Face's KV cache for the buffers that it is.
+    program = torch.export.export(model["ModelUnderTest"], *given, dynamic_shapes=shapes, strict=sys.argv[3] != "0")
     if not sys.argv[2].startswith("fp"):
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
