@@ -1,7 +1,12 @@
 """`opdrift survey`, on real faults of the backends, and `diff` of two surveys."""
 
 import json
+import os
+import pickle
+import shutil
+import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,13 +16,14 @@ from stories import RESIZE, TESTS
 from opdrift import bundle
 from opdrift.bundle import survey_folder
 from opdrift.bundle.survey_folder import SurveyCase
-from opdrift.core.job import Job, Settings, Subject
+from opdrift.core.job import Job, Settings, Subject, Workspace
 from opdrift.core.recipe import Recipe
 from opdrift.core.survey import NEIGHBOURS, Drawn, Planned
-from opdrift.driver.survey import faults, tasks
+from opdrift.driver.survey import faults, running, tasks
 from opdrift.driver.survey.schedule import Schedule
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.survey import capturing, neighbours
+from opdrift.engine.remedy.lab import Lab
+from opdrift.engine.survey import capturing, neighbours, trials
 
 STORED = TESTS / "released/survey-1"
 XNNPACK = ("--target", "xnnpack", "--precision", "fp32", "--jobs", "1", "--out", "out")
@@ -62,9 +68,30 @@ def test_a_models_own_operators_are_tried_between_neighbours(model_file):
         ("conv2d", "read-twice"),
         ("conv2d", "channels-last"),
     ]
-    trials = tasks.try_cases(job, [Planned(drawn[name], place, 4) for name, place in cases], lambda *_: None)
-    assert [trial.verdict for trial in trials] == ["right", "wrong", "right", "right"]
-    assert (trials[1].symptom.op, trials[1].symptom.needs) == ("aten.hardtanh.default", "conv-and-relu")
+    tried = tasks.try_cases(job, [Planned(drawn[name], place, 4) for name, place in cases], lambda *_: None)
+    assert [trial.verdict for trial in tried] == ["right", "wrong", "right", "right"]
+    assert (tried[1].symptom.op, tried[1].symptom.needs) == ("aten.hardtanh.default", "conv-and-relu")
+
+
+@pytest.mark.parametrize("fail", [partial(os._exit, 134), partial(time.sleep, 600)])
+def test_a_backend_that_aborts_or_hangs_has_crashed_even_where_the_cpu_has_no_kernel(monkeypatch, fail):
+    image = torch.rand(1, 2, 4, 4, 4)
+    specimen = capturing.captured(lambda: torch.nn.functional.avg_pool3d(image, 2))
+    planned = Planned(Drawn("avg_pool3d", 0, "", {}, ("alone",), 1, ("avg_pool3d",), pickle.dumps(specimen)), "alone")
+    job, steps = Job(Subject(), Settings(Recipe("xnnpack", "fp32")), Workspace(timeout=2)), []
+    monkeypatch.setattr(Lab, "warm_up", lambda lab: None)
+    monkeypatch.setattr(Lab, "case", lambda lab, *_: fail() if lab.recipe.target == "xnnpack" else 1 / 0)
+    (trial,) = trials.Trials(job, lambda stage, doing: steps.append(doing)).of([planned])
+    assert (trial.verdict, len(steps)) == ("crashed", 4)
+
+
+def test_fresh_keeps_a_folder_with_files_of_the_users(cli, monkeypatch):
+    shutil.copytree(STORED, "out")
+    Path("out/faults").mkdir()
+    Path("out/faults/notes.md").write_text("mine")
+    monkeypatch.setattr(running, "_drawn", lambda *_: [Drawn("abs", 0, "", {}, (), 1, (), b"")])
+    result = cli("survey", *XNNPACK, "--fresh")
+    assert (result.status, "holds notes.md" in result.err, len(verdicts())) == (2, True, 12)
 
 
 @pytest.mark.parametrize(
@@ -131,5 +158,11 @@ def test_diff_fails_only_on_a_new_fault(cli):
     assert (gone.status, [each["fault"]["id"] for each in json.loads(gone.out)["gone"]]) == (0, [wrong.id])
     new = cli("diff", "mended.json", STORED)
     assert (new.status, "was right before" in new.out, "1 new fault;" in new.out) == (1, True, True)
+    first = next(case for case in stored.cases if case.verdict == "right")
+    cases = tuple(replace(case, verdict="unsupported") if case is first else case for case in stored.cases)
+    Path("broken.json").write_bytes(bundle.encode(replace(stored, cases=cases)))
+    Path("reseeded.json").write_bytes(bundle.encode(replace(stored, cases=cases, seed=1)))
+    Path("empty.json").write_bytes(bundle.encode(replace(stored, cases=(), faults=())))
+    assert [cli("diff", STORED, f"{name}.json").status for name in ("broken", "reseeded", "empty")] == [1, 0, 2]
     Path("cut.json").write_text('{"opdrift_survey": 1, "seed"')
     assert "cannot be read as a survey" in cli("diff", "cut.json", STORED).err

@@ -74,6 +74,12 @@ def test_an_operator_that_decomposes_to_nothing_is_clean(check, model_file, forw
     assert check(model_file(forward, inputs="torch.randn(3)"), "xnnpack", "fp32").verdict == "clean"
 
 
+def test_a_scalar_inside_a_partition_does_not_end_the_watching(check, model_file):
+    report = check(model_file("return x - torch.tanh(x)", inputs="torch.tensor(0.7)"), "xnnpack", "fp32")
+    assert (report.verdict, report.coverage.compared) == ("clean", 2)
+    assert not any("boundaries" in note for note in report.notes)
+
+
 @pytest.mark.fault_of("1.6")
 def test_a_value_in_an_unusual_layout_does_not_end_the_check(check, model_file):
     report = check(model_file("return torch.nonzero(x)", inputs="torch.randn(5, 5).relu()"), "xnnpack", "fp32")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opdrift.bundle.survey_folder import Survey, SurveyCase, SurveyFault
 
-_FAULTY = ("wrong", "crashed")
+_FINE = ("right", "lossy", "refused")
 
 
 @dataclass(frozen=True)
@@ -20,35 +20,44 @@ class SurveyChanges:
     gone: tuple[FaultChange, ...]
     not_tried: tuple[FaultChange, ...]
     """Faults of the earlier survey on which the later one says nothing."""
+    broken: tuple[SurveyCase, ...]
+    """Cases that were right, and now fail outside the backend."""
+
+    @property
+    def worse(self) -> bool:
+        return bool(self.new or self.broken)
 
 
 def between(before: Survey, after: Survey) -> SurveyChanges:
-    then, now = _by_id(before), _by_id(after)
-    earlier = {fault.id for fault in before.faults}
+    pairs = _pairs(before, after)
+    earlier, later = ({fault.id for fault in survey.faults} for survey in (before, after))
     new, known, gone, not_tried = (list[FaultChange]() for _ in range(4))
-    for fault in (fault for fault in after.faults if fault.verdict in _FAULTY):
-        tried = _tried(fault, then)
-        if healthy := [case for case in tried if case.fault is None and case.verdict in ("right", "lossy", "refused")]:
-            new.append(FaultChange(fault, f"The case {healthy[0].id} was {healthy[0].verdict} before."))
-        elif fault.id in earlier or any(case.fault for case in tried):
+    for fault in after.faults:
+        tried = [old for old, case in pairs if case.fault == fault.id]
+        if fine := [case for case in tried if case.verdict in _FINE]:
+            new.append(FaultChange(fault, f"The case {fine[0].id} was {fine[0].verdict} before."))
+        # A vendor's message may have changed, or a cause may have been found.
+        elif fault.id in earlier or any(
+            c.fault and (c.verdict == "crashed") == (fault.verdict == "crashed") for c in tried
+        ):
             known.append(FaultChange(fault, ""))
         else:
             was = f"The case {tried[0].id} was {tried[0].verdict} before." if tried else None
             new.append(FaultChange(fault, was or "The earlier survey tried none of its cases."))
-    later = {fault.id for fault in after.faults}
-    for fault in (fault for fault in before.faults if fault.verdict in _FAULTY and fault.id not in later):
-        tried = _tried(fault, now)
-        if not tried:
-            not_tried.append(FaultChange(fault, "The later survey tried none of its cases."))
-        elif not any(case.fault for case in tried):
-            verdicts = " or ".join(dict.fromkeys(case.verdict for case in tried))
-            gone.append(FaultChange(fault, f"Of its {len(fault.cases)} case(s), {len(tried)} ran again: {verdicts}."))
-    return SurveyChanges(tuple(new), tuple(known), tuple(gone), tuple(not_tried))
+    for fault in (fault for fault in before.faults if fault.id not in later):
+        tried = [case for old, case in pairs if old.fault == fault.id]
+        verdicts = " or ".join(dict.fromkeys(case.verdict for case in tried))
+        change = FaultChange(fault, f"Its cases are now {verdicts}." if tried else "None of its cases was tried again.")
+        if not any(case.fault for case in tried):
+            (gone if tried and all(case.verdict in _FINE for case in tried) else not_tried).append(change)
+    broken = (case for old, case in pairs if (old.verdict, case.verdict) == ("right", "unsupported"))
+    return SurveyChanges(tuple(new), tuple(known), tuple(gone), tuple(not_tried), tuple(broken))
 
 
-def _by_id(survey: Survey) -> dict[tuple[str, str, str], SurveyCase]:
-    return {(case.target, case.precision, case.id): case for case in survey.cases}
-
-
-def _tried(fault: SurveyFault, cases: dict[tuple[str, str, str], SurveyCase]) -> list[SurveyCase]:
-    return [case for name in fault.cases if (case := cases.get((fault.target, fault.precision, name)))]
+def _pairs(before: Survey, after: Survey) -> list[tuple[SurveyCase, SurveyCase]]:
+    """The cases that both have judged by the same tolerances, on the same call and values."""
+    limits = {column.key: column.tolerances for column in before.columns}
+    alike = {c.key for c in after.columns if limits.get(c.key) == c.tolerances and before.seed == after.seed}
+    then = {(case.target, case.precision, case.id, case.call): case for case in before.cases}
+    found = ((then.get((case.target, case.precision, case.id, case.call)), case) for case in after.cases)
+    return [(old, case) for old, case in found if old and (case.target, case.precision) in alike]

@@ -83,7 +83,7 @@ class Survey:
     """The format."""
     seed: int
     like: str | None = None
-    """A digest of the calls that were taken from a model."""
+    """A digest of the model that the samples were cut from."""
     columns: tuple[Column, ...] = ()
     faults: tuple[SurveyFault, ...] = ()
     cases: tuple[SurveyCase, ...] = ()

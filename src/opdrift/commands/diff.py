@@ -51,11 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
 def _of_surveys(arguments: argparse.Namespace) -> int:
     if arguments.max_drop is not None or arguments.operators:
         raise BadInput("--max-drop and --operators are for bundles, and these are surveys. Leave them out.")
+    for path in (arguments.before, arguments.after):
+        if path.exists() and not survey_folder.is_survey(path):
+            raise BadInput(f"{path}: is no survey, and the other is one. Give two surveys, or two bundles.")
     before, after = survey_folder.load(arguments.before), survey_folder.load(arguments.after)
-    if before.like != after.like or {c.key for c in before.columns}.isdisjoint(c.key for c in after.columns):
+    tried = [{(case.target, case.precision) for case in survey.cases} for survey in (before, after)]
+    if before.like != after.like or tried[0].isdisjoint(tried[1]):
         raise BadInput(
-            f"{arguments.before} and {arguments.after}: these surveys share no target and precision, or their samples "
-            "come from different models. Give two runs of one survey."
+            f"{arguments.before} and {arguments.after}: these surveys have no cases of the same target and precision, "
+            "or not of the same model. Give two runs of one survey."
         )
     found = survey_changes.between(before, after)
     if arguments.json:
@@ -63,4 +67,4 @@ def _of_surveys(arguments: argparse.Namespace) -> int:
     else:
         folder = arguments.after if arguments.after.is_dir() else arguments.after.parent
         survey_table.show_changes(terminal.console(), found, str(folder))
-    return 1 if found.new else 0
+    return 1 if found.worse else 0

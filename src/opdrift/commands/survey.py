@@ -5,7 +5,7 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
-from opdrift.bundle import sweep_folder
+from opdrift.bundle import survey_folder, sweep_folder
 from opdrift.commands import options, output, sweep
 from opdrift.core import targets
 from opdrift.core.errors import BadInput
@@ -76,6 +76,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.fresh,
         arguments.reproducers,
     )
+    if survey_folder.is_survey(out) and out.is_dir() and not arguments.fresh:
+        survey_folder.load(out)  # says so if it is damaged
     machines = closing(sweep.machines(vars(arguments)))
     with machines as lanes, sweep_folder.claimed(out, "survey"), output.progress(str(out)) as progress:
         try:

@@ -30,6 +30,8 @@ class Drawn:
     """Those of them that ExecuTorch seems not to have."""
     specimen: bytes
     """Pickled, since only a worker has torch."""
+    model: str | None = None
+    """If it was cut from a model, a digest of that model and its inputs."""
 
 
 @dataclass(frozen=True)

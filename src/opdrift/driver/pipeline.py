@@ -49,7 +49,7 @@ def call(
         )
     except worker.OverLimit as over:
         reason = f"needs more than the {words.size(job.workspace.max_memory or 0)} of --max-memory"
-        if work in ("locate", "reduce", "fix"):  # the findings so far stay
+        if work in ("locate", "reduce", "fix", "try_cases"):  # the findings so far stay
             raise worker.WorkerFailed(over.activity, Failure(f"it {reason}.")) from None
         raise BadInput(
             f"{job.subject}: {reason}, and was stopped while {over.activity.doing}. "

@@ -80,14 +80,18 @@ def show(out: Console, survey: Survey, folder: str, page: str) -> None:
 
 def show_changes(out: Console, changes: SurveyChanges, folder: str) -> None:
     """`folder` is that of the later survey."""
-    for heading, listed in (("New", changes.new), ("Gone", changes.gone), ("Not tried again", changes.not_tried)):
+    for heading, listed in (("New", changes.new), ("Gone", changes.gone), ("Not judged again", changes.not_tried)):
         if listed:
             out.print(line((f"{heading}:", "bold")))
         for change in listed:
             more = _details(change.fault, folder) if listed is changes.new else ()
             _show_fault(out, change.fault, (change.evidence, *more))
-    counts = f"{len(changes.known)} known, {len(changes.gone)} gone, {len(changes.not_tried)} not tried again"
-    out.print(line((f"{counted(len(changes.new), 'new fault')}; {counts}.", "bold red" if changes.new else "")))
+    for case in changes.broken:
+        out.print(
+            line(("BROKEN", "bold red"), f"  {case.target} {case.precision}  {case.id} was right: {case.message}")
+        )
+    counts = f"{len(changes.known)} known, {len(changes.gone)} gone, {len(changes.not_tried)} not judged again"
+    out.print(line((f"{counted(len(changes.new), 'new fault')}; {counts}.", "bold red" if changes.worse else "")))
 
 
 def page(survey: Survey) -> bytes:

@@ -116,6 +116,8 @@ def _expose(graph: Any, build: _Build, serialize: Any, args: Any, kwargs: Any) -
         spec, dtype = spec_of(node.meta.get("val")), _DTYPES.get(tensor.datatype.name)
         if spec is None or dtype is None or tensor.constant_buffer_idx or (tensor.flags and name not in outputs):
             continue
+        if not spec.shape:  # at run time it has no axis or one, and an output of the other rank is an error
+            continue
         order = (0, 2, 3, 1) if tensor.id_out in build.channels_last else tuple(range(len(spec.shape)))
         if name not in outputs:
             shape = tuple(spec.shape[axis] for axis in order) if spec.dynamic else tuple(tensor.dims)

@@ -58,7 +58,9 @@ class Results:
             self.faults[name] = replace(fault, no_reproducer=report)
             return
         crashed, bundle = fault.verdict == "crashed", f"{FAULTS}/{name}"
-        alike = [f for f in report.findings if (f.cause in FAILURES) == crashed and (crashed or f.stage != "quantize")]
+        own = {row.id for row in report.operators if row.op == fault.op}
+        wrong = (f for f in report.findings if f.stage != "quantize" and any(node.id in own for node in f.nodes))
+        alike = [f for f in (report.findings if crashed else wrong) if (f.cause in FAILURES) == crashed]
         if (finding := next((f for f in alike if f.reproducer), alike[0] if alike else None)) is None:
             self.faults[name] = replace(fault, bundle=bundle, no_reproducer="A check of the case does not find it.")
             return
@@ -79,16 +81,20 @@ class Results:
         """The survey with these results in place of the target's earlier ones."""
         key = self.column.key
         faults = [replace(fault, trigger=self._trigger(fault)) for fault in self.faults.values()]
-        cases = [
-            replace(c, verdict=self.faults[c.fault].verdict) if c.fault in self.faults else c
-            for c in self.cases.values()
-        ]
+        cases = map(self._judged, self.cases.values())
         return replace(
             survey,
             columns=tuple(({column.key: column for column in survey.columns} | {key: self.column}).values()),
             faults=(*(each for each in survey.faults if (each.target, each.precision) != key), *faults),
             cases=(*(each for each in survey.cases if (each.target, each.precision) != key), *cases),
         )
+
+    def _judged(self, case: SurveyCase) -> SurveyCase:
+        """A case has its fault's verdict, unless its own check has failed to show the wrong result."""
+        if (fault := self.faults.get(case.fault or "")) is None:
+            return case
+        failed = fault.verdict == "wrong" and case.id in fault.checked[:-1]
+        return replace(case, verdict="unconfirmed" if failed else fault.verdict)
 
     def _trigger(self, fault: SurveyFault) -> str:
         own = [self.cases[name] for name in fault.cases if name in self.cases]

@@ -1,6 +1,5 @@
 """Takes a survey from its samples to its page. What is known is on disk within seconds, so it can resume."""
 
-import hashlib
 import shutil
 import time
 from collections import Counter
@@ -106,12 +105,22 @@ def _earlier(request: Request, machines: Machines) -> Survey:
 
 
 def _of_these_samples(earlier: Survey, request: Request, drawn: Sequence[Drawn]) -> Survey:
-    like = hashlib.sha256("".join(each.call for each in drawn).encode()).hexdigest() if request.like else None
-    if earlier.columns and earlier.like != like:
-        raise _unlike(request, "of other samples")
+    if earlier.columns and earlier.like != drawn[0].model:
+        raise _unlike(request, "of another model or other inputs" if earlier.like else "of OpInfo's samples")
     if request.fresh:
+        _require_only_bundles(request.out)
         shutil.rmtree(request.out / FAULTS, ignore_errors=True)
-    return replace(earlier, like=like)
+    return replace(earlier, like=drawn[0].model)
+
+
+def _require_only_bundles(out: Path) -> None:
+    """Refuses if a file of the user's lies among the bundles."""
+
+    def listed(faults: Path) -> list[str]:
+        bundles = (each.parent for each in faults.glob(f"*/{bundle.REPORT}"))
+        return [f"{each.name}/{name}" for each in bundles for name in bundle.load(each).files]
+
+    staging.refuse_unless_replaceable(out / FAULTS, staging.FolderKind("a survey", listed))
 
 
 def _unlike(request: Request, how: str) -> BadInput:
@@ -128,7 +137,8 @@ class _OneTarget:
         self._checking: set[str] = set()
         self._check_seconds = [_CHECK_SECONDS]
         self._running: dict[Future[Any], Callable[[Any], None]] = {}
-        self._under_way = self._batches = 0
+        self._under_way = self._batches = self._finished = 0
+        self._left_before = self._results.column.left
 
     def run(self, threads: ThreadPoolExecutor, seconds: float, told: Callable[[str], None]) -> Survey:
         start = saved = time.monotonic()
@@ -159,7 +169,7 @@ class _OneTarget:
         if (left > needed or not self._batches) and (batch := self._schedule.batch()):
             self._batches += 1
             self._under_way += len(batch)
-            self._running[threads.submit(self._attempted, tasks.try_cases, batch)] = partial(self._tried, batch)
+            self._running[threads.submit(self._trials, batch)] = partial(self._tried, batch)
         elif waiting and (left > 0 or counts[False]):
             fault, planned = waiting[0]
             self._checking.add(fault.id)
@@ -184,23 +194,32 @@ class _OneTarget:
                 lost = error
         return lost
 
-    def _tried(self, batch: Sequence[Planned], trials: Sequence[Trial | None] | Lost) -> None:
-        if isinstance(trials, Lost):
-            target = self._job.recipe.target
+    def _trials(self, batch: Sequence[Planned]) -> list[Trial | None]:
+        """A case that takes its whole worker with it, as by using all memory, costs only itself."""
+        trials: list[Trial | None] | Lost = self._attempted(tasks.try_cases, batch)
+        if not isinstance(trials, Lost):
+            return trials
+        if isinstance(idle := self._attempted(tasks.try_cases, []), Lost):
             raise BadInput(
-                f"{target}: a batch of cases gave no result in {ATTEMPTS} attempts ({trials}). `opdrift check` on a "
-                f"small model tells whether the target works. What has finished is in {self._request.out}."
+                f"{self._job.recipe.target}: gives no result even without a case ({idle}). `opdrift check` on a small "
+                f"model tells whether the target works. What has finished is in {self._request.out}."
             )
+        if len(batch) == 1:
+            return [Trial("unconfirmed", f"It gave no result in {ATTEMPTS} attempts: {trials}")]
+        return [*self._trials(batch[: len(batch) // 2]), *self._trials(batch[len(batch) // 2 :])]
+
+    def _tried(self, batch: Sequence[Planned], trials: Sequence[Trial | None]) -> None:
         self._under_way -= len(batch)
+        self._finished += len(batch)
         for planned, trial in zip(batch, trials, strict=True):
             if trial:
                 self._results.add(planned, trial)
                 self._schedule.note(planned, trial.verdict)
 
-    def _checked(self, fault: str, planned: Planned, start: float, zipped: bytes | Lost) -> None:
+    def _checked(self, fault: str, planned: Planned, start: float, zipped: bytes | Lost | str) -> None:
         self._checking.remove(fault)
         self._check_seconds.append(time.monotonic() - start)
-        if isinstance(zipped, Lost):
+        if not isinstance(zipped, bytes):
             self._results.checked(fault, planned.id, f"Its check gave no result: {zipped}.")
             return
         with staging.staged(place := self._request.out / FAULTS / fault) as folder:
@@ -208,7 +227,8 @@ class _OneTarget:
         self._results.checked(fault, planned.id, bundle.load(place))
 
     def _save(self, seconds: float) -> None:
-        left = self._schedule.left + self._under_way
+        # An earlier run may have chosen more operators than this one.
+        left = max(self._schedule.left + self._under_way, self._left_before - self._finished)
         self._results.column = replace(self._results.column, left=left, seconds=round(seconds, 1))
         self._whole = self._results.into(self._whole)
         sweep_folder.write(self._request.out, survey_folder.TABLE, bundle.encode(self._whole))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opdrift.core import targets
+from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
 from opdrift.core.survey import Drawn, Planned, Trial
@@ -25,12 +26,15 @@ def try_cases(job: Job, batch: Sequence[Planned], progress: Progress) -> list[Tr
         return trials
 
 
-def check_case(job: Job, planned: Planned, progress: Progress) -> bytes:
-    """The zipped bundle of `check --reduce` on the case."""
+def check_case(job: Job, planned: Planned, progress: Progress) -> bytes | str:
+    """The zipped bundle of `check --reduce` on the case, or why that was refused."""
     with _in_scratch(job) as own:
         own, out = own.with_subject(model=own.folder / "case.pt2", name=planned.id), own.folder / "bundle"
-        pipeline.call("write_case", own, planned, progress=progress)
-        pipeline.check(own, out, progress, remedies=[pipeline.reduced])
+        try:
+            pipeline.call("write_case", own, planned, progress=progress)
+            pipeline.check(own, out, progress, remedies=[pipeline.reduced])
+        except BadInput as refusal:
+            return str(refusal).rstrip(".")
         packing.pack(out, packing.beside(out))
         return packing.beside(out).read_bytes()
 

@@ -106,7 +106,7 @@ def _lowering(claim: Claim, script: Script, stateful: bool) -> list[str]:
         ]
     return [
         *lines,
-        "error = max((want.double() - got).abs().nan_to_num(torch.inf).max() for want, got in zip(expected, outputs))",
+        "error = max((a.double() - b.double()).abs().nan_to_num(torch.inf).max() for a, b in zip(expected, outputs))",
         'print("expected:", *expected, "actual:", *outputs, f"largest error: {error:.4g}", sep="\\n")',
         f'raise SystemExit("{WRONG}" if error > {claim.limit:.3g} else 0)',
     ]

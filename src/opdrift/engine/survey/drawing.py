@@ -1,10 +1,12 @@
 """The samples of a survey: from PyTorch's OpInfo, or from the operators of a model."""
 
 import difflib
+import hashlib
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +17,7 @@ from opdrift.core.isolation import Progress
 from opdrift.core.survey import Drawn
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Graph, Node, Ref, Sample, mapped, resolved
+from opdrift.engine.graph.ir import Graph, Node, Ref, Sample, as_bytes, mapped, resolved
 from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
 from opdrift.engine.survey import capturing, neighbours
 
@@ -37,7 +39,7 @@ def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> list[Dr
     for name in _chosen(list(infos), wanted):
         progress("export", f"drawing samples of {name}")
         torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        own = _varied(name, _specimens(infos[name]))
+        own = _varied(name, _specimens(infos[name]), _MOST_KEPT)
         # An alias, such as `absolute`, has a name of its own in OpInfo only if it has other samples.
         if wanted or (calls := tuple(each.call for each in own)) not in seen:
             seen.add(None if wanted else calls)
@@ -57,8 +59,12 @@ def from_model(graph: Graph, sample: Sample, wanted: Sequence[str], progress: Pr
     for name in _chosen(list(calls), wanted):
         progress("export", f"cutting out {name}")
         cuts = enumerate(model.cut(node.origin) for node in calls[name].values())
-        drawn += _varied(name, ((n, own) for n, cut in cuts if (own := cut.with_tensors({})) and _is_fit(own)))
-    return drawn
+        fit = ((number, own) for number, cut in cuts if (own := cut.with_tensors({})) and _is_fit(own))
+        drawn += _varied(name, fit, len(calls[name]))
+    digest = hashlib.sha256(repr([list(own) for own in calls.values()]).encode())
+    for tensor in model.whole.tensors.values():
+        digest.update(as_bytes(tensor).numpy().data)
+    return [replace(each, model=digest.hexdigest()) for each in drawn]
 
 
 def _chosen(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
@@ -103,7 +109,7 @@ def _is_fit(specimen: Specimen) -> bool:
     return computes and not any(map(operators.in_training_mode, graph.calls)) and neighbours.is_finite(specimen)
 
 
-def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]]) -> list[Drawn]:
+def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]], most: int) -> list[Drawn]:
     """Each next sample is the one with the most values of arguments that have not been seen."""
     left = {_call(specimen): (number, specimen, _arguments(specimen)) for number, specimen in specimens}
     seen, drawn = set[tuple[str, str]](), list[Drawn]()
@@ -115,7 +121,7 @@ def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]]) -> list[Dr
         # Backends are built for images, and take most operators in that form.
         return bool(news) and first.dim() > 0, not drawn and first.dim() == 4, first.numel() >= _TELLING, news
 
-    while left and len(drawn) < _MOST_KEPT:
+    while left and len(drawn) < most:
         number, specimen, arguments = left.pop(call := max(left, key=worth))
         seen |= arguments.items()
         size, lacking = capturing.decomposed(partial(Interpreter(specimen.graph).run, specimen.sample))

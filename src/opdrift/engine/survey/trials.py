@@ -92,6 +92,7 @@ class Trials:
         result = self._tried({0: specimen})
         if not isinstance(result, _Failed):
             return result[0]
+        self._progress("backend", "repeating a failure without watching")
         crash = result.crash if result.plainly else self._lab.crash(specimen)
         if crash is None:
             return Trial("unconfirmed", f"It fails only while opdrift compares it: {result.crash.reason}")
@@ -105,12 +106,15 @@ class Trials:
         return Trial("crashed", crash.reason, op, Symptom("" if crash.inside else op, "alone", sign))
 
     def _fails_without_backend(self, planned: Planned, specimen: Specimen, crash: Crash) -> bool:
-        if not set(planned.drawn.lacking).isdisjoint(re.findall(r"\w+", crash.reason)):
+        if crash.raised and not set(planned.drawn.lacking).isdisjoint(re.findall(r"\w+", crash.reason)):
             return True
         if not self._lab.lowerer.backend.delegates:
-            return not crash.killed
+            return crash.raised
         self._progress("runtime", "trying a failed case without the backend")
-        return self._on_cpu.crash(specimen) is not None
+        if (on_cpu := self._on_cpu.crash(specimen)) is None:
+            return False
+        # That the CPU lacks a kernel excuses neither an abort, nor a hang, nor an error of the delegate.
+        return crash.like(on_cpu) or (crash.raised and "delegate" not in crash.reason.lower())
 
     def _tried(self, specimens: Mapping[int, Specimen]) -> dict[int, Trial] | _Failed:
         self._progress("backend", f"lowering {len(specimens)} case(s)")
