@@ -24,10 +24,10 @@ class Drawn:
     """Each as text. A tensor is given by its rank, and by its dtype if that is no float."""
     neighbours: tuple[Neighbours, ...]
     """Those that may fit it."""
-    size: int
-    """About how many operators it decomposes into."""
+    rarity: float
+    """An operator with twice as much gets half as many cases."""
     lacking: tuple[str, ...]
-    """Those of them that ExecuTorch seems not to have."""
+    """What it decomposes into that ExecuTorch seems not to have."""
     specimen: bytes
     """Pickled, since only a worker has torch."""
     model: str | None = None

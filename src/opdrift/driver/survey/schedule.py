@@ -1,8 +1,6 @@
 """The order of a survey's cases: every operator early, and most time for those that the backend takes."""
 
-import functools
 import itertools
-import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,8 +14,6 @@ _BATCH_BYTES = 20_000_000
 # or whose fault has shown often enough.
 _REFUSED, _UNSUPPORTED, _KNOWN_FAULT = 4, 12, 3
 _OFTEN = 4
-_PLAIN_SIZE = 6
-"""An operator that decomposes into this many gets half as many cases. Its parts have their own."""
 _FAILING_SHARE = 0.4
 """Of the lowerings that several cases share. With more, the repetitions cost more than the sharing saves."""
 _FAILURES: tuple[CaseVerdict, ...] = ("crashed", "unsupported")
@@ -85,10 +81,11 @@ class Schedule:
         if not seen:  # its first case may be under way
             rarity = _UNSUPPORTED if sample.lacking else _REFUSED if given else 1
         elif seen.keys() <= {"unsupported", "refused"}:
-            rarity = _REFUSED if seen["refused"] else _UNSUPPORTED
+            # A partitioner may take other arguments.
+            rarity = min(given + 1, _REFUSED) if seen["refused"] else _UNSUPPORTED
         else:
             rarity = _KNOWN_FAULT if seen["wrong"] + seen["unconfirmed"] + seen["crashed"] >= _OFTEN else 1
-        return (given + 0.25) * rarity * (1 + sample.size / _PLAIN_SIZE) * _by_family(name)
+        return (given + 0.25) * rarity * sample.rarity
 
     def _company(self, planned: Planned) -> int:
         """By how often cases like it have failed so far."""
@@ -98,14 +95,6 @@ class Schedule:
         like = self._by_kind[planned.neighbours if own else None]
         rate = max(_failures(own) / (own.total() + 1), (_failures(like) + 1) / (like.total() + 30))
         return max(1, min(_BATCH, int(_FAILING_SHARE / rate)))
-
-
-@functools.cache
-def _by_family(name: str) -> float:
-    """The layers of networks get more cases than what only training or linear algebra needs."""
-    if re.search(r"^(masked|linalg|special|fft|torch)\.|^_|loss|entropy|backward", name):
-        return 6
-    return 1 if name.startswith("nn.functional.") else 2
 
 
 def _failures(verdicts: Counter[CaseVerdict]) -> int:

@@ -12,7 +12,7 @@ from opdrift.engine.graph.ir import Graph, Node, Ref
 LINEAR = "aten.linear.default"
 
 _DEQUANTIZE = "torchao.dequantize_affine.default"
-_LARGE = 2_000_000
+_LARGE = 500_000
 """In elements."""
 _BLOCK = 1 << 18
 """The elements of a block, which should fit a core's cache."""

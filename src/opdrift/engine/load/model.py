@@ -6,7 +6,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,11 @@ from opdrift.core.errors import BadInput, ModelFileFails, one_line
 from opdrift.engine.graph.ir import Sample, copied
 from opdrift.engine.hooks import if_there
 from opdrift.engine.load.fitting import narrowed
-from opdrift.engine.record import sites
+from opdrift.engine.record import sites, snapshot
 from opdrift.engine.record.labelling import with_plain_weights
+
+_DEEPEST_BUFFER = 3
+"""In objects between the module and the tensor."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,30 @@ class Eager:
             export = functools.partial(
                 torch.export.export, self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes
             )
-            program = export()
-            if _has_buffers_twice(program):
-                program = export(strict=True)
+            program = None
+            if _shares_buffers(self.module):  # it will most likely need the strict export, so that goes first
+                with suppress(Exception):
+                    program = export(strict=True)
+            if program is None or not _writes_buffers(program):
+                plain = export()
+                program = (program or export(strict=True)) if _has_buffers_twice(plain) else plain
         return with_plain_weights(program)
+
+
+def _shares_buffers(module: torch.nn.Module) -> bool:
+    """Whether a plain object of the module holds one of its buffers too."""
+    buffers = set(map(id, module.buffers()))
+    found: list[Any] = [value for name, value in vars(module).items() if not name.startswith("_")]
+    for _ in range(_DEEPEST_BUFFER):
+        plain = (each for each in found if not callable(each) and not isinstance(each, torch.Tensor | types.ModuleType))
+        found = pytree.tree_leaves([getattr(each, "__dict__", each) for each in pytree.tree_leaves(list(plain))])
+        if not buffers.isdisjoint(map(id, found)):
+            return True
+    return False
+
+
+def _writes_buffers(program: ExportedProgram) -> bool:
+    return bool(snapshot.of_program(program).state)
 
 
 def _has_buffers_twice(program: ExportedProgram) -> bool:

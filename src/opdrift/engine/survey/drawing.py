@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import pickle
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -25,6 +26,8 @@ _MOST_READ = 400
 """Of an operator's samples, evenly spread."""
 _MOST_KEPT = 32
 _MOST_ELEMENTS = 200_000
+_PLAIN_SIZE = 6
+"""An operator that decomposes into this many gets half as many cases. Its parts have their own."""
 _TELLING = 16
 """Fewer elements may be right by chance."""
 
@@ -126,8 +129,15 @@ def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]], most: int)
         seen |= arguments.items()
         size, lacking = capturing.decomposed(partial(Interpreter(specimen.graph).run, specimen.sample))
         fitting, plain = neighbours.fitting(specimen), pickle.dumps(specimen)
-        drawn.append(Drawn(operator, number, call, arguments, fitting, size, lacking, plain))
+        drawn.append(Drawn(operator, number, call, arguments, fitting, _rarity(operator, size), lacking, plain))
     return drawn
+
+
+def _rarity(operator: str, size: int) -> float:
+    """The layers of networks go before what only training or linear algebra needs, and small operators before large."""
+    exotic = re.search(r"^(masked|linalg|special|fft|torch)\.|^_|loss|entropy|backward", operator)
+    layer = operator.startswith("nn.functional.") or hasattr(torch.nn.functional, operator)
+    return (6 if exotic else 1 if layer else 2) * (1 + size / _PLAIN_SIZE)
 
 
 class _Shown(str):
