@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Neighbours = Literal[
-    "alone", "conv-and-relu", "constants", "channels-last", "after-conv", "read-twice", "before-clamp", "before-relu"
+    "alone",
+    "conv-and-relu",
+    "large",
+    "constants",
+    "channels-last",
+    "after-conv",
+    "read-twice",
+    "before-clamp",
+    "before-relu",
 ]
 NEIGHBOURS: tuple[Neighbours, ...] = get_args(Neighbours)
 

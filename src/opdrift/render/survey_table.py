@@ -28,6 +28,7 @@ _PLACES: dict[Neighbours, str] = {
     "conv-and-relu": "between a convolution and a ReLU",
     "before-relu": "before a ReLU",
     "before-clamp": "before a clamp",
+    "large": "on large values",
     "constants": "with constant operands",
     "channels-last": "on a channels-last input",
     "read-twice": "with its result read twice",

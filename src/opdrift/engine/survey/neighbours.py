@@ -17,6 +17,8 @@ _PREFIX = "neighbour_"
 # The sides of an image that a tensor of lower rank lacks. With one channel, every layout would be the same.
 _IMAGE = (1, 4, 3, 5)
 _MOST_CHANNELS = 2048
+_LARGER = 100
+"""OpInfo's values lie within 9. Some activations of transformers reach hundreds."""
 
 
 def is_neighbour(name: str) -> bool:
@@ -31,6 +33,7 @@ def fitting(specimen: Specimen) -> tuple[Neighbours, ...]:
         "alone": True,
         "after-conv": floats and 0 < len(shape) <= 4 and (len(shape) < 3 or shape[-3] <= _MOST_CHANNELS),
         "constants": len(specimen.sample) > 1 and all(map(torch.is_tensor, specimen.sample)),
+        "large": floats,
         "channels-last": floats and len(shape) == 4 and shape[1] > 1,
     }
     gives_floats = bool(result and result.dtype.is_floating_point)
@@ -133,6 +136,7 @@ _PLACERS: dict[Neighbours, Callable[[Specimen], list[Specimen | None]]] = {
     "after-conv": _after_conv,
     "conv-and-relu": lambda specimen: [_before_relu(own)[0] for own in _after_conv(specimen) if own],
     "before-relu": _before_relu,
+    "large": lambda specimen: [specimen.with_tensors({specimen.graph.inputs[0].name: specimen.sample[0] * _LARGER})],
     "constants": _constants,
     "channels-last": _channels_last,
     "read-twice": _read_twice,

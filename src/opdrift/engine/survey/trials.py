@@ -168,12 +168,13 @@ def _subject(specimen: Specimen) -> str:
     own = (
         node for node in graph.calls if operators.is_computing(node, graph) and not neighbours.is_neighbour(node.name)
     )
-    return next(own).target
+    return min(own, key=lambda node: operators.is_move(node.target)).target
 
 
 def _wrong(ladder: Ladder, fault: Fault, subject: Sequence[Operator], explain: bool) -> Trial:
     if not fault.ids:
         return Trial("unconfirmed", fault.summary)
     fault = ladder.explained(fault) if explain else fault
-    op = next((row.op for row in subject if row.id in fault.ids), ladder.case.recording.sites[fault.ids[0]].op)
+    own = {row.id for row in subject}
+    op = ladder.case.recording.sites[min(fault.ids, key=lambda name: name not in own)].op
     return Trial("wrong", fault.summary, op, Symptom(op, "alone", f"{fault.stage} {fault.cause or ''}"))
