@@ -83,7 +83,7 @@ def test_a_scalar_inside_a_partition_does_not_end_the_watching(check, model_file
 @pytest.mark.fault_of("1.6")
 def test_a_value_in_an_unusual_layout_does_not_end_the_check(check, model_file):
     report = check(model_file("return torch.nonzero(x)", inputs="torch.randn(5, 5).relu()"), "xnnpack", "fp32")
-    assert (report.verdict, report.findings[0].stage) == ("diverged", "runtime")
+    assert [(finding.stage, finding.op) for finding in report.findings] == [("runtime", "aten.nonzero.default")]
 
 
 def test_a_crash_is_located_without_lowering_the_whole_model_again(model_file, tmp_path):

@@ -31,7 +31,7 @@ class _Capture(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, target = kwargs or {}, operators.name_of(func)
-        if not _BY_DATA.isdisjoint(func.tags) or func._schema.is_mutable:
+        if not _BY_DATA.isdisjoint(func.tags) or func._schema.is_mutable or func.namespace != "aten":
             raise NotCaptured
         roles = [argument.name for argument in func._schema.arguments]
         own = tuple(self._plain(role, value) for role, value in zip(roles, args, strict=False))

@@ -76,7 +76,7 @@ class RuntimeStage:
         if self._exposed and (following or not same):
             for earlier in itertools.islice(self._case.samples, index if self._case.sequence and not following else 0):
                 self._carry(self.observe(earlier))
-            observed = self.observe(sample)
+            observed = self.observe(sample) | self._uncopied(outputs)
             self.replay.add(index, to_target(self._recording, self._carried.given(sample)), observed)
             self._carry(observed)
             self._compare_delegates(trace, observed)
@@ -96,6 +96,13 @@ class RuntimeStage:
         """The lowered graph's values, as the runtime has them."""
         results = (method or self._method("exposed"))(self._inputs(sample))
         return dict(zip(reversed(self._exposed), reversed(results), strict=False))
+
+    def _uncopied(self, outputs: list[Any]) -> dict[str, torch.Tensor]:
+        """The outputs that the exposing program has no copy of, for their layout."""
+        specs = zip(self._graph.outputs, self._graph.output_specs, outputs, strict=True)
+        return {
+            ref.name: value for ref, spec, value in specs if spec and not _can_copy(spec) and spec.dtype == value.dtype
+        }
 
     def close(self) -> None:
         self._methods.clear()
