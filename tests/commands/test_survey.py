@@ -85,6 +85,14 @@ def test_a_backend_that_aborts_or_hangs_has_crashed_even_where_the_cpu_has_no_ke
     assert (trial.verdict, len(steps)) == ("crashed", 4)
 
 
+def test_an_operator_with_several_results_counts_where_it_is_delegated():
+    image = torch.rand(1, 2, 4, 4)
+    specimen = capturing.captured(lambda: torch.split(image, 2, 3))
+    planned = Planned(Drawn("split", 0, "", {}, ("alone",), 1, (), pickle.dumps(specimen)), "alone")
+    (trial,) = tasks.try_cases(Job(Subject(), Settings(Recipe("tosa", "fp32"))), [planned], lambda *_: None)
+    assert trial.verdict == "right"
+
+
 def test_fresh_keeps_a_folder_with_files_of_the_users(cli, monkeypatch):
     shutil.copytree(STORED, "out")
     Path("out/faults").mkdir()

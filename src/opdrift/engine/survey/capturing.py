@@ -67,7 +67,7 @@ class _Capture(TorchDispatchMode):
             self._names[id(value)] = name, value
         elif not isinstance(value, tuple | list):
             raise NotCaptured
-        origin = () if target in (INPUT, CONSTANT) else (args[0].name if target == GETITEM else name,)
+        origin = () if target in (INPUT, CONSTANT) else (name,)
         self.nodes[name] = Node(name, target, args, kwargs, spec_of(value), origin)
         return name
 

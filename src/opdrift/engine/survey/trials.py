@@ -144,7 +144,9 @@ class Trials:
             quantized = min(
                 (each.quantized_sqnr_db for each in own if each.quantized_sqnr_db is not None), default=limit
             )
-            if case.executor.backend.delegates and not any(row.partitions for row in subject):
+            if not subject:
+                found[number] = Trial("unconfirmed", "Its export has no operator that computes something.")
+            elif case.executor.backend.delegates and not any(row.partitions for row in subject):
                 found[number] = Trial("refused", next((row.cpu_reason for row in subject if row.cpu_reason), ""))
             elif seen:
                 found[number] = _wrong(ladder, seen[0], subject, explain=len(specimens) == 1)
