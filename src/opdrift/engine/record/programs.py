@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import OBSERVER, Graph
+from opdrift.engine.graph.ir import GETITEM, OBSERVER, Graph
 from opdrift.engine.graph.quantization import grid_after, is_quantized
 from opdrift.engine.record import labelling, provenance, sites, snapshot
 from opdrift.engine.record.data import History, ScaleGroup, Site
@@ -134,7 +134,12 @@ def _new_sites(program: ExportedProgram) -> dict[str, Site]:
             provenance.write_tag(node, _CONVERSION, [])
     bodies = [module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)][1:]
     plain = {program.graph: snapshot.of_program(program)} | {body.graph: snapshot.of_module(body) for body in bodies}
-    return {site.id: site for site in (sites.site(node, plain[node.graph]) for node in calls)}
+    found: dict[str, Site] = {}
+    for site in (sites.site(node, plain[node.graph]) for node in calls):
+        # Exporting a piece gives what unpacks an operator's results that operator's id.
+        if site.op != GETITEM or site.id not in found:
+            found[site.id] = site
+    return found
 
 
 def _continues(earlier: Graph, later: Graph) -> bool:
