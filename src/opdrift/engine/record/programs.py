@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import GETITEM, OBSERVER, Graph
+from opdrift.engine.graph.ir import OBSERVER, Graph
 from opdrift.engine.graph.quantization import grid_after, is_quantized
 from opdrift.engine.record import labelling, provenance, sites, snapshot
 from opdrift.engine.record.data import History, ScaleGroup, Site
@@ -136,8 +136,8 @@ def _new_sites(program: ExportedProgram) -> dict[str, Site]:
     plain = {program.graph: snapshot.of_program(program)} | {body.graph: snapshot.of_module(body) for body in bodies}
     found: dict[str, Site] = {}
     for site in (sites.site(node, plain[node.graph]) for node in calls):
-        # Exporting a piece gives what unpacks an operator's results that operator's id.
-        if site.op != GETITEM or site.id not in found:
+        # Exporting a piece gives an operator's id also to what unpacks its results or asserts their size.
+        if site.computing or site.id not in found or not found[site.id].computing:
             found[site.id] = site
     return found
 

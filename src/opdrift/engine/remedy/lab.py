@@ -21,6 +21,7 @@ from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.passes import NamedPass, raising_pass
 from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.trace import run_plainly, traced_once
+from opdrift.engine.lower import lowering
 from opdrift.engine.lower.lowerer import Lowerer, NotExported
 from opdrift.engine.record import provenance, snapshot
 from opdrift.engine.remedy.specimen import Specimen
@@ -45,6 +46,7 @@ class Crash:
     """Whether `torch.export` refused the piece."""
     in_backend: bool = False
     """Whether a backend's own pass, quantizer, partitioner or compiler was running."""
+    quantizing: bool = False
     raised: bool = False
 
     @staticmethod
@@ -52,14 +54,16 @@ class Crash:
         causes = [error]
         while causes[-1].__cause__ is not None:
             causes.append(causes[-1].__cause__)
-        running = (frame.f_locals for each in causes for frame, _ in traceback.walk_tb(each.__traceback__))
+        frames = [frame for each in causes for frame, _ in traceback.walk_tb(each.__traceback__)]
+        quantizing = any(frame.f_code is lowering.quantized.__code__ for frame in frames)
         return Crash(
             one_line(error),
             provenance.at_work(error),
             ours=Failure.of(error).internal,
             inside=raising_pass(error),
             unexported=isinstance(error, NotExported),
-            in_backend=any(map(_is_backends, running)),
+            in_backend=quantizing or any(_is_backends(frame.f_locals) for frame in frames),
+            quantizing=quantizing,
             raised=True,
         )
 

@@ -101,9 +101,11 @@ class Trials:
         if not crash.in_backend and self._fails_without_backend(planned, specimen, crash):
             return Trial("unsupported", crash.reason)
         op = _subject(specimen)
-        # A pass that raises the same error has one fault, whichever operator leads it there.
+        # A pass or a quantizer that raises the same error has one fault, whichever operator leads it there.
         sign = f"{crash.inside.name if crash.inside else ''} {'' if crash.killed else crash.skeleton}"
-        return Trial("crashed", crash.reason, op, Symptom("" if crash.inside else op, "alone", sign))
+        return Trial(
+            "crashed", crash.reason, op, Symptom("" if crash.inside or crash.quantizing else op, "alone", sign)
+        )
 
     def _fails_without_backend(self, planned: Planned, specimen: Specimen, crash: Crash) -> bool:
         if crash.raised and not set(planned.drawn.lacking).isdisjoint(re.findall(r"\w+", crash.reason)):
