@@ -11,25 +11,19 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-import psutil
+from cache import tree_seconds
 
 from opdrift.core import targets
 from opdrift.core.job import Job, Settings, Subject, Workspace
 from opdrift.driver import pipeline
 
 
-def cpu_seconds():
-    """Of this process and all below it, those that have ended too."""
-    own = psutil.Process()
-    return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
-
-
 def check(folder, label, out):
     recipe = targets.recipe_for(label["target"], label["precision"], {})
     job = Job(Subject(folder / "cases" / f"{label['case']}.py"), Settings(recipe), Workspace(cache=False))
-    before = cpu_seconds()
+    before = tree_seconds()
     pipeline.check(job, out / "{target}-{precision}-{case}".format(**label))
-    return cpu_seconds() - before
+    return tree_seconds() - before
 
 
 def main():

@@ -10,7 +10,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from findings import cpu_seconds
+from cache import tree_seconds
 
 from opdrift.core import targets
 from opdrift.core.isolation import quietly
@@ -30,22 +30,22 @@ def main():
     job = Job(Subject(), Settings(targets.recipe_for(arguments.target, arguments.precision)), Workspace(cache=False))
     schedule, tried = Schedule(tasks.draw(job, False, (), 0, quietly), (), None), []
     tasks.try_cases(job, [], quietly)
-    start = cpu_seconds()
+    start = tree_seconds()
     while len(tried) < arguments.cases:
         batch = schedule.batch()
         for planned, trial in zip(batch, tasks.try_cases(job, batch, quietly), strict=True):
             if trial:
                 schedule.note(planned, trial.verdict)
                 tried.append(planned)
-    surveyed, checked = (cpu_seconds() - start) / len(tried), 0
+    surveyed, checked = (tree_seconds() - start) / len(tried), 0
     print(f"survey: {surveyed:.2f} s a case", flush=True)
     for planned in random.Random(0).sample(tried, arguments.checked):
         with tempfile.TemporaryDirectory() as folder:
             own = job.with_subject(model=Path(folder, "case.pt2")).with_workspace(folder=Path(folder))
             pipeline.call("write_case", own, planned)
-            start = cpu_seconds()
+            start = tree_seconds()
             pipeline.check(own, Path(folder, "out"))
-            checked += (cpu_seconds() - start) / arguments.checked
+            checked += (tree_seconds() - start) / arguments.checked
     print(f"check: {checked:.2f} s a case. The survey tries {checked / surveyed:.1f}x as many in a CPU second.")
 
 

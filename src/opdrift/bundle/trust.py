@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from opdrift.core.backports import file_digest
 from opdrift.core.errors import BadInput
 
 SIGNATURES = "artifacts/signatures.json"
@@ -51,11 +52,8 @@ def _signature(key: bytes, content: bytes) -> str:
 
 
 def _file_signature(key: bytes, file: Path) -> str:
-    signature = hmac.new(key, digestmod=hashlib.sha256)
     with file.open("rb") as stream:
-        while piece := stream.read(1 << 20):
-            signature.update(piece)
-    return signature.hexdigest()
+        return file_digest(stream, hmac.new(key, digestmod=hashlib.sha256))
 
 
 def _key() -> bytes | None:

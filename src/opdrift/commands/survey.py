@@ -83,8 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             survey = running.survey(request, lanes, lambda doing: progress("backend", doing))
         except KeyboardInterrupt:
-            again = "without --fresh" if arguments.fresh else "again"
-            terminal.say(f"What has finished is in {out}. Run the command {again} to resume.", stderr=True)
+            sweep.say_how_to_resume(out, arguments.fresh)
             raise
     if arguments.json:
         output.print_json(survey)
@@ -101,4 +100,4 @@ def _jobs(arguments: argparse.Namespace) -> list[Job]:
     sweep.require_usable(recipes, [vars(arguments)], local=arguments.scheduler is None)
     jobs = (options.job(arguments, Path(), recipe, "the survey") for recipe in recipes)
     # OpInfo's samples are small as they are.
-    return [job.with_workspace(cache=False, shares_machine=True, shrinks=bool(arguments.like)) for job in jobs]
+    return [job.with_workspace(cache=False, shrinks=bool(arguments.like)) for job in jobs]

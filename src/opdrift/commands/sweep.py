@@ -94,14 +94,18 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             rows = running.sweep(plan, lanes, out, arguments.fresh, told)
         except KeyboardInterrupt:
-            again = "without --fresh" if arguments.fresh else "again"
-            status.print(terminal.line(f"What has finished is in {out}. Run the command {again} to resume."))
+            say_how_to_resume(out, arguments.fresh)
             raise
     if arguments.json:
         sys.stdout.buffer.write(sweep_folder.encode(rows))
     else:
         sweep_table.show(terminal.console(), rows, str(out / sweep_folder.PAGE))
     return worst_status(row.status(settings["strict"]) for row in rows)
+
+
+def say_how_to_resume(out: Path, fresh: bool) -> None:
+    again = "without --fresh" if fresh else "again"
+    terminal.say(f"What has finished is in {out}. Run the command {again} to resume.", stderr=True)
 
 
 def machines(settings: Values) -> running.Machines:

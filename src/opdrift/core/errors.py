@@ -25,9 +25,16 @@ class BackendFailed(RuntimeError):
     """A vendor's tool said no, or gave what it must not. Any other exception in opdrift's own code is opdrift's."""
 
 
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The exception and what it was raised from, with the root cause last."""
+    chain = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    return chain
+
+
 def one_line(error: BaseException) -> str:
     """The type and first line of an exception's root cause, which vendor code tends to wrap."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = chain_of(error)[-1]
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

@@ -6,7 +6,7 @@ import sys
 import traceback
 from dataclasses import dataclass
 
-from opdrift.core.errors import BackendFailed, one_line
+from opdrift.core.errors import BackendFailed, chain_of, one_line
 from opdrift.core.report import Source
 
 # What opdrift computes with. An exception in these is the fault of whoever called them.
@@ -44,9 +44,7 @@ class Failure:
 
     @staticmethod
     def of(error: BaseException) -> "Failure":
-        chain = [error]
-        while chain[-1].__cause__ is not None:
-            chain.append(chain[-1].__cause__)
+        chain = chain_of(error)
         frames = [
             (str(frame.f_globals.get("__name__", "")), frame.f_code.co_filename, line, frame.f_code.co_name)
             for each in chain

@@ -22,8 +22,6 @@ from opdrift.core.report import Stage
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
-_printing: list[bool] = []
-"""For each wait for a fork, whether the process printed its stack on request before it."""
 
 Progress = Callable[[Stage, str], None]
 """Says what is about to be done. Each call gives the worker a new time limit."""
@@ -56,7 +54,7 @@ def cause_of_death(status: int) -> str:
 
 
 def isolated(experiment: Callable[[], T], seconds: float) -> T:
-    with _silent(), closing(_Fork(experiment)) as fork:
+    with _silent() as prints_stack, closing(_Fork(experiment, prints_stack)) as fork:
         return fork.result(seconds)
 
 
@@ -70,11 +68,11 @@ def together(searches: Sequence[Callable[[], T]], at_once: int) -> list[T]:
     results: dict[int, T] = {}
     running: deque[tuple[int, _Fork[T]]] = deque()
     waiting = deque(enumerate(searches))
-    with _silent(), ExitStack() as forks:
+    with _silent() as prints_stack, ExitStack() as forks:
         while waiting or running:
             while waiting and len(running) < at_once:
                 number, search = waiting.popleft()
-                running.append((number, forks.enter_context(closing(_Fork(search)))))
+                running.append((number, forks.enter_context(closing(_Fork(search, prints_stack)))))
             number, fork = running.popleft()
             with suppress(Died):
                 results[number] = fork.result(math.inf)
@@ -82,24 +80,24 @@ def together(searches: Sequence[Callable[[], T]], at_once: int) -> list[T]:
 
 
 @contextmanager
-def _silent() -> Iterator[None]:
+def _silent() -> Iterator[bool]:
     """If the work hangs, the innermost process prints its stack. Two at once would garble each other's."""
-    _printing.append(bool(faulthandler.unregister(signal.SIGUSR1)))  # type: ignore[func-returns-value]
+    prints_stack = bool(faulthandler.unregister(signal.SIGUSR1))  # type: ignore[func-returns-value]
     try:
-        yield
+        yield prints_stack
     finally:
-        if _printing.pop():
+        if prints_stack:
             faulthandler.register(signal.SIGUSR1)
 
 
 class _Fork(Generic[T]):
-    def __init__(self, experiment: Callable[[], T]) -> None:
+    def __init__(self, experiment: Callable[[], T], prints_stack: bool) -> None:
         self._receiver, sender = Pipe(duplex=False)
         self._status: int | None = None
         self._child = os.fork()
         if self._child == 0:
             try:
-                if _printing[-1]:
+                if prints_stack:
                     faulthandler.register(signal.SIGUSR1)
                 sender.send_bytes(_outcome(experiment))
             finally:

@@ -26,7 +26,6 @@ PROGRAM = "artifacts/exported_program.pt2"
 COMMAND = "artifacts/command.json"
 RECIPE = "recipe.json"
 SNIPPET = "fix.txt"
-_BYTES_AN_EXPERIMENT = 4 << 30
 
 Work = Literal[
     "diagnose",
@@ -139,8 +138,7 @@ class Workspace:
     @property
     def side_by_side(self) -> int:
         """How many experiments may run at once. A device takes one at a time, and a memory limit leaves no room."""
-        roomy = max(machine.memory_bytes() // _BYTES_AN_EXPERIMENT, 1)
-        return 1 if self.runner or self.max_memory or self.shares_machine else min(machine.cores(), roomy)
+        return 1 if self.runner or self.max_memory or self.shares_machine else machine.lowerings_at_once()
 
     @property
     def experiment_seconds(self) -> float:

@@ -7,6 +7,8 @@ from typing import Any
 
 import psutil
 
+_BYTES_A_LOWERING = 4 << 30
+
 
 def memory_bytes(root: Path = Path("/")) -> int:
     """The least of the machine's memory and the limits of this process's control groups, which only Linux has."""
@@ -22,8 +24,10 @@ def memory_bytes(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def lowerings_at_once() -> int:
+    """Each needs a core, and memory of its own."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, memory_bytes() // _BYTES_A_LOWERING))
 
 
 def resident_bytes(process: int, above: int = 0) -> int:

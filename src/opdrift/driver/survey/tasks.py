@@ -3,15 +3,14 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
 from opdrift.core.survey import Drawn, Planned, Trial
-from opdrift.driver import packing, pipeline
+from opdrift.driver import pipeline
+from opdrift.driver.sweep import cells, cluster
 
 
 def draw(job: Job, like: bool, operators: Sequence[str], seed: int, progress: Progress) -> list[Drawn]:
@@ -35,13 +34,10 @@ def check_case(job: Job, planned: Planned, progress: Progress) -> bytes | str:
             pipeline.check(own, out, progress, remedies=[pipeline.reduced])
         except BadInput as refusal:
             return str(refusal).rstrip(".")
-        packing.pack(out, packing.beside(out))
-        return packing.beside(out).read_bytes()
+        return cluster.zipped(out)
 
 
 @contextmanager
 def _in_scratch(job: Job) -> Iterator[Job]:
-    """The job with a folder of its own. A target that cannot run on this machine is refused."""
-    options = targets.recipe_for(job.recipe.target, job.recipe.precision, job.recipe.options).options
     with tempfile.TemporaryDirectory(prefix="opdrift-") as folder:
-        yield job.with_settings(recipe=replace(job.recipe, options=options)).with_workspace(folder=Path(folder))
+        yield cells.in_lane(job, Path(folder))

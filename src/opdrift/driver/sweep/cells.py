@@ -64,13 +64,16 @@ def installation() -> str:
     ).hexdigest()
 
 
+def in_lane(job: Job, folder: Path) -> Job:
+    """The job with this machine's defaults for its target. A target that cannot run here is refused."""
+    options = targets.recipe_for(job.recipe.target, job.recipe.precision, job.recipe.options).options
+    job = job.with_settings(recipe=replace(job.recipe, options=options))
+    return job.with_workspace(folder=folder, shares_machine=True)
+
+
 def examine(cell: Cell, folder: Path, progress: Progress, note_reads: bool) -> Report:
     """Fill the empty folder with all but the report."""
-    recipe = cell.job.recipe
-    options = targets.recipe_for(recipe.target, recipe.precision, recipe.options).options
-    job = cell.job.with_settings(recipe=replace(recipe, options=options)).with_workspace(
-        folder=folder, shares_machine=True
-    )
+    job = in_lane(cell.job, folder)
     with tempfile.NamedTemporaryFile(prefix="opdrift-") as noted:
         report = pipeline.examine(job.with_workspace(reads=Path(noted.name) if note_reads else None), progress=progress)
         opened = msgspec.json.decode(noted.read() or b"{}", type=dict[str, reads.Mark])

@@ -83,13 +83,18 @@ def check_parcel(parcel: Parcel, progress: Progress) -> bytes:
         # The report is read where the files have their own names.
         text = bundle.encode(report).replace(msgspec.json.encode(str(root)).strip(b'"'), b"")
         finishing.finish(folder, msgspec.json.decode(text, type=Report))
-        packing.pack(folder, packing.beside(folder))
-        return packing.beside(folder).read_bytes()
+        return zipped(folder)
 
 
-def receive(zipped: bytes, folder: Path) -> None:
+def zipped(folder: Path) -> bytes:
+    """A bundle as `receive` takes it."""
+    packing.pack(folder, packing.beside(folder))
+    return packing.beside(folder).read_bytes()
+
+
+def receive(content: bytes, folder: Path) -> None:
     with tempfile.NamedTemporaryFile(prefix="opdrift-", suffix=".zip") as file:
-        file.write(zipped)
+        file.write(content)
         file.flush()
         packing.unpack(Path(file.name), folder)
 

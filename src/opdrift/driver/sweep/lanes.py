@@ -14,7 +14,6 @@ from opdrift.driver.sweep import cells
 from opdrift.driver.sweep.cells import Cell, Lost
 
 _MOST_BY_DEFAULT = 4
-_BYTES_A_LANE = 4 << 30
 
 
 class Lanes:
@@ -53,8 +52,7 @@ class Local:
     """Runs cells on this machine."""
 
     def __init__(self, jobs: int | None) -> None:
-        memory = machine.memory_bytes()
-        self.slots = jobs or max(1, min(machine.cores(), memory // _BYTES_A_LANE, _MOST_BY_DEFAULT))
+        self.slots = jobs or min(machine.lowerings_at_once(), _MOST_BY_DEFAULT)
         self.installations = {cells.installation()}
         self._lanes = Lanes()
 

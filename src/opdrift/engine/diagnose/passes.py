@@ -14,6 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 
+from opdrift.core.errors import chain_of
 from opdrift.core.report import Source
 from opdrift.core.thresholds import DECISIVE_DB
 from opdrift.engine.diagnose import metrics
@@ -134,8 +135,7 @@ def faulty_pass(rewrites: list[Rewrite], values: Values, expected: list[Any], ac
 
 def raising_pass(error: BaseException) -> NamedPass | None:
     """The innermost pass that was running when the exception arose."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = chain_of(error)[-1]
     running = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next((NamedPass.of(each) for each in reversed(running) if isinstance(each, _BASES)), None)
 

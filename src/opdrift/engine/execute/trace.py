@@ -226,10 +226,11 @@ def from_target(recording: Recording, outputs: Sequence[Any]) -> list[Any]:
 
 def _floats(reference: Graph, places: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     converted = list(values)
-    # Without quantization, integers in a float's place are a fault, which the comparison reports.
-    for index, (place, value) in enumerate(zip(places, values, strict=False) if is_quantized(reference) else ()):
+    for index, (place, value) in enumerate(zip(places, values, strict=False)):
         spec = reference.nodes[place.name].spec if isinstance(place, Ref) else None
-        if spec and spec.dtype.is_floating_point and isinstance(value, torch.Tensor) and not value.is_floating_point():
+        integers = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        # Without quantization, integers in a float's place are a fault, which the comparison reports.
+        if spec and spec.dtype.is_floating_point and integers and is_quantized(reference):
             converted[index] = _grid(reference, place.name).dequantize(value).to(spec.dtype)
     return converted
 

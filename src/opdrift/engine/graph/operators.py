@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from opdrift.engine.graph.ir import GETITEM, Graph, Node, OperatorName, Ref, mapped, refs
+from opdrift.engine.graph.ir import GETITEM, Graph, Node, OperatorName, Ref, mapped, refs, resolved
 
 Kind = Literal["move", "linear", "reduce", "resize", "softmax", "norm", "function"]
 
@@ -87,6 +87,12 @@ def named_arguments(node: Node) -> dict[str, Any]:
     """The arguments that the node gives, under their names in the schema."""
     names = [argument.name for argument in signature.arguments] if (signature := schema(node.target)) else []
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def call_key(node: Node, graph: Graph) -> str:
+    """Equal for calls of one operator with the same arguments, on tensors of the same shapes and types."""
+    specs = {name: graph.nodes[name].spec for name in node.reads}
+    return repr((node.target, resolved((node.args, dict(node.kwargs)), specs)))
 
 
 @functools.cache

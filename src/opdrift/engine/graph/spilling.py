@@ -1,6 +1,6 @@
 """Moves tensors that wait for their comparison to disk, so that memory follows the largest segment and not their sum.
 
-A spilled tensor is an ordinary one, mapped from a temporary file. Its pages take memory only from a read to `release`.
+A spilled tensor is an ordinary one, mapped from a temporary file. `releasing` frees the pages that were read.
 """
 
 import mmap

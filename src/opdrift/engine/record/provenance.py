@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import fx
 
+from opdrift.core.errors import chain_of
 from opdrift.engine.graph.operators import name_of
 from opdrift.engine.graph.quantization import is_conversion, is_quantize
 from opdrift.engine.hooks import hooked
@@ -160,8 +161,7 @@ def _pieces(last: fx.Node, stale: set[str]) -> Iterator[fx.Node]:
 
 def at_work(error: BaseException) -> tuple[str, ...]:
     """The origin of the node that an exception's message names, or else that the failing code was working on."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = chain_of(error)[-1]
     frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
     nodes = [value for frame in frames for value in frame.f_locals.values() if isinstance(value, fx.Node)]
     by_name = {node.name: node for graph in dict.fromkeys(n.graph for n in reversed(nodes)) for node in graph.nodes}

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from opdrift.core.isolation import Progress
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.graph import extract, operators
-from opdrift.engine.graph.ir import Graph, Ref, Sample, resolved
+from opdrift.engine.graph.ir import Graph, Ref, Sample
 from opdrift.engine.record.data import Site
 from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.search import Budget, Search
@@ -88,12 +88,10 @@ class Location:
 
     def _suspects(self, crash: Crash) -> Iterator[list[str]]:
         """What the exception names, and then one call of each less common kind: alone, and with what feeds them."""
-        model, specs = self._model, {name: node.spec for name, node in self._graph.nodes.items()}
-        unusual: dict[tuple[str, str], tuple[str, ...]] = {}
+        model, unusual = self._model, dict[str, tuple[str, ...]]()
         for node in self._graph.calls:
             if operators.stem(node.target) not in _EVERYDAY:
-                call = resolved((node.args, dict(node.kwargs)), specs)
-                unusual.setdefault((node.target, repr(call)), node.origin)
+                unusual.setdefault(operators.call_key(node, self._graph), node.origin)
         for group in (set(crash.hint), {name for origin in unusual.values() for name in origin}):
             yield (ids := [name for name in model.ids if name in group])
             yield model.around(ids, after=False)

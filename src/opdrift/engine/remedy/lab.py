@@ -12,7 +12,7 @@ import torch
 from executorch.exir.backend.partitioner import Partitioner
 
 from opdrift.core import targets
-from opdrift.core.errors import one_line
+from opdrift.core.errors import chain_of, one_line
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died, isolated, together
 from opdrift.core.job import Job
@@ -51,10 +51,7 @@ class Crash:
 
     @staticmethod
     def of(error: BaseException) -> "Crash":
-        causes = [error]
-        while causes[-1].__cause__ is not None:
-            causes.append(causes[-1].__cause__)
-        frames = [frame for each in causes for frame, _ in traceback.walk_tb(each.__traceback__)]
+        frames = [frame for each in chain_of(error) for frame, _ in traceback.walk_tb(each.__traceback__)]
         quantizing = any(frame.f_code is lowering.quantized.__code__ for frame in frames)
         return Crash(
             one_line(error),

@@ -1,4 +1,4 @@
-"""Records a call's ATen operators as it runs. That takes a thousandth of the time of `torch.export`."""
+"""Records a call's ATen operators as it runs. That is far quicker than `torch.export`."""
 
 import functools
 from collections.abc import Callable

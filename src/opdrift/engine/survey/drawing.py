@@ -18,7 +18,7 @@ from opdrift.core.isolation import Progress
 from opdrift.core.survey import Drawn
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Graph, Node, Ref, Sample, as_bytes, mapped, resolved
+from opdrift.engine.graph.ir import Graph, Node, Ref, Sample, as_bytes, mapped
 from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
 from opdrift.engine.survey import capturing, neighbours
 
@@ -38,26 +38,25 @@ def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> list[Dr
     from torch.testing._internal.common_methods_invocations import op_db
 
     infos = {info.full_name: info for info in op_db if info.supports_dtype(torch.float32, "cpu")}
-    drawn, seen = list[Drawn](), set[object]()
+    drawn, seen = list[Drawn](), set[tuple[str, ...]]()
     for name in _chosen(list(infos), wanted):
         progress("export", f"drawing samples of {name}")
         torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         own = _varied(name, _specimens(infos[name]), _MOST_KEPT)
         # An alias, such as `absolute`, has a name of its own in OpInfo only if it has other samples.
-        if wanted or (calls := tuple(each.call for each in own)) not in seen:
-            seen.add(None if wanted else calls)
+        if (calls := tuple(each.call for each in own)) not in seen or wanted:
+            seen.add(calls)
             drawn += own
     return drawn
 
 
 def from_model(graph: Graph, sample: Sample, wanted: Sequence[str], progress: Progress) -> list[Drawn]:
     """Each operator once for each set of arguments and shapes that the model gives it."""
-    model, specs = SpecimenSource(graph, sample), {name: node.spec for name, node in graph.nodes.items()}
+    model = SpecimenSource(graph, sample)
     calls: dict[str, dict[str, Node]] = {}
     for node in graph.calls:
         if operators.is_computing(node, graph) and node.name in graph.varying and node.origin:
-            key = repr((node.target, resolved((node.args, dict(node.kwargs)), specs)))
-            calls.setdefault(operators.stem(node.target), {}).setdefault(key, node)
+            calls.setdefault(operators.stem(node.target), {}).setdefault(operators.call_key(node, graph), node)
     drawn = []
     for name in _chosen(list(calls), wanted):
         progress("export", f"cutting out {name}")
