@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,10 +21,11 @@ from opdrift.core.job import Job, Settings, Subject, Workspace
 from opdrift.core.recipe import Recipe
 from opdrift.core.survey import NEIGHBOURS, Drawn, Planned
 from opdrift.driver.survey import faults, running, tasks
+from opdrift.driver.survey.covering import Covering
 from opdrift.driver.survey.schedule import Schedule
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.remedy.lab import Lab
-from opdrift.engine.survey import capturing, neighbours, trials
+from opdrift.engine.survey import capturing, drawing, neighbours, trials
 
 STORED = TESTS / "released/survey-1"
 XNNPACK = ("--target", "xnnpack", "--precision", "fp32", "--jobs", "1", "--out", "out")
@@ -139,9 +141,60 @@ def test_every_operator_comes_early_and_those_that_are_delegated_most_often():
             given.append(name := planned.drawn.operator)
             schedule.note(planned, {"taken": "right", "left": "refused", "absent": "unsupported"}[name])
     assert set(given[:3]) == {"taken", "left", "absent"}
+    del given[:24]  # chosen before any result
     assert given.count("taken") > 3 * given.count("left") > 6 * given.count("absent")
     companies = {planned.drawn.operator: planned.company for planned in schedule.batch()}
     assert companies["taken"] > 5 > companies.get("absent", 1)
+
+
+def order(drawn, verdict, count):
+    """The first cases of one operator, each chosen with the results of those before."""
+    covering, given = Covering(Planned(each, place) for each in drawn for place in each.neighbours), []
+    for _ in range(count):
+        given.append(planned := covering.take(covering.best()[1]))
+        covering.note(planned, verdict(planned.drawn.arguments))
+    return given
+
+
+def test_new_arguments_and_new_neighbours_are_tried_in_the_same_case():
+    rows = [{"size": str(size), "exact": exact} for exact in ("True", "False") for size in range(6)]
+    drawn = [Drawn("resize", number, "", row, NEIGHBOURS, 1, (), b"") for number, row in enumerate(rows)]
+    first, second = order(drawn, lambda _: "right", 2)
+    assert (first.neighbours, second.neighbours) == ("alone", "conv-and-relu")
+    assert first.drawn.arguments.items().isdisjoint(second.drawn.arguments.items())
+    assert {each.neighbours for each in order(drawn, lambda _: "right", 12)} == set(NEIGHBOURS)
+
+
+def test_an_option_that_the_backend_refuses_does_not_hide_the_others():
+    def samples(*_):
+        for side in (2, 3, 4):
+            options = {"stride": 2, "ceil_mode": True, "divisor_override": side}
+            yield SimpleNamespace(input=torch.rand(1, 2, 7, 7), args=(side,), kwargs=options)
+
+    info = SimpleNamespace(sample_inputs_func=samples, op=torch.nn.functional.avg_pool2d)
+    drawn = drawing._varied("nn.functional.avg_pool2d", drawing._specimens(info), 32)
+    assert len({each.number for each in drawn}) == len(drawn) == 12
+    given = order(drawn, lambda arguments: "right" if arguments["divisor_override"] == "None" else "refused", 5)
+    assert ("None", "True") in [(p.drawn.arguments["divisor_override"], p.drawn.arguments["ceil_mode"]) for p in given]
+
+
+@pytest.mark.parametrize(("function", "grown"), [(torch.mul, [100, 100]), (torch.pow, [100, 1])])
+def test_every_input_is_made_large_unless_the_result_is_then_infinite(function, grown):
+    first, second = torch.ones(4), torch.ones(4)
+    large = neighbours.placed(capturing.captured(lambda: function(first, second)), "large")
+    assert [tensor.max() for tensor in large.sample] == grown
+
+
+@pytest.mark.fault_of("1.6")
+def test_a_cluster_tries_the_cases_and_sends_the_reproducer_back(cli, model_file):
+    import distributed
+
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as own:
+        flags = ("--like", model_file(RESIZE), "--per-operator", "1", "--scheduler", own.scheduler_address)
+        assert cli("survey", *XNNPACK[:4], "--out", "out", *flags).status == 1
+    (fault,) = survey_folder.load(Path("out")).faults
+    assert (fault.op, Path("out", fault.reproducer).is_file()) == ("aten.upsample_bilinear2d.vec", True)
+    assert verdicts()["conv2d/0/alone"] == "right"
 
 
 def test_a_trigger_names_only_what_tells_the_faulty_cases_from_the_right_ones():

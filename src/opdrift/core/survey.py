@@ -26,14 +26,14 @@ class Drawn:
 
     operator: str
     number: int
-    """Its place among the operator's samples, which a seed does not change."""
+    """Its place among the operator's samples, which a seed does not change. Those that opdrift adds come last."""
     call: str
     arguments: dict[str, str]
     """Each as text. A tensor is given by its rank, and by its dtype if that is no float."""
     neighbours: tuple[Neighbours, ...]
     """Those that may fit it."""
     rarity: float
-    """An operator with twice as much gets half as many cases."""
+    """A sample with twice as much counts half in the choice of the next case."""
     lacking: tuple[str, ...]
     """What it decomposes into that ExecuTorch seems not to have."""
     specimen: bytes

@@ -58,8 +58,9 @@ class Results:
             self.faults[name] = replace(fault, no_reproducer=report)
             return
         crashed, bundle = fault.verdict == "crashed", f"{FAULTS}/{name}"
+        # A fault that any operator brings on has cases without its first operator.
         own = {row.id for row in report.operators if row.op == fault.op}
-        wrong = (f for f in report.findings if f.stage != "quantize" and any(node.id in own for node in f.nodes))
+        wrong = (f for f in report.findings if f.stage != "quantize" and any(n.id in own or not own for n in f.nodes))
         alike = [f for f in (report.findings if crashed else wrong) if (f.cause in FAILURES) == crashed]
         if (finding := next((f for f in alike if f.reproducer), alike[0] if alike else None)) is None:
             self.faults[name] = replace(fault, bundle=bundle, no_reproducer="A check of the case does not find it.")
@@ -68,6 +69,7 @@ class Results:
         self.faults[name] = replace(
             fault,
             verdict="wrong" if script and not crashed else fault.verdict,
+            op=fault.op if own else finding.op or fault.op,
             summary=finding.summary,
             cause=finding.cause,
             faulty_pass=finding.faulty_pass,

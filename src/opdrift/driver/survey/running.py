@@ -30,7 +30,7 @@ from opdrift.render import survey_table
 
 _CHECK_SECONDS = 20.0
 """What a fault's check and reproducer are expected to take, until that has been measured."""
-_SHARE_FOR_CRASHES = 0.25
+_SHARE_FOR_CRASHES = 0.15
 _SAVE_SECONDS = 5.0
 
 

@@ -25,11 +25,14 @@ from opdrift.engine.survey import capturing, neighbours
 _MOST_READ = 400
 """Of an operator's samples, evenly spread."""
 _MOST_KEPT = 32
+_FEW = 16
 _MOST_ELEMENTS = 200_000
 _PLAIN_SIZE = 6
 """An operator that decomposes into this many gets half as many cases. Its parts have their own."""
 _TELLING = 16
 """Fewer elements may be right by chance."""
+_FEW_ELEMENTS = 2.5
+"""How much rarer that makes a sample."""
 
 
 def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> list[Drawn]:
@@ -88,6 +91,7 @@ def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
     samples = []
     with suppress(Exception):  # some need a package or a device that is not there
         samples = list(enumerate(info.sample_inputs_func(info, "cpu", torch.float32, False)))
+    found = []
     # An odd step does not fall into the rhythm of the loops that made them.
     for number, sample in samples[:: len(samples) // _MOST_READ | 1]:
         try:
@@ -95,7 +99,38 @@ def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
         except Exception:  # it is not captured, or PyTorch itself refuses it
             continue
         if max(map(torch.numel, specimen.tensors.values()), default=0) <= _MOST_ELEMENTS and _is_fit(specimen):
-            yield number, specimen
+            found.append((number, specimen))
+    yield from found
+    for number, specimen in found if len(found) < _FEW else ():
+        yield from ((number + len(samples) * (1 + position), own) for position, own in _plainer(specimen))
+
+
+def _plainer(specimen: Specimen) -> Iterator[tuple[int, Specimen]]:
+    """The sample with one argument at its default, by that argument's position.
+
+    Where OpInfo has few samples, they set many options at once. A backend that refuses one would never meet the others.
+    """
+    graph, node = specimen.graph, _computing(specimen.graph)[0]
+    given, schema = operators.named_arguments(node), operators.schema(node.target)
+    options = [
+        (position, argument)
+        for position, argument in enumerate(schema.arguments if schema else ())
+        if argument.has_default_value()
+        and isinstance(given.get(argument.name), int | float | list | tuple)
+        and given[argument.name] != argument.default_value
+    ]
+    for position, argument in options if len(options) > 1 else ():
+        if argument.kwarg_only:
+            plain = replace(node, kwargs={name: value for name, value in node.kwargs.items() if name != argument.name})
+        else:
+            plain = replace(node, args=(*node.args[:position], argument.default_value, *node.args[position + 1 :]))
+        own = specimen.with_tensors({}, replace(graph, nodes={**graph.nodes, node.name: plain}))
+        if own and _is_fit(own):
+            yield position, own
+
+
+def _computing(graph: Graph) -> list[Node]:
+    return [node for node in graph.calls if operators.is_computing(node, graph)]
 
 
 def _is_fit(specimen: Specimen) -> bool:
@@ -113,8 +148,11 @@ def _is_fit(specimen: Specimen) -> bool:
 
 def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]], most: int) -> list[Drawn]:
     """Each next sample is the one with the most values of arguments that have not been seen."""
-    left = {_call(specimen): (number, specimen, _arguments(specimen)) for number, specimen in specimens}
+    left: dict[str, tuple[int, Specimen, dict[str, str]]] = {}
+    for number, specimen in specimens:
+        left.setdefault(_call(specimen), (number, specimen, _arguments(specimen)))
     seen, drawn = set[tuple[str, str]](), list[Drawn]()
+    telling = min(_TELLING, max((_elements(specimen) for _, specimen, _ in left.values()), default=0))
 
     def worth(call: str) -> tuple[object, ...]:
         _, specimen, arguments = left[call]
@@ -128,15 +166,23 @@ def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]], most: int)
         seen |= arguments.items()
         size, lacking = capturing.decomposed(partial(Interpreter(specimen.graph).run, specimen.sample))
         fitting, plain = neighbours.fitting(specimen), pickle.dumps(specimen)
-        drawn.append(Drawn(operator, number, call, arguments, fitting, _rarity(operator, size), lacking, plain))
+        rarity = _rarity(operator, specimen, size) * (_FEW_ELEMENTS if _elements(specimen) < telling else 1)
+        drawn.append(Drawn(operator, number, call, arguments, fitting, rarity, lacking, plain))
     return drawn
 
 
-def _rarity(operator: str, size: int) -> float:
-    """The layers of networks go before what only training or linear algebra needs, and small operators before large."""
-    exotic = re.search(r"^(masked|linalg|special|fft|torch)\.|^_|loss|entropy|backward", operator)
-    layer = operator.startswith("nn.functional.") or hasattr(torch.nn.functional, operator)
-    return (6 if exotic else 1 if layer else 2) * (1 + size / _PLAIN_SIZE)
+def _rarity(operator: str, specimen: Specimen, size: int) -> float:
+    """Backends have code of their own for the layers of networks and for Core ATen. The rest decomposes into those."""
+    if re.search(r"^(masked|linalg|special|fft|torch)\.|^_|loss|entropy|backward", operator):
+        return 6 * (1 + size / _PLAIN_SIZE)
+    if operator.startswith("nn.functional.") or hasattr(torch.nn.functional, operator):
+        return 1
+    tags = (getattr(operators.function(node.target), "tags", ()) for node in _computing(specimen.graph))
+    return 1.25 if all(torch.Tag.core in own for own in tags) else 4 * (1 + size / _PLAIN_SIZE)
+
+
+def _elements(specimen: Specimen) -> int:
+    return next(value for value in specimen.sample if isinstance(value, torch.Tensor)).numel()
 
 
 class _Shown(str):
@@ -155,7 +201,7 @@ def _call(specimen: Specimen) -> str:
         given = mapped(operators.named_arguments(node), shown)
         return f"{node.target}({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
-    return "; ".join(text(node) for node in graph.calls if operators.is_computing(node, graph))
+    return "; ".join(map(text, _computing(graph)))
 
 
 def _arguments(specimen: Specimen) -> dict[str, str]:
@@ -167,7 +213,7 @@ def _arguments(specimen: Specimen) -> dict[str, str]:
         kind = "" if spec is None or spec.dtype == torch.float32 else f"{str(spec.dtype).removeprefix('torch.')} "
         return _Shown(f"a {len(spec.shape)}-d {kind}tensor") if spec else item
 
-    for node in (node for node in graph.calls if operators.is_computing(node, graph)):
+    for node in _computing(graph):
         schema = operators.schema(node.target)
         defaults = {each.name: each.default_value for each in schema.arguments} if schema else {}
         found |= {

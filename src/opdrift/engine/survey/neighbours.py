@@ -95,6 +95,13 @@ def _channels_last(specimen: Specimen) -> list[Specimen | None]:
     return [specimen.with_tensors({name: specimen.sample[0].contiguous(memory_format=torch.channels_last)})]
 
 
+def _large(specimen: Specimen) -> list[Specimen | None]:
+    """Every input if the operator takes that, and else the first."""
+    inputs = (node.name for node in specimen.graph.inputs if node.spec and node.spec.dtype.is_floating_point)
+    larger = [(name, specimen.tensors[name] * _LARGER) for name in inputs]
+    return [specimen.with_tensors(dict(larger)), specimen.with_tensors(dict(larger[:1]))]
+
+
 def _after_conv(specimen: Specimen) -> list[Specimen | None]:
     """The operator reads an image of the sample's values if it can, and else the convolution's result reshaped."""
     given = specimen.sample[0]
@@ -136,7 +143,7 @@ _PLACERS: dict[Neighbours, Callable[[Specimen], list[Specimen | None]]] = {
     "after-conv": _after_conv,
     "conv-and-relu": lambda specimen: [_before_relu(own)[0] for own in _after_conv(specimen) if own],
     "before-relu": _before_relu,
-    "large": lambda specimen: [specimen.with_tensors({specimen.graph.inputs[0].name: specimen.sample[0] * _LARGER})],
+    "large": _large,
     "constants": _constants,
     "channels-last": _channels_last,
     "read-twice": _read_twice,

@@ -85,7 +85,9 @@ class Trials:
         if bare and (without := self._alone(planned, bare)).verdict == trial.verdict:
             return replace(trial, symptom=without.symptom)
         # A backend that misreads an input's layout does so for whatever operator comes first.
-        op = "" if planned.neighbours == "channels-last" else trial.symptom.op
+        # Nor does it matter which operator's result outgrows the backend's type.
+        anywhere = planned.neighbours == "channels-last" or trial.symptom.sign.endswith(" overflow")
+        op = "" if anywhere else trial.symptom.op
         return replace(trial, symptom=Symptom(op, planned.neighbours, trial.symptom.sign))
 
     def _alone(self, planned: Planned, specimen: Specimen) -> Trial:
