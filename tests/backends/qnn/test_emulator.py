@@ -46,6 +46,12 @@ def test_a_wrong_resize_is_found_in_the_second_partition_and_confirmed_alone(cli
     assert (report.samples, report.partitions) == (3, 2)
 
 
+def test_an_operator_that_reads_memory_is_not_blamed_for_the_layout_of_a_dumped_tensor(cli, model_file):
+    model = model_file("return self.stem(x).as_strided((3, 4), (1, 2), 0).relu()")
+    status, report = check(cli, model, "--precision", "fp16")
+    assert (status, report.findings, report.coverage.compared) == (0, (), 3)
+
+
 def test_the_fix_and_the_reproducer_work_without_an_sdk(cli, model_file):
     _, report = check(cli, model_file(RESIZE), "--fix", "--reduce")
     assert [(override.node, override.change) for override in report.fix.recipe.overrides] == [

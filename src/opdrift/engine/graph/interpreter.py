@@ -96,6 +96,10 @@ class Interpreter:
             return self.widened(operators.function(_EMBEDDING)(*args, **kwargs))
         # A backend's tensor may have other strides than those that made a view possible.
         function = operators.function(_RESHAPE if node.target in _VIEWS else node.target)
+        if node.target.startswith("aten.as_strided") and (spec := self.graph.nodes[node.reads[0]].spec):
+            # It reads memory, which a backend's copy of the tensor may have in another order.
+            dense = args[0].permute(args[0].dim_order()).is_contiguous()
+            args = (spec.laid_out(args[0]) if dense else args[0], *args[1:])
         if operators.mutates(node.target) and not self.graph.aliased:
             args = (copied(args[0]), *args[1:])
         if self.seeded and operators.is_random(node.target):
