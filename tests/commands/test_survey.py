@@ -40,13 +40,13 @@ def test_a_survey_finds_a_fault_resumes_and_confirms_it_in_plain_executorch(cli)
     command = ("survey", *XNNPACK, "--ops", "interpolate.bilinear", "cummax,prelu", "erf", "--per-operator", "3")
     assert cli(*command, "--no-reproducers").status == 3
     first = verdicts()
-    assert first["nn.functional.interpolate.bilinear/20/alone"] == "unconfirmed"
-    assert first["nn.functional.interpolate.bilinear/0/conv-and-relu"] == "right"
+    assert first["nn.functional.interpolate.bilinear/12/conv-and-relu"] == "unconfirmed"
+    assert first["nn.functional.interpolate.bilinear/0/alone"] == "right"
     assert (first["erf/0/alone"], first["nn.functional.prelu/0/alone"]) == ("refused", "crashed")
     assert {verdict for name, verdict in first.items() if name.startswith("cummax")} == {"unsupported"}
 
     result = cli(*command[:-4], "--per-operator", "3")
-    assert verdicts() == first | {"nn.functional.interpolate.bilinear/20/alone": "wrong"}
+    assert verdicts() == first | {"nn.functional.interpolate.bilinear/12/conv-and-relu": "wrong"}
     (fault,) = (fault for fault in survey_folder.load(Path("out")).faults if fault.verdict == "wrong")
     assert (fault.op, fault.cause) == ("aten.upsample_bilinear2d.vec", "argument-ignored")
     assert "scale_factors is [1.7, 1.7]" in fault.trigger
@@ -176,6 +176,13 @@ def test_an_option_that_the_backend_refuses_does_not_hide_the_others():
     assert len({each.number for each in drawn}) == len(drawn) == 12
     given = order(drawn, lambda arguments: "right" if arguments["divisor_override"] == "None" else "refused", 5)
     assert ("None", "True") in [(p.drawn.arguments["divisor_override"], p.drawn.arguments["ceil_mode"]) for p in given]
+
+
+def test_an_epsilon_changes_the_result_of_its_sample():
+    image = torch.rand(2, 3, 5, 5) * 18 - 9
+    specimen = drawing._beside_epsilon(capturing.captured(lambda: torch.nn.functional.instance_norm(image, eps=0.5)))
+    given = specimen.sample[0]
+    assert (torch.nn.functional.instance_norm(given, eps=0.5) - torch.nn.functional.instance_norm(given)).max() > 0.5
 
 
 @pytest.mark.parametrize(("function", "grown"), [(torch.mul, [100, 100]), (torch.pow, [100, 1])])

@@ -9,7 +9,7 @@ from opdrift.core.survey import NEIGHBOURS, CaseVerdict, Drawn, Neighbours, Plan
 
 PROMISE: Mapping[Neighbours, float] = {place: 2 / (1 + index / 4) for index, place in enumerate(NEIGHBOURS)}
 """What the first use of these neighbours is worth, where a sample with only new values is worth 1."""
-_FAILED_ALONE, _LACKING = 0.05, 0.25
+_FAILED_ALONE, _LACKING = 0.05, 0.15
 _LEAST = 0.1
 
 

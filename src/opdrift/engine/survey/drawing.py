@@ -26,6 +26,7 @@ _MOST_READ = 400
 """Of an operator's samples, evenly spread."""
 _MOST_KEPT = 32
 _FEW = 16
+_OWN_EPSILON = 1e-3
 _MOST_ELEMENTS = 200_000
 _PLAIN_SIZE = 6
 """An operator that decomposes into this many gets half as many cases. Its parts have their own."""
@@ -99,10 +100,19 @@ def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
         except Exception:  # it is not captured, or PyTorch itself refuses it
             continue
         if max(map(torch.numel, specimen.tensors.values()), default=0) <= _MOST_ELEMENTS and _is_fit(specimen):
-            found.append((number, specimen))
+            found.append((number, _beside_epsilon(specimen)))
     yield from found
     for number, specimen in found if len(found) < _FEW else ():
         yield from ((number + len(samples) * (1 + position), own) for position, own in _plainer(specimen))
+
+
+def _beside_epsilon(specimen: Specimen) -> Specimen:
+    """With smaller values if it has an epsilon of its own, which would hardly change a result on OpInfo's."""
+    epsilons = (operators.named_arguments(node).get("eps") for node in _computing(specimen.graph))
+    if not any(isinstance(eps, float) and eps >= _OWN_EPSILON for eps in epsilons):
+        return specimen
+    smaller = specimen.with_tensors({specimen.graph.inputs[0].name: specimen.sample[0] / 10})
+    return smaller if smaller and _is_fit(smaller) else specimen
 
 
 def _plainer(specimen: Specimen) -> Iterator[tuple[int, Specimen]]:
