@@ -183,12 +183,23 @@ def test_an_epsilon_changes_the_result_of_its_sample():
     specimen = drawing._beside_epsilon(capturing.captured(lambda: torch.nn.functional.instance_norm(image, eps=0.5)))
     given = specimen.sample[0]
     assert (torch.nn.functional.instance_norm(given, eps=0.5) - torch.nn.functional.instance_norm(given)).max() > 0.5
+    shares = torch.rand(20) / 2
+    bounded = capturing.captured(lambda: torch.logit(shares, eps=0.2))
+    assert drawing._beside_epsilon(bounded) is bounded
 
 
-@pytest.mark.parametrize(("function", "grown"), [(torch.mul, [100, 100]), (torch.pow, [100, 1])])
-def test_every_input_is_made_large_unless_the_result_is_then_infinite(function, grown):
-    first, second = torch.ones(4), torch.ones(4)
-    large = neighbours.placed(capturing.captured(lambda: function(first, second)), "large")
+@pytest.mark.parametrize(
+    ("function", "half", "grown"),
+    [
+        (torch.mul, False, [400, 400]),
+        (torch.mul, True, [400, 4]),
+        (torch.pow, False, [400, 4]),
+        (torch.div, False, [400, 4]),
+    ],
+)
+def test_large_inputs_give_the_largest_result_that_is_finite(function, half, grown):
+    first, second = torch.full((4,), 4.0), torch.full((4,), 4.0)
+    large = neighbours.placed(capturing.captured(lambda: function(first, second)), "large", half)
     assert [tensor.max() for tensor in large.sample] == grown
 
 

@@ -33,6 +33,10 @@ def test_a_healthy_model_is_clean_operator_by_operator(cli, model_file, tmp_path
     assert "artifacts/model.pte" not in report.files
 
 
+def test_an_operator_that_leaves_only_its_quantization_is_clean(cli, model_file):
+    assert check(cli, model_file("return torch.real(x)"))[1].verdict == "clean"
+
+
 def test_a_convolution_before_tanh_is_blamed_with_the_caveat(cli, model_file):
     run, report = check(cli, model_file("x = torch.tanh(self.stem(x))\nreturn self.mix(x)"))
     (finding,) = report.findings

@@ -1,5 +1,7 @@
 """Hypotheses and tolerances, with a Python function in the backend's place. Real faults are tested with the stages."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
@@ -10,7 +12,9 @@ from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.explain import causes
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.tolerance import Judge
+from opdrift.engine.execute import trace
 from opdrift.engine.protocol import Arithmetic
+from opdrift.engine.record import snapshot
 from opdrift.engine.record.recorder import Recorder
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -178,3 +182,9 @@ def test_the_quick_dequantization_of_weights_gives_torch_s_very_bits(axis):
             dequantized_per_channel(*arguments), torch.ops.quantized_decomposed.dequantize_per_channel(*arguments)
         )
     assert dequantized_per_channel(integers, scales.double() / 3, None, axis) is None
+
+
+def test_integers_in_place_of_a_float_output_are_not_taken_for_quantized_ones():
+    graph = snapshot.of_program(torch.export.export(torch.nn.ReLU(), (torch.ones(3),)))
+    (output,) = trace.from_target(SimpleNamespace(reference=graph), [torch.ones(3, dtype=torch.int64)])
+    assert output.dtype == torch.int64

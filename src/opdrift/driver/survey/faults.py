@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from opdrift.bundle.survey_folder import FAULTS, Column, Survey, SurveyCase, SurveyFault
-from opdrift.core.report import FAILURES, Report
+from opdrift.core.report import FAILURES, Finding, Report
 from opdrift.core.survey import NEIGHBOURS, Planned, Trial
 from opdrift.core.words import counted
 
@@ -58,9 +58,14 @@ class Results:
             self.faults[name] = replace(fault, no_reproducer=report)
             return
         crashed, bundle = fault.verdict == "crashed", f"{FAULTS}/{name}"
-        # A fault that any operator brings on has cases without its first operator.
         own = {row.id for row in report.operators if row.op == fault.op}
-        wrong = (f for f in report.findings if f.stage != "quantize" and any(n.id in own or not own for n in f.nodes))
+
+        def fits(finding: Finding) -> bool:
+            """A fault that any operator brings on has cases without its first operator."""
+            anywhere = fault.needs == "channels-last" or (fault.needs, finding.cause) == ("large", "overflow")
+            return finding.stage != "quantize" and (any(node.id in own for node in finding.nodes) if own else anywhere)
+
+        wrong = filter(fits, report.findings)
         alike = [f for f in (report.findings if crashed else wrong) if (f.cause in FAILURES) == crashed]
         if (finding := next((f for f in alike if f.reproducer), alike[0] if alike else None)) is None:
             self.faults[name] = replace(fault, bundle=bundle, no_reproducer="A check of the case does not find it.")

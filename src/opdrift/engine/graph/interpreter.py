@@ -96,10 +96,6 @@ class Interpreter:
             return self.widened(operators.function(_EMBEDDING)(*args, **kwargs))
         # A backend's tensor may have other strides than those that made a view possible.
         function = operators.function(_RESHAPE if node.target in _VIEWS else node.target)
-        if node.target.startswith("aten.as_strided") and (spec := self.graph.nodes[node.reads[0]].spec):
-            # It reads memory, which a backend's copy of the tensor may have in another order.
-            dense = args[0].permute(args[0].dim_order()).is_contiguous()
-            args = (spec.laid_out(args[0]) if dense else args[0], *args[1:])
         if operators.mutates(node.target) and not self.graph.aliased:
             args = (copied(args[0]), *args[1:])
         if self.seeded and operators.is_random(node.target):
@@ -145,6 +141,10 @@ class Interpreter:
             return None
         args, kwargs = operators.arguments(node, values)
         args = tuple(partial(self._run_branch, arg) if isinstance(arg, Graph) else arg for arg in args)
+        if node.target.startswith("aten.as_strided") and (spec := self.graph.nodes[node.reads[0]].spec):
+            # It reads memory, which a backend's copy of the tensor may have in another order.
+            dense = args[0].permute(args[0].dim_order()).is_contiguous()
+            args = (spec.laid_out(args[0]) if dense else args[0], *args[1:])
         return self.keep(node, self.call(node, args, kwargs))
 
     def _run_branch(self, graph: Graph, *inputs: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import OBSERVER, Graph
-from opdrift.engine.graph.quantization import grid_after, is_quantized
+from opdrift.engine.graph.quantization import grid_after, is_conversion, is_quantized
 from opdrift.engine.record import labelling, provenance, sites, snapshot
 from opdrift.engine.record.data import History, ScaleGroup, Site
 
@@ -44,7 +44,7 @@ class AtenPrograms:
         """A model that computes nothing has no operator to bear a label. The number of the last such one that fits."""
         later = snapshot.of_program(program)
         # Such as `positive`, an operator may turn out to compute nothing once it is decomposed.
-        idle = not any(operators.is_computing(node, later) for node in later.calls)
+        idle = not any(operators.is_computing(node, later) and not is_conversion(node.target) for node in later.calls)
         for known in reversed(self.by_number.values()):
             if (idle or not any(site.computing for site in known.history.sites.values())) and _continues(
                 known.graph, later

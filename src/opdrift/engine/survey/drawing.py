@@ -107,11 +107,12 @@ def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
 
 
 def _beside_epsilon(specimen: Specimen) -> Specimen:
-    """With smaller values if it has an epsilon of its own, which would hardly change a result on OpInfo's."""
-    epsilons = (operators.named_arguments(node).get("eps") for node in _computing(specimen.graph))
+    """With values within 1 if it adds an epsilon of its own to their variance. Beside OpInfo's, that hardly counts."""
+    norms = (n for n in _computing(specimen.graph) if operators.kind(n.target) == "norm" and "batch" not in n.target)
+    epsilons, first = (operators.named_arguments(node).get("eps") for node in norms), specimen.sample[0]
     if not any(isinstance(eps, float) and eps >= _OWN_EPSILON for eps in epsilons):
         return specimen
-    smaller = specimen.with_tensors({specimen.graph.inputs[0].name: specimen.sample[0] / 10})
+    smaller = specimen.with_tensors({specimen.graph.inputs[0].name: first / first.abs().max()})
     return smaller if smaller and _is_fit(smaller) else specimen
 
 

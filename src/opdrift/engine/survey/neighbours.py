@@ -41,9 +41,14 @@ def fitting(specimen: Specimen) -> tuple[Neighbours, ...]:
     return tuple(each for each in NEIGHBOURS if fits.get(each, gives_floats))
 
 
-def placed(specimen: Specimen, neighbours: Neighbours) -> Specimen | None:
+def placed(specimen: Specimen, neighbours: Neighbours, half: bool = False) -> Specimen | None:
     """None if PyTorch does not run it there, or has no finite result."""
-    return next((own for own in _PLACERS[neighbours](specimen) if own and is_finite(own)), None)
+    ways = (_halved(own) if half else own for own in _PLACERS[neighbours](specimen) if own)
+    return next((own for own in ways if own and is_finite(own)), None)
+
+
+def _halved(specimen: Specimen) -> Specimen | None:
+    return specimen.with_tensors({n: t.half() for n, t in specimen.tensors.items() if t.dtype == torch.float32})
 
 
 def is_finite(specimen: Specimen) -> bool:
@@ -71,8 +76,7 @@ def _before_relu(specimen: Specimen) -> list[Specimen | None]:
 
 def _before_clamp(specimen: Specimen) -> list[Specimen | None]:
     """One bound cuts into the result, and the other lies beyond it."""
-    run = Interpreter(specimen.graph)
-    result = run.outputs(run.run(specimen.sample))[0].float()
+    result = _result(specimen)
     low, high = float(result.min()), float(result.max())
     bounds = (float(f"{bound:.3g}") for bound in (low + (high - low) / 4, high + max(high - low, abs(high), 1)))
     return _followed(specimen, _node("clamp", "aten.hardtanh.default", specimen.graph.outputs[0], *bounds))
@@ -96,10 +100,17 @@ def _channels_last(specimen: Specimen) -> list[Specimen | None]:
 
 
 def _large(specimen: Specimen) -> list[Specimen | None]:
-    """Every input if the operator takes that, and else the first."""
+    """The first input or all of them, with the way that gives the larger result first."""
     inputs = (node.name for node in specimen.graph.inputs if node.spec and node.spec.dtype.is_floating_point)
     larger = [(name, specimen.tensors[name] * _LARGER) for name in inputs]
-    return [specimen.with_tensors(dict(larger)), specimen.with_tensors(dict(larger[:1]))]
+    ways = (specimen.with_tensors(dict(chosen)) for chosen in (larger[:1], larger))
+    return [*sorted(filter(None, ways), key=lambda way: -float(_result(way).abs().nan_to_num(0).max()))]
+
+
+def _result(specimen: Specimen) -> torch.Tensor:
+    run = Interpreter(specimen.graph)
+    first: torch.Tensor = run.outputs(run.run(specimen.sample))[0]
+    return first.float()
 
 
 def _after_conv(specimen: Specimen) -> list[Specimen | None]:

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
 from opdrift.core import targets
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
@@ -30,11 +28,8 @@ _LEAST_HALF = 3
 
 def specimen_of(planned: Planned, recipe: Recipe, place: Neighbours | None = None) -> Specimen | None:
     """The case as the target takes it; None if the sample does not fit there."""
-    specimen: Specimen | None = neighbours.placed(pickle.loads(planned.drawn.specimen), place or planned.neighbours)
-    if specimen and targets.halves_model(recipe):
-        specimen = specimen.with_tensors({n: t.half() for n, t in specimen.tensors.items() if t.dtype == torch.float32})
-        return specimen if specimen and neighbours.is_finite(specimen) else None
-    return specimen
+    sample = pickle.loads(planned.drawn.specimen)
+    return neighbours.placed(sample, place or planned.neighbours, targets.halves_model(recipe))
 
 
 @dataclass(frozen=True)
@@ -85,9 +80,9 @@ class Trials:
         if bare and (without := self._alone(planned, bare)).verdict == trial.verdict:
             return replace(trial, symptom=without.symptom)
         # A backend that misreads an input's layout does so for whatever operator comes first.
-        # Nor does it matter which operator's result outgrows the backend's type.
-        anywhere = planned.neighbours == "channels-last" or trial.symptom.sign.endswith(" overflow")
-        op = "" if anywhere else trial.symptom.op
+        # Nor does it matter in which operator large values outgrow the backend's type.
+        outgrown = (planned.neighbours, trial.symptom.sign) == ("large", "backend overflow")
+        op = "" if planned.neighbours == "channels-last" or outgrown else trial.symptom.op
         return replace(trial, symptom=Symptom(op, planned.neighbours, trial.symptom.sign))
 
     def _alone(self, planned: Planned, specimen: Specimen) -> Trial:
