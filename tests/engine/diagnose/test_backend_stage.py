@@ -92,6 +92,13 @@ def test_one_run_finds_two_faults(check, model_file):
     ]
 
 
+@pytest.mark.parametrize(("target", "precision"), [("portable", "fp32"), ("xnnpack", "fp16")])
+def test_an_infinity_that_a_decomposition_discards_is_not_blamed(check, model_file, target, precision):
+    model = model_file("return F.softplus(x, 3)", inputs="torch.linspace(-5, 200, 640)")
+    report = check(model, target, precision)
+    assert (report.verdict, blamed(report)) == ("clean", [])
+
+
 def test_overflow_is_blamed_where_it_arises_and_only_on_its_sample(check, model_file, tmp_path):
     body = """
         square = x * x  # FAULT

@@ -135,7 +135,7 @@ class _OneTarget:
         self._results = Results(next((each for each in whole.columns if each.key == column.key), column), whole)
         self._schedule = Schedule(drawn, self._results.cases.values(), request.per_operator)
         self._checking: set[str] = set()
-        self._check_seconds = [_CHECK_SECONDS]
+        self._check_seconds, self._for_crashes = [_CHECK_SECONDS], 0.0
         self._running: dict[Future[Any], Callable[[Any], None]] = {}
         self._under_way = self._batches = self._finished = 0
         self._left_before = self._results.column.left
@@ -170,9 +170,10 @@ class _OneTarget:
             self._batches += 1
             self._under_way += len(batch)
             self._running[threads.submit(self._trials, batch)] = partial(self._tried, batch)
-        elif waiting and (left > 0 or counts[False]):
+        elif waiting and (left > 0 or counts[False] or self._for_crashes < _SHARE_FOR_CRASHES * budget):
             fault, planned = waiting[0]
             self._checking.add(fault.id)
+            self._for_crashes += each * (fault.verdict == "crashed")
             done = partial(self._checked, fault.id, planned, time.monotonic())
             self._running[threads.submit(self._attempted, tasks.check_case, planned)] = done
         else:

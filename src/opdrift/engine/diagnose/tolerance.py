@@ -15,7 +15,7 @@ from opdrift.engine.diagnose import dynamic_rounding, metrics
 from opdrift.engine.diagnose.case import Segment
 from opdrift.engine.graph import operators, sums, weights
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import CONSTANT, Graph, Node, Ref
+from opdrift.engine.graph.ir import CONSTANT, Graph, Node, Ref, TensorSpec
 from opdrift.engine.graph.quantization import (
     Grid,
     before_conversions,
@@ -66,7 +66,7 @@ class Judge:
         interpreter = interpreter or Interpreter(self.graph, self.wide(segment))
         value = weights.whole(interpreter.run_nodes(nodes, dict(inputs))[segment.end])
         grid = grid_after(self.graph, segment.end)
-        return grid.snap(value) if grid else value
+        return grid.snap(value) if grid else _in_range(value, self.graph.nodes[segment.end].spec)
 
     def wide(self, segment: Segment) -> torch.dtype:
         quantized = any(is_conversion(self.graph.nodes[name].target) for name in segment.nodes)
@@ -220,6 +220,14 @@ class Judge:
         # A few trials understate some elements, so each also gets the typical movement.
         typical = spread.nan_to_num(0, 0, 0).median()
         return spread + typical
+
+
+def _in_range(value: Any, spec: TensorSpec | None) -> Any:
+    """A float32 result is infinite where it overflows, in PyTorch too, though float64 has a number for it."""
+    if not (spec and spec.dtype == torch.float32 and torch.is_tensor(value) and value.numel()):
+        return value
+    fits = all(end.float().isfinite() for end in value.aminmax())
+    return value if fits else value.where(value.float().isfinite(), value.float())
 
 
 def _undefined(expected: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
