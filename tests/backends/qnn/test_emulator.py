@@ -52,6 +52,12 @@ def test_an_operator_that_reads_memory_is_not_blamed_for_the_layout_of_a_dumped_
     assert (status, report.findings, report.coverage.compared) == (0, (), 3)
 
 
+def test_a_dump_that_the_runtime_spoils_leaves_the_boundaries_to_compare(cli, model_file):
+    status, report = check(cli, model_file("return x.relu().half()"), "--precision", "fp16")
+    assert (status, report.findings) == (0, ())
+    assert any("only partition boundaries" in note for note in report.notes)
+
+
 def test_the_fix_and_the_reproducer_work_without_an_sdk(cli, model_file):
     _, report = check(cli, model_file(RESIZE), "--fix", "--reduce")
     assert [(override.node, override.change) for override in report.fix.recipe.overrides] == [

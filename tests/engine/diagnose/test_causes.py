@@ -184,6 +184,10 @@ def test_the_quick_dequantization_of_weights_gives_torch_s_very_bits(axis):
     assert dequantized_per_channel(integers, scales.double() / 3, None, axis) is None
 
 
+def test_a_reference_that_is_partly_nan_does_not_end_the_search_for_a_cause():
+    assert diagnosed(lambda x: grid(grid(x).sqrt()), lambda x: grid(x.abs() / 3)).cause is None
+
+
 def test_integers_in_place_of_a_float_output_are_not_taken_for_quantized_ones():
     graph = snapshot.of_program(torch.export.export(torch.nn.ReLU(), (torch.ones(3),)))
     (output,) = trace.from_target(SimpleNamespace(reference=graph), [torch.ones(3, dtype=torch.int64)])

@@ -131,7 +131,7 @@ class QnnBackend(Backend):
         def run(inputs: Sequence[Any]) -> Dump:
             with tempfile.TemporaryDirectory() as folder:
                 outputs = etdump.run(program, inputs, size, Path(folder))
-                return Dump(outputs, etdump.read(Path(folder))[0].inside)
+                return Dump(outputs, etdump.read_own(Path(folder))[0].inside)
 
         return run
 

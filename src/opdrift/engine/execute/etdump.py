@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from executorch.exir.tensor import get_scalar_type
 
-from opdrift.core.errors import BadInput
+from opdrift.core.errors import BackendFailed, BadInput
 
 ETDUMP = "etdump.etdp"
 BUFFER = "debug_output.bin"
@@ -47,6 +47,14 @@ def run(pte: bytes, inputs: Sequence[Any], size: int, folder: Path) -> list[Any]
     )
     program.write_etdump_result_to_file(str(folder / ETDUMP), str(folder / BUFFER))
     return outputs
+
+
+def read_own(folder: Path) -> dict[int, Logged]:
+    """What `run` has left. It is no file of the user's, and has been unreadable for a model with float16 tensors."""
+    try:
+        return read(folder)
+    except BadInput:
+        raise BackendFailed("ExecuTorch's runtime wrote a dump of the tensors that cannot be read") from None
 
 
 def read(folder: Path) -> dict[int, Logged]:

@@ -126,8 +126,10 @@ def _convolved(specimen: Specimen, image: torch.Tensor, shape: Sequence[int] | N
     graph, first, channels = specimen.graph, specimen.graph.inputs[0].name, image.shape[1]
     # Each result is a mean of inputs, so it stays in the operator's domain.
     weight = (0.9 * torch.eye(channels) + 0.1 / channels).to(image.dtype)[..., None, None]
-    added = [Node(f"{_PREFIX}weight", CONSTANT)]
-    added.append(_node("conv", "aten.conv2d.default", Ref(first), Ref(added[0].name)))
+    # Without a bias, QNN takes one channel's weight for a Hadamard matrix, and fails whatever follows.
+    constants = {f"{_PREFIX}weight": weight} | ({f"{_PREFIX}bias": weight.new_zeros(1)} if channels == 1 else {})
+    added = [Node(name, CONSTANT) for name in constants]
+    added.append(_node("conv", "aten.conv2d.default", Ref(first), *map(Ref, constants)))
     if shape is not None:
         added.append(_node("reshape", "aten.reshape.default", Ref(added[-1].name), list(shape)))
 
@@ -145,7 +147,7 @@ def _convolved(specimen: Specimen, image: torch.Tensor, shape: Sequence[int] | N
         return replace(node, args=tuple(map(moved, names, node.args)), kwargs=kwargs)
 
     nodes = [*graph.inputs, *added, *(rewired(node) for node in graph.nodes.values() if node.target != INPUT)]
-    constants = {**graph.constants, added[0].name: weight}
+    constants |= graph.constants
     return specimen.with_tensors({first: image}, Graph({n.name: n for n in nodes}, constants, graph.outputs))
 
 

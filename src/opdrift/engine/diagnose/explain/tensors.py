@@ -114,6 +114,7 @@ def wrong_parameters(suspect: Suspect) -> Iterator[Hypothesis]:
     # One parameter is fitted, on the elements that neither side clipped. It must then predict all of them.
     exact = _unrounded(suspect)
     free = (actual > grid.range[0] + grid.scale / 2) & (actual < grid.range[1] - grid.scale / 2) & (exact != 0)
+    free &= exact.isfinite()
     if exact[free].unique().numel() < FEWEST_VALUES:
         return
     if shift := round(float((actual - exact)[free].median()) / grid.scale):
