@@ -87,6 +87,16 @@ def test_a_backend_that_aborts_or_hangs_has_crashed_even_where_the_cpu_has_no_ke
     assert (trial.verdict, len(steps)) == ("crashed", 4)
 
 
+def test_a_case_that_executorch_refuses_by_name_needs_no_lowering_of_its_own():
+    given, steps = torch.rand(4, 5), []
+    calls = [partial(torch.relu, given), partial(torch.var_mean, given), partial(torch.sigmoid, given)]
+    drawn = [Drawn("", 0, "", {}, ("alone",), 1, (), pickle.dumps(capturing.captured(call))) for call in calls]
+    job = Job(Subject(), Settings(Recipe("xnnpack", "fp32")))
+    tried = tasks.try_cases(job, [Planned(each, "alone", 3) for each in drawn], lambda _, doing: steps.append(doing))
+    assert [trial.verdict for trial in tried] == ["right", "unsupported", "right"]
+    assert [step for step in steps if "case" in step] == ["lowering 3 case(s)", "lowering 2 case(s)"]
+
+
 def test_an_operator_with_several_results_counts_where_it_is_delegated():
     image = torch.rand(1, 2, 4, 4)
     specimen = capturing.captured(lambda: torch.split(image, 2, 3))

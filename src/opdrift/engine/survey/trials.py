@@ -1,5 +1,6 @@
-"""Tries many cases in one lowering. Whatever looks wrong or fails there is tried again on its own."""
+"""Tries many cases in one lowering. Whatever looks wrong or crashes there is tried again on its own."""
 
+import math
 import pickle
 import re
 from collections.abc import Mapping, Sequence
@@ -52,7 +53,8 @@ class Trials:
         specimens = {n: own for n, planned in enumerate(batch) if (own := specimen_of(planned, self._job.recipe))}
         found, waiting = dict[int, Trial](), sorted(specimens, key=lambda number: batch[number].company)
         while waiting:
-            count = batch[waiting[0]].company
+            # Groups of equal size spare the lowering of a small rest.
+            count = math.ceil(len(waiting) / max(1, round(len(waiting) / batch[waiting[0]].company)))
             found |= self._together({number: specimens[number] for number in waiting[:count]})
             del waiting[:count]
         found |= {n: self._examined(batch[n], own) for n, own in specimens.items() if n not in found}
@@ -67,6 +69,9 @@ class Trials:
             return {n: trial for n, trial in result.items() if trial.verdict not in ("wrong", "unconfirmed")}
         numbers = list(specimens)
         named = {number for number in numbers for name in result.crash.hint if name.startswith(_prefix(number))}
+        if len(named) == 1 and _is_outside_opset(specimens[only := min(named)], result.crash):
+            others = {number: own for number, own in specimens.items() if number != only}
+            return {only: Trial("unsupported", result.crash.reason)} | self._together(others)
         half = len(numbers) // 2
         halves = [numbers[:half], numbers[half:]] if half >= _LEAST_HALF else []
         parts = [[n for n in numbers if n not in named]] if named else halves
@@ -158,6 +163,13 @@ class Trials:
             else:
                 found[number] = Trial("right")
         return found
+
+
+def _is_outside_opset(specimen: Specimen, crash: Crash) -> bool:
+    """Whether ExecuTorch refuses an operator of the case itself, which no backend's pass has put there."""
+    refused = re.search(r"torch\._ops\.(\S+) is not in Core ATen opset", crash.reason)
+    own = {operators.stem(node.target) for node in specimen.graph.calls}
+    return refused is not None and not crash.in_backend and operators.stem(refused[1]) in own
 
 
 def _prefix(number: int) -> str:
