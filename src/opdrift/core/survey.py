@@ -66,6 +66,14 @@ class Symptom:
     """The stage and cause of a wrong result, or the pass and first words of a failure."""
 
 
+def is_of_any_operator(needs: Neighbours, overflows: bool) -> bool:
+    """A backend that misreads an input's layout does so for whatever operator comes first.
+
+    Nor does it matter in which operator large values outgrow the backend's type.
+    """
+    return needs == "channels-last" or (needs == "large" and overflows)
+
+
 @dataclass(frozen=True)
 class Trial:
     verdict: CaseVerdict

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opdrift.bundle.survey_folder import FAULTS, Column, Survey, SurveyCase, SurveyFault
 from opdrift.core.report import FAILURES, Finding, Report
-from opdrift.core.survey import NEIGHBOURS, Planned, Trial
+from opdrift.core.survey import NEIGHBOURS, Planned, Trial, is_of_any_operator
 from opdrift.core.words import counted
 
 _MOST_CHECKED = 2
@@ -62,7 +62,7 @@ class Results:
 
         def fits(finding: Finding) -> bool:
             """A fault that any operator brings on has cases without its first operator."""
-            anywhere = fault.needs == "channels-last" or (fault.needs, finding.cause) == ("large", "overflow")
+            anywhere = is_of_any_operator(fault.needs, finding.cause == "overflow")
             return finding.stage != "quantize" and (any(node.id in own for node in finding.nodes) if own else anywhere)
 
         wrong = filter(fits, report.findings)

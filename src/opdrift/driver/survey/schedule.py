@@ -66,7 +66,7 @@ class Schedule:
     def _turn(self, name: str, promise: Mapping[Neighbours, float]) -> float:
         seen, (worth, _) = self._verdicts[name], self._own[name].best(promise)
         idle = seen["unsupported"] == seen.total() > 0
-        known = seen["wrong"] + seen["unconfirmed"] + seen["crashed"] >= _OFTEN
+        known = _faulty(seen) >= _OFTEN
         return (self._given[name] + 0.25) * (_RARER if idle or known else 1) / worth
 
     def _company(self, planned: Planned) -> int:
@@ -88,7 +88,11 @@ def _first(cases: list[Planned], count: int | None) -> list[Planned]:
 
 def _sound_share(verdicts: Counter[CaseVerdict]) -> float:
     sound = verdicts["right"] + verdicts["lossy"] + 3
-    return sound / (sound + verdicts["wrong"] + verdicts["unconfirmed"] + verdicts["crashed"])
+    return sound / (sound + _faulty(verdicts))
+
+
+def _faulty(verdicts: Counter[CaseVerdict]) -> int:
+    return verdicts["wrong"] + verdicts["unconfirmed"] + verdicts["crashed"]
 
 
 def _failures(verdicts: Counter[CaseVerdict]) -> int:

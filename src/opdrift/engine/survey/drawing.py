@@ -163,11 +163,11 @@ def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]], most: int)
     for number, specimen in specimens:
         left.setdefault(_call(specimen), (number, specimen, _arguments(specimen)))
     seen, drawn = set[tuple[str, str]](), list[Drawn]()
-    telling = min(_TELLING, max((_elements(specimen) for _, specimen, _ in left.values()), default=0))
+    telling = min(_TELLING, max((_first_tensor(specimen).numel() for _, specimen, _ in left.values()), default=0))
 
     def worth(call: str) -> tuple[object, ...]:
         _, specimen, arguments = left[call]
-        first = next(value for value in specimen.sample if isinstance(value, torch.Tensor))
+        first = _first_tensor(specimen)
         news = len(arguments.items() - seen)
         # Backends are built for images, and take most operators in that form.
         return bool(news) and first.dim() > 0, not drawn and first.dim() == 4, first.numel() >= _TELLING, news
@@ -177,7 +177,7 @@ def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]], most: int)
         seen |= arguments.items()
         size, lacking = capturing.decomposed(partial(Interpreter(specimen.graph).run, specimen.sample))
         fitting, plain = neighbours.fitting(specimen), pickle.dumps(specimen)
-        rarity = _rarity(operator, specimen, size) * (_FEW_ELEMENTS if _elements(specimen) < telling else 1)
+        rarity = _rarity(operator, specimen, size) * (_FEW_ELEMENTS if _first_tensor(specimen).numel() < telling else 1)
         drawn.append(Drawn(operator, number, call, arguments, fitting, rarity, lacking, plain))
     return drawn
 
@@ -192,8 +192,8 @@ def _rarity(operator: str, specimen: Specimen, size: int) -> float:
     return 1.25 if all(torch.Tag.core in own for own in tags) else 4 * (1 + size / _PLAIN_SIZE)
 
 
-def _elements(specimen: Specimen) -> int:
-    return next(value for value in specimen.sample if isinstance(value, torch.Tensor)).numel()
+def _first_tensor(specimen: Specimen) -> torch.Tensor:
+    return next(value for value in specimen.sample if isinstance(value, torch.Tensor))
 
 
 class _Shown(str):

@@ -103,6 +103,8 @@ def _large(specimen: Specimen) -> list[Specimen | None]:
     """The first input or all of them, with the way that gives the larger result first."""
     inputs = (node.name for node in specimen.graph.inputs if node.spec and node.spec.dtype.is_floating_point)
     larger = [(name, specimen.tensors[name] * _LARGER) for name in inputs]
+    if len(larger) == 1:
+        return [specimen.with_tensors(dict(larger))]
     ways = (specimen.with_tensors(dict(chosen)) for chosen in (larger[:1], larger))
     return [*sorted(filter(None, ways), key=lambda way: -float(_result(way).abs().nan_to_num(0).max()))]
 

@@ -12,7 +12,7 @@ from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Operator
-from opdrift.core.survey import Neighbours, Planned, Symptom, Trial
+from opdrift.core.survey import Neighbours, Planned, Symptom, Trial, is_of_any_operator
 from opdrift.engine.diagnose import coverage
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.ladder import Ladder
@@ -84,10 +84,9 @@ class Trials:
         bare = specimen_of(planned, self._job.recipe, "alone")
         if bare and (without := self._alone(planned, bare)).verdict == trial.verdict:
             return replace(trial, symptom=without.symptom)
-        # A backend that misreads an input's layout does so for whatever operator comes first.
-        # Nor does it matter in which operator large values outgrow the backend's type.
-        outgrown = (planned.neighbours, trial.symptom.sign) == ("large", "backend overflow")
-        op = "" if planned.neighbours == "channels-last" or outgrown else trial.symptom.op
+        op = (
+            "" if is_of_any_operator(planned.neighbours, trial.symptom.sign == "backend overflow") else trial.symptom.op
+        )
         return replace(trial, symptom=Symptom(op, planned.neighbours, trial.symptom.sign))
 
     def _alone(self, planned: Planned, specimen: Specimen) -> Trial:
