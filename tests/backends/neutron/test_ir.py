@@ -37,6 +37,12 @@ def test_an_operator_that_leaves_only_its_quantization_is_clean(cli, model_file)
     assert check(cli, model_file("return torch.real(x)"))[1].verdict == "clean"
 
 
+def test_an_operator_with_a_side_effect_adds_no_input(cli, model_file):
+    init = "self.register_buffer('diagonal', 20 * torch.eye(3))"
+    model = model_file("return torch.linalg.inv(self.stem(x)[..., :3, :3] + self.diagonal)", init=init)
+    assert check(cli, model)[1].verdict == "clean"
+
+
 def test_a_convolution_before_tanh_is_blamed_with_the_caveat(cli, model_file):
     run, report = check(cli, model_file("x = torch.tanh(self.stem(x))\nreturn self.mix(x)"))
     (finding,) = report.findings

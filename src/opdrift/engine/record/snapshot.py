@@ -117,7 +117,10 @@ def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> 
     signature = program.graph_signature
     stored = {**program.constants, **program.state_dict}
     lifted = {s.arg.name: s.target for s in signature.input_specs if s.kind != InputKind.USER_INPUT and s.target}
-    graph = of_module(program.graph_module, numbering, {name: stored.get(target) for name, target in lifted.items()})
+    # A token keeps operators with side effects in order. It is an input that no caller gives.
+    tokens = {s.arg.name: torch.empty(0) for s in signature.input_specs if s.kind == InputKind.TOKEN}
+    values = {name: stored.get(target) for name, target in lifted.items()}
+    graph = of_module(program.graph_module, numbering, values | tokens)
     traced = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
     inputs = {
         node.name: replace(node, spec=replace(node.spec, declared=tuple(_declared(traced[node.name], program))))
