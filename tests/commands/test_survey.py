@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from stories import RESIZE, TESTS
 
 from opdrift import bundle
@@ -87,14 +88,49 @@ def test_a_backend_that_aborts_or_hangs_has_crashed_even_where_the_cpu_has_no_ke
     assert (trial.verdict, len(steps)) == ("crashed", 4)
 
 
-def test_a_case_that_executorch_refuses_by_name_needs_no_lowering_of_its_own():
-    given, steps = torch.rand(4, 5), []
-    calls = [partial(torch.relu, given), partial(torch.var_mean, given), partial(torch.sigmoid, given)]
+def lowerings(calls):
+    """The verdicts of cases that start in one lowering, and the size of each lowering."""
     drawn = [Drawn("", 0, "", {}, ("alone",), 1, (), pickle.dumps(capturing.captured(call))) for call in calls]
-    job = Job(Subject(), Settings(Recipe("xnnpack", "fp32")))
-    tried = tasks.try_cases(job, [Planned(each, "alone", 3) for each in drawn], lambda _, doing: steps.append(doing))
-    assert [trial.verdict for trial in tried] == ["right", "unsupported", "right"]
-    assert [step for step in steps if "case" in step] == ["lowering 3 case(s)", "lowering 2 case(s)"]
+    job, steps = Job(Subject(), Settings(Recipe("xnnpack", "fp32"))), []
+    batch = [Planned(each, "alone", len(calls)) for each in drawn]
+    tried = tasks.try_cases(job, batch, lambda _, doing: steps.append(doing))
+    return [trial.verdict for trial in tried], [int(step.split()[1]) for step in steps if step.startswith("lowering")]
+
+
+@pytest.mark.fault_of("1.6")
+@pytest.mark.parametrize(
+    "fails",
+    [
+        pytest.param(torch.var_mean, id="the verifier refuses it"),
+        pytest.param(torch.sort, id="it has no kernel"),
+        pytest.param(lambda x: x.to(torch.float64, non_blocking=True), id="its kernel fails"),
+    ],
+)
+def test_a_failure_that_points_to_its_case_costs_the_others_one_more_lowering(fails):
+    calls = [partial(call, torch.rand(4, 5)) for call in (torch.relu, torch.tan, fails, torch.sigmoid)]
+    assert lowerings(calls) == (["right", "refused", "unsupported", "right"], [4, 3, 1])
+
+
+@pytest.mark.fault_of("1.6")
+def test_a_delegate_that_fails_puts_only_its_own_cases_under_suspicion():
+    image, weight = torch.rand(2, 3, 4), torch.rand(4)
+    calls = [partial(torch.tan, image), partial(F.linear, image, weight), partial(torch.atan, image)]
+    assert lowerings(calls) == (["refused", "crashed", "refused"], [3, 2, 1])
+
+
+@pytest.mark.parametrize(
+    ("call", "lacking"),
+    [
+        (torch.sort, ("sort",)),
+        (torch.var_mean, ("var_mean",)),
+        (partial(torch.round, decimals=1), ("round",)),
+        (torch.round, ()),
+        (torch.max, ()),
+        *((partial(F.interpolate, scale_factor=2, mode=mode), ()) for mode in ("bilinear", "bicubic")),
+    ],
+)
+def test_what_executorch_lacks_is_known_before_a_lowering(call, lacking):
+    assert capturing.decomposed(partial(call, torch.rand(1, 2, 4, 4)))[1] == lacking
 
 
 def test_an_operator_with_several_results_counts_where_it_is_delegated():

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch._export.verifier import SpecViolationError
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdrift.engine.graph import operators
@@ -94,29 +95,45 @@ class _Decomposing(TorchDispatchMode):
         self.size = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        table, kernels = _known()
-        name = func._schema.name
+        table, known = _decompositions(), _is_in_executorch(func)
         with self:
             if func in table and (result := table[func](*args, **kwargs or {})) is not NotImplemented:
                 return result
-            if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+            # A composite operator that ExecuTorch has, such as an upsampling, stays whole.
+            if not known and (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
                 return result
         self.size += 1
-        if not (func.is_view or func._schema.is_mutable or name in kernels):
-            self.lacking[name.removeprefix("aten::")] = None
+        if not (func.is_view or func._schema.is_mutable or known):
+            self.lacking[func._schema.name.removeprefix("aten::")] = None
         return func(*args, **kwargs or {})
 
 
 @functools.cache
-def _known() -> tuple[dict[Any, Any], frozenset[str]]:
+def _decompositions() -> dict[Any, Any]:
+    return dict(torch._decomp.core_aten_decompositions())
+
+
+@functools.cache
+def _is_in_executorch(operator: Any) -> bool:
+    """Some operators have a kernel, and are refused all the same since they are not in Core ATen."""
+    from executorch.exir.verification.verifier import EXIRATenDialectVerifier
     from executorch.runtime import Runtime
 
-    names = Runtime.get().operator_registry.operator_names
-    return dict(torch._decomp.core_aten_decompositions()), frozenset(name.partition(".")[0] for name in names)
+    try:
+        EXIRATenDialectVerifier().check_valid_op(operator)
+    except SpecViolationError:
+        return False
+    return any(
+        name.partition(".")[0] == operator._schema.name for name in Runtime.get().operator_registry.operator_names
+    )
 
 
 def decomposed(call: Callable[[], Any]) -> tuple[int, tuple[str, ...]]:
-    """A guess at how many operators are left after decomposing, and at those that ExecuTorch's runtime lacks."""
-    with suppress(Exception), torch.no_grad(), (mode := _Decomposing()):  # after a failure, the lowering will tell
+    """A guess at how many operators are left after decomposing, and at those that ExecuTorch lacks."""
+    with (
+        suppress(Exception),
+        torch.inference_mode(),
+        (mode := _Decomposing()),
+    ):  # after a failure, the lowering will tell
         call()
     return mode.size, tuple(mode.lacking)

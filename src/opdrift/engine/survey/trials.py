@@ -21,10 +21,10 @@ from opdrift.engine.graph import extract, operators
 from opdrift.engine.lower.lowerer import Lowerer
 from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.specimen import Specimen
-from opdrift.engine.survey import neighbours
+from opdrift.engine.survey import neighbours, suspects
 
 _LEAST_HALF = 3
-"""A failed batch with smaller halves goes straight to single cases."""
+"""Suspects that make smaller halves go straight to single cases."""
 
 
 def specimen_of(planned: Planned, recipe: Recipe, place: Neighbours | None = None) -> Specimen | None:
@@ -67,14 +67,11 @@ class Trials:
         result = self._tried(specimens)
         if not isinstance(result, _Failed):
             return {n: trial for n, trial in result.items() if trial.verdict not in ("wrong", "unconfirmed")}
-        numbers = list(specimens)
-        named = {number for number in numbers for name in result.crash.hint if name.startswith(_prefix(number))}
-        if len(named) == 1 and _is_outside_opset(specimens[only := min(named)], result.crash):
-            others = {number: own for number, own in specimens.items() if number != only}
-            return {only: Trial("unsupported", result.crash.reason)} | self._together(others)
-        half = len(numbers) // 2
-        halves = [numbers[:half], numbers[half:]] if half >= _LEAST_HALF else []
-        parts = [[n for n in numbers if n not in named]] if named else halves
+        named = [n for n in specimens if any(name.startswith(_prefix(n)) for name in result.crash.hint)]
+        suspected = named or list(specimens)
+        half = len(suspected) // 2
+        halves = [suspected[:half], suspected[half:]] if half >= _LEAST_HALF else []
+        parts = [[n for n in specimens if n not in suspected], *halves]
         return {n: trial for part in parts for n, trial in self._together({n: specimens[n] for n in part}).items()}
 
     def _examined(self, planned: Planned, specimen: Specimen) -> Trial:
@@ -137,7 +134,7 @@ class Trials:
         except Exception as error:
             if len(specimens) == 1:
                 run_plainly(case.recording, case.executor, whole.sample)
-            return _Failed(Crash.of(error), plainly=False)
+            return _Failed(replace(Crash.of(error), hint=suspects.of_run(error, case.recording)), plainly=False)
         rows, outputs = coverage.operator_table(case.recording, ladder.backend)[0], iter(ladder.quality.outputs(""))
         found, limit = {}, case.tolerances.min_sqnr
         for number, specimen in specimens.items():
@@ -162,13 +159,6 @@ class Trials:
             else:
                 found[number] = Trial("right")
         return found
-
-
-def _is_outside_opset(specimen: Specimen, crash: Crash) -> bool:
-    """Whether ExecuTorch refuses an operator of the case itself, which no backend's pass has put there."""
-    refused = re.search(r"torch\._ops\.(\S+) is not in Core ATen opset", crash.reason)
-    own = {operators.stem(node.target) for node in specimen.graph.calls}
-    return refused is not None and not crash.in_backend and operators.stem(refused[1]) in own
 
 
 def _prefix(number: int) -> str:
