@@ -88,6 +88,24 @@ def test_a_backend_that_aborts_or_hangs_has_crashed_even_where_the_cpu_has_no_ke
     assert (trial.verdict, len(steps)) == ("crashed", 4)
 
 
+@pytest.mark.fault_of("1.6")
+@pytest.mark.parametrize(("target", "precision"), [("tosa", "fp32"), ("qnn", "fp16")])
+def test_an_error_in_the_backend_is_not_excused_by_what_the_cpu_lacks(target, precision):
+    """TOSA fails as it runs, and QNN as it compiles. The case claims to lack what their errors name."""
+    given = torch.rand(2, 6, 5, 3), torch.rand(6), torch.rand(6)
+    specimen = capturing.captured(lambda: torch.native_group_norm(*given, 2, 6, 15, 2, 1e-5))
+    drawn = Drawn("", 0, "", {}, ("alone",), 1, ("BackendFailed", "AssertionError"), pickle.dumps(specimen))
+    job = Job(Subject(), Settings(Recipe(target, precision)))
+    (trial,) = tasks.try_cases(job, [Planned(drawn, "alone")], lambda *_: None)
+    assert (trial.verdict, trial.message.partition(":")[0] in drawn.lacking) == ("crashed", True)
+
+
+def test_neighbours_keep_the_shape_that_the_arguments_state():
+    given = torch.rand(1, 6, 3)
+    specimen = capturing.captured(lambda: torch.native_group_norm(given, None, None, 1, 6, 3, 2, 1e-5))
+    assert neighbours.placed(specimen, "after-conv").graph.output_specs[0].shape == (1, 6, 3)
+
+
 def lowerings(calls):
     """The verdicts of cases that start in one lowering, and the size of each lowering."""
     drawn = [Drawn("", 0, "", {}, ("alone",), 1, (), pickle.dumps(capturing.captured(call))) for call in calls]

@@ -20,7 +20,8 @@ from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.passes import NamedPass, raising_pass
 from opdrift.engine.execute.board import Remote
-from opdrift.engine.execute.trace import run_plainly, traced_once
+from opdrift.engine.execute.trace import Tracer, run_plainly, traced_once
+from opdrift.engine.graph.ir import DELEGATE
 from opdrift.engine.lower import lowering
 from opdrift.engine.lower.lowerer import Lowerer, NotExported
 from opdrift.engine.record import provenance, snapshot
@@ -45,7 +46,7 @@ class Crash:
     unexported: bool = False
     """Whether `torch.export` refused the piece."""
     in_backend: bool = False
-    """Whether a backend's own pass, quantizer, partitioner or compiler was running."""
+    """Whether a backend's own pass, quantizer, partitioner, compiler or delegate was running."""
     quantizing: bool = False
     raised: bool = False
 
@@ -53,13 +54,14 @@ class Crash:
     def of(error: BaseException) -> "Crash":
         frames = [frame for each in chain_of(error) for frame, _ in traceback.walk_tb(each.__traceback__)]
         quantizing = any(frame.f_code is lowering.quantized.__code__ for frame in frames)
+        in_delegate = re.search(r"CALL_DELEGATE|Init failed for backend", str(chain_of(error)[-1])) is not None
         return Crash(
             one_line(error),
             provenance.at_work(error),
             ours=Failure.of(error).internal,
             inside=raising_pass(error),
             unexported=isinstance(error, NotExported),
-            in_backend=quantizing or any(_is_backends(frame.f_locals) for frame in frames),
+            in_backend=quantizing or in_delegate or any(_is_backends(frame.f_locals) for frame in frames),
             quantizing=quantizing,
             raised=True,
         )
@@ -77,10 +79,10 @@ class Crash:
 def _is_backends(variables: Mapping[str, Any]) -> bool:
     """Of a frame. A compiler's `preprocess` is static, and so known by its argument."""
     own = variables.get("self")
-    vendors_pass = type(own).__module__.startswith("executorch.backends.")
-    return (
-        vendors_pass or isinstance(own, Partitioner) or ("compile_specs" in variables and "edge_program" in variables)
-    )
+    if isinstance(own, Tracer):
+        return getattr(variables.get("node"), "target", None) == DELEGATE
+    compiles = "compile_specs" in variables and ("edge_program" in variables or "edge_programs" in variables)
+    return compiles or isinstance(own, Partitioner) or type(own).__module__.startswith("executorch.backends.")
 
 
 class Lab:

@@ -121,7 +121,10 @@ def _after_conv(specimen: Specimen) -> list[Specimen | None]:
     shape = (*_IMAGE[: 4 - given.dim()], *given.shape)
     picks = torch.randint(given.numel(), shape, generator=torch.Generator().manual_seed(0))
     image = given if given.dim() == 4 else given.flatten()[picks]
-    return [_convolved(specimen, image, None), _convolved(specimen, given[(None,) * (4 - given.dim())], given.shape)]
+    # These arguments restate the input's shape, and PyTorch does not check that they still fit.
+    fixed = given.dim() < 4 and any("HxW" in operators.named_arguments(node) for node in specimen.graph.calls)
+    reshaped = _convolved(specimen, given[(None,) * (4 - given.dim())], given.shape)
+    return [reshaped] if fixed else [_convolved(specimen, image, None), reshaped]
 
 
 def _convolved(specimen: Specimen, image: torch.Tensor, shape: Sequence[int] | None) -> Specimen | None:

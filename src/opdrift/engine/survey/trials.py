@@ -113,8 +113,8 @@ class Trials:
         self._progress("runtime", "trying a failed case without the backend")
         if (on_cpu := self._on_cpu.crash(specimen)) is None:
             return False
-        # That the CPU lacks a kernel excuses neither an abort, nor a hang, nor an error of the delegate.
-        return crash.like(on_cpu) or (crash.raised and "delegate" not in crash.reason.lower())
+        # That the CPU lacks a kernel excuses neither an abort nor a hang.
+        return crash.raised or crash.like(on_cpu)
 
     def _tried(self, specimens: Mapping[int, Specimen]) -> dict[int, Trial] | _Failed:
         self._progress("backend", f"lowering {len(specimens)} case(s)")
