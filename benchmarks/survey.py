@@ -15,6 +15,7 @@ from cache import tree_seconds
 from opdrift.core import targets
 from opdrift.core.isolation import quietly
 from opdrift.core.job import Job, Settings, Subject, Workspace
+from opdrift.core.worker import WorkerFailed
 from opdrift.driver import pipeline
 from opdrift.driver.survey import tasks
 from opdrift.driver.survey.schedule import Schedule
@@ -23,7 +24,10 @@ from opdrift.driver.survey.schedule import Schedule
 def check_seconds(job, planned):
     with tempfile.TemporaryDirectory() as folder:
         own = job.with_subject(model=Path(folder, "case.pt2")).with_workspace(folder=Path(folder))
-        pipeline.call("write_case", own, planned)
+        try:
+            pipeline.call("write_case", own, planned)
+        except WorkerFailed:  # it does not export, so `check` has no model, and only the survey pays for it
+            return 0
         start = tree_seconds()
         pipeline.check(own, Path(folder, "out"))
         return tree_seconds() - start
