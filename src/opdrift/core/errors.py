@@ -1,6 +1,8 @@
 """Errors that users are meant to read."""
 
 import errno
+import traceback
+from types import FrameType
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -31,6 +33,11 @@ def chain_of(error: BaseException) -> list[BaseException]:
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)
     return chain
+
+
+def frames_of(error: BaseException) -> list[FrameType]:
+    """Of the exception and of what it was raised from, the outermost first."""
+    return [frame for each in chain_of(error) for frame, _ in traceback.walk_tb(each.__traceback__)]
 
 
 def one_line(error: BaseException) -> str:

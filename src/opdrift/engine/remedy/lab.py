@@ -1,7 +1,6 @@
 """Lowers specimens through a lowerer, each in a process of its own."""
 
 import re
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import torch
 from executorch.exir.backend.partitioner import Partitioner
 
 from opdrift.core import targets
-from opdrift.core.errors import chain_of, one_line
+from opdrift.core.errors import chain_of, frames_of, one_line
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died, isolated, together
 from opdrift.core.job import Job
@@ -52,7 +51,7 @@ class Crash:
 
     @staticmethod
     def of(error: BaseException) -> "Crash":
-        frames = [frame for each in chain_of(error) for frame, _ in traceback.walk_tb(each.__traceback__)]
+        frames = frames_of(error)
         quantizing = any(frame.f_code is lowering.quantized.__code__ for frame in frames)
         in_delegate = re.search(r"CALL_DELEGATE|Init failed for backend", str(chain_of(error)[-1])) is not None
         return Crash(

@@ -130,10 +130,7 @@ def _is_in_executorch(operator: Any) -> bool:
 
 def decomposed(call: Callable[[], Any]) -> tuple[int, tuple[str, ...]]:
     """A guess at how many operators are left after decomposing, and at those that ExecuTorch lacks."""
-    with (
-        suppress(Exception),
-        torch.inference_mode(),
-        (mode := _Decomposing()),
-    ):  # after a failure, the lowering will tell
+    # After a failure, the lowering will tell.
+    with suppress(Exception), torch.inference_mode(), (mode := _Decomposing()):
         call()
     return mode.size, tuple(mode.lacking)

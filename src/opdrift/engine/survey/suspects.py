@@ -1,9 +1,8 @@
 """Where a run of many cases has failed. That only tells which to try apart, so it may be a guess."""
 
 import re
-import traceback
 
-from opdrift.core.errors import chain_of
+from opdrift.core.errors import chain_of, frames_of
 from opdrift.engine.execute.trace import Tracer
 from opdrift.engine.graph.ir import DELEGATE, Node
 from opdrift.engine.record.data import Recording
@@ -19,8 +18,7 @@ def of_run(error: BaseException, recording: Recording) -> tuple[str, ...]:
 
 
 def _being_traced(error: BaseException) -> list[Node]:
-    frames = (frame for each in chain_of(error) for frame, _ in traceback.walk_tb(each.__traceback__))
-    return [frame.f_locals["node"] for frame in frames if frame.f_code is Tracer.call.__code__][:1]
+    return [frame.f_locals["node"] for frame in frames_of(error) if frame.f_code is Tracer.call.__code__][:1]
 
 
 def _named_by_runtime(message: str, recording: Recording) -> list[Node]:
