@@ -52,6 +52,26 @@ def test_an_operator_that_reads_memory_is_not_blamed_for_the_layout_of_a_dumped_
     assert (status, report.findings, report.coverage.compared) == (0, (), 3)
 
 
+@pytest.mark.parametrize(
+    ("precision", "body", "blamed"),
+    [
+        ("fp16", "gate = x.sigmoid()\nreturn ((gate * x).tanh() - gate).abs()", []),
+        ("int8", "return F.normalize(x, dim=None)", []),
+        ("fp16", "return self.stem(x.sigmoid() * x)", ["aten.conv2d.default"]),
+        ("fp16", "return (x.sigmoid() + self.shift).tanh() * x", ["aten.add.Tensor"]),
+        ("int8", "return x.flatten(1).relu()", ["aten.flatten.using_ints"]),
+    ],
+)
+def test_a_misread_channels_last_input_is_charged_to_the_operator_that_needs_its_order(
+    cli, model_file, precision, body, blamed
+):
+    image = "torch.randn(1, 4, 9, 11).contiguous(memory_format=torch.channels_last)"
+    model = model_file(body, init="self.shift = nn.Parameter(torch.randn(1, 4, 1, 1))", inputs=image)
+    _, report = check(cli, model, "--precision", precision)
+    assert [(finding.op, finding.cause) for finding in report.findings] == [(op, "layout") for op in blamed]
+    assert report.coverage.compared == report.coverage.operators
+
+
 def test_a_dump_that_the_runtime_spoils_leaves_the_boundaries_to_compare(cli, model_file):
     status, report = check(cli, model_file("return x.relu().half()"), "--precision", "fp16")
     assert (status, report.findings) == (0, ())

@@ -17,6 +17,7 @@ from opdrift.engine.diagnose import blame, focus, metrics
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
+from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.stages import memory, randomness, sequence
 from opdrift.engine.diagnose.stages.quality import Quality
 from opdrift.engine.diagnose.stages.quantize import QuantizeStage
@@ -211,6 +212,9 @@ class Ladder:
                 self._first_steps.setdefault((stage, fault.ids), index)
 
     def _trace(self, index: int, sample: Sample) -> Trace:
+        return reordered(self.backend.replay.judge, sample, self._traced(index, sample))
+
+    def _traced(self, index: int, sample: Sample) -> Trace:
         if (device := self.case.executor.device) is None:
             return self._tracer.trace(sample)
         with tempfile.TemporaryDirectory() as folder:

@@ -14,6 +14,7 @@ from opdrift.core.thresholds import CLEARLY_BETTER_DB
 from opdrift.engine.diagnose import blame, metrics
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.passes import NamedPass, faulty_pass, logging_rewrites
+from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage
 from opdrift.engine.execute.probing import ProbedDevice
 from opdrift.engine.execute.trace import traced_once
@@ -173,7 +174,7 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
         outputs = after.outputs(prepared)
     else:
         checker, trace = BackendStage(small), traced_once(recording, small.executor, sample)
-        checker.add(0, sample, values, trace)
+        checker.add(0, sample, values, reordered(checker.replay.judge, sample, trace))
         outputs = trace.outputs
     faults, expected = checker.faults(), before.outputs(values)
     named = faulty_pass(rewrites, values, expected, outputs) if faults else None

@@ -49,7 +49,7 @@ class Replay:
         return sorted(valid, key=lambda outcome: self.graph.position[outcome.segment.end])
 
     def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
-        run = _Run(self.judge, sample, observed)
+        run = SampleReplay(self.judge, sample, observed)
         seen = {name for name in observed if name not in self.misread}
         for name in spilling.store.releasing(sorted(seen, key=self.graph.position.__getitem__)):
             if name in seen and run.fails(name, seen) and (misread := run.misread(name, seen)):
@@ -66,7 +66,7 @@ class Replay:
             self._outcomes[segment] = max(self._outcomes.get(segment, outcome), outcome, key=lambda o: o.severity)
 
 
-class _Run:
+class SampleReplay:
     """One sample's judgements, for any choice of the tensors to believe."""
 
     def __init__(self, judge: Judge, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
@@ -110,12 +110,12 @@ class _Run:
         only if a reader is wrong on it or far closer without it, or if it can be the result of a fused operator.
         """
         doubted = {name}
-        readers = self._readers(doubted, seen)
+        readers = self.readers(doubted, seen)
         unread = any(self.fails(reader, seen) or self._bypasses(reader, name, seen) for reader in readers)
         if readers and not unread and not self._fused(name, seen):
             return set()
         for _ in range(_MOST_MISREAD_IN_A_ROW):
-            readers = self._readers(doubted, seen)
+            readers = self.readers(doubted, seen)
             if not readers or any(self.judged(reader, seen - doubted)[1] is None for reader in readers):
                 break
             wrong = {reader for reader in readers if self.fails(reader, seen - doubted)}
@@ -123,7 +123,7 @@ class _Run:
                 return doubted
             if not all(self.fails(reader, seen) for reader in wrong):
                 break
-            if not all(any(self.fails(r, seen) for r in self._readers({reader}, seen)) for reader in wrong):
+            if not all(any(self.fails(r, seen) for r in self.readers({reader}, seen)) for reader in wrong):
                 break
             doubted |= wrong
         return set()
@@ -142,7 +142,7 @@ class _Run:
         if not (unseen := self._unseen_after(name, seen)):
             return False
         others = seen - {name}
-        pairs = [(self.judged(end, seen)[1], self.judged(end, others)[1]) for end in self._readers({name}, seen)]
+        pairs = [(self.judged(end, seen)[1], self.judged(end, others)[1]) for end in self.readers({name}, seen)]
         if not any(
             on and off and on.deviation.sqnr_db > off.deviation.sqnr_db + CLEARLY_BETTER_DB for on, off in pairs
         ):
@@ -162,7 +162,7 @@ class _Run:
                     pending.append(reader.name)
         return list(found)
 
-    def _readers(self, names: set[str], seen: Collection[str]) -> set[str]:
+    def readers(self, names: set[str], seen: Collection[str]) -> set[str]:
         """The ends of the segments that read these values."""
         found: set[str] = set()
         pending, visited = list(names), set(names)

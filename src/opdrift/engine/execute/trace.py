@@ -3,6 +3,7 @@
 A lowering may take and give integers where the model has floats, so samples and outputs are converted on the way.
 """
 
+import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,8 @@ class StoredValue:
 
     raw: torch.Tensor
     grid: Grid | None = None
+    beside: TensorSpec | None = None
+    """Inside a delegate: an input of that delegate that is not contiguous, and has as many elements."""
 
     @property
     def value(self) -> torch.Tensor:
@@ -134,10 +137,14 @@ class Tracer(Interpreter):
 
     def _inside(self) -> Iterator[tuple[str, StoredValue]]:
         for index, dump in self._dumps.items():
-            interior = self._recording.partitions[index].interior
-            for tap in interior.taps if interior else ():
+            partition = self._recording.partitions[index]
+            unusual = [spec for spec in partition.inputs if spec and not spec.is_contiguous]
+            for tap in partition.interior.taps if partition.interior else ():
                 if (raw := dump.tensors.get(tap.tensor)) is not None:
-                    yield tap.value, StoredValue(tap.layout.apply(raw) if tap.layout else raw, tap.grid)
+                    raw = tap.layout.apply(raw) if tap.layout else raw
+                    alike = [spec for spec in unusual if math.prod(spec.shape) == raw.numel()]
+                    beside = min(alike, key=lambda spec: spec.shape != raw.shape, default=None)
+                    yield tap.value, StoredValue(raw, tap.grid, beside)
 
     def _outside(self, values: Values) -> Iterator[tuple[str, StoredValue]]:
         for name, value, grid in self._holders:
@@ -195,13 +202,13 @@ def _fitted(reference: Graph, name: str, reading: StoredValue) -> StoredValue | 
             return None
         raw = raw.reshape(spec.shape)
     if not spec.dtype.is_floating_point:
-        return None if raw.is_floating_point() or reading.grid else StoredValue(raw.to(spec.dtype))
+        return None if raw.is_floating_point() or reading.grid else replace(reading, raw=raw.to(spec.dtype))
     grid = grid_after(reference, name)
     if raw.is_floating_point():
-        return StoredValue(raw.to(spec.dtype))
+        return replace(reading, raw=raw.to(spec.dtype), grid=None)
     if grid is None or (reading.grid is None and raw.dtype.itemsize * 8 != grid.bits):
         return None
-    return StoredValue(raw, reading.grid or grid)
+    return replace(reading, raw=raw, grid=reading.grid or grid)
 
 
 def to_target(recording: Recording, sample: Sample) -> Sample:

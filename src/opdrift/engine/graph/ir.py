@@ -68,6 +68,10 @@ class TensorSpec:
         sizes = tuple(shape)
         return TensorSpec(sizes, dtype, tuple(range(len(sizes))))
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.dim_order == tuple(sorted(self.dim_order))
+
     def admits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == len(self.shape) and all(
             size == bound or (axis in self.dynamic and size <= bound)

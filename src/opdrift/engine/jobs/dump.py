@@ -17,6 +17,7 @@ from opdrift.core.job import DumpFormat, Job, Route, Selection, blank_report
 from opdrift.core.report import FORMAT, noted
 from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.evidence import numpy_typed
+from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.execute.probing import executing
@@ -53,7 +54,7 @@ def dump(job: Job, chosen: Selection, progress: Progress) -> DumpIndex:
             if executor.device:
                 place.mkdir()
                 tracer = RecordedTracer(recording, executor, executor.device.run(index, sample, place))
-            trace = tracer.trace(sample)
+            trace = reordered(replay.judge, sample, tracer.trace(sample))
             replay.add(index, sample, trace.observed)
             arrays: dict[str, Array] = {}
             for value, entry, reading in _tensors(recording, trace):

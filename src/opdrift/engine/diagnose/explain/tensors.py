@@ -13,7 +13,7 @@ from opdrift.engine.diagnose.explain.suspect import Hypothesis, Suspect, invoke
 from opdrift.engine.diagnose.metrics import HALF_MAX
 from opdrift.engine.graph import operators, sums
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Node, Ref, mapped
+from opdrift.engine.graph.ir import Node, Ref, arranged, mapped
 from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, is_conversion
 
 _HALF_FITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -165,6 +165,21 @@ def other_layouts(suspect: Suspect) -> Iterator[Hypothesis]:
     for order in _orders(expected.dim()):
         claim = f"right, but stored with its axes in the order {list(order)}"
         yield Hypothesis("layout", claim, partial(_stored, expected, order))
+    if (spec := suspect.graph.nodes[suspect.segment.end].spec) and not spec.is_contiguous:
+        order = spec.dim_order
+        claim = f"right, but stored as a contiguous tensor where its axes should be in the order {list(order)}"
+        yield Hypothesis("layout", claim, partial(arranged, expected, expected.shape, order))
+        claim = f"as if its input and its result were contiguous, though their axes are in the order {list(order)}"
+        yield Hypothesis("layout", claim, partial(_ignoring, suspect, order))
+
+
+def _ignoring(suspect: Suspect, order: tuple[int, ...]) -> torch.Tensor:
+    def read(name: str, value: Any) -> Any:
+        spec = suspect.graph.nodes[name].spec
+        return _stored(value, order) if spec and spec.dim_order == order else value
+
+    result = suspect.run(inputs={name: read(name, value) for name, value in suspect.mismatch.inputs.items()})
+    return arranged(result, result.shape, order)
 
 
 def _orders(rank: int) -> Iterator[tuple[int, ...]]:
