@@ -72,10 +72,15 @@ def test_a_misread_channels_last_input_is_charged_to_the_operator_that_needs_its
     assert report.coverage.compared == report.coverage.operators
 
 
-def test_a_dump_that_the_runtime_spoils_leaves_the_boundaries_to_compare(cli, model_file):
-    status, report = check(cli, model_file("return x.relu().half()"), "--precision", "fp16")
-    assert (status, report.findings) == (0, ())
-    assert any("only partition boundaries" in note for note in report.notes)
+def test_float16_at_a_delegates_boundary_is_checked_and_refused_only_for_a_dump(cli, model_file):
+    body = RESIZE.replace("(x)", "(x.float())") + ".half()"
+    model = model_file(body, inputs="torch.randn(1, 4, 9, 11).half()")
+    status, report = check(cli, model, "--precision", "fp16")
+    assert (status, [finding.op for finding in report.findings]) == (1, ["aten.upsample_nearest2d.vec"])
+    assert not any("only partition boundaries" in note for note in report.notes)
+    refusal = cli("dump", model, "--target", "qnn", "--precision", "fp16", "--out", "tensors")
+    assert refusal.status == 2
+    assert "float16 tensors outside its delegates" in refusal.err
 
 
 def test_the_fix_and_the_reproducer_work_without_an_sdk(cli, model_file):

@@ -27,6 +27,7 @@ from opdrift.backend import (
     Runner,
     Script,
     Site,
+    TensorSpec,
     etdump,
     operators,
     pte_of,
@@ -123,15 +124,16 @@ class QnnBackend(Backend):
             plain = pte_of(partition)
             return lambda inputs: Dump(LoadedMethod(plain)(inputs))
         twin: internals.Dumping = partition.interior.detail
-        program = pte_of(replace(partition, compile_specs=twin.compile_specs), twin.blob)
+        taken, given = (tuple(map(_loggable, specs)) for specs in (partition.inputs, partition.outputs))
+        program = pte_of(replace(partition, compile_specs=twin.compile_specs, inputs=taken, outputs=given), twin.blob)
         # The runtime logs a delegate's arguments too, and the outputs once more.
         specs = (*partition.inputs, *partition.outputs, *partition.outputs)
         size = etdump.buffer_size([*twin.sizes.values(), *(spec.nbytes for spec in specs if spec)])
 
         def run(inputs: Sequence[Any]) -> Dump:
             with tempfile.TemporaryDirectory() as folder:
-                outputs = etdump.run(program, inputs, size, Path(folder))
-                return Dump(outputs, etdump.read_own(Path(folder))[0].inside)
+                outputs = etdump.run(program, _typed(inputs, taken), size, Path(folder))
+                return Dump(_typed(outputs, partition.outputs), twin.whole(etdump.read(Path(folder))[0].inside))
 
         return run
 
@@ -148,6 +150,16 @@ class QnnBackend(Backend):
 
     def artifacts(self, partition: Partition, sites: Mapping[str, Site] | None = None) -> Mapping[str, bytes]:
         return {".qnn": partition.blob}
+
+
+def _loggable(spec: TensorSpec | None) -> TensorSpec | None:
+    """The delegate takes only a tensor's memory, so the program around it may call 16-bit floats integers."""
+    return replace(spec, dtype=torch.int16) if spec and spec.dtype in etdump.UNLOGGED else spec
+
+
+def _typed(values: Sequence[Any], specs: Sequence[TensorSpec | None]) -> list[Any]:
+    pairs = zip(values, specs, strict=True)
+    return [value.view(spec.dtype) if spec and value.itemsize == 2 else value for value, spec in pairs]
 
 
 def _script(soc: str, quant_dtype: str | None) -> Script:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from operator import getitem
 from typing import Any
 
+import torch
 from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
 from executorch.backends.qualcomm.utils import utils
@@ -52,6 +53,10 @@ class Dumping:
     compile_specs: tuple[tuple[str, bytes], ...]
     sizes: Mapping[str, int]
     """The bytes of each tensor that a run dumps."""
+
+    def whole(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The runtime logs a type that it does not know, such as float16, as one byte for each element."""
+        return {name: tensor for name, tensor in tensors.items() if tensor.nbytes == self.sizes.get(name)}
 
 
 @dataclass

@@ -25,16 +25,17 @@ class DumpingPte:
             for number, call in enumerate(self._calls)
             if isinstance(call, schema.DelegateCall)
         }
+        if dtype := next((dtype for _, dtype in self._logged() if dtype in etdump.UNLOGGED), None):
+            raise BadInput(
+                f"The lowered model has {str(dtype).removeprefix('torch.')} tensors outside its delegates, and "
+                "ExecuTorch cannot dump those. Leave the model in float32: the HTP computes in half precision anyway. "
+                "Or use `opdrift check` on the emulator, or `opdrift compare` on a device's outputs."
+            )
 
     @property
     def buffer_size(self) -> int:
-        """Beside the delegates' own tensors, the runtime logs their arguments, kernels' results and the outputs."""
         sizes = [size for partition in self._partitions.values() for size in _dumped(partition).values()]
-        for call in self._calls:
-            if isinstance(call, schema.DelegateCall | schema.KernelCall):
-                for index in call.args if isinstance(call, schema.DelegateCall) else call.args[-1:]:
-                    sizes += self._sizes(index)
-        return etdump.buffer_size([*sizes, *(size for index in self._plan.outputs for size in self._sizes(index))])
+        return etdump.buffer_size([*sizes, *(count * dtype.itemsize for count, dtype in self._logged())])
 
     def read(self, sample: Sample, folder: Path) -> Run:
         runner.require_dump(folder)
@@ -49,7 +50,8 @@ class DumpingPte:
             ):
                 arguments = self._arguments(partition, call, entry, folder)
                 values = dict(zip(call.args, arguments, strict=True)) | values
-                dumps[partition.index] = Dump(arguments[len(arguments) - len(partition.outputs) :], entry.inside)
+                inside = partition.interior.detail.whole(entry.inside) if partition.interior else entry.inside
+                dumps[partition.index] = Dump(arguments[len(arguments) - len(partition.outputs) :], inside)
             elif isinstance(call, schema.KernelCall):
                 for index, tensor in zip(self._items(call.args[-1]), entry.values, strict=False):
                     if tensor is not None and self._fits(index, tensor):
@@ -85,10 +87,15 @@ class DumpingPte:
         value = self._plan.values[index].val
         return list(value.items) if isinstance(value, schema.TensorList) else [index]
 
-    def _sizes(self, index: int) -> Iterator[int]:
-        for item in self._items(index):
+    def _logged(self) -> Iterator[tuple[int, torch.dtype]]:
+        """The elements and type of what the runtime logs: delegates' arguments, kernels' results and the outputs."""
+        indices = list(self._plan.outputs)
+        for call in self._calls:
+            if isinstance(call, schema.DelegateCall | schema.KernelCall):
+                indices += call.args if isinstance(call, schema.DelegateCall) else call.args[-1:]
+        for item in (item for index in indices for item in self._items(index)):
             if isinstance(tensor := self._plan.values[item].val, schema.Tensor):
-                yield math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize
+                yield math.prod(tensor.sizes), get_scalar_type(tensor.scalar_type)
 
     def _fits(self, index: int, tensor: torch.Tensor) -> bool:
         planned = self._plan.values[index].val

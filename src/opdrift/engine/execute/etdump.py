@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from executorch.exir.tensor import get_scalar_type
 
-from opdrift.core.errors import BackendFailed, BadInput
+from opdrift.core.errors import BadInput
 
 ETDUMP = "etdump.etdp"
 BUFFER = "debug_output.bin"
+UNLOGGED = (torch.float16, torch.bfloat16)
+"""The runtime has no entry for these types. It stops in the middle of such a tensor, which spoils the whole dump."""
 # The runtime starts each tensor of the debug buffer at a multiple of this.
 _ALIGNMENT = 64
 _PULL_AGAIN = "Pull it again, or run the sample again."
@@ -47,14 +49,6 @@ def run(pte: bytes, inputs: Sequence[Any], size: int, folder: Path) -> list[Any]
     )
     program.write_etdump_result_to_file(str(folder / ETDUMP), str(folder / BUFFER))
     return outputs
-
-
-def read_own(folder: Path) -> dict[int, Logged]:
-    """What `run` has left. It is no file of the user's, and has been unreadable for a model with float16 tensors."""
-    try:
-        return read(folder)
-    except BadInput:
-        raise BackendFailed("ExecuTorch's runtime wrote a dump of the tensors that cannot be read") from None
 
 
 def read(folder: Path) -> dict[int, Logged]:
