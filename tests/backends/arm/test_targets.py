@@ -54,6 +54,14 @@ def test_a_recipe_keeps_an_operator_off_the_npu(cli, model_file, tmp_path, chang
     assert run.status == 0 and "On the CPU, 1 of 2 operators:\n   aten.sigmoid" in run.out
 
 
+@pytest.mark.parametrize(("call", "noted"), [("sort()[0]", True), ("topk(2)[0]", False)])
+def test_an_operator_on_the_cpu_that_has_no_kernel_is_pointed_out(cli, model_file, call, noted):
+    result = cli("check", model_file(f"return self.stem(x).{call}"), "--target", "tosa", "--precision", "fp32")
+    assert (result.status, "On the CPU, 1 of" in result.out) == (0, True)
+    assert ("calls aten::sort.values on the CPU, and ExecuTorch has no such kernel" in result.out) == noted
+    assert ("no such kernel" in result.out) == noted
+
+
 def test_without_vulkan_vgf_compiles_and_says_how_to_run(cli, model_file, monkeypatch, tmp_path):
     from opdrift.backends.arm import vulkan
 

@@ -14,6 +14,7 @@ from opdrift.engine.diagnose.noise.cost import Ledger
 from opdrift.engine.diagnose.stages import sequence
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.quantization import is_quantized
+from opdrift.engine.record import pte
 from opdrift.engine.record.data import Recording
 
 # Each costs two more lowerings, so only the worst faults are narrowed.
@@ -115,6 +116,20 @@ def _notes(ladder: Ladder) -> Iterator[str]:
             f"The backend's tensors for {_listed(list(ids))} differ from the reference, but what it computes from "
             "them is right. They were set aside, and compared together with the operators after them."
         )
+    if missing := _without_kernel(ladder.case):
+        yield (
+            f"The .pte calls {_listed(missing)} on the CPU, and ExecuTorch has no such kernel. PyTorch stood in here. "
+            "A device will not load the model unless its runner brings a kernel of its own."
+        )
+
+
+def _without_kernel(case: Case) -> list[str]:
+    """Where the .pte is not run, nothing else would tell. A vendor's own operators come with the vendor's runner."""
+    recording = case.recording
+    on_cpu = any(node.target.startswith("aten.") for node in recording.lowered.calls)
+    if case.executor.backend.runs_pte or case.executor.device or not on_cpu or recording.pte is None:
+        return []
+    return [name for name in pte.missing_kernels(recording.pte, recording.method) if name.startswith("aten::")]
 
 
 def _listed(ids: Sequence[str]) -> str:
