@@ -83,6 +83,15 @@ def test_float16_at_a_delegates_boundary_is_checked_and_refused_only_for_a_dump(
     assert "float16 tensors outside its delegates" in refusal.err
 
 
+def test_an_input_that_quantization_rounds_out_of_a_domain_is_pointed_out(cli, model_file):
+    model = model_file("return x.asin()", inputs="torch.linspace(-0.9999, 0.9995, 400).repeat(2, 1)")
+    _, report = check(cli, model, "--precision", "int8")
+    (finding,) = report.findings
+    assert (finding.op, finding.evidence[-1].startswith("Look at aten.asin.default")) == (None, True)
+    survey = cli("survey", "--like", model, "--target", "qnn", "--precision", "int8", "--per-operator", "1")
+    assert "1 lost to quantization" in survey.out
+
+
 def test_the_fix_and_the_reproducer_work_without_an_sdk(cli, model_file):
     _, report = check(cli, model_file(RESIZE), "--fix", "--reduce")
     assert [(override.node, override.change) for override in report.fix.recipe.overrides] == [

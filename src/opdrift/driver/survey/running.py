@@ -76,7 +76,8 @@ def _drawn(request: Request, machines: Machines, threads: ThreadPoolExecutor) ->
             threads.submit(machines.call, tasks.draw, *arguments).result() if local else tasks.draw(*arguments, quietly)
         )
     except (Lost, worker.WorkerFailed) as failure:
-        way_out = "`opdrift check` tells why." if request.like else "This release of PyTorch may have moved OpInfo."
+        moved = "If an import failed, this release of PyTorch may have moved OpInfo."
+        way_out = "`opdrift check` tells why." if request.like else moved
         raise BadInput(f"{request.like or 'OpInfo'}: no samples could be drawn ({failure}). {way_out}") from None
     finally:
         worker.stop()

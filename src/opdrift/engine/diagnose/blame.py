@@ -70,6 +70,12 @@ def faults_of(replay: Replay, stage: Stage, recording: Recording) -> list[Fault]
     return faults
 
 
+def undefined(replay: Replay, recording: Recording) -> list[str]:
+    """The operators whose result is NaN in places in the reference, in running order."""
+    segments = sorted(replay.undefined, key=lambda segment: replay.graph.position[segment.end])
+    return [name for each in segments for name in to_blame(recording, origins(replay.graph, each.nodes))[:1]]
+
+
 def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:
     error, tolerance = deviation.error, deviation.tolerance or 0
     if error is None:

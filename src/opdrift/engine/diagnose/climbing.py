@@ -146,7 +146,20 @@ def _examined(ladder: Ladder) -> list[Fault]:
     explained = (blame.by_cause(case.recording, fault, ladder.explained) for fault in faults[:_MOST_EXPLAINED])
     faults = blame.distinct([*(fault for parts in explained for fault in parts), *faults[_MOST_EXPLAINED:]])
     faults = _without_followers_of_state(case.recording, faults)
-    return [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated()]
+    return [_with_remarks(case, fault) for fault in faults or _unlocated(ladder)]
+
+
+def _unlocated(ladder: Ladder) -> list[Fault]:
+    recording, faults = ladder.case.recording, ladder.quality.unlocated()
+    if not (undefined := blame.undefined(ladder.backend.replay, recording)):
+        return faults
+    site = recording.sites[undefined[0]]
+    lead = (
+        f"Look at {site.op} ({site.id}) first. On the inputs that it had, PyTorch gives NaN for some elements, "
+        "so those were not compared."
+    )
+    lead += " Quantization can round an input out of an operator's domain." * is_quantized(recording.reference)
+    return [replace(fault, evidence=(*fault.evidence, lead)) if fault.stage == "backend" else fault for fault in faults]
 
 
 def _without_followers_of_state(recording: Recording, faults: list[Fault]) -> list[Fault]:

@@ -42,6 +42,8 @@ class Replay:
         self._outcomes: dict[Segment, Outcome] = {}
         self.misread: set[str] = set()
         """Values whose tensors turned out to hold something else. They are left out from then on."""
+        self.undefined: dict[Segment, None] = {}
+        """The segments in which the reference is NaN for some elements."""
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -59,6 +61,8 @@ class Replay:
             segment, judgement = run.judged(name, seen)
             if judgement is None:
                 continue
+            if judgement.undefined:
+                self.undefined[segment] = None
             mismatch = None
             if judgement.failed:
                 mismatch = Mismatch(judgement.expected, observed[name], run.inputs(segment), judgement.grid, segment)

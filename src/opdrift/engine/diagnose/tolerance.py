@@ -45,6 +45,8 @@ class Judgement:
     grid: Grid | None
     as_a_whole: bool = False
     """Whether the deviation is the tensor's gain, and not its worst element."""
+    undefined: bool = False
+    """Whether some elements passed whatever the backend gave, since the reference is NaN there."""
 
 
 class Judge:
@@ -145,7 +147,7 @@ class Judge:
         deviation = Deviation(
             unit, metrics.finite(figures[0]), metrics.sqnr(expected, actual), metrics.finite(figures[1])
         )
-        return Judgement(deviation, failed, expected, grid)
+        return Judgement(deviation, failed, expected, grid, undefined=bool((undefined & expected.isnan()).any()))
 
     def allowance(self, segment: Segment, expected: torch.Tensor) -> torch.Tensor:
         """The error at each element that rounding the result explains."""

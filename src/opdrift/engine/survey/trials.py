@@ -13,11 +13,12 @@ from opdrift.core.job import Job
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Operator
 from opdrift.core.survey import Neighbours, Planned, Symptom, Trial, is_of_any_operator
-from opdrift.engine.diagnose import coverage
+from opdrift.engine.diagnose import blame, coverage
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.execute.trace import run_plainly
 from opdrift.engine.graph import extract, operators
+from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.lower.lowerer import Lowerer
 from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.specimen import Specimen
@@ -153,7 +154,7 @@ class Trials:
             elif quantized < limit:
                 found[number] = Trial("lossy", f"Quantized in PyTorch, it keeps {quantized:.1f} dB.")
             elif (kept := min(each.sqnr_db for each in own)) < limit:
-                found[number] = Trial("unconfirmed", f"It keeps {kept:.1f} dB, though no operator is wrong on its own.")
+                found[number] = _poor(ladder, prefix, kept)
             elif not all(row.compared for row in subject):
                 found[number] = Trial("unconfirmed", "Its output is close, but the operator could not be compared.")
             else:
@@ -171,6 +172,15 @@ def _subject(specimen: Specimen) -> str:
         node for node in graph.calls if operators.is_computing(node, graph) and not neighbours.is_neighbour(node.name)
     )
     return min(own, key=lambda node: operators.is_move(node.target)).target
+
+
+def _poor(ladder: Ladder, prefix: str, kept: float) -> Trial:
+    recording = ladder.case.recording
+    # Every case is finite in float.
+    undefined = any(name.startswith(prefix) for name in blame.undefined(ladder.backend.replay, recording))
+    if undefined and is_quantized(recording.reference):
+        return Trial("lossy", f"Quantization rounds an input out of the operator's domain. It keeps {kept:.1f} dB.")
+    return Trial("unconfirmed", f"It keeps {kept:.1f} dB, though no operator is wrong on its own.")
 
 
 def _wrong(ladder: Ladder, fault: Fault, subject: Sequence[Operator], explain: bool) -> Trial:
