@@ -92,6 +92,11 @@ def test_an_input_that_quantization_rounds_out_of_a_domain_is_pointed_out(cli, m
     assert "1 lost to quantization" in survey.out
 
 
+def test_a_survey_does_not_hold_the_rounding_to_float16_against_the_backend(cli):
+    survey = cli("survey", "--ops", "tan", "--target", "qnn", "--precision", "fp16", "--per-operator", "1", "--strict")
+    assert (survey.status, "1 lost to quantization" in survey.out) == (0, True)
+
+
 def test_the_fix_and_the_reproducer_work_without_an_sdk(cli, model_file):
     _, report = check(cli, model_file(RESIZE), "--fix", "--reduce")
     assert [(override.node, override.change) for override in report.fix.recipe.overrides] == [

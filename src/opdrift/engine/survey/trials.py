@@ -6,6 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
+
+import torch
 
 from opdrift.core import targets
 from opdrift.core.isolation import Progress
@@ -13,11 +16,13 @@ from opdrift.core.job import Job
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Operator
 from opdrift.core.survey import Neighbours, Planned, Symptom, Trial, is_of_any_operator
-from opdrift.engine.diagnose import blame, coverage
+from opdrift.engine.diagnose import blame, coverage, metrics
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.execute.trace import run_plainly
 from opdrift.engine.graph import extract, operators
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import mapped
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.lower.lowerer import Lowerer
 from opdrift.engine.remedy.lab import Crash, Lab
@@ -154,7 +159,7 @@ class Trials:
             elif quantized < limit:
                 found[number] = Trial("lossy", f"Quantized in PyTorch, it keeps {quantized:.1f} dB.")
             elif (kept := min(each.sqnr_db for each in own)) < limit:
-                found[number] = _poor(ladder, prefix, kept)
+                found[number] = _poor(ladder, specimen, prefix, kept)
             elif not all(row.compared for row in subject):
                 found[number] = Trial("unconfirmed", "Its output is close, but the operator could not be compared.")
             else:
@@ -174,13 +179,25 @@ def _subject(specimen: Specimen) -> str:
     return min(own, key=lambda node: operators.is_move(node.target)).target
 
 
-def _poor(ladder: Ladder, prefix: str, kept: float) -> Trial:
+def _poor(ladder: Ladder, specimen: Specimen, prefix: str, kept: float) -> Trial:
     recording = ladder.case.recording
     # Every case is finite in float.
     undefined = any(name.startswith(prefix) for name in blame.undefined(ladder.backend.replay, recording))
     if undefined and is_quantized(recording.reference):
         return Trial("lossy", f"Quantization rounds an input out of the operator's domain. It keeps {kept:.1f} dB.")
+    half = ladder.case.executor.arithmetic.floats == torch.float16
+    if half and (rounded := _kept_in_half(specimen)) < ladder.case.tolerances.min_sqnr:
+        return Trial("lossy", f"With inputs and results rounded to float16, PyTorch keeps {rounded:.1f} dB.")
     return Trial("unconfirmed", f"It keeps {kept:.1f} dB, though no operator is wrong on its own.")
+
+
+def _kept_in_half(specimen: Specimen) -> float:
+    def rounded(value: Any) -> Any:
+        return value.half().to(value.dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    run = Interpreter(specimen.graph)
+    exact, coarse = (run.outputs(run.run(sample)) for sample in (specimen.sample, mapped(specimen.sample, rounded)))
+    return metrics.worst_sqnr(exact, mapped(coarse, rounded))
 
 
 def _wrong(ladder: Ladder, fault: Fault, subject: Sequence[Operator], explain: bool) -> Trial:
