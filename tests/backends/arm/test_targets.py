@@ -54,11 +54,18 @@ def test_a_recipe_keeps_an_operator_off_the_npu(cli, model_file, tmp_path, chang
     assert run.status == 0 and "On the CPU, 1 of 2 operators:\n   aten.sigmoid" in run.out
 
 
-@pytest.mark.parametrize(("call", "noted"), [("sort()[0]", True), ("topk(2)[0]", False)])
-def test_an_operator_on_the_cpu_that_has_no_kernel_is_pointed_out(cli, model_file, call, noted):
-    result = cli("check", model_file(f"return self.stem(x).{call}"), "--target", "tosa", "--precision", "fp32")
-    assert (result.status, "On the CPU, 1 of" in result.out) == (0, True)
-    assert ("calls aten::sort.values on the CPU, and ExecuTorch has no such kernel" in result.out) == noted
+@pytest.mark.parametrize(
+    ("body", "noted"),
+    [
+        ("return self.stem(x).sort()[0]", True),
+        ("return torch.cond(x.sum() > 0, lambda t: t.sort()[0], lambda t: t.cos(), (self.stem(x),))", True),
+        ("return self.stem(x).topk(2)[0]", False),
+    ],
+)
+def test_an_operator_on_the_cpu_that_has_no_kernel_is_pointed_out(cli, model_file, body, noted):
+    result = cli("check", model_file(body), "--target", "tosa", "--precision", "fp32")
+    assert (result.status, "On the CPU" in result.out) == (0, True)
+    assert ("leaves aten.sort.default to the CPU" in result.out) == noted
     assert ("no such kernel" in result.out) == noted
 
 

@@ -57,7 +57,8 @@ def test_an_operator_that_reads_memory_is_not_blamed_for_the_layout_of_a_dumped_
     [
         ("fp16", "gate = x.sigmoid()\nreturn ((gate * x).tanh() - gate).abs()", []),
         ("int8", "return F.normalize(x, dim=None)", []),
-        ("fp16", "return self.stem(x.sigmoid() * x)", ["aten.conv2d.default"]),
+        ("int8", "gate = x.sigmoid()\nreturn torch.cat([gate, gate * 2]).tanh()", []),
+        ("fp16", "return self.stem(x.sigmoid() * x).relu()", ["aten.conv2d.default"]),
         ("fp16", "return (x.sigmoid() + self.shift).tanh() * x", ["aten.add.Tensor"]),
         ("int8", "return x.flatten(1).relu()", ["aten.flatten.using_ints"]),
     ],
@@ -87,7 +88,8 @@ def test_an_input_that_quantization_rounds_out_of_a_domain_is_pointed_out(cli, m
     model = model_file("return x.asin()", inputs="torch.linspace(-0.9999, 0.9995, 400).repeat(2, 1)")
     _, report = check(cli, model, "--precision", "int8")
     (finding,) = report.findings
-    assert (finding.op, finding.evidence[-1].startswith("Look at aten.asin.default")) == (None, True)
+    assert finding.op is None
+    assert any("PyTorch gives NaN for some elements of asin," in note for note in report.notes)
     survey = cli("survey", "--like", model, "--target", "qnn", "--precision", "int8", "--per-operator", "1")
     assert "1 lost to quantization" in survey.out
 

@@ -28,8 +28,8 @@ class DumpingPte:
         if dtype := next((dtype for _, dtype in self._logged() if dtype in etdump.UNLOGGED), None):
             raise BadInput(
                 f"The lowered model has {str(dtype).removeprefix('torch.')} tensors outside its delegates, and "
-                "ExecuTorch cannot dump those. Leave the model in float32: the HTP computes in half precision anyway. "
-                "Or use `opdrift check` on the emulator, or `opdrift compare` on a device's outputs."
+                "ExecuTorch cannot dump those. Use `opdrift check` on the emulator, or `opdrift compare` on a "
+                "device's outputs. If you halved the model, leave it in float32: the HTP rounds to half by itself."
             )
 
     @property

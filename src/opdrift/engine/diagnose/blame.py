@@ -73,7 +73,8 @@ def faults_of(replay: Replay, stage: Stage, recording: Recording) -> list[Fault]
 def undefined(replay: Replay, recording: Recording) -> list[str]:
     """The operators whose result is NaN in places in the reference, in running order."""
     segments = sorted(replay.undefined, key=lambda segment: replay.graph.position[segment.end])
-    return [name for each in segments for name in to_blame(recording, origins(replay.graph, each.nodes))[:1]]
+    first = (name for each in segments for name in to_blame(recording, origins(replay.graph, each.nodes))[:1])
+    return list(dict.fromkeys(first))
 
 
 def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:

@@ -8,14 +8,15 @@ from opdrift.core.thresholds import PROGRAM_DB
 from opdrift.engine.diagnose import blame, coverage, focus, goal, narrowing, sizes
 from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.followers import without_followers
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.noise import sensitivity
 from opdrift.engine.diagnose.noise.cost import Ledger
 from opdrift.engine.diagnose.stages import sequence
 from opdrift.engine.graph import operators
+from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.record import pte
-from opdrift.engine.record.data import Recording
 
 # Each costs two more lowerings, so only the worst faults are narrowed.
 _MOST_NARROWED = 5
@@ -63,7 +64,7 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
         notes += [_NOT_WEIGHED] * (weighed is None)
     at_sizes, size_notes = sizes.exercised(case, faults)
     notes += case.executor.device.notes() if case.executor.device else ()
-    notes += (*ladder.notes, *_notes(ladder), *size_notes)
+    notes += (*ladder.notes, *_notes(ladder, faults), *size_notes)
     kept = min((stage.sqnr_db for stage in ladder.quality.by_stage()), default=MAX_SQNR)
     if case.executor.device and not faults and not is_quantized(recording.reference) and kept < PROGRAM_DB["fp16"]:
         notes.append(
@@ -102,7 +103,7 @@ def climb(case: Case, evidence: Evidence) -> Diagnosis:
     )
 
 
-def _notes(ladder: Ladder) -> Iterator[str]:
+def _notes(ladder: Ladder, faults: Sequence[Fault]) -> Iterator[str]:
     recording = ladder.case.recording
     yield from ladder.quantize.notes.values() if ladder.quantize else ()
     if random := operators.random_ids(recording.exported):
@@ -110,26 +111,34 @@ def _notes(ladder: Ladder) -> Iterator[str]:
         unjudged = _listed([str(number) for number in sorted(ladder.redrawn[side] & ladder.noisy)])
         way = f" The {side} draws its own numbers, so there output {unjudged} was not judged as a whole."
         yield f"The model is random by design ({_listed(random)}).{way * bool(unjudged)}"
-    if misread := sorted(ladder.backend.replay.misread, key=recording.reference.position.__getitem__):
-        ids = dict.fromkeys(name for value in misread for name in blame.nearest_origin(recording.reference, value))
+    misread = sorted(ladder.backend.replay.misread, key=recording.reference.position.__getitem__)
+    blamed = {name for fault in faults if fault.stage == "backend" for name in fault.ids}
+    makers = (name for value in misread for name in blame.nearest_origin(recording.reference, value))
+    if ids := dict.fromkeys(name for name in makers if name not in blamed):
         yield (
             f"The backend's tensors for {_listed(list(ids))} differ from the reference, but what it computes from "
             "them is right. They were set aside, and compared together with the operators after them."
         )
-    if missing := _without_kernel(ladder.case):
+    if is_quantized(recording.reference) and (undefined := blame.undefined(ladder.backend.replay, recording)):
         yield (
-            f"The .pte calls {_listed(missing)} on the CPU, and ExecuTorch has no such kernel. PyTorch stood in here. "
-            "A device will not load the model unless its runner brings a kernel of its own."
+            f"On its quantized inputs, PyTorch gives NaN for some elements of {_listed(undefined)}, so the backend's "
+            "results for those were not compared. Quantization can round an input out of an operator's domain."
+        )
+    unrun = not (ladder.case.executor.backend.runs_pte or ladder.case.executor.device)
+    if unrun and (missing := list(dict.fromkeys(_without_kernel(recording.lowered)))):
+        yield (
+            f"The model leaves {_listed(missing)} to the CPU, and this machine's ExecuTorch has no such kernel. "
+            "PyTorch stood in. A device will not load the model unless its runner brings a kernel of its own."
         )
 
 
-def _without_kernel(case: Case) -> list[str]:
-    """Where the .pte is not run, nothing else would tell. A vendor's own operators come with the vendor's runner."""
-    recording = case.recording
-    on_cpu = any(node.target.startswith("aten.") for node in recording.lowered.calls)
-    if case.executor.backend.runs_pte or case.executor.device or not on_cpu or recording.pte is None:
-        return []
-    return [name for name in pte.missing_kernels(recording.pte, recording.method) if name.startswith("aten::")]
+def _without_kernel(graph: Graph) -> Iterator[str]:
+    """Only of ATen's operators: a vendor's own come with the vendor's runner."""
+    for node in graph.calls:
+        if node.target.startswith("aten.") and operators.is_computing(node, graph):
+            yield from [node.target] * (not pte.has_kernel(operators.schema(node.target).name))
+    for body in graph.constants.values():
+        yield from _without_kernel(body) if isinstance(body, Graph) else ()
 
 
 def _listed(ids: Sequence[str]) -> str:
@@ -145,33 +154,8 @@ def _examined(ladder: Ladder) -> list[Fault]:
     faults = blame.distinct(blame.narrowed_alike(f, narrowed[id(f)]) if id(f) in narrowed else f for f in faults)
     explained = (blame.by_cause(case.recording, fault, ladder.explained) for fault in faults[:_MOST_EXPLAINED])
     faults = blame.distinct([*(fault for parts in explained for fault in parts), *faults[_MOST_EXPLAINED:]])
-    faults = _without_followers_of_state(case.recording, faults)
-    return [_with_remarks(case, fault) for fault in faults or _unlocated(ladder)]
-
-
-def _unlocated(ladder: Ladder) -> list[Fault]:
-    recording, faults = ladder.case.recording, ladder.quality.unlocated()
-    if not (undefined := blame.undefined(ladder.backend.replay, recording)):
-        return faults
-    site = recording.sites[undefined[0]]
-    lead = (
-        f"Look at {site.op} ({site.id}) first. On the inputs that it had, PyTorch gives NaN for some elements, "
-        "so those were not compared."
-    )
-    lead += " Quantization can round an input out of an operator's domain." * is_quantized(recording.reference)
-    return [replace(fault, evidence=(*fault.evidence, lead)) if fault.stage == "backend" else fault for fault in faults]
-
-
-def _without_followers_of_state(recording: Recording, faults: list[Fault]) -> list[Fault]:
-    """Memory that was never set can hold numbers on which no operator is exact, and other ones in each run."""
-    graph = recording.exported
-    lost = {name for fault in faults if fault.cause == "state" and fault.stage == "backend" for name in fault.ids}
-
-    def follows(fault: Fault) -> bool:
-        own = [node.name for node in graph.calls if not set(node.origin).isdisjoint(fault.ids)]
-        return not own or not lost.isdisjoint(blame.origins(graph, (node.name for node in graph.ancestors(own))))
-
-    return [fault for fault in faults if fault.cause or fault.stage != "backend" or not (lost and follows(fault))]
+    faults = without_followers(case.recording, faults)
+    return [_with_remarks(case, fault) for fault in faults or ladder.quality.unlocated()]
 
 
 def _with_remarks(case: Case, fault: Fault) -> Fault:

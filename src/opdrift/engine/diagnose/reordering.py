@@ -8,7 +8,7 @@ That hides no fault. What leaves the delegate is never reordered, and the first 
 as a convolution, is wrong on the reordered tensor.
 """
 
-from collections.abc import Mapping
+import math
 from dataclasses import replace
 
 from opdrift.core.thresholds import CLEARLY_BETTER_DB
@@ -22,36 +22,51 @@ from opdrift.engine.graph.quantization import is_conversion
 
 
 def reordered(judge: Judge, sample: Sample, trace: Trace) -> Trace:
-    inputs = {name: reading.beside for name, reading in trace.readings.items() if reading.beside}
-    if not inputs:
+    if not any(reading.beside for reading in trace.readings.values()):
         return trace
-    alike = {name: spec for name, spec in inputs.items() if spec.shape == trace.readings[name].raw.shape}
-    changed = _reordered(judge, sample, trace, inputs)
-    if reshaped := changed.keys() - alike.keys():
+    readings, layouts = _reordered(judge, sample, trace, reshapes=True)
+    if reshaped := {name for name, spec in layouts.items() if spec.shape != readings[name].raw.shape}:
         # A reshape of misread memory is wrong, unless the order is all the same to what follows, as to a sum.
-        observed = replace(trace, readings={**trace.readings, **changed}).observed
+        observed = replace(trace, readings=readings).observed
         replay = SampleReplay(judge, sample, observed)
         if any(replay.fails(reader, observed) for reader in replay.readers(reshaped, observed)):
-            changed = _reordered(judge, sample, trace, alike)
-    return replace(trace, readings={**trace.readings, **changed})
+            readings, _ = _reordered(judge, sample, trace, reshapes=False)
+    return replace(trace, readings=readings)
 
 
-def _reordered(judge: Judge, sample: Sample, trace: Trace, inputs: Mapping[str, TensorSpec]) -> dict[str, StoredValue]:
-    changed, observed = dict[str, StoredValue](), trace.observed
-    for name in spilling.store.releasing(sorted(inputs, key=judge.graph.position.__getitem__)):
-        segment, described = SampleReplay(judge, sample, observed).judged(name, observed)
-        if described is None or not described.failed:
+def _reordered(
+    judge: Judge, sample: Sample, trace: Trace, reshapes: bool
+) -> tuple[dict[str, StoredValue], dict[str, TensorSpec]]:
+    """All readings, and the shape and order that were found for the memory of those that changed."""
+    readings, observed, layouts = dict(trace.readings), trace.observed, dict[str, TensorSpec]()
+    inside = {name for name, reading in readings.items() if reading.beside}
+    for name in spilling.store.releasing(sorted(inside, key=judge.graph.position.__getitem__)):
+        replay = SampleReplay(judge, sample, observed)
+        segment = replay.segment(name, observed)
+        if all(source in inside and source not in layouts for source in segment.inputs) and segment.nodes:
             continue
-        reading, spec = trace.readings[name], inputs[name]
-        raw = arranged(reading.raw, spec.shape, spec.dim_order).reshape(reading.raw.shape)
-        other = replace(reading, raw=spilling.store.kept(raw))
-        supposed = observed | {name: other.value}
-        judgement = SampleReplay(judge, sample, supposed).judged(name, supposed)[1]
-        closer = judgement and judgement.deviation.sqnr_db > described.deviation.sqnr_db + CLEARLY_BETTER_DB
+        if (described := replay.judged(name, observed)[1]) is None or not described.failed:
+            continue
         # An elementwise operator hands its input's order on even where it is wrong.
-        if closer or (_is_elementwise(judge.graph, segment) and not changed.keys().isdisjoint(segment.inputs)):
-            changed[name], observed = other, supposed
-    return changed
+        handed_on = _is_elementwise(judge.graph, segment) and not layouts.keys().isdisjoint(segment.inputs)
+        best = -math.inf if handed_on else described.deviation.sqnr_db + CLEARLY_BETTER_DB
+        reading = readings[name]
+        for spec in _layouts(reading, reshapes):
+            raw = arranged(reading.raw, spec.shape, spec.dim_order).reshape(reading.raw.shape)
+            other = replace(reading, raw=spilling.store.kept(raw))
+            supposed = observed | {name: other.value}
+            judgement = SampleReplay(judge, sample, supposed).judged(name, supposed)[1]
+            if judgement and judgement.deviation.sqnr_db > best:
+                best, readings[name], layouts[name], observed = judgement.deviation.sqnr_db, other, spec, supposed
+    return readings, layouts
+
+
+def _layouts(reading: StoredValue, reshapes: bool) -> list[TensorSpec]:
+    """The tensor may have an input's order in its own shape, or be a reshape of one that is like an input."""
+    raw = reading.raw
+    own = (replace(spec, shape=tuple(raw.shape)) for spec in reading.beside if len(spec.shape) == raw.dim())
+    others = (spec for spec in reading.beside if reshapes and math.prod(spec.shape) == raw.numel())
+    return list(dict.fromkeys((*own, *others)))
 
 
 def _is_elementwise(graph: Graph, segment: Segment) -> bool:

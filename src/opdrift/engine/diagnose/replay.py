@@ -79,15 +79,19 @@ class SampleReplay:
         self._judgements: dict[tuple[Segment, frozenset[str], str | None], Judgement | None] = {}
         self._believed: dict[Segment, frozenset[str]] = {}
 
-    def judged(self, end: str, seen: Collection[str], holder: str | None = None) -> tuple[Segment, Judgement | None]:
-        """Of the segment that ends in this value, against the value's own tensor or that of the holder."""
+    def segment(self, end: str, seen: Collection[str]) -> Segment:
         nodes = self._graph.ancestors([end], stop=seen.__contains__)
         inside = dict.fromkeys(node.name for node in nodes if node.target != INPUT)
         inputs = dict.fromkeys(name for node in nodes for name in node.reads if name not in inside)
-        segment = Segment(end, tuple(inside), tuple(inputs) if inside else (end,))
+        return Segment(end, tuple(inside), tuple(inputs) if inside else (end,))
+
+    def judged(self, end: str, seen: Collection[str], holder: str | None = None) -> tuple[Segment, Judgement | None]:
+        """Of the segment that ends in this value, against the value's own tensor or that of the holder."""
+        segment = self.segment(end, seen)
         self._believed[segment] = believed = frozenset(n for n in segment.inputs if n in seen and n != end)
         if (key := (segment, believed, holder)) not in self._judgements:
-            opaque, actual = any(node.target == DELEGATE for node in nodes), self._observed[holder or end]
+            opaque = any(self._graph.nodes[name].target == DELEGATE for name in segment.nodes)
+            actual = self._observed[holder or end]
             found = None if opaque else self._judge.judge(segment, self.inputs(segment), actual)
             # Kept for every segment, the expected tensors would be a copy of the whole model in float64.
             self._judgements[key] = replace(found, expected=actual) if found and not found.failed else found

@@ -3,7 +3,6 @@
 A lowering may take and give integers where the model has floats, so samples and outputs are converted on the way.
 """
 
-import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,8 +40,8 @@ class StoredValue:
 
     raw: torch.Tensor
     grid: Grid | None = None
-    beside: TensorSpec | None = None
-    """Inside a delegate: an input of that delegate that is not contiguous, and has as many elements."""
+    beside: tuple[TensorSpec, ...] = ()
+    """Inside a delegate: the inputs of that delegate that are not contiguous."""
 
     @property
     def value(self) -> torch.Tensor:
@@ -138,13 +137,10 @@ class Tracer(Interpreter):
     def _inside(self) -> Iterator[tuple[str, StoredValue]]:
         for index, dump in self._dumps.items():
             partition = self._recording.partitions[index]
-            unusual = [spec for spec in partition.inputs if spec and not spec.is_contiguous]
             for tap in partition.interior.taps if partition.interior else ():
                 if (raw := dump.tensors.get(tap.tensor)) is not None:
                     raw = tap.layout.apply(raw) if tap.layout else raw
-                    alike = [spec for spec in unusual if math.prod(spec.shape) == raw.numel()]
-                    beside = min(alike, key=lambda spec: spec.shape != raw.shape, default=None)
-                    yield tap.value, StoredValue(raw, tap.grid, beside)
+                    yield tap.value, StoredValue(raw, tap.grid, partition.ordered_otherwise)
 
     def _outside(self, values: Values) -> Iterator[tuple[str, StoredValue]]:
         for name, value, grid in self._holders:

@@ -138,6 +138,11 @@ class Partition:
     method: str = "forward"
     """A blob that several methods share finds its graph by this name."""
 
+    @property
+    def ordered_otherwise(self) -> tuple[TensorSpec, ...]:
+        """The inputs that are not contiguous."""
+        return tuple(spec for spec in self.inputs if spec and not spec.is_contiguous)
+
 
 @dataclass(frozen=True)
 class Emitted:

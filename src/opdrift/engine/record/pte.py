@@ -89,6 +89,13 @@ def missing_kernels(pte: bytes, method: str) -> list[str]:
     return sorted(names - known.operator_names)
 
 
+def has_kernel(name: str) -> bool:
+    """Whether the runtime on this machine has some overload of an operator such as `aten::sort`."""
+    from executorch.runtime import Runtime
+
+    return any(known.partition(".")[0] == name for known in Runtime.get().operator_registry.operator_names)
+
+
 class _Arena:
     """New room in a plan, in which no two tensors overlap."""
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import CONSTANT, GETITEM, INPUT, Graph, Node, Ref, mapped
+from opdrift.engine.record import pte
 from opdrift.engine.record.snapshot import spec_of
 from opdrift.engine.remedy.specimen import Specimen
 
@@ -117,15 +118,12 @@ def _decompositions() -> dict[Any, Any]:
 def _is_in_executorch(operator: Any) -> bool:
     """Some operators have a kernel, and are refused all the same since they are not in Core ATen."""
     from executorch.exir.verification.verifier import EXIRATenDialectVerifier
-    from executorch.runtime import Runtime
 
     try:
         EXIRATenDialectVerifier().check_valid_op(operator)
     except SpecViolationError:
         return False
-    return any(
-        name.partition(".")[0] == operator._schema.name for name in Runtime.get().operator_registry.operator_names
-    )
+    return pte.has_kernel(operator._schema.name)
 
 
 def decomposed(call: Callable[[], Any]) -> tuple[int, tuple[str, ...]]:

@@ -165,11 +165,11 @@ def other_layouts(suspect: Suspect) -> Iterator[Hypothesis]:
     for order in _orders(expected.dim()):
         claim = f"right, but stored with its axes in the order {list(order)}"
         yield Hypothesis("layout", claim, partial(_stored, expected, order))
-    if (spec := suspect.graph.nodes[suspect.segment.end].spec) and not spec.is_contiguous:
-        order = spec.dim_order
-        claim = f"right, but stored as a contiguous tensor where its axes should be in the order {list(order)}"
+    if expected.dim() > 3:
+        order = (0, *range(2, expected.dim()), 1)
+        claim = "right, but stored as a contiguous tensor and read as a channels-last one"
         yield Hypothesis("layout", claim, partial(arranged, expected, expected.shape, order))
-        claim = f"as if its input and its result were contiguous, though their axes are in the order {list(order)}"
+        claim = "as if its channels-last input and result were contiguous"
         yield Hypothesis("layout", claim, partial(_ignoring, suspect, order))
 
 
