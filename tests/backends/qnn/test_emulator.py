@@ -61,6 +61,9 @@ def test_an_operator_that_reads_memory_is_not_blamed_for_the_layout_of_a_dumped_
         ("fp16", "return self.stem(x.sigmoid() * x).relu()", ["aten.conv2d.default"]),
         ("fp16", "return (x.sigmoid() + self.shift).tanh() * x", ["aten.add.Tensor"]),
         ("int8", "return x.flatten(1).relu()", ["aten.flatten.using_ints"]),
+        ("int8", "return x.sigmoid().repeat(2, 1, 1, 1).tanh()", ["aten.repeat.default"]),
+        ("int8", "return x.sigmoid().repeat(2, 1, 1, 1).erf()", ["aten.repeat.default"]),
+        ("int8", "return x.sigmoid().erf()", []),
     ],
 )
 def test_a_misread_channels_last_input_is_charged_to_the_operator_that_needs_its_order(

@@ -17,27 +17,31 @@ from opdrift.engine.diagnose.replay import SampleReplay
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.execute.trace import StoredValue, Trace
 from opdrift.engine.graph import operators, spilling
-from opdrift.engine.graph.ir import Graph, Sample, TensorSpec, arranged
+from opdrift.engine.graph.ir import Graph, Node, Sample, TensorSpec, arranged
 from opdrift.engine.graph.quantization import is_conversion
 
 
 def reordered(judge: Judge, sample: Sample, trace: Trace) -> Trace:
     if not any(reading.beside for reading in trace.readings.values()):
         return trace
-    readings, layouts = _reordered(judge, sample, trace, reshapes=True)
-    if reshaped := {name for name, spec in layouts.items() if spec.shape != readings[name].raw.shape}:
-        # A reshape of misread memory is wrong, unless the order is all the same to what follows, as to a sum.
+    readings, layouts = _reordered(judge, sample, trace, anyhow=True)
+    nodes = judge.graph.nodes
+    if moved := {name for name, spec in layouts.items() if not _as_in_pytorch(spec, readings[name], nodes[name])}:
+        # A reshape or a repeat of misread memory is wrong, unless what follows does not mind the order, as a sum.
         observed = replace(trace, readings=readings).observed
         replay = SampleReplay(judge, sample, observed)
-        if any(replay.fails(reader, observed) for reader in replay.readers(reshaped, observed)):
-            readings, _ = _reordered(judge, sample, trace, reshapes=False)
+        if any(replay.fails(reader, observed) for reader in replay.readers(moved, observed)):
+            readings, _ = _reordered(judge, sample, trace, anyhow=False)
     return replace(trace, readings=readings)
 
 
 def _reordered(
-    judge: Judge, sample: Sample, trace: Trace, reshapes: bool
+    judge: Judge, sample: Sample, trace: Trace, anyhow: bool
 ) -> tuple[dict[str, StoredValue], dict[str, TensorSpec]]:
-    """All readings, and the shape and order that were found for the memory of those that changed."""
+    """All readings, and the shape and order that were found for the memory of those that changed.
+
+    Without `anyhow`, a tensor gets no other order than it has in PyTorch.
+    """
     readings, observed, layouts = dict(trace.readings), trace.observed, dict[str, TensorSpec]()
     inside = {name for name, reading in readings.items() if reading.beside}
     for name in spilling.store.releasing(sorted(inside, key=judge.graph.position.__getitem__)):
@@ -51,7 +55,9 @@ def _reordered(
         handed_on = _is_elementwise(judge.graph, segment) and not layouts.keys().isdisjoint(segment.inputs)
         best = -math.inf if handed_on else described.deviation.sqnr_db + CLEARLY_BETTER_DB
         reading = readings[name]
-        for spec in _layouts(reading, reshapes):
+        for spec in _layouts(reading):
+            if not (anyhow or _as_in_pytorch(spec, reading, judge.graph.nodes[name])):
+                continue
             raw = arranged(reading.raw, spec.shape, spec.dim_order).reshape(reading.raw.shape)
             other = replace(reading, raw=spilling.store.kept(raw))
             supposed = observed | {name: other.value}
@@ -61,12 +67,20 @@ def _reordered(
     return readings, layouts
 
 
-def _layouts(reading: StoredValue, reshapes: bool) -> list[TensorSpec]:
+def _layouts(reading: StoredValue) -> list[TensorSpec]:
     """The tensor may have an input's order in its own shape, or be a reshape of one that is like an input."""
     raw = reading.raw
     own = (replace(spec, shape=tuple(raw.shape)) for spec in reading.beside if len(spec.shape) == raw.dim())
-    others = (spec for spec in reading.beside if reshapes and math.prod(spec.shape) == raw.numel())
+    others = (spec for spec in reading.beside if math.prod(spec.shape) == raw.numel())
     return list(dict.fromkeys((*own, *others)))
+
+
+def _as_in_pytorch(layout: TensorSpec, reading: StoredValue, node: Node) -> bool:
+    """Whether the rest of the program expects the tensor's memory in this order."""
+    if node.spec is None or layout.shape != reading.raw.shape:
+        return False
+    found, expected = ([axis for axis in spec.dim_order if layout.shape[axis] > 1] for spec in (layout, node.spec))
+    return found == expected
 
 
 def _is_elementwise(graph: Graph, segment: Segment) -> bool:

@@ -137,10 +137,19 @@ class Tracer(Interpreter):
     def _inside(self) -> Iterator[tuple[str, StoredValue]]:
         for index, dump in self._dumps.items():
             partition = self._recording.partitions[index]
+            # Where the order inside is in doubt, a value that leaves a delegate is read as its receiver got it.
+            leaving = self._leaving if partition.ordered_otherwise else ()
             for tap in partition.interior.taps if partition.interior else ():
-                if (raw := dump.tensors.get(tap.tensor)) is not None:
+                if tap.value not in leaving and (raw := dump.tensors.get(tap.tensor)) is not None:
                     raw = tap.layout.apply(raw) if tap.layout else raw
                     yield tap.value, StoredValue(raw, tap.grid, partition.ordered_otherwise)
+
+    @cached_property
+    def _leaving(self) -> set[str]:
+        """The values of the reference graph that a delegate gives out."""
+        calls = (node for node in self.graph.calls if node.target == DELEGATE)
+        results = {reader.name for call in calls for reader in self.graph.readers[call.name]}
+        return {value for name, value, _ in self._holders if name in results}
 
     def _outside(self, values: Values) -> Iterator[tuple[str, StoredValue]]:
         for name, value, grid in self._holders:
