@@ -11,7 +11,7 @@ from opdrift.core.errors import BadInput
 from opdrift.core.words import size
 from opdrift.engine.execute import encoding, pte_file
 from opdrift.engine.execute.encoding import Buffer
-from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node
+from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, delegate_calls
 from opdrift.engine.protocol import Backend, Dump, Run
 from opdrift.engine.record import pte
 from opdrift.engine.record.data import Partition, Recording
@@ -83,7 +83,7 @@ class Prober:
             )
         self._recording, self._pte, self._backend_of = recording, recording.pte, backend_of
         graph = recording.lowered
-        self._calls = {graph.constants[node.reads[0]]: node for node in graph.calls if node.target == DELEGATE}
+        self._calls = {graph.constants[node.reads[0]]: node for node in delegate_calls(graph)}
 
     def groups(self, most_bytes: int | None) -> tuple[list[tuple[Probe, ...]], list[Probe]]:
         """The probes of each program, and those that are too large for any."""
@@ -140,7 +140,7 @@ def as_run(recording: Recording, tensors: Mapping[Probe, torch.Tensor], resoluti
     graph = recording.lowered
     values = {probe.name: tensor for probe, tensor in tensors.items() if probe.partition is None}
     dumps = {}
-    for call in (node for node in graph.calls if node.target == DELEGATE):
+    for call in delegate_calls(graph):
         index, results = graph.constants[call.reads[0]], results_of(graph, call)
         outputs = [
             values.get(results.get(n, ""), torch.empty(0)) for n in range(len(recording.partitions[index].outputs))

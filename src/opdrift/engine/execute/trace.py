@@ -16,7 +16,7 @@ from opdrift.engine.execute import pte_file
 from opdrift.engine.execute.executor import Executor
 from opdrift.engine.graph import spilling
 from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample, TensorSpec
+from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample, TensorSpec, delegate_calls
 from opdrift.engine.graph.quantization import (
     Grid,
     before_conversions,
@@ -147,8 +147,7 @@ class Tracer(Interpreter):
     @cached_property
     def _leaving(self) -> set[str]:
         """The values of the reference graph that a delegate gives out."""
-        calls = (node for node in self.graph.calls if node.target == DELEGATE)
-        results = {reader.name for call in calls for reader in self.graph.readers[call.name]}
+        results = {reader.name for call in delegate_calls(self.graph) for reader in self.graph.readers[call.name]}
         return {value for name, value, _ in self._holders if name in results}
 
     def _outside(self, values: Values) -> Iterator[tuple[str, StoredValue]]:

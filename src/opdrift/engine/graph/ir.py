@@ -219,6 +219,11 @@ class Graph:
         return [self.nodes[name] for name in sorted(seen, key=self.position.__getitem__)]
 
 
+def delegate_calls(graph: Graph) -> list[Node]:
+    """The calls of delegates, without those in a branch or loop."""
+    return [node for node in graph.calls if node.target == DELEGATE]
+
+
 def refs(argument: Any) -> Iterator[Ref]:
     if isinstance(argument, Ref):
         yield argument

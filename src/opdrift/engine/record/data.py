@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opdrift.core.report import Source
-from opdrift.engine.graph.ir import DELEGATE, Graph, TensorSpec
+from opdrift.engine.graph.ir import Graph, TensorSpec, delegate_calls
 from opdrift.engine.graph.layout import Layout
 from opdrift.engine.graph.quantization import Grid
 from opdrift.engine.record.interception import Kind
@@ -181,7 +181,7 @@ class Recording:
     @property
     def always_called(self) -> set[int]:
         """The indices of the partitions that lie in no branch or loop."""
-        return {self.lowered.constants[node.reads[0]] for node in self.lowered.calls if node.target == DELEGATE}
+        return {self.lowered.constants[node.reads[0]] for node in delegate_calls(self.lowered)}
 
     @property
     def delegated(self) -> frozenset[str]:

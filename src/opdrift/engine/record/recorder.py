@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from opdrift.core.errors import one_line
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import DELEGATE, Graph, Ref
+from opdrift.engine.graph.ir import Graph, Ref, delegate_calls
 from opdrift.engine.hooks import HookMoved, hooked
 from opdrift.engine.record import labelling, provenance, sites, snapshot, twins
 from opdrift.engine.record.data import Emitted, History, Interior, OnCompiled, Partition, Recording, Site
@@ -284,7 +284,7 @@ def as_emitted(recording: Recording) -> Recording:
     if not changed:
         return recording
     partitions = list(recording.partitions)
-    for call in (node for node in graph.calls if node.target == DELEGATE):
+    for call in delegate_calls(graph):
         partition = partitions[graph.constants[call.reads[0]]]
         inputs, outputs = list(partition.inputs), list(partition.outputs)
         for position, argument in enumerate(call.args[1:]):

@@ -21,7 +21,7 @@ from opdrift.engine.diagnose.stages.watching import Watching
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.execute.trace import Trace, Tracer, from_target, to_target
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import DELEGATE, GETITEM, Sample, TensorSpec
+from opdrift.engine.graph.ir import DELEGATE, GETITEM, Sample, TensorSpec, delegate_calls
 from opdrift.engine.protocol import Arithmetic
 from opdrift.engine.record import pte
 
@@ -180,7 +180,7 @@ class RuntimeStage:
     def _compare_delegates(self, trace: Trace, observed: dict[str, torch.Tensor]) -> None:
         """Each plain delegate of the .pte against the watched one, on the same inputs."""
         values = trace.lowered | observed
-        for call in (node for node in self._graph.calls if node.target == DELEGATE):
+        for call in delegate_calls(self._graph):
             partition = self._recording.partitions[self._graph.constants[call.reads[0]]]
             if not all(name in values for name in call.reads) or operators.random_outputs(partition.graph):
                 continue
