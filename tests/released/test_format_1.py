@@ -1,6 +1,6 @@
-"""What the first release stored still serves. Commit 75993a0 wrote all of `format-1`.
+"""What the first release stored still serves. Commit 75993a0 wrote all of `format-1`, and dde06b3 `probe-kit-1`.
 
-Its pages and logs are left out for their size. The kit's dumps came from Qualcomm's emulator.
+Pages and logs are left out for their size. The dumps came from Qualcomm's emulator, and from the aarch64 runtime.
 """
 
 import json
@@ -80,6 +80,15 @@ def test_a_kit_is_diagnosed(cli):
     (finding,) = report.findings
     assert (finding.op, finding.source[0].line, finding.cause) == ("aten.upsample_nearest2d.vec", 12, "wrong-mode")
     assert (report.coverage.compared, report.not_checked, report.on_device) == (2, (), True)
+
+
+def test_a_probe_kit_is_diagnosed(cli):
+    stored = TESTS / "released/probe-kit-1"
+    assert cli("ingest", stored / "kit", stored / "dumps", "--trust", "--out", "out").status == 1
+    report = opdrift.load("out")
+    (finding,) = report.findings
+    assert (finding.module, finding.source[0].line, finding.cause) == ("balance", 14, "overflow")
+    assert (report.coverage.compared, report.not_checked, report.complete) == (5, (), True)
 
 
 @pytest.mark.parametrize(
