@@ -101,7 +101,7 @@ def check(cli, tmp_path):
         result = cli("check", model, "--target", target, "--precision", precision, "--out", "out", *flags)
         assert result.status != 2, result.err
         report = opdrift.load(tmp_path / "out")
-        assert result.status == {"clean": 0, "diverged": 1, "error": 3}[report.verdict]
+        assert result.status == {"clean": 0 if report.complete else 4, "diverged": 1, "error": 3}[report.verdict]
         return report
 
     return run

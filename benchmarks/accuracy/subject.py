@@ -41,7 +41,7 @@ class Subject:
         """The recording of a lowering that had made this partition. The reference graph is untouched."""
         healthy, program = self.recording.partitions[edited.index], self.recording.pte
         partitions = tuple(edited if partition is healthy else partition for partition in self.recording.partitions)
-        program = relinked(program, healthy.blob, edited.blob, edited.named_data) if self.backend.runs_pte else None
+        program = relinked(program, healthy.blob, edited.blob, edited.named_data)
         return replace(self.recording, partitions=partitions, pte=program)
 
 

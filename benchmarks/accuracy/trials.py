@@ -14,7 +14,8 @@ from opdrift.engine.diagnose import climbing
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.conclusion import with_diagnosis
 from opdrift.engine.diagnose.evidence import Evidence
-from opdrift.engine.execute.executor import Executor
+from opdrift.engine.execute.host import HostExecutor
+from opdrift.engine.execute.simulators import Simulators
 from opdrift.engine.execute.trace import Tracer
 from opdrift.engine.graph.ir import DELEGATE, Graph, Sample, resolved
 from opdrift.engine.graph.operators import is_move, stem
@@ -88,7 +89,7 @@ def inject(
 def _inputs(subject: Subject, partition: int, sample: Sample) -> list[torch.Tensor]:
     graph = subject.recording.lowered
     (call,) = (node for node in graph.calls if node.target == DELEGATE and graph.constants[node.reads[0]] == partition)
-    tracer = Tracer(subject.recording, Executor.of(subject.backend), watched=False)
+    tracer = Tracer(subject.recording, Simulators(subject.backend), watched=False)
     earlier = [node for node in graph.ancestors(call.reads) if node.is_call]
     values = tracer.run_nodes(earlier, {graph.inputs[0].name: sample[0], **graph.constants})
     specs = subject.recording.partitions[partition].inputs
@@ -117,11 +118,11 @@ def _values(raw: torch.Tensor, operator: Operator) -> torch.Tensor:
 
 def diagnose(subject: Subject, recording: Recording, sample: Sample) -> Report:
     """As `check` does, with its defaults. Nothing is lowered again, since that would not have the fault."""
-    case = Case(recording, Executor.of(subject.backend), [sample], job.Settings(subject.backend.recipe))
+    case = Case(recording, HostExecutor.of(subject.backend), [sample], job.Settings(subject.backend.recipe))
     blank = job.blank_report(job.Job(job.Subject(Path("model.py")), case.settings))
     with tempfile.TemporaryDirectory() as folder:
         evidence = Evidence(Path(folder))
-        return with_diagnosis(blank, climbing.climb(case, evidence), recording, evidence)
+        return with_diagnosis(blank, climbing.climb([case], [evidence])[0], recording, evidence)
 
 
 def accusations(report: Report) -> tuple[Accusation, ...]:

@@ -42,7 +42,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     quantizer: Any = None,
-    sequence: bool = False,
+    sequence: bool | None = None,
     decode: int = 0,
     modules: Iterable[str] = (),
     reading: Mapping[str, Any] | None = None,
@@ -86,7 +86,7 @@ def capture(
     out: str | os.PathLike[str] = "opdrift-out/capture",
     *,
     max_samples: int | None = None,
-    sequence: bool = False,
+    sequence: bool | None = None,
     modules: Iterable[str] = (),
     min_sqnr: float | None = None,
     max_lsb: float | None = None,
@@ -119,13 +119,13 @@ def capture(
     with script.capture_place(fix) as (root, lifeline):
         failure = None
         try:
-            with Follower(root, capture_folder.most_samples(max_samples, sequence), lifeline) as recorder:
+            with Follower(root, max_samples, sequence, lifeline) as recorder:
                 yield reports
         except Exception as error:
             if not Captured(root, 0).folder.exists():
                 raise
             failure = error
-        recorder.finish(sequence, job.workspace.experiment_seconds)
+        recorder.finish(job, decode)
         del recorder
         if not (lowerings := capture_folder.lowerings(root, failed=failure is not None)):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")

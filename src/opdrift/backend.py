@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from opdrift.core.errors import BackendFailed, BadInput, DeviceFailed, one_line
     from opdrift.core.isolation import cause_of_death
     from opdrift.core.recipe import Recipe
-    from opdrift.core.report import Operator, Source
+    from opdrift.core.report import Gap, Operator, Source
     from opdrift.core.targets import DEVICE_OPTION, CommandLine, Option, Target, VendorBuild, find, install_command
     from opdrift.engine.execute import etdump
     from opdrift.engine.graph import operators
@@ -41,9 +41,9 @@ if TYPE_CHECKING:
 # fmt: off
 __all__ = [
     "DEVICE_OPTION", "Arithmetic", "Artifacts", "Backend", "BackendFailed", "BadInput", "Choice", "CommandLine",
-    "Compiler", "Device", "DeviceFailed", "Dump", "DumpingBackend", "Exposed", "Graph", "Grid", "Interior", "Layout",
-    "LoadedMethod", "OnCompiled", "Operator", "Option", "Partition", "Place", "Recipe", "Recording", "Run", "Runner",
-    "Sample", "Script", "Site", "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at",
+    "Compiler", "Device", "DeviceFailed", "Dump", "DumpingBackend", "Exposed", "Gap", "Graph", "Grid", "Interior",
+    "Layout", "LoadedMethod", "OnCompiled", "Operator", "Option", "Partition", "Place", "Recipe", "Recording", "Run",
+    "Runner", "Sample", "Script", "Site", "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at",
     "cause_of_death", "etdump", "find", "hooked", "install_command", "locate", "one_line", "operators", "provenance",
     "pte_of", "say", "spec_of",
 ]
@@ -53,7 +53,7 @@ _HOMES = {
     "core.errors": "BackendFailed BadInput DeviceFailed one_line",
     "core.isolation": "cause_of_death",
     "core.recipe": "Recipe",
-    "core.report": "Operator Source",
+    "core.report": "Gap Operator Source",
     "core.targets": "DEVICE_OPTION CommandLine Option Target VendorBuild find install_command",
     "bundle.manifests": "Artifacts artifacts_at",
     "render.terminal": "say",

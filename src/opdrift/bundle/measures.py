@@ -14,8 +14,10 @@ from safetensors import SafetensorError, safe_open
 
 from opdrift.bundle.data.labels import read
 from opdrift.bundle.gathered import Array
+from opdrift.core import words
 from opdrift.core.errors import BadInput, one_line
-from opdrift.core.report import Measure, Report
+from opdrift.core.report import Gap, Measure, Report, lacking
+from opdrift.core.thresholds import COLLAPSED_BY
 
 Outputs = tuple[Array, ...]
 Pairs = Iterable[tuple[Outputs, Outputs]]
@@ -66,7 +68,18 @@ class Measures:
                 report = replace(report, measures=(*report.measures, *take(pairs_in(folder, report.samples))))
             except Unmeasurable as reason:
                 report = replace(report, notes=(*report.notes, f"{what} was not taken: {reason}"))
-        return report
+        return report if report.goal else lacking(report, *_collapsed(report.measures))
+
+
+def _collapsed(measures: Iterable[Measure]) -> Iterator[Gap]:
+    """SQNR can stay high while the task's own figure is lost. Only the user can say how much of it may go."""
+    for each in filter(words.is_share, measures):
+        if each.target < (1 if each.pytorch is None else each.pytorch) - COLLAPSED_BY:
+            flag = "--min-agreement" if each.pytorch is None else "--min-accuracy"
+            yield Gap(
+                f"the target's {each.name} is only {each.target:.3g}, and no goal says whether that is enough",
+                f"Give {flag} with the least that you accept.",
+            )
 
 
 def pairs_in(folder: Path, samples: int) -> Iterator[tuple[Outputs, Outputs]]:

@@ -22,7 +22,8 @@ REMAINS = (
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage executed_on not_checked model recipe tolerances samples watching "
     "notes outputs stages noisiest operators partitions size_bytes fix versions measures steps cached scripted "
-    "on_device settings no_pte killed dtype complete goal cost sensitivity",
+    "on_device settings no_pte killed dtype complete goal cost sensitivity missing",
+    report.Gap: "reason way_out",
     report.Finding: "stage op nodes module source cause summary evidence deviation sample quantization_range "
     "faulty_pass group step instances pinned prediction no_reproducer pass_source",
     report.Operator: "method id op module source stack partitions became compared segment_size local cumulative "
@@ -52,11 +53,11 @@ _KEPT: Mapping[type, str] = {
     recipe.Rule: "change module operator",
     recipe.Reading: "layout raw_dtype resize mean std",
     recipe.Override: "node change",
-    recipe.Tolerances: "min_sqnr max_lsb rtol",
+    recipe.Tolerances: "min_sqnr max_lsb rtol min_sqnr_given",
 }
 _SUMMARY = ("test_name", "outcome", "comparator", "seed", "eiq_neutron_sdk_version", "eiq_nsys_version")
 _PATH_FIELDS = ("file", "model", "calibration")
-_SENTENCE_FIELDS = ("summary", "evidence", "notes", "changes", "prediction", "no_reproducer")
+_SENTENCE_FIELDS = ("summary", "evidence", "notes", "changes", "prediction", "no_reproducer", "reason")
 
 # The message of an exception can quote anything. Sentences give it after its type, as `errors.one_line` does.
 _MESSAGE = re.compile(r"\b(_?[A-Z]\w*[a-z]\w*|error): .*", re.DOTALL)

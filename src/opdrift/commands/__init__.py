@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="opdrift",
         description="Find the operator and source line that an ExecuTorch lowering got wrong.",
         epilog="Exit status: 0 clean, 1 diverged, 2 bad input or usage, 3 could not lower or run, "
-        "4 clean but incomplete (only with --strict).",
+        "4 clean but incomplete (0 with --no-strict).",
     )
     parser.add_argument("--version", action="version", version=f"opdrift {metadata.version('opdrift')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)

@@ -28,7 +28,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_tolerances(parser)
     options.add_measures(parser)
     options.add_sensitivity(parser)
-    parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
+    parser.add_argument("--verify", action="store_true", help="take no shortcut in large models or on simulators")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     parser.add_argument(
         "--no-cache", dest="cache", action="store_false", help="neither read nor write the cache of lowerings"

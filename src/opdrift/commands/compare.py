@@ -12,10 +12,9 @@ from opdrift.core import targets, words
 from opdrift.core.board import Board, Stored, parse_stored
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Job, Route, require_model
-from opdrift.core.recipe import AS_BUILT, Recipe, Tolerances
+from opdrift.core.recipe import AS_BUILT, Recipe
 from opdrift.core.runner import PLACEHOLDERS, RunnerCommand
 from opdrift.core.targets import DEVICE_OPTION
-from opdrift.core.thresholds import PROGRAM_DB
 from opdrift.core.worker import WorkerFailed
 from opdrift.driver import pipeline, pte
 from opdrift.render import program
@@ -31,6 +30,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to compare", conflict_handler="resolve")
     parser.set_defaults(option_runner=None)
     group.add_argument("--pte", type=Path, metavar="FILE", help="your .pte or .bpte; alone, it is run here")
+    group.add_argument(
+        "--ptd", type=Path, action="append", default=[], metavar="FILE", help="a file with weights of that .pte"
+    )
     group.add_argument("--method", metavar="NAME", help="the method to compare (default: forward)")
     group.add_argument(
         "--outputs", type=Path, metavar="DIR", help="the board's .bin, .raw or .npy files, or its serial log"
@@ -60,7 +62,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     options.add_probe_bytes(parser)
     options.add_remedies(parser)
-    options.add_tolerances(parser, derived=True)
+    options.add_sequence(parser)
+    options.add_tolerances(parser)
     options.add_limits(parser)
     parser.add_argument("--json", action="store_true", help="print report.json")
 
@@ -70,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     simulate = bool(arguments.target or arguments.recipe)
     job = _job(arguments, simulate)
     out = arguments.out or options.DEFAULT_OUT / f"{arguments.model.stem}-compare"
-    for given in filter(None, (arguments.pte, arguments.outputs)):
+    for given in filter(None, (arguments.pte, arguments.outputs, *arguments.ptd)):
         if given.resolve().is_relative_to(out.resolve()) and not arguments.write_inputs:
             raise BadInput(f"{given}: lies in {out}, which the new bundle would replace. Choose another --out.")
     if not arguments.pte:
@@ -86,8 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _compared(arguments: argparse.Namespace, job: Job, board: Board, out: Path, simulate: bool) -> int:
     if arguments.write_inputs:
         return _write_inputs(job, board, arguments.write_inputs)
-    if arguments.min_sqnr is None:
-        board = replace(board, min_sqnr=_derived_limit(board, job.recipe))
+    board = replace(board, precision=_precision(board, job.recipe))
     if simulate and board.runner and board.runner.takes_programs:
         job = job.with_workspace(runner=board.runner)
     elif arguments.reduce or arguments.fix or arguments.probe_bytes:
@@ -101,14 +103,14 @@ def _compared(arguments: argparse.Namespace, job: Job, board: Board, out: Path, 
     return output.reported(report, out, arguments)
 
 
-def _derived_limit(board: Board, recipe: Recipe) -> float:
-    """By the precision of the program. The default lets an output be 10% off, which only quantization explains."""
-    precision = board.pte.method.precision if board.pte else recipe.precision
+def _precision(board: Board, recipe: Recipe) -> str | None:
+    """The default lets an output be 10% off, which only quantization explains."""
+    precision = (board.pte and board.pte.method.precision) or (
+        None if recipe.precision == AS_BUILT else recipe.precision
+    )
     if any(stored.scale is not None for stored in board.stored):
-        precision = "quantized"
-    elif precision == "fp32" and any("float16" in stored.dtype for stored in board.stored):
-        precision = "fp16"
-    return PROGRAM_DB.get(precision or "", Tolerances.min_sqnr)
+        return "quantized"
+    return "fp16" if precision == "fp32" and any("float16" in stored.dtype for stored in board.stored) else precision
 
 
 def _stored(text: str) -> Stored:
@@ -127,8 +129,7 @@ def _job(arguments: argparse.Namespace, simulate: bool) -> Job:
     recipe = options.recipe(arguments) if simulate else unlowered
     if DEVICE_OPTION in recipe.options:
         raise BadInput(_NO_DEVICE)
-    # The board is held against a plain run.
-    return options.job(arguments, arguments.model, recipe).with_settings(verify=True)
+    return options.job(arguments, arguments.model, recipe)
 
 
 def _board(arguments: argparse.Namespace, file: Path | None, job: Job, simulate: bool) -> Board:
@@ -140,6 +141,9 @@ def _board(arguments: argparse.Namespace, file: Path | None, job: Job, simulate:
             "--runner has {pte}, but there is no program. Give yours with --pte, or build one with --target."
         )
     built = pte.read(file, job.recipe.target).choose(arguments.method, file) if file else None
+    for data in arguments.ptd:
+        pte.require_data(data, beside=built is not None)
+    built = built and replace(built, data=tuple(arguments.ptd))
     if built and built.obstacle and not (runner or arguments.outputs or arguments.write_inputs):
         raise BadInput(
             f"{built.file}: {built.obstacle}. Run it on your simulator or board with --runner, "

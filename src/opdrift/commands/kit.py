@@ -48,6 +48,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="BUNDLE", help=f"the bundle's folder (default: {options.DEFAULT_OUT}/<model>)"
     )
+    options.add_sequence(parser)
     options.add_tolerances(parser)
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     parser.add_argument("--trust", action="store_true", help="load a kit that was made elsewhere; that can run code")

@@ -55,7 +55,9 @@ def job(arguments: argparse.Namespace, model: Path, recipe: Recipe, name: str | 
         return {name: value for name, value in vars(arguments).items() if name in names and value is not None}
 
     inputs = require_data(arguments.inputs) if vars(arguments).get("inputs") else None
-    settings = Settings(recipe, Tolerances(**given(Tolerances)), **given(Settings))
+    settings = Settings(
+        recipe, Tolerances(**given(Tolerances)).with_min_sqnr(vars(arguments).get("min_sqnr")), **given(Settings)
+    )
     return Job(
         Subject(model, inputs, Path(recipe.calibration) if recipe.calibration else None, name),
         replace(settings, modules=tuple(settings.modules)),
@@ -261,12 +263,16 @@ def add_min_sqnr(parser: argparse.ArgumentParser, usual: str) -> None:
     parser.add_argument("--min-sqnr", type=number, metavar="DB", help=text)
 
 
-def add_tolerances(parser: argparse.ArgumentParser, derived: bool = False) -> None:
-    usual = "by the program's precision" if derived else f"{Tolerances.min_sqnr:g}"
-    add_min_sqnr(parser, usual)
+def add_tolerances(parser: argparse.ArgumentParser, strict: bool = True) -> None:
+    add_min_sqnr(parser, f"{Tolerances.min_sqnr:g} if the program is quantized, and more in floats")
     parser.add_argument("--max-lsb", type=amount, metavar="N", help="local error allowed on quantized tensors")
     parser.add_argument("--rtol", type=amount, metavar="R", help="relative local error allowed on float tensors")
-    parser.add_argument("--strict", action="store_true", help="exit with 4 if a check is clean but incomplete")
+    parser.add_argument(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        default=strict,
+        help="exit with 4 if a check is clean but incomplete (default: %(default)s)",
+    )
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
@@ -291,10 +297,16 @@ def memory(text: str) -> int:
     return amount
 
 
-def add_stepping(parser: argparse.ArgumentParser, decode: bool = True) -> None:
+def add_sequence(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--sequence", action="store_true", help="the samples are consecutive calls, which share buffers"
+        "--sequence",
+        action=argparse.BooleanOptionalAction,
+        help="the samples are consecutive calls, which share buffers (default: if the model has mutable buffers)",
     )
+
+
+def add_stepping(parser: argparse.ArgumentParser, decode: bool = True) -> None:
+    add_sequence(parser)
     if decode:
         parser.add_argument(
             "--decode",

@@ -64,7 +64,7 @@ def _aimed(arguments: argparse.Namespace, job: Job) -> Job:
     if arguments.top_k and options.goal(arguments) is None:
         raise BadInput("--top-k is part of a goal here. Give --min-agreement or --min-accuracy with it.")
     if given is not None:
-        job = job.with_settings(tolerances=replace(job.settings.tolerances, min_sqnr=given))
+        job = job.with_settings(tolerances=job.settings.tolerances.with_min_sqnr(given))
         goal = goal and replace(goal, with_sqnr=True)
     return goals.with_goal(job, goal, options.measures(arguments))
 

@@ -30,8 +30,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--max-samples",
         type=options.count,
         metavar="N",
-        help="how many of the script's calibration calls, and of its runs, to keep as samples "
-        f"(default: {capture_folder.DEFAULT_MAX_SAMPLES}; in a sequence {capture_folder.DEFAULT_MAX_STEPS})",
+        help="how many of the script's calibration calls, and of its runs of the .pte, to keep as samples (default: "
+        f"all runs, and {capture_folder.DEFAULT_MAX_SAMPLES} others, "
+        f"or {capture_folder.DEFAULT_MAX_STEPS} with --sequence)",
     )
     options.add_stepping(parser, decode=False)
     parser.add_argument(
@@ -45,7 +46,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_tolerances(parser)
     options.add_measures(parser)
     options.add_sensitivity(parser)
-    parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
+    parser.add_argument("--verify", action="store_true", help="take no shortcut in large models or on simulators")
     parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
     options.add_runner(parser)
     options.add_remedies(parser)
@@ -64,10 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
     job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=options.reading(arguments)), name)
     job = goals.with_goal(job, options.goal(arguments), measures).with_workspace(runner=options.runner(arguments))
     script.require_room(out)
-    most = capture_folder.most_samples(arguments.max_samples, arguments.sequence)
-    inputs = str(job.subject.inputs.resolve()) if job.subject.inputs else None
-    command = script.Command(tuple(words), str(Path.cwd()), most, inputs)
-    with script.launched(job, command, arguments.fix, 2 if arguments.json else None) as (status, lowerings):
+    # The script may change the working directory, and its process reads the samples too.
+    job = job.with_subject(inputs=job.subject.inputs and job.subject.inputs.resolve())
+    inputs = str(job.subject.inputs) if job.subject.inputs else None
+    command = script.Command(tuple(words), str(Path.cwd()), arguments.max_samples, inputs)
+    stdout = 2 if arguments.json else None
+    with script.launched(job, command, arguments.tokens, arguments.fix, stdout) as (status, lowerings):
         if status:
             left = "Its lowerings are diagnosed." if lowerings else "It had begun no lowering."
             print(f"opdrift: {name} failed: {cause_of_death(status)}. {left}", file=sys.stderr)

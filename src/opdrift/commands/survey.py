@@ -46,7 +46,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="only try cases; wrong results stay unconfirmed until a later run",
     )
-    options.add_tolerances(parser)
+    options.add_tolerances(parser, strict=False)  # a survey that has used its budget has done its job
     options.add_limits(parser)
     parser.set_defaults(timeout=_TIMEOUT)
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"the folder (default: {options.DEFAULT_OUT}/survey)")

@@ -64,7 +64,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     options.add_reading(parser)
     options.add_stepping(parser)
     options.add_tolerances(parser)
-    parser.add_argument("--verify", action="store_true", help="also run every sample unwatched, and compare")
+    parser.add_argument("--verify", action="store_true", help="take no shortcut in large models or on simulators")
     options.add_limits(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"the folder (default: {options.DEFAULT_OUT}/sweep)")
     add_machines(parser)

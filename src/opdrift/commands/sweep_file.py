@@ -72,7 +72,7 @@ class SweepFile:
 
     def _value(self, name: str, value: Any, where: str) -> Any:
         flag, items = self._flags[name], _items(value)
-        if isinstance(self._parser.get_default(name), bool):
+        if name == "sequence" or isinstance(self._parser.get_default(name), bool):
             if not isinstance(value, bool):
                 raise BadInput(f"{where} is {value!r}. Write true or false, without quotes.")
             return value

@@ -85,13 +85,19 @@ class Pte:
     file: Path
     method: PteMethod
     missing_backends: tuple[str, ...]
+    data: tuple[Path, ...] = ()
+    """Its .ptd files."""
 
     @property
     def obstacle(self) -> str | None:
         """Why this machine cannot run it."""
         if missing := sorted(set(self.missing_backends) & set(self.method.backends)):
             return f"needs the backend {', '.join(missing)}, which this machine's ExecuTorch runtime lacks"
-        return "keeps its weights in a separate .ptd file" if self.method.external_data else None
+        return (
+            "keeps its weights in a .ptd file, which --ptd does not name"
+            if self.method.external_data and not self.data
+            else None
+        )
 
 
 @dataclass(frozen=True)
@@ -114,8 +120,12 @@ class Board:
     outputs: Path | None = None
     runner: RunnerCommand | None = None
     stored: tuple[Stored, ...] = ()
-    min_sqnr: float | None = None
-    """What its outputs must keep, if not the job's limit."""
+    precision: str | None = None
+    """That of its program, as `PteMethod` or a recipe names it; None if that is not known."""
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return bool(self.outputs or self.runner)
 
 
 @dataclass(frozen=True)

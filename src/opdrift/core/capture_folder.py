@@ -9,6 +9,8 @@ from opdrift.core.recipe import Recipe
 from opdrift.core.report import Stage
 
 RUNNER_MARK = "runner"
+REQUEST = "request.pickle"
+"""For the script's process: the job, the limit on samples, and the tokens to decode."""
 DEFAULT_MAX_SAMPLES = 8
 DEFAULT_MAX_STEPS = 256
 DEFAULT_DECODE = 4
@@ -86,9 +88,14 @@ class Captured:
     def leave_unfinished(self, call: Unfinished) -> None:
         (self.folder / "unfinished.json").write_bytes(msgspec.json.encode(call))
 
-    def runs(self, position: int) -> Path:
-        """The inputs that one method of its .pte was run on."""
-        return self._shared / f"runs-{position}"
+    @property
+    def runs(self) -> Path:
+        """The calls that the script made on its .pte."""
+        return self._shared / "runs"
+
+    def model_outputs(self, position: int) -> Path:
+        """What one method's model gave, as it was before the script changed it."""
+        return self._shared / f"outputs-{position}"
 
     def export_result(self, position: int) -> Path:
         return self._shared / f"export-{position}.pickle"

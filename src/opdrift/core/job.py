@@ -14,7 +14,7 @@ import msgspec
 
 from opdrift.core import machine, targets
 from opdrift.core.board import Board
-from opdrift.core.capture_folder import Captured
+from opdrift.core.capture_folder import DEFAULT_DECODE, Captured
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Goal, Recipe, Tolerances
 from opdrift.core.report import FORMAT, STAGES, Coverage, Report, Stage
@@ -84,7 +84,8 @@ class Settings:
     tolerances: Tolerances = Tolerances()  # noqa: RUF009
     verify: bool = False
     repeat: int = 1
-    sequence: bool = False
+    sequence: bool | None = None
+    """Whether the samples are consecutive calls. None leaves that to the model: they are if it has mutable buffers."""
     decode: int = 0
     """The calls that a language model makes after the samples."""
     modules: tuple[str, ...] = ()
@@ -93,10 +94,9 @@ class Settings:
     sensitivity: bool = False
     """Whether to analyse what each scale costs even if quantization has no finding."""
 
-    @property
-    def consecutive(self) -> bool:
-        """Whether the calls share their buffers. Decoding implies that."""
-        return self.sequence or self.decode > 0
+    def consecutive(self, stateful: bool) -> bool:
+        """Whether the calls of such a model share their buffers. Decoding implies that."""
+        return self.decode > 0 or (stateful if self.sequence is None else self.sequence)
 
     def stored(self) -> dict[str, Any]:
         """As `Report.settings` has them. The recipe and the tolerances have fields of their own there."""
@@ -165,6 +165,16 @@ class Job:
 
     def with_settings(self, **changes: Any) -> "Job":
         return replace(self, settings=replace(self.settings, **changes))
+
+    def for_lowering(self, captured: Captured, decode: int | None) -> "Job":
+        """The job for one of a script's lowerings. Without `decode`, a language model decodes a few tokens."""
+        if captured.refusal is not None:
+            which = f"lowering {captured.number}" if captured.number else "the lowering that failed"
+            raise BadInput(f"{self.subject}: {which} cannot be diagnosed: {captured.refusal}")
+        description = captured.description()
+        usual = DEFAULT_DECODE if description.is_decoder and self.settings.sequence is None else 0
+        recipe = replace(description.recipe, reading=self.recipe.reading)
+        return self.with_settings(recipe=recipe, decode=usual if decode is None else decode)
 
     def with_workspace(self, **changes: Any) -> "Job":
         return replace(self, workspace=replace(self.workspace, **changes))

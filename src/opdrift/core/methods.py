@@ -43,6 +43,7 @@ def merged(reports: Sequence[Report]) -> Report:
         operators=tuple(operator for report in reports for operator in report.operators),
         partitions=sum(report.partitions for report in reports),
         no_pte=any(report.no_pte for report in reports),
+        missing=tuple(dict.fromkeys(gap for report in reports for gap in report.missing)),
         on_device=any(report.on_device for report in reports),
         sensitivity=min(filter(None, (r.sensitivity for r in reports)), key=lambda each: each.sqnr_db, default=None),
     )

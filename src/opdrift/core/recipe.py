@@ -138,6 +138,11 @@ class Tolerances:
     min_sqnr: float = 20.0
     max_lsb: float | None = None
     rtol: float | None = None
+    min_sqnr_given: bool = False
+    """Whether `min_sqnr` is the user's. If not, it is only the least: a program in floats must keep more."""
+
+    def with_min_sqnr(self, given: float | None) -> "Tolerances":
+        return self if given is None else replace(self, min_sqnr=given, min_sqnr_given=True)
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,16 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """A part of the proof that is missing."""
+
+    reason: str
+    """A clause, such as `the script wrote no .pte`."""
+    way_out: str = ""
+    """A sentence on how to supply it."""
+
+
+@dataclass(frozen=True)
 class Operator:
     """A computing operator of the exported graph, with its worst errors over all samples."""
 
@@ -410,6 +420,8 @@ class Report:
     """None unless the model is quantized."""
     sensitivity: Sensitivity | None = None
     """Only with a `quantize` finding, or on request."""
+    missing: tuple[Gap, ...] = ()
+    """The `gaps` that the other fields do not show."""
 
     def __post_init__(self) -> None:
         self.complete = not gaps(self)
@@ -419,6 +431,10 @@ class Report:
 
 def noted(report: Report, *notes: str) -> Report:
     return replace(report, notes=(*report.notes, *notes))
+
+
+def lacking(report: Report, *missing: Gap) -> Report:
+    return replace(report, missing=tuple(dict.fromkeys((*report.missing, *missing))))
 
 
 def without_idle_stages(report: Report) -> Report:
@@ -433,17 +449,20 @@ def outputs_only(report: Report) -> bool:
     return bool(report.samples) and report.on_device and "backend" in report.not_checked
 
 
-def gaps(report: Report) -> list[str]:
+def gaps(report: Report) -> list[Gap]:
     """Why a check without findings does not show that the model is right."""
-    coverage, found = report.coverage, []
+    coverage, found = report.coverage, list(report.missing)
     chosen = coverage.operators - coverage.ignored
     if "backend" in report.not_checked and not outputs_only(report):
-        found.append("the backend was not run")
+        found += [] if found else [Gap("the backend was not run")]
     elif outputs_only(report) and report.outputs and all(output.unlike == RANDOM for output in report.outputs):
-        found.append("nothing could be judged")
+        found.append(Gap("nothing could be judged", "With --target, opdrift checks each operator on a simulator."))
     elif coverage.compared < LEAST_COMPARED * chosen:
-        found.append(f"only {coverage.compared} of {chosen} operators were compared")
-    return found + ["no .pte could be made"] * report.no_pte
+        reason = f"only {coverage.compared} of {chosen} operators were compared"
+        found.append(Gap(reason, "`opdrift show --operators` says which were not. Check those modules on their own."))
+    if report.no_pte:
+        found.append(Gap("no .pte could be made", "A note gives the error. `opdrift compile` writes the whole log."))
+    return found
 
 
 def exit_status(verdict: Verdict, complete: bool, strict: bool) -> int:

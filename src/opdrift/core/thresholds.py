@@ -51,7 +51,7 @@ PART_MARGIN_DB = 30.0
 SHIPPED_DB = {8: 30.0, 16: 40.0, 32: 60.0}
 """By the bits of its numbers: how closely a delegate agrees with its watched twin, where both only round."""
 PROGRAM_DB = {"fp32": 60.0, "fp16": 30.0}
-"""What `compare` asks of a program that does not quantize: rounding, after a deep model has magnified it."""
+"""What is asked of a program that does not quantize: rounding, after a deep model has magnified it."""
 
 SQUEEZED = 0.25
 """A tensor that uses less than this share of its scale's range loses two bits or more."""
@@ -60,7 +60,13 @@ LARGEST_COMPARED_SEGMENT = 4
 LEAST_COMPARED = 0.9
 """The share of operators that a complete check compares. Every backend fuses a few beyond recognition."""
 COLLAPSED_BY = 0.1
-"""An agreement or an accuracy that lies this far below PyTorch's is pointed out, even where no SQNR is too low."""
+"""An agreement or an accuracy that lies this far below PyTorch's needs a goal, even where no SQNR is too low."""
 
 SNIPPET_SLACK_DB = 1.0
 """The lines of a fix may leave this much less than its recipe: a backend's options round in other places."""
+
+DB_PER_BIT = 6.02
+BELOW_FULL_SCALE_DB = 8.0
+"""What a layer keeps less than its weights' bits would give, since the largest of a few thousand sets their scale."""
+COARSE_LAYER_DB = 8.0
+"""A layer that keeps this much less still has lost more than its bits explain."""

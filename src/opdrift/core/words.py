@@ -24,7 +24,6 @@ from opdrift.core.report import (
     gaps,
     outputs_only,
 )
-from opdrift.core.thresholds import COLLAPSED_BY
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PLACES = 6
@@ -130,7 +129,7 @@ def headline(report: Report) -> str:
     if report.goal:
         text = f"the goal is {'met' if all(each.met for each in report.goal) else 'missed'}; {text}"
     if report.verdict == "clean" and not report.complete:
-        text = f"{' and '.join(gaps(report))}. In what ran, {text}"
+        text = f"{' and '.join(gap.reason for gap in gaps(report))}. In what ran, {text}"
     return text
 
 
@@ -227,19 +226,17 @@ def limit(one: Limit) -> str:
 
 
 def _beside_clean(report: Report) -> list[str]:
-    """The verdict goes by SQNR, which can stay high while the task's own figure is lost."""
-    if report.verdict != "clean" or not report.measures or report.goal:
+    if report.verdict != "clean":
         return []
-    shares = [each for each in report.measures if re.fullmatch(r"top-\d+ (agreement|accuracy)", each.name)]
-    lost = [m.name for m in shares if m.target < (1 if m.pytorch is None else m.pytorch) - COLLAPSED_BY]
-    if lost:
-        return [
-            f"Warning: the target has lost much of its {' and '.join(lost)}, although no output is under the limit on "
-            "SQNR. Do not ship on this verdict: check again with a higher --min-sqnr to see where the noise arises."
-        ]
-    return ["Your own measure does not decide the verdict, so judge its figure yourself."] * (
-        shares != list(report.measures)
-    )
+    lines = [f"To complete the check: {way}" for way in dict.fromkeys(gap.way_out for gap in gaps(report)) if way]
+    if not report.goal and not all(map(is_share, report.measures)):
+        lines.append("Your own measure does not decide the verdict, so judge its figure yourself.")
+    return lines
+
+
+def is_share(measure: Measure) -> bool:
+    """Whether it is one of opdrift's own, which lie between 0 and 1."""
+    return re.fullmatch(r"top-\d+ (agreement|accuracy)", measure.name) is not None
 
 
 def step(call: Step) -> str:
@@ -303,10 +300,8 @@ def scope(report: Report) -> list[str]:
         f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
     )
     if report.samples and report.watching == "not-checked" and not outputs_only(report):
-        way = (
-            "compare with a .pte that does not dump" if report.on_device else "--verify does that where it can be done"
-        )
-        lines.append(f"Whether watching changes the result was not checked; {way}.")
+        way = "; compare with a .pte that does not dump" if report.on_device else ""
+        lines.append(f"Whether watching changes the result was not checked{way}.")
     if report.verdict == "clean" and report.on_device:
         lines.append("If the application is still wrong, check the inputs it fails on, and how it feeds the model.")
     elif report.verdict == "clean":

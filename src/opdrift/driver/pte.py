@@ -48,6 +48,13 @@ def read(file: Path, target: str = targets.OTHER.name) -> PteContents:
     return program
 
 
+def require_data(file: Path, beside: bool) -> None:
+    if not beside:
+        raise BadInput(f"{file}: a .ptd holds the weights of a program. Give that with --pte, or leave --ptd out.")
+    if _head(file)[_IDENTIFIER] != b"FT":
+        raise BadInput(f"{file}: is not a .ptd. Give a file that `write_tensor_data_to_file` wrote.")
+
+
 def is_bundled(file: Path) -> bool:
     return _head(file)[_IDENTIFIER] == b"BP"
 

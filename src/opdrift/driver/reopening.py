@@ -104,12 +104,15 @@ def _command(path: Path, bundle: Bundle, report: Report, trusted: bool) -> scrip
 @contextmanager
 def _run_again(path: Path, job: Job, report: Report, command: script.Command, fixing: bool) -> Iterator[Route]:
     print(f"opdrift: running {report.model} again, in {command.directory}.", file=sys.stderr, flush=True)
-    with script.launched(job, command, fixing, stdout=2) as (_, lowerings), tempfile.TemporaryDirectory() as folder:
+    with (
+        script.launched(job, command, job.settings.decode, fixing, stdout=2) as (_, lowerings),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         way_out = "Use `opdrift run --reduce --fix` on the script as it is now."
         if command.lowering not in range(len(lowerings)):
             raise BadInput(f"{path}: run again, {report.model} did not get to this lowering. {way_out}")
         captured = lowerings[command.lowering]
-        again = script.job_for(job, captured, job.settings.decode).with_workspace(folder=Path(folder))
+        again = job.for_lowering(captured, job.settings.decode).with_workspace(folder=Path(folder))
         found = pipeline.examine(again.with_settings(goal=None, sensitivity=False), Route(captured))
         # What quantization may do depends on the goal, whose labels or function may not be at hand.
         old, new = (

@@ -1,6 +1,7 @@
 """Runs a user's script, and makes a bundle of each lowering that their own code made."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -45,7 +46,7 @@ class Command:
     words: tuple[str, ...]
     """What follows `python`."""
     directory: str
-    most_samples: int
+    most_samples: int | None
     inputs: str | None = None
     lowering: int = 0
     """The bundle's place among the script's lowerings, from 0."""
@@ -62,13 +63,15 @@ def capture_place(fixing: bool) -> Iterator[tuple[Path, int | None]]:
 
 
 @contextmanager
-def launched(job: Job, command: Command, fixing: bool, stdout: int | None) -> Iterator[tuple[int, list[Captured]]]:
+def launched(
+    job: Job, command: Command, decode: int | None, fixing: bool, stdout: int | None
+) -> Iterator[tuple[int, list[Captured]]]:
     """Run the script to its end. Gives its exit status and its lowerings."""
     with capture_place(fixing) as (root, lifeline):
         if job.workspace.runner:
             (root / capture_folder.RUNNER_MARK).touch()
-        settings = (root, command.most_samples, int(job.settings.sequence), job.workspace.experiment_seconds)
-        launch = ["-m", "opdrift.engine.capture.launch", *map(str, settings), str(lifeline or -1)]
+        (root / capture_folder.REQUEST).write_bytes(pickle.dumps((job, command.most_samples, decode)))
+        launch = ["-m", "opdrift.engine.capture.launch", str(root), str(lifeline or -1)]
         status = subprocess.call(
             [sys.executable, *launch, *command.words],
             cwd=command.directory,
@@ -85,17 +88,6 @@ def _environment() -> dict[str, str]:
         target for target in targets.installed().values() if target.delegate and not target.obstacle(running=False)
     )
     return {name: value for target in usable for name, value in target.environment().items()}
-
-
-def job_for(job: Job, captured: Captured, decode: int | None) -> Job:
-    """Without `decode`, a language model decodes a few tokens."""
-    if captured.refusal is not None:
-        which = f"lowering {captured.number}" if captured.number else "the lowering that failed"
-        raise BadInput(f"{job.subject}: {which} cannot be diagnosed: {captured.refusal}")
-    description = captured.description()
-    usual = capture_folder.DEFAULT_DECODE if description.is_decoder and not job.settings.sequence else 0
-    recipe = replace(description.recipe, reading=job.recipe.reading)
-    return job.with_settings(recipe=recipe, decode=usual if decode is None else decode)
 
 
 def diagnose(
@@ -115,7 +107,7 @@ def diagnose(
             name = f"lowering-{position + 1}" if lowerings[1:] else ""
             (folder := parent / name).mkdir(exist_ok=True)
             try:
-                own = job_for(job, captured, decode).with_workspace(folder=folder)
+                own = job.for_lowering(captured, decode).with_workspace(folder=folder)
                 report = pipeline.examine(own, Route(captured), progress, remedies)
                 if command:
                     (folder / COMMAND).write_bytes(bundle.encode(replace(command, lowering=position)))

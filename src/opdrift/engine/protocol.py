@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from opdrift.core import targets
 from opdrift.core.recipe import Change, Recipe
+from opdrift.core.report import Gap
 from opdrift.engine.graph.ir import Sample, TensorSpec
 from opdrift.engine.graph.operators import Kind
 from opdrift.engine.record import provenance, pte
@@ -167,6 +168,10 @@ class Device(ABC):
         """What the report has to say once all samples have run."""
         return ()
 
+    def gaps(self) -> Sequence[Gap]:
+        """What its runs could not show."""
+        return ()
+
     @abstractmethod
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
         """Run one sample from fresh state, with any files in the empty folder. Raises `DeviceFailed`.
@@ -179,11 +184,15 @@ class Backend(ABC):
     """One vendor's lowering and simulator, under one recipe. Only `lower` has no default."""
 
     runs_pte: ClassVar[bool] = False
-    """Whether the ExecuTorch runtime on this machine executes the whole .pte."""
+    """Whether the ExecuTorch runtime on this machine has the backend. If not, `open` serves the .pte's delegates."""
+    transparent: ClassVar[bool] = False
+    """Whether the simulator computes every tensor in the same way, watched or not, so that one run gives both."""
     stays_loaded: ClassVar[bool] = True
     """Whether a .pte may stay loaded between runs. A simulator's threads do not survive the fork of an experiment."""
     delegates: ClassVar[bool] = True
     """False for a target that leaves every operator to the CPU."""
+    ships: ClassVar[bool] = True
+    """False where the delegates hold something that only the simulator runs. The .pte then serves the check alone."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
     deliverables: ClassVar[tuple[str, ...]] = ()
@@ -371,7 +380,7 @@ class Compiler:
         return [path]
 
     def pte(self, recording: Recording) -> bytes | None:
-        return recording.pte
+        return recording.pte if self.backend.ships else None
 
     def file_name(self, recording: Recording, partition: Partition, suffix: str) -> str | None:
         """None for opdrift's own name."""

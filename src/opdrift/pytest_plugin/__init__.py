@@ -33,7 +33,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--opdrift-gather", choices=_WHEN, help=when)
     group.addoption("--opdrift-out", metavar="DIR", help=where)
     group.addoption("--opdrift-seed", type=int, default=0, metavar="N", help="torch's seed before each such test")
-    group.addoption("--opdrift-strict", action="store_true", help="fail a test whose check is incomplete")
+    strict = {"dest": "opdrift_strict", "default": None}
+    group.addoption("--opdrift-strict", action="store_true", help="fail every incomplete check", **strict)
+    group.addoption("--opdrift-no-strict", action="store_false", help="let an incomplete check pass", **strict)
     parser.addini("opdrift_gather", when)
     parser.addini("opdrift_out", f"{where}, relative to the root directory")
 

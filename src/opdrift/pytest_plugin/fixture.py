@@ -75,7 +75,8 @@ class Opdrift:
         rtol: float | None = None,
         verify: bool = False,
         timeout: float = Workspace.timeout,
-        strict: bool = False,
+        strict: bool | None = None,
+        sequence: bool | None = None,
         quantizer: Any = None,
         reduce: bool = False,
         fix: bool = False,
@@ -87,7 +88,7 @@ class Opdrift:
     ) -> Report:
         """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
 
-        With `strict`, an incomplete check fails too. The other arguments are those of `opdrift.check`.
+        An incomplete check fails too, unless `strict` is false. The other arguments are those of `opdrift.check`.
         """
         __tracebackhide__ = True
         chosen = list(compare) if isinstance(compare, list | tuple) else [compare]
@@ -104,7 +105,8 @@ class Opdrift:
         name = self._name if self._calls == 1 else f"{self._name}.{self._calls}"
         folder = Path(tempfile.mkdtemp(prefix="opdrift-"))
         try:
-            job = Job(Subject(), Settings(recipe, tolerances, verify), Workspace(folder, gather=True, timeout=timeout))
+            settings = Settings(recipe, tolerances, verify, sequence=sequence)
+            job = Job(Subject(), settings, Workspace(folder, gather=True, timeout=timeout))
             job = handover.aimed(job, min_sqnr, goal, measures)
             with handover.handed_over(job, model, inputs, samples, calibration, quantizer=quantizer) as job:
                 report = pipeline.examine(job, remedies=pipeline.remedies(reduce, fix))
@@ -114,8 +116,10 @@ class Opdrift:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         check = _Check(name, folder, report, provenance, self._when())
-        lacking = f"The check is incomplete: {' and '.join(gaps(report))}."
-        if not (report.complete or objections) and (strict or self._item.config.getoption("opdrift_strict")):
+        reasons, ways = [gap.reason for gap in gaps(report)], [gap.way_out for gap in gaps(report)]
+        lacking = " ".join((f"The check is incomplete: {' and '.join(reasons)}.", *filter(None, ways)))
+        choices = (self._item.config.getoption("opdrift_strict"), strict, True)
+        if not (report.complete or objections) and next(each for each in choices if each is not None):
             objections.append(lacking)
         if objections:
             raise AssertionError(_message(report, objections, self._finish(check, failed=True)))
@@ -124,7 +128,7 @@ class Opdrift:
         if report.findings:
             self._warn(f"{provenance.comparator} holds, but the diagnosis has findings.\n{_message(report, [], None)}")
         elif not report.complete:
-            self._warn(f"{lacking} --opdrift-strict makes that a failure.")
+            self._warn(lacking)
         return report
 
     def settle(self, phase: pytest.TestReport) -> None:

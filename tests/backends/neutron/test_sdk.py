@@ -20,7 +20,7 @@ from opdrift.core.job import Job, Settings, Subject, blank_report
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Finding
 from opdrift.engine.diagnose.evidence import Evidence
-from opdrift.engine.diagnose.outputs.judge import Comparison, judged
+from opdrift.engine.diagnose.outputs.elsewhere import Comparison, judged
 from opdrift.engine.execute.board import exchange_of
 from opdrift.engine.protocol import Run
 from opdrift.engine.record.snapshot import of_program

@@ -10,13 +10,12 @@ from torch import nn
 
 from opdrift.core.job import Settings
 from opdrift.core.recipe import Recipe
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.stages import runtime
 from opdrift.engine.execute import trace
-from opdrift.engine.execute.executor import Executor
-from opdrift.engine.graph import spilling, weights
+from opdrift.engine.execute.host import HostExecutor
+from opdrift.engine.graph import metrics, spilling, weights
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import snapshot
@@ -57,7 +56,9 @@ def climbed(model, **settings):
     with Recorder([backend.watch]) as recorder:
         program = torch.export.export(model, sample)
         to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
-    return Ladder(Case(*recorder.recordings, Executor.of(backend), [sample] * 2, Settings(backend.recipe, **settings)))
+    return Ladder.climbed(
+        Case(*recorder.recordings, HostExecutor.of(backend), [sample] * 2, Settings(backend.recipe, **settings))
+    )
 
 
 @pytest.fixture

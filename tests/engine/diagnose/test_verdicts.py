@@ -8,8 +8,8 @@ import pytest
 import torch
 from stories import HEALTHY, TWO_CLAMPS, blamed, extended, marked
 
-from opdrift.engine.diagnose import metrics
-from opdrift.engine.diagnose.stages import parts
+from opdrift.engine.diagnose import parts
+from opdrift.engine.graph import metrics
 
 BATCH = "ModelDynamicShapes = ({0: torch.export.Dim('n', min=1, max=7)},)\n"
 PAIR = "torch.randn(2, 4, 8, 8)"

@@ -19,7 +19,7 @@ from opdrift.core.recipe import Recipe
 from opdrift.engine.diagnose import coverage
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.ladder import Ladder
-from opdrift.engine.execute.executor import Executor
+from opdrift.engine.execute.host import HostExecutor
 from opdrift.engine.hooks import locate
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import provenance, recorder, sites
@@ -58,7 +58,7 @@ def recorded(lowering):
 
 
 def diagnosed(recording):
-    ladder = Ladder(Case(recording, Executor.of(BACKEND), [SAMPLE], Settings(BACKEND.recipe)))
+    ladder = Ladder.climbed(Case(recording, HostExecutor.of(BACKEND), [SAMPLE], Settings(BACKEND.recipe)))
     return ladder, [ladder.explained(fault) for fault in ladder.faults()]
 
 

@@ -100,6 +100,7 @@ class TosaBackend(Backend):
     """Also the base of the targets that compile the TOSA further."""
 
     deliverables: ClassVar[tuple[str, ...]] = (".tosa", ".debug.json")
+    transparent: ClassVar[bool] = True
     on_cortex_m: ClassVar[bool] = True
     """Whether Arm's compiler takes the CPU beside this target for a Cortex-M."""
     entry: ClassVar[str] = internals.TOSA

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from opdrift.backend import Interior, Partition, Tap, provenance
+from opdrift.backend import Gap, Interior, Partition, Tap, provenance
 from opdrift.backends.arm import flatbuffer, vela
 from opdrift.backends.arm.flatbuffer import TosaOperator
 
@@ -122,9 +122,9 @@ def _with_estimates(interior: Interior, database: bytes) -> Interior:
         )
     # Vela only aims at this size where the arena is in SRAM, and exceeds it in silence.
     needed, offered = vela.sram(interior.detail.vela_files[vela.SUMMARY])
-    if needed > offered:
-        notes.append(
-            f"A partition does not fit: it needs {needed:,.0f} bytes of SRAM, and the memory mode's arena_cache_size "
-            f"is {offered:,.0f}. Choose another --memory_mode, or make the model smaller."
-        )
-    return replace(interior, metrics={name: dict(sums) for name, sums in metrics.items()}, notes=tuple(notes))
+    lacking = Gap(
+        f"a partition does not fit: it needs {needed:,.0f} bytes of SRAM, and the memory mode offers {offered:,.0f}",
+        "Choose a --memory_mode with a larger arena_cache_size, or make the model smaller.",
+    )
+    figures = {name: dict(sums) for name, sums in metrics.items()}
+    return replace(interior, metrics=figures, notes=tuple(notes), gaps=(lacking,) if needed > offered else ())

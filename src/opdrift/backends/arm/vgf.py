@@ -19,6 +19,7 @@ from opdrift.backends.arm.reference_model import from_memory_order, in_memory_or
 
 
 class VgfBackend(TosaBackend):
+    transparent = False
     deliverables = ()
     on_cortex_m = False
     entry = internals.VGF

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import fx
@@ -35,6 +35,8 @@ _FUSED = ("tanh", "sigmoid")
 
 
 class IrBackend(Backend):
+    ships: ClassVar[bool] = False
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         internals.make_importable()
@@ -81,9 +83,10 @@ class IrBackend(Backend):
         return manager.transform(NeutronEdgePassManager([tidying.RemoveAdditionalQDQClustersPass()]))
 
     def to_executorch(self, manager: Any, **config: Any) -> Any:
-        # No runtime could load a .pte that holds IR in place of microcode, so none is written. This call
-        # changes nothing, and lets the recorder see the graph as NXP's last pass left it.
-        return manager.to_backend({})
+        # The quantizing and dequantizing around each delegate needs these kernels, and they need the runtime.
+        for module in ("executorch.extension.pybindings.portable_lib", "executorch.kernels.quantized"):
+            importlib.import_module(module)
+        return super().to_executorch(manager, extract_delegate_segments=False)
 
     def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
         return internals.watch(on_compiled)
@@ -129,6 +132,8 @@ class IrBackend(Backend):
 class SdkBackend(IrBackend):
     """The same, and NXP's compiler and simulator after it. Operators are still judged on the IR."""
 
+    ships = True
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._converted: list[ir.Ir] = []
@@ -154,12 +159,6 @@ class SdkBackend(IrBackend):
 
     def salvaged(self) -> Mapping[str, bytes]:
         return {f"partition-{index}{PURE}": made.flatbuffer for index, made in enumerate(self._converted)}
-
-    def to_executorch(self, manager: Any, **config: Any) -> Any:
-        # The quantizing and dequantizing around each delegate needs these kernels, and they need the runtime.
-        for module in ("executorch.extension.pybindings.portable_lib", "executorch.kernels.quantized"):
-            importlib.import_module(module)
-        return Backend.to_executorch(self, manager, extract_delegate_segments=False)
 
     def device(self) -> AbstractContextManager[Device]:
         return nullcontext(nsys.Nsys())

@@ -1,17 +1,32 @@
-"""The inputs that a script calls its graphs on: kept as files with their strides, and read back as samples."""
+"""The calls that a script makes on its graphs and its .pte: kept as files, and read back as each method's samples."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from opdrift.core import capture_folder
+from opdrift.core.capture_folder import Captured
+from opdrift.core.job import Job
+from opdrift.core.report import Gap
+from opdrift.core.words import counted
 from opdrift.engine.execute.trace import sample_from_target
-from opdrift.engine.graph.ir import Sample, TensorSpec, as_bytes
+from opdrift.engine.graph.ir import Sample, TensorSpec, as_bytes, refs
+from opdrift.engine.load import order
+from opdrift.engine.load.order import Turn
+from opdrift.engine.load.samples import Samples, Signature
+from opdrift.engine.load.subject import for_method
 from opdrift.engine.record.data import Recording
 
 _LEFT_OUT = "left-out.txt"
+
+Continuation = Callable[[Iterable[Sample]], Sequence[Sample]]
+"""Gives the calls with which a language model goes on from a prompt."""
 
 
 class SampleWriter:
@@ -22,7 +37,8 @@ class SampleWriter:
         self._kept = self._left_out = 0
         self._layouts: set[object] = set()
 
-    def add(self, leaves: Sequence[Any]) -> None:
+    def add(self, leaves: Sequence[Any], load: int, method: str = "", apart: bool | None = None) -> None:
+        """Calls with the same `load` share their buffers. `apart` is that of `HostExecutor`."""
         layout = tuple(value.dim_order() for value in leaves if isinstance(value, torch.Tensor))
         if self._kept >= self._most and layout in self._layouts:
             self._left_out += 1
@@ -30,7 +46,7 @@ class SampleWriter:
             return
         self._layouts.add(layout)
         self._folder.mkdir(parents=True, exist_ok=True)
-        torch.save(tuple(map(_detached, leaves)), self._folder / f"{self._kept:08}.pt")
+        torch.save((tuple(map(_detached, leaves)), load, method, apart), self._folder / f"{self._kept:08}.pt")
         self._kept += 1
 
 
@@ -39,46 +55,44 @@ def _detached(value: Any) -> Any:
     return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value
 
 
-class ScriptSamples:
-    """What one method was calibrated and run on, and then its example. Each pass reads them anew."""
+@dataclass
+class MethodCalls:
+    """One method's samples. Each pass reads them anew."""
 
-    def __init__(self, recording: Recording, example: Sample, calls: Path, runs: Path, sequence: bool) -> None:
-        self._recording, self._example, self._calls = recording, example, calls
-        self._files: list[Path] = []
-        # Calibration and the runtime each have buffers of their own, so their calls are not one sequence.
-        folders = [runs if runs.exists() else calls] if sequence else [calls, runs]
-        self.left_out = sum(int((f / _LEFT_OUT).read_text()) for f in folders if (f / _LEFT_OUT).exists())
-        self.unfit = 0
-        own, digests = digest(example), set()
-        for file in (file for folder in folders for file in sorted(folder.glob("*.pt"))):
-            if (sample := self._read(file)) is None or (sequence and self.unfit):
-                self.unfit += 1
-            # A run on the example says no more about the data than exporting with it does.
-            elif sequence or (digest(sample) not in digests and (digest(sample) != own or file.parent == calls)):
-                digests.add(digest(sample))
-                self._files.append(file)
-        self.calibrated = any(file.parent == calls for file in self._files)
-        self._with_example = not (digests and sequence) and own not in digests
-        self.stand_ins = frozenset([len(self._files)] if self._files and self._with_example else [])
+    recording: Recording
+    example: Sample
+    calibrated_in: Path
+    parts: list[Path | Iterable[Sample]] = field(default_factory=list)
+    count: int = 0
+    turns: list[Turn] = field(default_factory=list)
+    stand_ins: set[int] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    as_fed: bool = True
+    """False for the samples of --inputs."""
 
     def __iter__(self) -> Iterator[Sample]:
-        yield from filter(None, map(self._read, self._files))
-        if self._with_example:
-            yield self._example
+        for part in self.parts:
+            yield from self.read([part]) if isinstance(part, Path) else part
+
+    def add(self, part: Path | Iterable[Sample], count: int = 1, made_up: bool = False) -> None:
+        self.stand_ins.update(range(self.count, self.count + count) if made_up else ())
+        self.parts.append(part)
+        self.count += count
 
     def calibration(self) -> Iterator[Sample]:
         """The calls that calibrated the quantizer."""
-        return filter(None, map(self._read, sorted(self._calls.glob("*.pt"))))
+        return self.read(_files(self.calibrated_in))
 
-    def _read(self, file: Path) -> Sample | None:
+    def read(self, files: Iterable[Path]) -> Iterator[Sample]:
+        samples = (self.fitted(torch.load(file, weights_only=True)[0]) for file in files)
+        return (sample for sample in samples if sample is not None)
+
+    def fitted(self, leaves: Sample) -> Sample | None:
         """None for a call that the lowered method does not take."""
-        leaves, inputs = torch.load(file, weights_only=True), self._recording.reference.inputs
+        inputs, sample = self.recording.reference.inputs, []
         if len(leaves) != len(inputs):
             return None
-        sample = []
-        for value, node, example in zip(
-            sample_from_target(self._recording, leaves), inputs, self._example, strict=True
-        ):
+        for value, node, example in zip(sample_from_target(self.recording, leaves), inputs, self.example, strict=True):
             if node.spec is None:
                 if isinstance(value, torch.Tensor) or value != example:
                     return None
@@ -86,6 +100,151 @@ class ScriptSamples:
                 return None
             sample.append(value)
         return tuple(sample)
+
+
+@dataclass(frozen=True)
+class _Kept:
+    file: Path
+    method: str
+    load: int
+    digest: bytes
+
+
+class ScriptCalls:
+    """The calls of one lowering's methods: the script's own, in its order, and those that a proof needs beside them."""
+
+    def __init__(
+        self, job: Job, captured: Captured, recordings: Sequence[Recording], signatures: Sequence[Signature]
+    ) -> None:
+        self._job, self._runs, self._position = job, captured.runs, 0
+        folders = {name: capture_folder.calls(captured.root, m) for name, m in captured.description().models.items()}
+        self._signatures = {each.method: signature for each, signature in zip(recordings, signatures, strict=True)}
+        self.methods = {
+            each.method: MethodCalls(each, self._signatures[each.method].example, folders[each.method])
+            for each in recordings
+        }
+        self.consecutive = job.settings.consecutive(any(each.exported.state for each in recordings))
+        self.apart: bool | None = None
+        self.gaps: list[Gap] = []
+
+    def planned(self, continuation: Continuation) -> "ScriptCalls":
+        runs, given, first = list(self._kept(self._runs)), self._given(), next(iter(self.methods.values()))
+        runs = [run for run in runs if run.method not in given]
+        decodes = self._job.settings.decode > 0
+        for name, own in self.methods.items():
+            # Calibration and the runtime each have buffers of their own, so their calls are not one sequence.
+            needless = self.consecutive and any(run.method == name for run in runs)
+            # What a script calls its graphs on is no prompt, unless the user says so.
+            needless |= decodes and own is first and not self._job.settings.sequence
+            if name not in given and not needless:
+                self._add_calibration(name, own)
+        self._add_kept(runs)
+        if later := _left_out(self._runs) if not given else 0:
+            self.gaps.append(Gap(f"{counted(later, 'later call')} of the .pte went unjudged", "Raise --max-samples."))
+        if decodes:
+            self._add_decoded(first, given.pop(first.recording.method, None), continuation)
+        self._add_round({name: (samples, samples.count()) for name, samples in given.items()})
+        self._add_examples(made_up_round=not decodes and self.consecutive and self._leaves_writes_unread())
+        return self
+
+    def _given(self) -> dict[str, Samples]:
+        paths = {name: for_method(self._job.subject.inputs, name, list(self.methods)) for name in self.methods}
+        for name in (name for name in paths if paths[name]):
+            self.methods[name].as_fed = False
+        reading = self._job.recipe.reading
+        return {name: Samples(self._signatures[name], path, reading=reading) for name, path in paths.items() if path}
+
+    def _kept(self, folder: Path, name: str = "") -> Iterator[_Kept]:
+        """The calls that fit. In a sequence, none counts after one that does not."""
+        unfit, broken = defaultdict[str, int](int), set[int]()
+        for file in _files(folder):
+            leaves, load, method, apart = torch.load(file, weights_only=True)
+            self.apart = self.apart if apart is None else apart
+            if (sample := self.methods[method or name].fitted(leaves)) is None or (name and load in broken):
+                unfit[method or name] += 1
+                broken.update([load] if self.consecutive else [])
+            else:
+                yield _Kept(file, method or name, load, digest(sample))
+        for method, count in unfit.items():
+            self.methods[method].notes.append(
+                f"Left out {counted(count, 'call')} of the script that {method} cannot be given."
+            )
+
+    def _add_calibration(self, name: str, own: MethodCalls) -> None:
+        self._add_kept(kept := list(self._kept(own.calibrated_in, name)))
+        if later := _left_out(own.calibrated_in):
+            own.notes.append(
+                f"Left out the script's {counted(later, 'later call')} of its graph; --max-samples keeps more."
+            )
+        if kept and own.recording.scale_groups:
+            own.notes.append("Samples that also calibrated the quantizer flatter it. Give other data with --inputs.")
+
+    def _add_kept(self, kept: Sequence[_Kept]) -> None:
+        loads = {each.load: number for number, each in enumerate(kept)}
+        known = {(name, digest(sample)) for name, own in self.methods.items() for sample in own}
+        last = None
+        for each in sorted(kept, key=lambda each: loads[each.load]) if self.consecutive else kept:
+            if self.consecutive:
+                self.methods[each.method].turns.append(Turn(self._position, each.load != last))
+                self._position, last = self._position + 1, each.load
+            elif (each.method, each.digest) in known:
+                continue
+            known.add((each.method, each.digest))
+            self.methods[each.method].add(each.file)
+
+    def _add_round(self, calls: Mapping[str, tuple[Iterable[Sample], int]], made_up: bool = False) -> None:
+        """So many calls of each method, on a program that is loaded anew."""
+        turns = order.in_turn({name: count for name, (_, count) in calls.items()}, self._position)
+        for name, (samples, count) in calls.items():
+            self.methods[name].add(samples, count, made_up)
+            self.methods[name].turns += turns[name] if self.consecutive else ()
+            self._position += count
+
+    def _add_decoded(self, own: MethodCalls, given: Samples | None, continuation: Continuation) -> None:
+        if given or not (own.count and self._job.settings.sequence):
+            self._add_round({own.recording.method: (given, given.count()) if given else ([own.example], 1)})
+        start = max(number for number, turn in enumerate(own.turns) if turn.fresh or not number)
+        own.add(decoded := continuation(list(itertools.islice(own, start, None))), len(decoded))
+        own.turns += (Turn(self._position + step, False) for step in range(len(decoded)))
+        self._position += len(decoded)
+
+    def _add_examples(self, made_up_round: bool) -> None:
+        """An example is often noise, so beside other samples it says nothing about quantization."""
+        for name, own in self.methods.items():
+            wanted = own.as_fed and not self.consecutive and digest(own.example) not in map(digest, own)
+            if wanted or not own.count:
+                self._add_round({name: ([own.example], 1)}, made_up=bool(own.count))
+        if made_up_round:
+            stateful = {name: own for name, own in self.methods.items() if own.recording.keys}
+            count = order.calls_needed(len(stateful))
+            calls = {n: order.padded(own.recording.exported, [next(iter(own))], count) for n, own in stateful.items()}
+            self._add_round({name: (each, len(each)) for name, each in calls.items()}, made_up=True)
+
+    def _leaves_writes_unread(self) -> bool:
+        """Whether some method that reads a buffer is never called after one that writes a buffer."""
+        calls = sorted((turn.position, turn.fresh, name) for name, own in self.methods.items() for turn in own.turns)
+        pairs, since = set[tuple[str, str]](), set[str]()
+        for _, fresh, name in calls:
+            since = set() if fresh else since
+            pairs |= {(earlier, name) for earlier in since}
+            since.add(name)
+        writers = [name for name, own in self.methods.items() if own.recording.exported.state]
+        readers = [name for name, own in self.methods.items() if _reads_state(own.recording)]
+        return not pairs.issuperset(itertools.product(writers, readers))
+
+
+def _reads_state(recording: Recording) -> bool:
+    graph = recording.exported
+    needed = {node.name for node in graph.ancestors(ref.name for ref in refs(graph.outputs))}
+    return any(name in needed and recording.buffer_key(path) for name, path in graph.stored)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.pt"))
+
+
+def _left_out(folder: Path) -> int:
+    return int((folder / _LEFT_OUT).read_text()) if (folder / _LEFT_OUT).exists() else 0
 
 
 def _fitted(value: Any, spec: TensorSpec) -> torch.Tensor | None:

@@ -52,9 +52,11 @@ class _OnTrial:
 
 
 class Follower(ScriptRecorder):
-    def __init__(self, root: Path, most_samples: int, lifeline: int | None = None) -> None:
+    def __init__(
+        self, root: Path, most_samples: int | None, sequence: bool | None, lifeline: int | None = None
+    ) -> None:
         """With `lifeline`, copies of the process wait for fixes to try, until the other end of that pipe is closed."""
-        super().__init__(root, most_samples)
+        super().__init__(root, most_samples, sequence)
         self._history, self._lifeline = CallHistory(), lifeline
         self._of_managers: WeakKeyDictionary[Any, Making] = WeakKeyDictionary()
         self._under_way: tuple[Unfinished, Lowering] | None = None

@@ -24,8 +24,9 @@ from opdrift.engine import startup
 from opdrift.engine.diagnose.stages.export import check_export
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import precision_of
-from opdrift.engine.load import archive, decoding, model
+from opdrift.engine.load import archive, model
 from opdrift.engine.load.samples import Samples
+from opdrift.engine.load.subject import calls_of
 from opdrift.engine.lower import lowering
 from opdrift.engine.record import custom_operators, pickling, snapshot
 from opdrift.engine.record.recorder import Recorder
@@ -59,8 +60,10 @@ def handed_over(
         except Exception as error:
             raise BadInput(f"{name}: torch.export fails ({one_line(error)}). Make the model exportable.") from error
         given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading)
-        archive.require_within_limits(name, program, given.count())
-        (folder / "export.pickle").write_bytes(pickle.dumps(check_export(eager, program, given)))
+        archive.require_within_limits(name, program, count := given.count())
+        calls, consecutive = calls_of(job.with_subject(name=name), program, given, count)
+        export = check_export(eager, program, calls, job.settings.sequence)
+        (folder / "export.pickle").write_bytes(pickle.dumps(export))
         if calibration is not None:
             label = None if _is_path(calibration) else "calibration"
             (calibrating := Samples(program, calibration_path, label, reading)).count(calibrating=True)
@@ -70,24 +73,22 @@ def handed_over(
         subject = replace(subject, export_result=folder / "export.pickle", operators=folder / "operators.pickle")
         used = set(custom_operators.in_graph(snapshot.of_program(program)))
         custom_operators.Kernels().write(used, folder / "operators.pickle")
-        job, steps = replace(job, subject=subject), job.settings.decode
+        job = replace(job, subject=subject)
         if quantizer is not None:
-            data = (
-                decoding.Decoded(name, snapshot.of_program(program), given, steps)
-                if steps and calibration is None
-                else calibrating
-            )
             with suppress(Exception):  # it may hold anything; experiments then take the target's own, and say so
                 (file := folder / "quantizer.pickle").write_bytes(pickling.dumps(quantizer))
                 job = job.with_subject(quantizer=file)
-            job = _quantized(job.with_subject(quantized=folder / "quantized.pickle"), program, quantizer, data)
+            job, data = (
+                job.with_subject(quantized=folder / "quantized.pickle"),
+                calibrating if calibration_path else calls,
+            )
+            job = _quantized(job, program, quantizer, data, consecutive)
         yield job
 
 
 def aimed(job: job.Job, min_sqnr: float | None, limits: Mapping[str, float] | None, measures: Measures) -> job.Job:
     """The job with a caller's limit on SQNR and goal."""
-    if min_sqnr is not None:
-        job = job.with_settings(tolerances=replace(job.settings.tolerances, min_sqnr=min_sqnr))
+    job = job.with_settings(tolerances=job.settings.tolerances.with_min_sqnr(min_sqnr))
     return goals.with_goal(job, Goal.of(limits or {}, measures.top_k, min_sqnr is not None), measures, pickling.dumps)
 
 
@@ -102,13 +103,14 @@ def seed(value: int | None = None) -> int:
     return torch.initial_seed() if value is None else int(torch.manual_seed(value).initial_seed())
 
 
-def _quantized(job: job.Job, program: ExportedProgram, quantizer: object, data: Iterable[Sample]) -> job.Job:
-
+def _quantized(
+    job: job.Job, program: ExportedProgram, quantizer: object, data: Iterable[Sample], sequence: bool
+) -> job.Job:
     assert job.subject.quantized is not None
     with torch.no_grad(), Recorder() as recorder:
         recorder.adopt(program)
         try:
-            converted = lowering.quantized(program, quantizer, data, sequence=job.settings.consecutive)
+            converted = lowering.quantized(program, quantizer, data, sequence=sequence)
         except Exception as error:
             raise BadInput(
                 f"{job.subject}: the quantizer fails ({one_line(error)}). Try it with prepare_pt2e and convert_pt2e."

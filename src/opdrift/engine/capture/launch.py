@@ -1,8 +1,9 @@
-"""The process of `opdrift run`: `launch FOLDER MAX_SAMPLES SEQUENCE SECONDS LIFELINE [-m] SCRIPT ARGS...`.
+"""The process of `opdrift run`: `launch FOLDER LIFELINE [-m] SCRIPT ARGS...`.
 
 `LIFELINE` is the reading end of a pipe if fixes are to be tried, and else -1.
 """
 
+import pickle
 import runpy
 import sys
 import types
@@ -10,14 +11,16 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 
-def main(root: str, most_samples: str, sequence: str, seconds: str, lifeline: str, *command: str) -> int:
+def main(root: str, lifeline: str, *command: str) -> int:
     # `python -m` has put the working directory first, where a folder could shadow a package.
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
+    from opdrift.core import capture_folder
     from opdrift.engine.capture.following import Follower
     from opdrift.engine.record.sites import as_without_opdrift
 
-    recorder = Follower(Path(root), int(most_samples), int(lifeline) if int(lifeline) >= 0 else None)
+    job, most_samples, decode = pickle.loads(Path(root, capture_folder.REQUEST).read_bytes())
+    recorder = Follower(Path(root), most_samples, job.settings.sequence, int(lifeline) if int(lifeline) >= 0 else None)
     try:
         with recorder:
             _run(*command)
@@ -27,7 +30,7 @@ def main(root: str, most_samples: str, sequence: str, seconds: str, lifeline: st
     finally:
         if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
             _warn_if_shadowed()
-            recorder.finish(bool(int(sequence)), float(seconds))
+            recorder.finish(job, decode)
     return 0
 
 

@@ -6,22 +6,25 @@ import pickle
 import pkgutil
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opdrift.core import capture_folder, targets
+from opdrift.core import targets
 from opdrift.core.capture_folder import Captured, Description, Unfinished
 from opdrift.core.errors import NO_ROOM, BadInput, one_line
 from opdrift.core.isolation import Died, isolated
+from opdrift.core.job import Job
 from opdrift.core.recipe import Recipe
-from opdrift.engine.capture.calls import ScriptSamples
+from opdrift.core.report import Gap
+from opdrift.engine.capture import original
+from opdrift.engine.capture.calls import ScriptCalls
 from opdrift.engine.capture.history import Chains
-from opdrift.engine.capture.original import EagerModel
+from opdrift.engine.capture.original import Caller, EagerModel
+from opdrift.engine.diagnose.stages.export import ExportResult
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive
@@ -91,7 +94,8 @@ class Outbox:
             signatures = [Signature.of(program.source) for program in lowering.programs.values()]
             with captured.compiled.open("wb") as stream:
                 pickle.dump([each.compiled for each in recordings], stream, pickle.HIGHEST_PROTOCOL)
-            content = [self._still_valid(each).with_compiled(None) for each in recordings], signatures
+            keyed = self._keyed(lowering, recordings)
+            content = [self._still_valid(each).with_compiled(None) for each in keyed], signatures
             torch.save(content, captured.recordings, pickle_protocol=pickle.HIGHEST_PROTOCOL)
             self._describe(captured, lowering, making)
         except BadInput as refusal:
@@ -102,22 +106,58 @@ class Outbox:
             way = "Check that TMPDIR has room." if full else "Give the model to `opdrift check` instead."
             captured.refuse(f"its recording could not be written ({one_line(error)}). {way}")
 
-    def compare_originals(self, sequence: bool, seconds: float) -> None:
+    def compare_originals(self, job: Job, decode: int | None) -> None:
+        """Leave each method's `export` stage in the folder."""
         for lowering, captured in self.written.items():
-            for position, (method, program) in enumerate(lowering.programs.items()):
-                if (original := self.originals.get(program.root)) and captured.refusal is None:
-                    folders = capture_folder.calls(self._root, program.root), captured.runs(position)
-                    example = Signature.of(program.source).example
-                    samples = ScriptSamples(lowering.recordings[method], example, *folders, sequence)
-                    # In a fork, since a call may change the module, and the user's code may go on using it.
-                    with suppress(Died):
-                        result = isolated(
-                            functools.partial(
-                                _silently, original.compared, self._programs.by_number[program.root], samples
-                            ),
-                            seconds,
-                        )
-                        captured.export_result(position).write_bytes(pickle.dumps(result))
+            roots = [program.root for program in lowering.programs.values()]
+            if captured.refusal is not None or self.originals.keys().isdisjoint(roots):
+                continue
+            own, recordings = job.for_lowering(captured, decode), self._keyed(lowering, lowering.recordings.values())
+            signatures = [Signature.of(program.source) for program in lowering.programs.values()]
+            callers = [
+                Caller(self.originals.get(root), self._programs.by_number[root], recording)
+                for root, recording in zip(roots, recordings, strict=True)
+            ]
+            calls = ScriptCalls(own, captured, recordings, signatures)
+            try:
+                compare = functools.partial(_silently, original.compared, own, captured, callers, calls)
+                results = isolated(compare, job.workspace.experiment_seconds)
+            except Died as death:
+                gap = Gap(
+                    f"the model itself could not be run ({death})", "Check that it runs in PyTorch, or raise --timeout."
+                )
+                results = [ExportResult(recording.sites, gaps=(gap,)) for recording in recordings]
+            for position, result in enumerate(results):
+                captured.export_result(position).write_bytes(pickle.dumps(result))
+
+    def _keyed(self, lowering: Lowering, recordings: Iterable[Recording]) -> list[Recording]:
+        """Methods share a buffer if it is one tensor in PyTorch, or if the lowering was asked to share by name."""
+        recordings, names = list(recordings), dict[object, str]()
+        found: list[list[tuple[str, str]]] = []
+        for recording in recordings:
+            source = self._programs.by_number[lowering.programs[recording.method].root].source
+            tensors, pairs = {**source.constants, **source.state_dict}, []
+            for path in (path for _, path in recording.exported.stored if type(tensors.get(path)) is torch.Tensor):
+                marks = [tensors[path].data_ptr() or object(), *([path] if recording.shares_buffers else [])]
+                key = next((names[mark] for mark in marks if mark in names), f"{recording.method}/{path}")
+                names |= dict.fromkeys(marks, key)
+                pairs.append((path, key))
+            found.append(
+                [
+                    *pairs,
+                    *(
+                        (p, f"{recording.method}/{p}")
+                        for p in recording.exported.paths.values()
+                        if p not in dict(pairs)
+                    ),
+                ]
+            )
+        pairs_of = zip(recordings, found, strict=True)
+        written = {key for each, pairs in pairs_of for path, key in pairs if path in each.exported.paths.values()}
+        return [
+            replace(recording, keys=tuple(pair for pair in pairs if pair[1] in written))
+            for recording, pairs in zip(recordings, found, strict=True)
+        ]
 
     def _describe(self, captured: Captured, lowering: Lowering, making: Making) -> None:
         recordings = list(lowering.recordings.values())

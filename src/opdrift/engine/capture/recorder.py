@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,20 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from typing_extensions import Self
 
-from opdrift.core import capture_folder, targets
+from opdrift.core import capture_folder, limits, targets
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import one_line
+from opdrift.core.job import Job
 from opdrift.core.recipe import Recipe
 from opdrift.engine.capture import runs
 from opdrift.engine.capture.calls import SampleWriter
+from opdrift.engine.capture.changes import Changes
 from opdrift.engine.capture.original import EagerModel
 from opdrift.engine.capture.outbox import Making, Outbox
 from opdrift.engine.capture.untagging import UNTAGGING
 from opdrift.engine.diagnose.stages.memory import is_unlike
 from opdrift.engine.graph.operators import name_of
-from opdrift.engine.hooks import family, hooked, if_there
+from opdrift.engine.hooks import family, hooked, hooked_everywhere, if_there
 from opdrift.engine.load import archive
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import provenance, pte, sites
@@ -36,6 +39,11 @@ from opdrift.engine.record.recorder import Lowering, Recorder, Watcher, inside_l
 from opdrift.engine.record.snapshot import DELEGATE_CALL
 
 GRAPH_CALL = "torch.fx.graph_module:_WrappedCall.__call__"
+SWITCHES = {
+    "prepare_qat_pt2e": "torchao.quantization.pt2e.quantize_pt2e:prepare_qat_pt2e",
+    "move_exported_model_to_eval": "torchao.quantization.pt2e.export_utils:_move_exported_model_to_eval",
+    "move_exported_model_to_train": "torchao.quantization.pt2e.export_utils:_move_exported_model_to_train",
+}
 
 _COMPOSED = "opdrift_composed"
 _UNSEEN = (
@@ -45,14 +53,21 @@ _UNSEEN = (
 
 
 class ScriptRecorder(Recorder):
-    def __init__(self, root: Path, most_samples: int) -> None:
+    def __init__(self, root: Path, most_samples: int | None, sequence: bool | None) -> None:
+        """`most_samples` is the user's limit on the calls that are kept."""
         super().__init__()
-        self._root, self._most, self._process = root, most_samples, os.getpid()
+        self._root, self._process, self.programs.in_eval = root, os.getpid(), True
+        self._most_calls = capture_folder.most_samples(most_samples, bool(sequence))
+        self._most_runs = most_samples or limits.MAX_SAMPLES
+        self._changes = Changes(self._quietly)
+        self._module: EagerModel | None = None
+        """The one that is being exported."""
         self._usual_stacks: dict[str, str] = {}
         self._outbox = Outbox(root, self.programs)
         self._lasting_notes = 0
         self._in_graph = False
         self._keepers: dict[Path, SampleWriter] = {}
+        self._digests: dict[Lowering, str] = {}
         self._busy = False
         self._making = Making({})
         """Of the call that is being made."""
@@ -65,16 +80,18 @@ class ScriptRecorder(Recorder):
         self._enter(self._hooks, hooked(GRAPH_CALL, self._on_graph_call), "calibration data was not recorded")
         for path, wrapper in UNTAGGING.items():
             self._hooks.enter_context(if_there(hooked(path, wrapper)))
-        for hook in (runs.watching(self._on_run), self._outbox.kernels.watching()):
+        for hook in (runs.watching(self._on_run), self._outbox.kernels.watching(), self._changes.watching()):
             self._hooks.enter_context(hook)
+        for name, path in SWITCHES.items():
+            self._hooks.enter_context(if_there(hooked_everywhere(path, partial(self._on_switch, name))))
         self._lasting_notes = len(self._notes)
         return self
 
-    def finish(self, sequence: bool, seconds: float) -> None:
+    def finish(self, job: Job, decode: int | None) -> None:
         """Once the hooks are gone: hand over the lowerings that got no .pte, and compare each model with its graph."""
         self._hand_over(self.lowerings)
         with self._quietly("Comparing the model with its graph"):
-            self._outbox.compare_originals(sequence, seconds)
+            self._outbox.compare_originals(job, decode)
 
     def _hand_over(self, lowerings: Sequence[Lowering], place: Captured | None = None) -> None:
         for lowering in (each for each in lowerings if each not in self._outbox.written):
@@ -107,6 +124,22 @@ class ScriptRecorder(Recorder):
     def _whole_stacks(self) -> AbstractContextManager[Any]:
         return sites.whole_stacks(self._usual_stacks)
 
+    def _on_export(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not inside_lowering() and isinstance(module, torch.nn.Module) and not isinstance(module, fx.GraphModule):
+            with self._quietly("Keeping the model as it is exported"):
+                self._module = EagerModel(module, self._changes.made)
+        return super()._on_export(original, module, *args, **kwargs)
+
+    def _on_switch(self, name: str, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        noting = ExitStack()
+        if self._listening and isinstance(model, fx.GraphModule) and not inside_lowering():
+            with self._quietly(f"Following {name}"):
+                noting.enter_context(self.programs.switching(name, model))
+        result = original(model, *args, **kwargs)
+        with self._quietly(f"Following {name}"):
+            noting.close()
+        return result
+
     def _exported(self, program: ExportedProgram, module: Any) -> None:
         if any(map(_is_delegate, program.graph.nodes)):
             for node in program.graph.nodes:
@@ -116,8 +149,8 @@ class ScriptRecorder(Recorder):
             wraps = module is not None and not isinstance(module, fx.GraphModule)
             known = self.programs.add(program, wraps=wraps)
             if known.root == known.number:
-                if wraps:
-                    self._outbox.originals[known.root] = EagerModel(module)
+                if wraps and self._module:
+                    self._outbox.originals[known.root], self._module = self._module, None
                 with suppress(*archive.UNSAVABLE):  # the report says so
                     archive.save(program, capture_folder.program(self._root, known.root))
         for node in (n for m in program.graph_module.modules() if isinstance(m, fx.GraphModule) for n in m.graph.nodes):
@@ -168,34 +201,47 @@ class ScriptRecorder(Recorder):
         if self._in_graph or not self._listening or torch.compiler.is_compiling():
             return original(call, module, *args, **kwargs)
         leaves = _leaves(module, args, kwargs)
-        if _are_real(leaves) and (program := self.programs.parent(module.graph)) and not inside_lowering():
-            self._keep(capture_folder.calls(self._root, program.root), leaves)
+        real = _are_real(leaves) and any(isinstance(value, torch.Tensor) for value in leaves)
+        if real and (program := self.programs.parent(module.graph)) and not inside_lowering():
+            self._keep(capture_folder.calls(self._root, program.root), self._most_calls, leaves, id(module))
         self._in_graph = True
         try:
             return original(call, module, *args, **kwargs)
         finally:
             self._in_graph = False
 
-    def _on_run(self, method: str, inputs: Sequence[Any]) -> None:
-        """The run counts for the last lowering that takes these inputs, in their layout if there is one."""
-        leaves, takers = pytree.tree_leaves(inputs), []
+    def _on_run(self, load: runs.Load, apart: bool, method: str, inputs: Sequence[Any]) -> None:
+        """The run counts for each lowering that made this very .pte.
+
+        If none did, it counts for the last that takes these inputs, in their layout if there is one.
+        """
+        leaves, makers, takers = pytree.tree_leaves(inputs), [], []
         written = {lowering: captured for lowering, captured in self._outbox.written.items() if captured.number}
         for lowering, captured in written.items() if self._listening and _are_real(leaves) else ():
-            nodes = lowering.recordings[method].lowered.inputs if method in lowering.recordings else ()
+            if method not in lowering.recordings:
+                continue
+            nodes = lowering.recordings[method].lowered.inputs
             pairs = [(v, node.spec) for v, node in zip(leaves, nodes, strict=False) if isinstance(v, torch.Tensor)]
             if len(nodes) == len(leaves) and all(
                 s and s.admits(tuple(v.shape)) and s.dtype == v.dtype for v, s in pairs
             ):
-                alike = not any(is_unlike(value, spec) for value, spec in pairs)
-                takers.append((alike, captured.number, captured.runs(list(lowering.recordings).index(method))))
-        if takers:
-            self._keep(max(takers)[2], leaves)
+                takers.append(
+                    (not any(is_unlike(value, spec) for value, spec in pairs), captured.number, captured.runs)
+                )
+                makers += [captured.runs] if load.digest and load.digest == self._digest(lowering) else []
+        for place in makers or ([max(takers)[2]] if takers else []):
+            self._keep(place, self._most_runs, leaves, load.number, method, apart)
 
-    def _keep(self, place: Path, leaves: Sequence[Any]) -> None:
+    def _digest(self, lowering: Lowering) -> str:
+        if lowering not in self._digests:
+            self._digests[lowering] = runs.digest_of(next(iter(lowering.recordings.values())).pte or b"")
+        return self._digests[lowering]
+
+    def _keep(self, place: Path, most: int, leaves: Sequence[Any], *more: Any) -> None:
         if not self._hands_over:
             return
         with self._quietly("Keeping a sample"):
-            self._keepers.setdefault(place, SampleWriter(place, self._most)).add(leaves)
+            self._keepers.setdefault(place, SampleWriter(place, most)).add(leaves, *more)
 
 
 def _is_delegate(node: fx.Node) -> bool:
@@ -213,7 +259,7 @@ def _leaves(module: fx.GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any
 def _are_real(leaves: Sequence[Any]) -> bool:
     tensors = [value for value in leaves if isinstance(value, torch.Tensor)]
     plain = all(value is None or isinstance(value, torch.Tensor | int | float | str) for value in leaves)
-    return bool(tensors) and plain and not any(is_fake(tensor) or tensor.is_meta for tensor in tensors)
+    return plain and not any(is_fake(tensor) or tensor.is_meta for tensor in tensors)
 
 
 def _watchers() -> Iterator[Watcher]:

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from opdrift.core.report import Deviation, Stage
 from opdrift.core.words import percent
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.replay import Replay
-from opdrift.engine.graph import operators, sums
+from opdrift.engine.graph import metrics, operators, sums
 from opdrift.engine.graph.ir import Graph, Ref, mapped
 from opdrift.engine.record.data import Recording
 

@@ -1,21 +1,23 @@
 """What diagnosis is given, and what it finds."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
 from opdrift.bundle.measures import Measures
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import Route, Settings, Workspace
+from opdrift.core.job import Settings, Workspace
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import (
     Cost,
     Coverage,
     Deviation,
     Finding,
+    Gap,
     Instance,
     Limit,
     NodeId,
@@ -29,13 +31,13 @@ from opdrift.core.report import (
     Step,
     TokenChange,
 )
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.passes import NamedPass
 from opdrift.engine.execute.board import Remote
+from opdrift.engine.execute.devices import executing
 from opdrift.engine.execute.executor import Executor
-from opdrift.engine.execute.probing import executing
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import Grid
+from opdrift.engine.load.order import Turn
 from opdrift.engine.lower.lowerer import Lowered, Lowerer
 from opdrift.engine.record.data import Recording, Site
 from opdrift.engine.record.sites import outside_modules
@@ -55,7 +57,7 @@ class Case:
     as_fed: bool = False
     """Whether the samples are the very tensors that the user's code feeds the model, so that their strides count."""
     stand_ins: frozenset[int] = frozenset()
-    """The samples that only gave export its shapes. What quantization does to them says nothing."""
+    """The samples that only gave export its shapes, or were made up. What quantization does to them says nothing."""
     until: Stage = "runtime"
     calibration: Iterable[Sample] | None = None
     """None where the samples calibrated, or where the data is not known."""
@@ -65,20 +67,23 @@ class Case:
     """Whether a `quantize` fault gets the sensitivity analysis."""
     side_by_side: int = 1
     """How many experiments may run at once."""
+    turns: Sequence[Turn] = ()
+    """In a sequence, each sample's place among the calls of all methods."""
+    original: "Original | None" = None
 
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances, remote: Remote | None = None) -> "Case":
-        settings = Settings(lowered.backend.recipe, tolerances)
-        executor, recording = executing(lowered, Route(), None, remote, metrics.agreement)
-        return Case(recording, executor, [sample], settings)
+        executor, recording = executing(lowered, remote=remote)
+        return Case(recording, executor, [sample], Settings(lowered.backend.recipe, tolerances))
+
+    def alone(self, sample: Sample) -> "Case":
+        """The same program, for one other call from fresh state."""
+        settings = replace(self.settings, repeat=1)
+        return replace(self, samples=[sample], settings=settings, as_fed=False, turns=(), original=None)
 
     @property
     def tolerances(self) -> Tolerances:
         return self.settings.tolerances
-
-    @property
-    def sequence(self) -> bool:
-        return self.settings.consecutive
 
     @cached_property
     def ignored(self) -> frozenset[str]:
@@ -163,6 +168,23 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Original:
+    """The user's model, where a script changed it before exporting it: what it gave, and what the changes did."""
+
+    folder: Path
+    """It has a file with the outputs of each of the method's calls."""
+    stage: Stage = "quantize"
+    """The one that the changes count for."""
+    faults: tuple[Fault, ...] = ()
+    notes: tuple[str, ...] = ()
+    decoded: tuple[Sample, ...] | None = None
+    """The calls with which it went on from a prompt."""
+
+    def outputs(self, index: int) -> list[Any]:
+        return list(torch.load(self.folder / f"{index}.pt", weights_only=True))
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """What the ladder found. The fields are those of `Report`."""
 
@@ -181,3 +203,4 @@ class Diagnosis:
     goal: tuple[Limit, ...] = ()
     cost: Cost | None = None
     sensitivity: Sensitivity | None = None
+    missing: tuple[Gap, ...] = ()

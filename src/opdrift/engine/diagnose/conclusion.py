@@ -33,6 +33,7 @@ def with_export(blank: Report, export: ExportResult, method: str, evidence: Evid
         not_checked=STAGES[export.sqnr_db is not None or export.in_training :],
         stages=() if export.sqnr_db is None else (StageQuality("export", export.sqnr_db, export.sqnr_db),),
         notes=(*blank.notes, *export.notes),
+        missing=(*blank.missing, *export.gaps),
     )
 
 
@@ -43,9 +44,10 @@ def with_diagnosis(report: Report, diagnosis: Diagnosis, recording: Recording, e
         not_checked=tuple(stage for stage in report.not_checked if stage in ("export", *diagnosis.not_checked)),
         samples=diagnosis.samples,
         watching=diagnosis.watching,
+        missing=tuple(dict.fromkeys((*report.missing, *diagnosis.missing))),
         notes=(*report.notes, *diagnosis.notes),
         outputs=diagnosis.outputs,
-        stages=(*report.stages, *diagnosis.stages),
+        stages=tuple({each.stage: each for each in (*report.stages, *diagnosis.stages)}.values()),
         noisiest=diagnosis.noisiest,
         operators=diagnosis.operators,
         partitions=len(recording.partitions),

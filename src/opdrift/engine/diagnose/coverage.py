@@ -34,12 +34,15 @@ def operator_table(
 
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     smallest: dict[str, int] = {}
-    largest = 0
+    largest, fused = 0, set[str]()
     for outcome in stage.replay.outcomes if stage else ():
         ids = blame.origins(graph, outcome.segment.nodes)
         computes = any(sites[name].computing for name in ids if name in sites)
         size = max(len(set().union(*(carried[name] for name in ids))), int(computes))
         largest = max(largest, size)
+        fused.update(
+            outcome.segment.nodes if size > LARGEST_COMPARED_SEGMENT and _is_fused(recording, ids, on_cpu) else ()
+        )
         for name in ids:
             outcomes[name].append(outcome)
         for name in outcome.segment.nodes:
@@ -47,9 +50,11 @@ def operator_table(
 
     # An operator that was split up counts only if every piece of it was compared.
     sizes: dict[str, list[int]] = defaultdict(list)
+    unseen = set[str]()
     for node in graph.calls:
         for name in node.origin if node.name in graph.live or node.name in smallest else ():
-            sizes[name].append(smallest.get(node.name, 0))
+            sizes[name].append(size := smallest.get(node.name, 0))
+            unseen.update(() if 0 < size <= LARGEST_COMPARED_SEGMENT or node.name in fused else [name])
 
     holding: dict[str, list[int]] = defaultdict(list)
     for partition in recording.partitions:
@@ -79,7 +84,7 @@ def operator_table(
                 stack=site.stack,
                 partitions=tuple(partition.index for partition in homes),
                 became=tuple(name for interior in interiors for name in interior.became.get(site.id, ())),
-                compared=bool(pieces) and all(0 < size <= LARGEST_COMPARED_SEGMENT for size in pieces),
+                compared=bool(pieces) and unseen.isdisjoint(carriers[site.id]),
                 segment_size=max(pieces, default=0),
                 local=max(own, key=lambda outcome: outcome.severity).deviation if own else None,
                 cumulative=cumulative[max(ends, key=graph.position.__getitem__)] if ends else None,
@@ -90,6 +95,13 @@ def operator_table(
         )
     compared, left_out = sum(row.compared for row in rows), sum(row.id in ignored for row in rows)
     return tuple(rows), Coverage(len(rows), compared, largest, left_out)
+
+
+def _is_fused(recording: Recording, ids: Collection[str], on_cpu: set[str]) -> bool:
+    """Whether the backend has made so few operators of its own of these that there is nothing more to see in them."""
+    interiors = (partition.interior for partition in recording.partitions if partition.interior)
+    made = {(id(interior), interior.became.get(name, ())) for interior in interiors for name in ids}
+    return on_cpu.isdisjoint(ids) and 0 < sum(len(own) for _, own in made) <= LARGEST_COMPARED_SEGMENT
 
 
 def _computes_on_cpu(node: Node) -> bool:

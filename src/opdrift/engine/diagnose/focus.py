@@ -40,9 +40,9 @@ def without_other_taps(recording: Recording, ignored: Collection[str]) -> Record
 
 class FocusedJudge(Judge):
     def __init__(self, case: Case, graph: Graph, on_backend: bool = False) -> None:
-        super().__init__(graph, case.executor.arithmetic if on_backend else Arithmetic(), case.tolerances)
+        super().__init__(graph, case.executor.simulators.arithmetic if on_backend else Arithmetic(), case.tolerances)
         self._ignored, self._sites = case.ignored, case.recording.sites
-        self._places = case.executor.arithmetics(case.recording) if on_backend else {}
+        self._places = case.executor.simulators.arithmetics(case.recording) if on_backend else {}
         self._known: dict[Segment, Arithmetic] = {}
 
     def arithmetic(self, segment: Segment) -> Arithmetic:

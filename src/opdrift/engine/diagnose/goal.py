@@ -25,7 +25,7 @@ def judged(case: Case, evidence: Evidence, samples: int) -> tuple[tuple[Limit, .
     """The limits, and a sentence for each that is missed. A goal is for the first method, whose outputs are kept."""
     if case.settings.goal is None or evidence.prefix or case.until == "quantize":
         return (), []
-    # A script's example inputs come last, and say nothing about its data.
+    # A script's example inputs and the made-up calls come last, and say nothing about the data.
     pairs = partial(measures.pairs_in, evidence.folder, samples - len(case.stand_ins))
     if isinstance(found := goals.limits(case.settings.goal, case.measures, pairs), str):
         return (), [f"The goal is missed, since the target's outputs cannot be measured: {found}"]

@@ -1,9 +1,8 @@
-"""Takes each sample up the ladder of stages."""
+"""Takes each call of one method up the ladder of stages, and its outputs to the judge."""
 
-import itertools
 import shutil
-import tempfile
 from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,90 +11,98 @@ import torch
 
 from opdrift.bundle.manifests import sample_folder
 from opdrift.core import targets
-from opdrift.core.report import STAGES, Stage
-from opdrift.engine.diagnose import blame, focus, metrics
+from opdrift.core.report import Stage
+from opdrift.engine.diagnose import blame, focus
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
+from opdrift.engine.diagnose.output_judge import OutputJudge, Outputs, Precision
 from opdrift.engine.diagnose.reordering import reordered
-from opdrift.engine.diagnose.stages import memory, randomness, sequence
-from opdrift.engine.diagnose.stages.quality import Quality
+from opdrift.engine.diagnose.stages import memory
 from opdrift.engine.diagnose.stages.quantize import QuantizeStage
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage, unstable
-from opdrift.engine.diagnose.stages.runtime import RecordedRuntime, RuntimeStage, without_echoes
-from opdrift.engine.diagnose.stages.sequence import Steps
-from opdrift.engine.diagnose.stages.watching import Watching
-from opdrift.engine.execute.trace import RecordedTracer, Trace, Tracer, from_target, to_target
+from opdrift.engine.diagnose.stages.runtime import RuntimeStage, without_echoes
+from opdrift.engine.diagnose.stages.steps import Steps
+from opdrift.engine.diagnose.state import Carried, State
+from opdrift.engine.execute.executor import Request
+from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.quantization import is_conversion, is_quantized
 from opdrift.engine.record.data import Recording
 
-# Up to this many watched elements, a second, plain run is cheap.
-_SMALL_TRACE = 200_000
-
 
 class Ladder:
-    """The stages, with all samples added."""
+    """The stages of one method."""
 
-    def __init__(self, case: Case, evidence: Evidence | None = None) -> None:
-        self.case, self._evidence = case, evidence
-        recording = case.recording
-        self.quality, self.watching = Quality(case.tolerances.min_sqnr), Watching(case)
-        self.samples = 0
+    def __init__(self, case: Case, state: State, peers: dict[Any, Any], evidence: Evidence | None = None) -> None:
+        """The ladders of one program's methods have the same `state` and `peers`."""
+        method, self._state, self._evidence = case.recording.method, state, evidence
+        self._hidden = self._behind_hidden_buffers(case.recording)
+        self.case = case = case if self._hidden else state.followed(case)
+        recording, self.samples = case.recording, 0
+        self._in_model = state.carried("export", method, recording.exported)
+        self._in_reference = state.carried("quantize", method, recording.reference)
+        self._on_target = state.carried("backend", method, recording.lowered)
+        model = self._hidden["export"].graph if self._hidden else recording.exported
+        precision = Precision.of(recording.reference, case.executor.simulators.arithmetic)
+        self.judge = OutputJudge(model, precision, case.tolerances, _redrawn(recording))
+        wanted = focus.needed(recording.reference, case.ignored)
+        self._compared = _results(recording.reference) if wanted is None else wanted
+        self._quantized, self._wide = is_quantized(recording.reference), targets.halves_model(case.settings.recipe)
+        on_runtime, verify = focus.needed(recording.lowered, case.ignored), case.settings.verify
+        self.session = case.executor.open(
+            Request(recording, case.samples, wanted, on_runtime, verify, case.progress, self._keep_files, peers)
+        )
+        self._prepare = PrepareStage(case) if recording.prepared else None
+        self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
+        self.backend = BackendStage(case)
+        self._runtime = RuntimeStage(
+            case, self.session, state.carried("runtime", method, recording.lowered), state.read
+        )
+        self.steps = None
+        if case.turns and not self._hidden and case.until != "quantize":
+            self.steps = Steps(case, self.backend.replay, state.carried("twin", method, recording.reference))
         self._unstable: list[Fault] = []
         self._misread: list[Fault] = []
         self._first_steps: dict[tuple[Stage, tuple[str, ...]], int] = {}
-        self._wanted = focus.needed(recording.reference, case.ignored)
-        self._compared = _results(recording.reference) if self._wanted is None else self._wanted
-        self._in_reference, self._on_target = sequence.Carried(recording.reference), sequence.Carried(recording.lowered)
-        self._tracer = Tracer(recording, case.executor, wanted=self._wanted)
-        self._plain = Tracer(recording, case.executor, watched=False)
-        self._prepare = PrepareStage(case) if recording.prepared else None
-        self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
-        self._quantized = is_quantized(recording.reference)
-        self.backend = BackendStage(case)
-        self.steps = Steps(case, self.backend.replay) if case.sequence and case.until != "quantize" else None
-        self._wide = targets.halves_model(case.settings.recipe)
-        self.redrawn, self.noisy = _redrawn(recording), set[int]()
-        self._runtime = self._runtime_stage()
-        if device := case.executor.device:
-            case.progress("backend", "copying to the device")
-            device.load(recording, case.samples)
-        for index, sample in enumerate(case.samples):
-            self._add(index, sample)
-            self.samples += 1
-        if self._runtime:
-            self._runtime.close()
 
-    def _runtime_stage(self) -> RuntimeStage | RecordedRuntime | None:
-        if self.case.executor.device:
-            return RecordedRuntime(self.case, self.watching)
-        if not self.case.executor.runs_pte or self.case.recording.pte is None:
-            return None
+    @staticmethod
+    def climbed(case: Case) -> "Ladder":
+        """With each sample added as a call from fresh state."""
+        with closing((ladder := Ladder(case, State([case]), {})).session):
+            for index, sample in enumerate(case.samples):
+                ladder.add(index, sample, fresh=True)
+        return ladder
 
-        return RuntimeStage(self.case, self._tracer, self.watching)
+    def _behind_hidden_buffers(self, recording: Recording) -> dict[Stage, Carried]:
+        """The graphs that can follow the calls, where a later one hides its buffers or has lost them.
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return (*self.watching.notes, *(self._runtime.notes if self._runtime else ()))
+        Operators are then compared from fresh state, and only the outputs follow the sequence.
+        """
+        state, method = self._state, recording.method
+        if state.is_visible("quantize") and state.is_visible("backend"):
+            return {}
+        graphs: dict[Stage, Graph] = {"export": recording.exported}
+        if is_quantized(recording.reference) and state.is_visible("quantize"):
+            graphs["quantize"] = recording.reference
+        return {stage: state.carried(stage, method, state.lifted(method, graph)) for stage, graph in graphs.items()}
 
     def faults(self) -> list[Fault]:
         stages = (self._prepare, self.quantize, self.backend, self._runtime)
-        found = [fault for stage in stages if stage for fault in stage.faults()] + self._misread
-        if not any(fault.stage == "runtime" for fault in found):
-            found += self.watching.faults()
+        found = without_echoes([fault for stage in stages if stage for fault in stage.faults()]) + self._misread
+        if not any(fault.stage == "runtime" for fault in found) and (miss := self.judge.worst(simulated=True)):
+            found.append(self._runtime.unlike_the_simulation(miss))
         if self.steps:
             found = [replace(f, step=self._first_steps.get((f.stage, f.ids), f.sample)) for f in found]
-        found = without_echoes(found) if self.case.executor.device else found
         # What is off in a result that changes from run to run says nothing more.
         changing = {name for fault in self._unstable for name in fault.ids}
         return blame.distinct([*self._unstable, *(fault for fault in found if changing.isdisjoint(fault.ids))])
 
     def waive(self, output: Callable[[int], bool]) -> None:
         """Let the noise of quantization pass in these outputs, since the user's goal is met."""
-        self.quality.waived = output
+        self.judge.waived = output
         if self.quantize:
             self.quantize.waived = output
 
@@ -104,95 +111,83 @@ class Ladder:
         self.case.progress(fault.stage, "testing hypotheses")
         return causes.explained(fault, stage.replay.judge) if stage else fault
 
-    def verify(self, index: int) -> None:
-        """Compare a plain run of one sample with the watched run."""
-        sample = next(itertools.islice(self.case.samples, index, None))
-        reference = self._run(self.case.recording.reference, sample, ())[1]
-        self._verify(index, sample, reference, self._tracer.trace(sample))
-
-    def _add(self, index: int, sample: Sample) -> None:
-        recording, progress = self.case.recording, self.case.progress
-        progress("export", f"running sample {index} in PyTorch")
+    def add(self, index: int, own: Sample, fresh: bool) -> None:
+        case, recording, sample = self.case, self.case.recording, self._in_model.given(own)
+        out_of_turn = bool(self._hidden) and not fresh
+        case.progress("export", f"running sample {index} in PyTorch")
         ends = self.steps.layers.needs if self.steps else frozenset()
         wanted = () if self._prepare else self._floats(recording.exported)
         values, pytorch = self._run(recording.exported, sample, None if wanted is None else ends.union(wanted))
         at_ends = {name: values.get(name) for name in ends}
-        in_pytorch = sequence.Carried(recording.exported)
-        in_pytorch.keep(values)
-        if isinstance(self.case.samples, sequence.Calls) and not self._wide:
-            self.case.samples.made(sample, in_pytorch.buffers)
+        self._in_model.keep(values)
         outputs: dict[Stage, list[Any]] = {}
-        converted = pytorch
         if self._prepare and recording.prepared:
-            progress("prepare", f"running sample {index} on the prepared graph")
+            case.progress("prepare", f"running sample {index} on the prepared graph")
             values, outputs["prepare"] = self._run(recording.prepared, sample, self._floats(recording.prepared))
             self._prepare.add(index, sample, pytorch, values)
         if self.quantize:
-            progress("quantize", f"running sample {index} on the quantized graph")
+            case.progress("quantize", f"running sample {index} on the quantized graph")
             floats = values
-            values, converted = self._run(recording.reference, self._in_reference.given(sample), self._compared)
+            values, converted = self._run(recording.reference, self._in_reference.given(own), self._compared)
             self._in_reference.keep(values)
             if self._quantized:
                 outputs["quantize"] = converted
-            if self._quantized and index not in self.case.stand_ins:
+            if self._quantized and index not in case.stand_ins and not out_of_turn:
                 self.quantize.add(index, sample, floats, converted)
             del floats
-        if self.case.until == "quantize":
-            self._judge_outputs(index, sample, pytorch, outputs, None)
-            return
-        progress("backend", f"running sample {index} on the backend")
-        fed = self._on_target.given(sample)
-        trace = self._trace(index, fed)
-        self._on_target.keep(trace.lowered)
-        outputs["backend"] = final = trace.outputs
-        progress("backend", f"comparing sample {index}")
-        self.backend.add(index, fed, values, trace)
-        if self._runtime:
-            progress("runtime", f"running sample {index} on the runtime")
-            outputs["runtime"] = final = self._runtime.add(index, sample, trace)
-            self.watching.compare(index, converted, trace.outputs, final)
-        elif self.case.settings.verify or (
-            index == 0 and sum(r.raw.numel() for r in trace.readings.values()) <= _SMALL_TRACE
-        ):
-            self._verify(index, fed, converted, trace)
-        if self.case.as_fed:
-            self._misread = blame.distinct([*self._misread, *memory.stride_faults(self.case, index, sample, pytorch)])
-        if self._evidence and (gatherer := self._evidence.gatherer):
-            gatherer.quantized_inputs(index, recording.reference, values)
-            if gatherer.from_simulator:
-                gatherer.results(index, sample, outputs.get("quantize", pytorch), final)
-        self._repeat(index, fed, trace)
-        self._judge_outputs(index, sample, pytorch, outputs, final)
-        if self.steps:
-            inputs = {node.name: value for node, value in zip(recording.reference.inputs, fed, strict=True)}
-            self.steps.follow(sample, values, inputs | (observed := trace.observed))
-            buffers = zip(recording.exported.paths.values(), in_pytorch.buffers, self._on_target.buffers, strict=True)
-            self.steps.add(index, sample, pytorch, outputs, list(buffers), self.steps.layers.sqnrs(at_ends, observed))
+        trace = None if case.until == "quantize" else self._on_backend(index, own, fresh, values)
+        if trace:
+            outputs["backend"] = trace.outputs
+        if trace and trace.shipped is not None:
+            outputs["runtime"] = trace.shipped
+        if self._hidden:
+            sample = self._hidden["export"].given(own)
+            in_turn = {stage: side.run(own) for stage, side in self._hidden.items()}
+            if out_of_turn:
+                pytorch, outputs = in_turn.pop("export"), in_turn | {s: outputs[s] for s in outputs if s == "runtime"}
+        model = self._judged(index, sample, pytorch, outputs)
+        self.samples += 1
+        if trace:
+            self._record(index, own, model, outputs, values, trace)
+        if trace and self.steps:
+            buffers = zip(recording.exported.paths.values(), self._in_model.values, self._on_target.values, strict=True)
+            layers = self.steps.layers.sqnrs(at_ends, trace.observed)
+            self.steps.add(index, sample, model, outputs, list(buffers), layers)
             self._note_first_step(index)
-        if self._evidence:
-            own = in_pytorch.own(sample)
-            self._keep(self._evidence, index, own, {"pytorch": pytorch, "target": final}, values, trace)
+        if trace and case.as_fed and not out_of_turn:
+            misread = memory.stride_faults(case, index, sample[: len(recording.exported.inputs)], pytorch)
+            self._misread = blame.distinct([*self._misread, *misread])
 
-    def _judge_outputs(
-        self,
-        index: int,
-        sample: Sample,
-        pytorch: list[Any],
-        outputs: Mapping[Stage, list[Any]],
-        final: list[Any] | None,
-    ) -> None:
-        noisy = randomness.noisy_outputs(self.case.recording.exported, sample, self.case.tolerances.min_sqnr)
-        self.noisy |= noisy
-        alike, before = {}, pytorch
-        for stage, after in outputs.items():
-            # An output that a stage draws anew keeps the figure of the stage before.
-            drawn = noisy.intersection(self.redrawn.get(stage, ()))
-            redrawn = {number for number in drawn if randomness.could_be_drawn(before[number], after[number])}
-            alike[stage] = before = [before[n] if n in redrawn else value for n, value in enumerate(after)]
+    def _on_backend(self, index: int, own: Sample, fresh: bool, reference: Values) -> Trace:
+        fed = self._on_target.given(own)
+        trace = reordered(self.backend.replay.judge, fed, self.session.trace(index, fed, fresh))
+        self._on_target.keep(trace.lowered)
+        self.case.progress("backend", f"comparing sample {index}")
+        self.backend.add(index, fed, reference, trace)
+        if trace.shipped is not None and (fresh or not self._hidden):
+            self.case.progress("runtime", f"comparing sample {index}")
+            self._runtime.add(index, own, trace, fresh)
+        self._repeat(index, fed, trace)
+        if self.steps:
+            inputs = {node.name: value for node, value in zip(self.case.recording.reference.inputs, fed, strict=True)}
+            self.steps.follow(own, reference, inputs | trace.observed)
+        return trace
+
+    def _judged(self, index: int, sample: Sample, exported: list[Any], outputs: Outputs) -> list[Any]:
+        """Give the call's outputs to the judge, and return those of the user's model."""
+        case, alike = self.case, self.judge.without_draws(sample, exported, outputs)
         if self.quantize:
-            self.quantize.confirm(None if final is None else before)
-        if index not in self.case.stand_ins:
-            self.quality.add(index, pytorch, alike)
+            self.quantize.confirm(list(alike.values())[-1] if "backend" in alike else None)
+        model, shown = exported, alike
+        if case.original:
+            model = case.original.outputs(index)
+            shown = alike if "quantize" in alike else {case.original.stage: exported, **alike}
+        if index not in case.stand_ins or not self._quantized:
+            self.judge.measure(index, model, shown)
+        # What the script did before the export is judged by its own rule, unless the user has set a limit.
+        against = (model, shown) if case.tolerances.min_sqnr_given else (exported, alike)
+        self.judge.judge(index, sample, *against, made_up=index in case.stand_ins)
+        return model
 
     def _run(self, graph: Graph, sample: Sample, wanted: Collection[str] | None) -> tuple[Values, list[Any]]:
         """A model that is halved for the target runs in float32: what half precision costs is the target's doing."""
@@ -205,61 +200,42 @@ class Ladder:
         return wanted | self.quantize.needs if wanted is not None and self.quantize else wanted
 
     def _note_first_step(self, index: int) -> None:
-        replays = {"prepare": self._prepare, "backend": self.backend, "runtime": self._runtime}
-        for stage in STAGES:
-            checker = replays.get(stage)
+        replays: Mapping[Stage, Any] = {"prepare": self._prepare, "backend": self.backend, "runtime": self._runtime}
+        for stage, checker in replays.items():
             for fault in blame.faults_of(checker.replay, stage, self.case.recording) if checker else ():
                 self._first_steps.setdefault((stage, fault.ids), index)
 
-    def _trace(self, index: int, sample: Sample) -> Trace:
-        return reordered(self.backend.replay.judge, sample, self._traced(index, sample))
-
-    def _traced(self, index: int, sample: Sample) -> Trace:
-        if (device := self.case.executor.device) is None:
-            return self._tracer.trace(sample)
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                run = device.run(index, sample, Path(folder))
-            finally:
-                if self._evidence:
-                    self._evidence.log(Path(folder), index)
-            if self._evidence and self._evidence.keep_all and any(Path(folder).iterdir()):
-                shutil.copytree(folder, self._evidence.path("dumps") / sample_folder(index), dirs_exist_ok=True)
-        return RecordedTracer(self.case.recording, self.case.executor, run).trace(sample)
-
     def _repeat(self, index: int, sample: Sample, trace: Trace) -> None:
-        recording = self.case.recording
-        runtime = None if self.case.sequence else self._runtime
-        on_runtime = runtime.observe(sample) if runtime and self.case.settings.repeat > 1 else {}
-        for run in range(1, self.case.settings.repeat):
-            self.case.progress("backend", f"running sample {index} again ({run + 1} of {self.case.settings.repeat})")
-            again = self._trace(index, sample).observed
+        recording, runs, session = self.case.recording, self.case.settings.repeat, self.session
+        on_runtime = session.on_runtime(trace, anyhow=True) if runs > 1 else {}
+        for run in range(1, runs):
+            self.case.progress("backend", f"running sample {index} again ({run + 1} of {runs})")
+            again = reordered(self.backend.replay.judge, sample, session.watched(index, sample)).observed
             found = unstable(recording, "backend", recording.reference, index, trace.observed, again)
-            if runtime and not found:
-                found = unstable(recording, "runtime", recording.lowered, index, on_runtime, runtime.observe(sample))
+            if not found:
+                again = dict(session.on_runtime(trace, anyhow=True))
+                found = unstable(recording, "runtime", recording.lowered, index, on_runtime, again)
             self._unstable = blame.distinct([*self._unstable, *found])
 
-    def _verify(self, index: int, sample: Sample, reference: list[Any], trace: Trace) -> None:
-        partitions = self.case.recording.partitions
-        if self.redrawn["backend"] or any(self.case.executor.backend_of(p).only_watched(p) for p in partitions):
-            return
-        self.case.progress("backend", "running once more without watching")
-        plain = self._plain.outputs(self._plain.run(to_target(self.case.recording, sample), wanted=()))
-        plain = from_target(self.case.recording, plain)
-        self.watching.saw(metrics.worst_sqnr(trace.outputs, plain))
-        self.watching.compare(index, reference, trace.outputs, plain)
+    def _keep_files(self, index: int, folder: Path) -> None:
+        if evidence := self._evidence:
+            evidence.log(folder, index)
+            if evidence.keep_all and any(folder.iterdir()):
+                shutil.copytree(folder, evidence.path("dumps") / sample_folder(index), dirs_exist_ok=True)
 
-    def _keep(
-        self,
-        evidence: Evidence,
-        index: int,
-        sample: Sample,
-        outputs: Mapping[str, list[Any]],
-        values: Values,
-        trace: Trace,
+    def _record(
+        self, index: int, own: Sample, model: list[Any], outputs: Outputs, values: Values, trace: Trace
     ) -> None:
-        tensors = {f"input.{number}": value for number, value in enumerate(sample)}
-        tensors |= {f"output.{n}.{side}": value for side, listed in outputs.items() for n, value in enumerate(listed)}
+        if (evidence := self._evidence) is None:
+            return
+        final = trace.outputs if trace.shipped is None else trace.shipped
+        if gatherer := evidence.gatherer:
+            gatherer.quantized_inputs(index, self.case.recording.reference, values)
+            if gatherer.from_simulator:
+                gatherer.results(index, own, outputs.get("quantize", model), final)
+        tensors = {f"input.{number}": value for number, value in enumerate(own)}
+        for side, listed in (("pytorch", model), ("target", final)):
+            tensors |= {f"output.{number}.{side}": value for number, value in enumerate(listed)}
         for name, value in trace.observed.items() if evidence.keep_all else ():
             tensors |= {f"value.{name}.reference": values.get(name), f"value.{name}.target": value}
         evidence.tensors(f"sample-{index}", tensors)

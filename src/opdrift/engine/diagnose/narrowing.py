@@ -11,14 +11,13 @@ import torch
 from opdrift.core.isolation import Died, isolated, together
 from opdrift.core.report import Stage
 from opdrift.core.thresholds import CLEARLY_BETTER_DB
-from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.passes import NamedPass, faulty_pass, logging_rewrites
 from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage
-from opdrift.engine.execute.probing import ProbedDevice
-from opdrift.engine.execute.trace import traced_once
-from opdrift.engine.graph import extract
+from opdrift.engine.execute.executor import Request
+from opdrift.engine.graph import extract, metrics
 from opdrift.engine.graph.extract import inputs_of, piece
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Node, Sample, copied
@@ -59,7 +58,7 @@ def all_narrowed(case: Case, faults: Sequence[Fault]) -> list[Fault]:
     def without_tensors(fault: Fault) -> Fault:
         return replace(narrowed(case, fault), mismatch=None, output=None, others=())
 
-    at_once = case.side_by_side if case.lowerer and not case.executor.remote else 1
+    at_once = case.side_by_side if case.lowerer and not case.executor.shared else 1
     found = together([partial(without_tensors, fault) for fault in faults], at_once)
     pairs = zip(faults, found, strict=True)
     return [replace(new, mismatch=old.mismatch, output=old.output, others=old.others) for old, new in pairs]
@@ -69,6 +68,10 @@ def narrowed(case: Case, fault: Fault) -> Fault:
     if case.lowerer is None or fault.mismatch is None or fault.mismatch.segment is None or not fault.ids:
         return fault
     recording = case.recording
+    if fault.stage == "prepare" and (rewrites := [each for each in recording.rewrites if each.id in fault.ids]):
+        # A piece is cut from the model in eval mode, so it would not go through that switch.
+        changes = (f"{r.function} changed its {r.argument} from {r.before} to {r.after}." for r in rewrites)
+        return replace(fault, ids=tuple(dict.fromkeys(each.id for each in rewrites)), evidence=tuple(changes))
     graph = recording.exported if fault.stage == "prepare" else recording.reference
     whole = piece(recording.exported, {*fault.ids, *blame.origins(graph, fault.mismatch.segment.nodes)})
     pieces = [piece(recording.exported, [name]) for name in fault.ids[:_MOST_APART]]
@@ -132,11 +135,15 @@ class _Bodies(Interpreter):
         return super().run(inputs, wanted)
 
 
+def bodies_called(graph: Graph, sample: Sample) -> dict[Graph, Sample]:
+    called: dict[Graph, Sample] = {}
+    _Bodies(graph, called).run(sample, wanted=())
+    return called
+
+
 def _inside_body(case: Case, fault: Fault, whole: Graph, values: Values) -> Fault | None:
     """A branch or loop is compared as one operator, so its bodies are lowered on their own."""
-    called: dict[Graph, Sample] = {}
-    _Bodies(whole, called).run(inputs_of(whole, values))
-    for body, inputs in called.items():
+    for body, inputs in bodies_called(whole, inputs_of(whole, values)).items():
         trial = _attempt(case, fault.stage, body, inputs)
         if trial and (
             ids := [name for found in trial.faults[:1] for name in found.ids if name in case.recording.sites]
@@ -159,10 +166,7 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
     assert case.lowerer is not None
     with logging_rewrites() as rewrites:
         lowered = case.lowerer.piece(graph, sample, "quantize" if stage == "prepare" else "runtime")
-    device, remote = case.executor.device, case.executor.remote if stage == "backend" else None
-    # A piece needs a plain run beside it only if probes are known to hide something.
-    remote = remote and replace(remote, verifies=isinstance(device, ProbedDevice) and bool(device.hiding))
-    small = Case.of_piece(lowered, sample, case.tolerances, remote)
+    small = Case.of_piece(lowered, sample, case.tolerances, case.executor.remote if stage == "backend" else None)
     recording = small.recording
     before = Interpreter(recording.exported if stage == "prepare" else recording.reference)
     values = before.run(sample)
@@ -173,7 +177,7 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
         checker.add(0, sample, before.outputs(values), prepared)
         outputs = after.outputs(prepared)
     else:
-        checker, trace = BackendStage(small), traced_once(recording, small.executor, sample)
+        checker, trace = BackendStage(small), small.executor.open(Request(recording, [sample])).watched(0, sample)
         checker.add(0, sample, values, reordered(checker.replay.judge, sample, trace))
         outputs = trace.outputs
     faults, expected = checker.faults(), before.outputs(values)

@@ -17,7 +17,7 @@ from torch.fx.passes.infra.pass_base import PassBase
 from opdrift.core.errors import chain_of
 from opdrift.core.report import Source
 from opdrift.core.thresholds import DECISIVE_DB
-from opdrift.engine.diagnose import metrics
+from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, copied
 from opdrift.engine.hooks import family, hooked, if_there

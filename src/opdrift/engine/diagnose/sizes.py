@@ -1,70 +1,60 @@
 """Declared dynamic shapes: whether the lowering kept them, and whether it is right at sizes that no sample has."""
 
 import math
-import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died, isolated
-from opdrift.core.report import Stage
-from opdrift.engine.diagnose import blame, narrowing
+from opdrift.core.report import Gap, Stage
+from opdrift.engine.diagnose import made_up
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.ladder import Ladder
-from opdrift.engine.execute.trace import run_plainly
+from opdrift.engine.diagnose.made_up import Further
 from opdrift.engine.graph import extract
-from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Axis, Graph, Sample
 from opdrift.engine.record import pte
 from opdrift.engine.record.data import Recording
 
-T = TypeVar("T")
-
 # A check holds every intermediate tensor a few times over.
 _MOST_ELEMENTS = 100_000_000
+_HEAVY_BYTES = 200_000_000
+"""With a larger .pte, comparing every operator at further sizes would cost more than all the samples."""
 
 
-def exercised(case: Case, known: Sequence[Fault]) -> tuple[list[Fault], list[str]]:
-    """The further faults, and notes on what was run."""
-    graph = case.recording.exported
+def exercised(case: Case, known: Sequence[Fault]) -> Further:
+    graph, found = case.recording.exported, Further()
     axes = {axis.symbol: axis for node in graph.inputs if node.spec for _, axis in node.spec.declared}
     if not axes:
-        return [], []
+        return found
     example = next(iter(case.samples))
     if frozen := _frozen(case.recording):
         fault = Fault(frozen[0], (), frozen[1], cause="frozen-axis")
-        return [_located(case, fault, example, lambda piece: _frozen(piece.recording) is not None)], []
-    if case.executor.device or case.sequence or not all(map(case.executor.can_run, case.recording.partitions)):
-        return [], ["Of the dynamic shapes, only the sizes of the samples were run."]
-    seen = {_shapes(graph, sample) for sample in case.samples}
-    faults, ran, notes = list[Fault](), [], list(_unbounded(graph))
-    share = _share_that_fits(graph, len(axes))
-    for values in _trials(axes, share):
+        return Further([_located(case, fault, example, lambda piece: _frozen(piece.recording) is not None)])
+    if not case.executor.resizes:
+        way_out = "A raw file has no shape, so run the smaller sizes in your application, or export a fixed shape."
+        return Further(gaps=[Gap("only the largest of the declared sizes was run on the device", way_out)])
+    seen, ran = {_shapes(graph, sample) for sample in case.samples}, []
+    share, heavy = _share_that_fits(graph, len(axes)), len(case.recording.pte or b"") > _HEAVY_BYTES
+    trials = [(values, heavy) for values in _trials(axes, 1 if heavy else share)]
+    for values, glance in (*trials, ({symbol: axis.high for symbol, axis in axes.items()}, True)):
         sample = _resized(graph, example, values)
         if (shapes := _shapes(graph, sample)) in seen:
             continue
         seen.add(shapes)
         case.progress("backend", f"running at the size {shapes}")
         try:
-            Interpreter(graph).run(sample, wanted=())
-        except Exception:  # made-up inputs need not be valid ones
-            notes.append(f"The size {shapes} was not checked: PyTorch cannot run the first sample cut or tiled to it.")
-            continue
-        try:
-            faults += _faults_at(case, example, sample, shapes, [*known, *faults])
+            faults = _faults_at(case, example, sample, shapes, [*known, *found.faults], glance)
         except Died as death:
-            notes.append(f"The size {shapes} was not checked: {death}.")
+            found.gaps.append(Gap(f"the size {shapes} was not run ({death})", "Give a sample of it with --inputs."))
         else:
+            found.faults += faults
             ran.append(shapes)
-    if share < 1:
-        notes.append(
-            "The largest declared size would take too much memory to check. Give a sample of it with --inputs."
-        )
-    return faults, [f"The first sample was also cut or tiled to the sizes {'; '.join(ran)}."] * bool(ran) + notes
+    found.notes += [f"The first sample was also cut or tiled to the sizes {'; '.join(ran)}."] if ran else []
+    found.notes += _unbounded(graph)
+    return found
 
 
 def _unbounded(graph: Graph) -> Iterator[str]:
@@ -132,57 +122,18 @@ def _shapes(graph: Graph, sample: Sample) -> str:
     return ", ".join(f"{node.name} {list(value.shape)}" for node, value in pairs if node.spec and node.spec.declared)
 
 
-def _faults_at(case: Case, example: Sample, sample: Sample, shapes: str, known: Sequence[Fault]) -> list[Fault]:
-    """Those that are not known yet. Raises `Died` if time or memory ran out."""
-    # A sample that was made up says nothing about what quantization costs.
-    settings = replace(case.settings, repeat=1)
-    trial = replace(case, samples=[sample], stand_ins=frozenset([0]), as_fed=False, settings=settings)
-    blamed = {name for fault in known for each in (fault, *fault.others) for name in each.ids or [""]}
-
-    def checked() -> list[Fault]:
-        ladder = Ladder(trial)
-        new = blame.merged(case.recording, [fault for fault in ladder.faults() if blamed.isdisjoint(fault.ids or [""])])
-        new[:1] = (narrowing.narrowed(trial, fault) if fault.stage == "backend" else fault for fault in new[:1])
-        return list(map(ladder.explained, new))
-
-    if not isinstance(found := _tried(checked, case), Failure):
-        where = f"It shows at the declared size {shapes}, and not on the samples."
-        return [replace(fault, sample=None, evidence=(where, *fault.evidence)) for fault in found]
-    if failure := _failure(case, sample):
-        if any(fault.cause == "size" for fault in known):
-            return []
-        fault = Fault("runtime", (), f"Fails at the declared size {shapes}: {failure.reason}", cause="size")
-        return [_located(case, fault, example, lambda piece: _failure(piece, sample) is not None)]
-    if not any(partition.interior for partition in case.recording.partitions):
-        raise Died(f"a plain run works, but comparing it failed ({found.reason})")
-    # It was only watching that failed, so the boundaries are all there is to judge.
-    unwatched = replace(case, recording=case.recording.without_interiors())
-    return _faults_at(unwatched, example, sample, shapes, known)
-
-
-def _failure(case: Case, sample: Sample) -> Failure | None:
-    """How a plain run fails."""
-    failure = _tried(lambda: run_plainly(case.recording, case.executor, sample), case)
-    if failure and failure.internal:
-        raise Died(f"opdrift itself failed ({failure.reason})")
-    return failure
-
-
-def _tried(experiment: Callable[[], T], case: Case) -> T | Failure:
-    """Raises `Died` if time or memory ran out, which says nothing about the model."""
-
-    def guarded() -> T | Failure:
-        try:
-            return experiment()
-        except (Exception, SystemExit) as error:
-            return Failure.of(error)
-
-    try:
-        return isolated(guarded, case.experiment_seconds)
-    except Died as death:
-        if death.status in (None, -signal.SIGKILL):
-            raise
-        return Failure(str(death))
+def _faults_at(
+    case: Case, example: Sample, sample: Sample, shapes: str, known: Sequence[Fault], glance: bool
+) -> list[Fault]:
+    """Those that are not known yet. Raises `Died` if the size cannot be checked."""
+    where = f"It shows at the declared size {shapes}, and not on the samples."
+    found = made_up.faults_on(case, sample, known, where, glance)
+    if not isinstance(found, Failure):
+        return found
+    if any(fault.cause == "size" for fault in known):
+        return []
+    fault = Fault("runtime", (), f"Fails at the declared size {shapes}: {found.reason}", cause="size")
+    return [_located(case, fault, example, lambda piece: made_up.failure_on(piece, sample) is not None)]
 
 
 def _located(case: Case, fault: Fault, example: Sample, shows: Callable[[Case], bool]) -> Fault:

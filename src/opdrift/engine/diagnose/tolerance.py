@@ -11,9 +11,9 @@ import torch
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Deviation
 from opdrift.core.thresholds import LARGE_PARTIAL_SUMS, SLACK_FLOAT32, SLACK_NARROW
-from opdrift.engine.diagnose import dynamic_rounding, metrics
+from opdrift.engine.diagnose import dynamic_rounding
 from opdrift.engine.diagnose.case import Segment
-from opdrift.engine.graph import operators, sums, weights
+from opdrift.engine.graph import metrics, operators, sums, weights
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import CONSTANT, Graph, Node, Ref, TensorSpec
 from opdrift.engine.graph.quantization import (

@@ -2,10 +2,11 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import quote
 
 import torch
 from torch.export import ExportedProgram
@@ -30,6 +31,7 @@ from opdrift.engine.load import model
 from opdrift.engine.load.subject import Loaded
 from opdrift.engine.protocol import Backend, Device, Run
 from opdrift.engine.record import snapshot
+from opdrift.engine.record.data import Recording
 
 
 class Fitted:
@@ -37,8 +39,9 @@ class Fitted:
 
     def __init__(self, job: Job, board: Board, loaded: Loaded) -> None:
         self._job, self._board = job, board
-        self.pte, self.on_board, self.min_sqnr = board.pte, bool(board.outputs or board.runner), board.min_sqnr
+        self.pte, self.on_board, self.precision = board.pte, board.is_elsewhere, board.precision
         self.graph = graph = snapshot.of_program(loaded.program)
+        self._samples, self.consecutive = loaded.samples, loaded.consecutive
         sample = next(iter(loaded.samples))
         writes = any(operators.mutates(node.target) for node in graph.calls)
         self._model = replace(exchange_of(graph, sample), leading=_mutated(loaded.program, sample) if writes else 0)
@@ -51,7 +54,8 @@ class Fitted:
 
     @property
     def host(self) -> "HostRuntime | None":
-        return HostRuntime(self.pte, self.exchange, self._job.workspace.experiment_seconds) if self.pte else None
+        seconds, sequence = self._job.workspace.experiment_seconds, self._samples if self.consecutive else None
+        return HostRuntime(self.pte, self.exchange, seconds, sequence) if self.pte else None
 
     def device(self, own_pte: Path, scratch: Path, progress: Progress) -> Device:
         """`own_pte` is where the check has left its .pte, if it made one."""
@@ -67,7 +71,14 @@ class Fitted:
         shared = {"pte": str(scratch / "model.pte"), "method": built.method.name if built else board.method}
         if built:
             shutil.copyfile(built.file, shared["pte"])
+            for file in built.data:
+                shutil.copyfile(file, scratch / file.name)
         return _Command(Remote.of_user(board.runner, self._job), shared, self.exchange, own_pte=built is not board.pte)
+
+
+def data_file(name: str) -> str:
+    """The file for a .ptd, whose name is the user's."""
+    return f"{quote(name, safe='')}.ptd"
 
 
 def stands_for(job: Job, board: Board, loaded: Loaded) -> bool:
@@ -140,17 +151,20 @@ def require_full_size(index: int, sample: Sample, exchange: Exchange) -> None:
 class HostRuntime(Device):
     name = "the .pte"
 
-    def __init__(self, pte: Pte, exchange: Exchange, seconds: float) -> None:
-        self.obstacle, self._method, self._exchange, self._seconds = pte.obstacle, pte.method.name, exchange, seconds
-        self._content = pte.file.read_bytes()
+    def __init__(self, pte: Pte, exchange: Exchange, seconds: float, sequence: Iterable[Sample] | None) -> None:
+        """With `sequence`, those samples are consecutive calls."""
+        self.obstacle, self._pte, self._exchange, self._seconds = pte.obstacle, pte, exchange, seconds
+        self._sequence, self._results = sequence, list[list[Any]]()
 
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
         try:
-            outputs = pte_file.execute(self._content, self._method, fed(index, sample, self._exchange), self._seconds)
+            if not self._results:
+                calls = enumerate(self._sequence) if self._sequence else [(index, sample)]
+                self._results = pte_file.execute(self._pte, [fed(*c, self._exchange) for c in calls], self._seconds)
         except Died as error:
             advice = f"The log is {LOG}.", "If it needs other kernels or hardware, run it with --runner."
             raise DeviceFailed(f"Failed while running the .pte on this machine: {error}", *advice) from error
-        return Run(outputs[self._exchange.leading :])
+        return Run(self._results.pop(0)[self._exchange.leading :])
 
 
 class ReturnedOutputs(Device):
@@ -191,11 +205,16 @@ class Remote:
         words = backend.runner()
         return Remote(RunnerCommand(tuple(words)), targets.find(backend.recipe.target).executed_on) if words else None
 
-    def execute(self, pte: bytes, method: str, index: int, sample: Sample, exchange: Exchange) -> list[Buffer | None]:
+    def execute(
+        self, pte: bytes, recording: Recording, index: int, sample: Sample, exchange: Exchange
+    ) -> list[Buffer | None]:
+        """`pte` is the recording's, or an edit of it. Its .ptd files lie beside it."""
         require_full_size(index, sample, exchange)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             (file := Path(folder, "model.pte")).write_bytes(pte)
-            return self.run({"pte": str(file), "method": method}, index, sample, exchange, Path(folder))
+            for name, content in recording.data:
+                Path(folder, data_file(name)).write_bytes(content)
+            return self.run({"pte": str(file), "method": recording.method}, index, sample, exchange, Path(folder))
 
     def run(
         self, shared: Mapping[str, str], index: int, sample: Sample, exchange: Exchange, folder: Path

@@ -1,143 +1,126 @@
-"""What executes a recording: each partition's simulator, the runtime on this machine, or a device that dumps."""
+"""An executor has one job: given calls, it returns a trace of each. Executors differ only in how much a trace shows."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
-from opdrift.core import targets
-from opdrift.core.job import Route
-from opdrift.core.words import counted
+from opdrift.core.isolation import Progress, quietly
+from opdrift.core.report import MAX_SQNR, Gap
 from opdrift.engine.execute.board import Remote
-from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import GETITEM
-from opdrift.engine.lower.lowerer import Lowered
-from opdrift.engine.protocol import Arithmetic, Backend, Device, Dump, OtherBackend, Runner, backend_for
-from opdrift.engine.record import pte
-from opdrift.engine.record.data import Interior, Partition, Recording, Tap
+from opdrift.engine.execute.simulators import Simulators
+from opdrift.engine.execute.trace import Trace
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.record.data import Recording
 
 
 @dataclass(frozen=True)
-class Executor:
+class Request:
+    """What a session is opened for."""
+
+    recording: Recording
+    samples: Iterable[Sample] = ()
+    wanted: Collection[str] | None = None
+    """The values of the reference graph that traces are to hold; None for all."""
+    on_runtime: Collection[str] | None = None
+    """The same for the lowered graph."""
+    verify: bool = False
+    progress: Progress = quietly
+    on_files: Callable[[int, Path], None] = lambda index, folder: None
+    """Is shown the files that a device's run of a sample has left."""
+    peers: dict[Any, Any] = field(default_factory=dict)
+    """Shared by the sessions of one program's methods, so that they call one loaded .pte."""
+
+
+class Watching:
+    """Whether exposing the intermediate tensors changed a result."""
+
+    def __init__(self) -> None:
+        self.sqnr_db: float | None = None
+        """Of a plain run's results against the watched run's; None until one was compared."""
+        self.partition: int | None = None
+
+    def saw(self, sqnr_db: float, partition: int | None = None) -> None:
+        if self.sqnr_db is None or sqnr_db < self.sqnr_db:
+            self.sqnr_db, self.partition = sqnr_db, partition
+
+    @property
+    def state(self) -> Literal["unchanged", "changed", "not-checked"]:
+        if self.sqnr_db is None:
+            return "not-checked"
+        return "unchanged" if self.sqnr_db == MAX_SQNR else "changed"
+
+
+class Session(ABC):
+    """One method on an executor, from its first call to `close`."""
+
+    doubts: Sequence[str] = ()
+    """What a finding has to add if it rests on a difference between the plain run and the watched one."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.watching = request, Watching()
+
+    def trace(self, index: int, sample: Sample, fresh: bool) -> Trace:
+        """Make one call. Unless it is `fresh`, the program's state is as the last call has left it."""
+        watched = self.watched(index, sample)
+        return replace(watched, shipped=self.shipped(index, sample, fresh))
+
+    @abstractmethod
+    def watched(self, index: int, sample: Sample) -> Trace:
+        """The call with all in sight that can be. It leaves no state, since the sample ends with the buffers."""
+
+    @abstractmethod
+    def shipped(self, index: int, sample: Sample, fresh: bool) -> list[Any] | None:
+        """The outputs of the files that ship; None if there are none."""
+
+    @abstractmethod
+    def on_runtime(self, trace: Trace, anyhow: bool = False) -> Mapping[str, torch.Tensor]:
+        """The lowered graph's values as the runtime had them in the last call, if they are worth what they cost."""
+
+    def without_reuse(self) -> list[Any] | None:
+        """The outputs of the last call, from a program that uses no memory twice; None if that cannot be run."""
+        return None
+
+    def notes(self) -> Sequence[str]:
+        agreement = self.watching.sqnr_db
+        if self.watching.state != "changed":
+            return ()
+        return (f"Exposing the intermediate tensors changed the result: a plain run agrees to {agreement:.1f} dB.",)
+
+    def gaps(self) -> Sequence[Gap]:
+        return ()
+
+    def close(self) -> None:  # noqa: B027
+        """Unload the program. A simulator's threads do not survive the fork of an experiment."""
+
+
+@dataclass(frozen=True)
+class Executor(ABC):
     name: str
     """As `Report.executed_on` has it."""
-    backend: Backend
-    arithmetic: Arithmetic
-    runs_pte: bool
-    stays_loaded: bool
-    by_delegate: Mapping[str, Backend] = field(default_factory=dict)
-    """Where a lowering mixes backends: each by ExecuTorch's name for it."""
-    device: Device | None = None
-    """One that shows its tensors. Nothing then runs on this machine."""
-    remote: Remote | None = None
-    """The command behind that device, which can run pieces of the model too."""
+    simulators: Simulators
 
-    @staticmethod
-    def of(backend: Backend, device: Device | None = None) -> "Executor":
-        name = device.name if device else targets.find(backend.recipe.target).executed_on
-        return Executor(name, backend, backend.arithmetic, backend.runs_pte, backend.stays_loaded, device=device)
+    resizes = True
+    """Whether it can run further samples, of any declared size."""
+    runs_pieces = True
+    """Whether an experiment's lowering can run on it."""
+    shared = False
+    """Whether it takes one experiment at a time."""
 
-    def backend_of(self, partition: Partition) -> Backend:
-        return self.by_delegate.get(partition.backend_id, self.backend)
+    @abstractmethod
+    def open(self, request: Request) -> Session: ...
 
-    def arithmetics(self, recording: Recording) -> dict[str, list[Arithmetic]]:
-        """For each exported operator that was not folded away, those of the places where it runs."""
-        found = defaultdict(list)
-        for partition in recording.partitions:
-            for name in {name for node in partition.graph.calls for name in node.origin}:
-                backend = self.backend_of(partition)
-                found[name].append((backend.on_devices if self.device else None) or backend.arithmetic)
-        # A delegate may be the one that quantizes the result of an operator on the CPU.
-        on_cpu = replace(self.arithmetic, floats=None)
-        for node in recording.lowered.calls:
-            for name in node.origin if node.target != GETITEM else ():
-                found[name].append(self.arithmetic if node.target.startswith("higher_order.") else on_cpu)
-        return dict(found)
+    @abstractmethod
+    def carries_state(self, recording: Recording) -> bool:
+        """Whether a call can start from the buffers that the one before has left."""
 
-    def can_run(self, partition: Partition) -> bool:
-        """False where PyTorch only interprets the graph that the partition was compiled from."""
-        return not isinstance(self.backend_of(partition), _Interpreting)
+    @property
+    def remote(self) -> Remote | None:
+        """The command that an experiment's lowering needs to run on it."""
+        return None
 
-    def remarks(self, operators: Sequence[str]) -> list[str]:
-        return [
-            remark for backend in self.by_delegate.values() or [self.backend] for remark in backend.remarks(operators)
-        ]
-
-
-class _Interpreting(OtherBackend):
-    """Stands in for a backend that cannot run here. That still shows what the edge passes did."""
-
-    def open(self, partition: Partition, watched: bool) -> Runner:
-        interpreter = Interpreter(partition.graph)
-
-        def run(inputs: Sequence[Any]) -> Dump:
-            values = interpreter.run(inputs)
-            tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-            return Dump(interpreter.outputs(values), tensors)
-
-        return run
-
-
-def for_lowering(
-    lowered: Lowered, route: Route, device: Device | None, elsewhere: bool = False
-) -> tuple[Executor, Recording]:
-    """The executor, and the recording as that can see it. `elsewhere`, this machine need not have the backends."""
-    recording = lowered.recording
-    if not route.watched:
-        recording = recording.without_interiors()
-    if lowered.recipes is None:
-        executor = Executor.of(lowered.backend, device if device and device.shows_tensors else None)
-        return replace(executor, runs_pte=executor.runs_pte and route.until == "runtime"), recording
-    backends: dict[str, Backend] = {}
-    notes, runs_pte = [], route.until == "runtime" and not elsewhere
-    for delegate, partition in {partition.backend_id: partition for partition in recording.partitions}.items():
-        count = counted(sum(each.backend_id == delegate for each in recording.partitions), "partition")
-        recipe = lowered.recipes[delegate]
-        target = targets.find(recipe.target)
-        lacking = target is targets.OTHER and not elsewhere and not pte.has_backend(delegate)
-        if obstacle := "this runtime does not have it." if lacking else target.obstacle(running=not elsewhere):
-            backends[delegate], runs_pte = _Interpreting(recipe), False
-            notes.append(
-                f"{delegate} ({count}) was not checked: {obstacle} PyTorch ran the edge graph that it was given. "
-                "With --runner, a device runs it."
-            )
-            continue
-        backends[delegate] = backend = backend_for(recipe)
-        if target is targets.OTHER and partition.interior is None:
-            notes.append(f"opdrift cannot see into {delegate} ({count}), so only the boundaries were compared.")
-        notes += filter(None, [only_watched := backend.only_watched(partition)])
-        runs_pte &= backend.runs_pte and not only_watched
-    if (obstacle := _pte_obstacle(recording) if runs_pte or recording.pte is None else None) is not None:
-        notes.append(obstacle)
-        runs_pte &= recording.pte is None
-    executor = _mixed(lowered.backend, backends, runs_pte)
-    partitions = tuple(p if executor.can_run(p) else _as_given(p) for p in recording.partitions)
-    return executor, replace(recording, partitions=partitions, notes=(*recording.notes, *notes))
-
-
-def _mixed(main: Backend, backends: Mapping[str, Backend], runs_pte: bool) -> Executor:
-    running = [backend for backend in backends.values() if not isinstance(backend, _Interpreting)]
-    names = [targets.find(backend.recipe.target).executed_on for backend in running]
-    names += ["host in PyTorch"] * (len(running) < len(backends) or not (names or runs_pte))
-    arithmetic = Arithmetic.loosest([backend.arithmetic for backend in running] or [Arithmetic()])
-    name = " and the ".join(dict.fromkeys(names)) or targets.OTHER.executed_on
-    return Executor(name, main, arithmetic, runs_pte, all(backend.stays_loaded for backend in running), backends)
-
-
-def _pte_obstacle(recording: Recording) -> str | None:
-    if recording.pte is None:
-        return "The script wrote no .pte of this lowering."
-    in_delegates = any(each.named_data and each.named_data.external_data for each in recording.partitions)
-    if in_delegates or pte.has_external_tensors(recording.pte, recording.method):
-        return "The .pte was not run, since its weights are in a .ptd file."
-    if missing := pte.missing_kernels(recording.pte, recording.method):
-        return f"The .pte was not run: this runtime has no kernel for {', '.join(missing)}. PyTorch stood in."
-    return None
-
-
-def _as_given(partition: Partition) -> Partition:
-    """The partition with every value of the graph that it was compiled from in sight."""
-    taps = tuple(Tap(value, node.name) for value, node in partition.graph.holders.items() if node.is_call)
-    return replace(partition, interior=Interior(taps))
+    def run_plainly(self, recording: Recording, sample: Sample) -> None:  # noqa: B027
+        """Run it as an application would, to see whether that fails."""

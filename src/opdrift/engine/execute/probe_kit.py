@@ -10,7 +10,7 @@ from opdrift.bundle.manifests import INPUT_LIST, sample_folder
 from opdrift.core.errors import BadInput
 from opdrift.engine.execute import board
 from opdrift.engine.execute.probes import Probed, Prober, ProbingProgram
-from opdrift.engine.execute.probing import Group, ProbedDevice, Sqnr, too_large_notes
+from opdrift.engine.execute.probing import Group, ProbedDevice, too_large_notes
 from opdrift.engine.execute.trace import to_target
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.protocol import Backend
@@ -81,8 +81,8 @@ def write(
 class ReturnedProbes(ProbedDevice):
     name = "device that made the dumps"
 
-    def __init__(self, kit: ProbeKit, dumps: Sequence[Path], sqnr: Sqnr) -> None:
-        super().__init__(sqnr)
+    def __init__(self, kit: ProbeKit, dumps: Sequence[Path]) -> None:
+        super().__init__()
         self._kit, self._dumps = kit, dumps
         self._names = {program.probes: name for name, program in kit.programs.items()}
         self.groups = [group for group in self._names if group]

@@ -9,23 +9,20 @@ from typing import Any
 import torch
 
 from opdrift.core.errors import BadInput
-from opdrift.core.job import Route
-from opdrift.core.report import MAX_SQNR
+from opdrift.core.report import MAX_SQNR, Gap
 from opdrift.core.thresholds import CONVINCING_DB, PREDICTS_DB, ROUNDING_DB
 from opdrift.core.words import counted
 from opdrift.engine.execute import probes
 from opdrift.engine.execute.board import Remote
-from opdrift.engine.execute.executor import Executor, for_lowering
 from opdrift.engine.execute.probes import Probe, Probed, Prober, ProbingProgram
 from opdrift.engine.execute.trace import from_target, to_target
+from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Sample
-from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Backend, Device, Run
 from opdrift.engine.record.data import Partition, Recording
 
 Group = tuple[Probe, ...]
-Sqnr = Callable[[Sequence[Any], Sequence[Any]], float]
 
 _MOST_HALVINGS = 24
 
@@ -35,9 +32,8 @@ class ProbedDevice(Device):
     halves = False
     """Whether it can run a program with fewer probes."""
 
-    def __init__(self, sqnr: Sqnr) -> None:
-        """`sqnr` gives that of the worst of some outputs."""
-        self._sqnr, self._halvings = sqnr, 0
+    def __init__(self) -> None:
+        self._halvings, self._unjudged = 0, False
         self.groups: list[Group] = []
         self.hiding: set[Probe] = set()
         """The probes under which the device is clearly more right than without."""
@@ -60,7 +56,7 @@ class ProbedDevice(Device):
         while pending:
             found = self.probed(group := pending.pop(), index, sample)
             self._require_inputs(found, index, sample)
-            own = self._sqnr(watched := self.outputs(found), plain) if plain is not None else MAX_SQNR
+            own = metrics.agreement(watched := self.outputs(found), plain) if plain is not None else MAX_SQNR
             harms = plain is not None and own < CONVINCING_DB and self._closer(sample, plain, watched)
             if harms or (plain is not None and own < ROUNDING_DB and self._closer(sample, watched, plain)):
                 if self.halves and len(group) > 1 and self._halvings < _MOST_HALVINGS:
@@ -81,7 +77,14 @@ class ProbedDevice(Device):
             tensors, resolution = tensors | dict(found.tensors), max(resolution, found.resolution)
             agreement = min(agreement, own)
         run = probes.as_run(self.recording, tensors, resolution)
-        return run if plain is None else replace(run, outputs=plain, agreement_db=agreement)
+        if plain is None:
+            self._unjudged = True
+            return run
+        return replace(run, outputs=plain, agreement_db=agreement)
+
+    def gaps(self) -> Sequence[Gap]:
+        way_out = "Run model.pte on the device too, as the kit's run.sh does, and bring its outputs back."
+        return [Gap("only the probing programs were run", way_out)] if self._unjudged else []
 
     def notes(self) -> Sequence[str]:
         effects = (self.hiding, "hid the fault"), (self._harming, "made the outputs wrong")
@@ -100,7 +103,7 @@ class ProbedDevice(Device):
         reference = Interpreter(self.recording.reference)
         right = reference.outputs(reference.run(sample, wanted=()))
         return any(
-            self._sqnr([one], [good]) > self._sqnr([one], [poor]) + PREDICTS_DB
+            metrics.agreement([one], [good]) > metrics.agreement([one], [poor]) + PREDICTS_DB
             for one, good, poor in zip(right, better, worse, strict=True)
             if good is not None and poor is not None
         )
@@ -122,10 +125,10 @@ class RemoteDevice(ProbedDevice):
     halves = True
 
     def __init__(
-        self, remote: Remote, backend_of: Callable[[Partition], Backend], sqnr: Sqnr, known: Mapping[int, Sequence[Any]]
+        self, remote: Remote, backend_of: Callable[[Partition], Backend], known: Mapping[int, Sequence[Any]]
     ) -> None:
         """`known` has the plain outputs of the samples that have run already."""
-        super().__init__(sqnr)
+        super().__init__()
         self.name, self.remote, self._backend_of, self._known = remote.name, remote, backend_of, known
         self._programs: dict[Group, tuple[ProbingProgram, bytes]] = {}
 
@@ -139,7 +142,7 @@ class RemoteDevice(ProbedDevice):
             self._programs[group] = self._prober.built(group)
         program, content = self._programs[group]
         inputs = to_target(self.recording, sample)
-        buffers = self.remote.execute(content, self.recording.method, index, inputs, program.exchange)
+        buffers = self.remote.execute(content, self.recording, index, inputs, program.exchange)
         return program.read(buffers, f"--runner's output for sample {index}")
 
     def plain(self, index: int, sample: Sample) -> Sequence[Any] | None:
@@ -154,20 +157,3 @@ class RemoteDevice(ProbedDevice):
 def too_large_notes(left_out: Sequence[Probe]) -> list[str]:
     most = max((probe.nbytes for probe in left_out), default=0)
     return [f"No probe for {counted(len(left_out), 'tensor')}: that takes --probe-bytes {most}."] * bool(left_out)
-
-
-def executing(
-    lowered: Lowered,
-    route: Route,
-    device: Device | None,
-    remote: Remote | None,
-    sqnr: Sqnr,
-    known: Mapping[int, Sequence[Any]] | None = None,
-) -> tuple[Executor, Recording]:
-    """As `for_lowering`, but on the user's runner or else the target's own, if there is one."""
-    remote = remote or Remote.of_backend(lowered.backend)
-    if remote is None or device is not None or route.until == "quantize":
-        return for_lowering(lowered, route, device)
-    executor, recording = for_lowering(lowered, route, None, elsewhere=True)
-    probing = RemoteDevice(remote, executor.backend_of, sqnr, known or {})
-    return replace(executor, name=remote.name, device=probing, remote=remote), recording

@@ -1,9 +1,7 @@
 """Reads and runs a .pte that was built elsewhere. It may be damaged, so both happen in forks of the worker."""
 
-import importlib
 import pkgutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,10 @@ from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 
 from opdrift.core import targets
-from opdrift.core.board import INTEGERS, Exchange, Port, PteContents, PteMethod, Side
+from opdrift.core.board import INTEGERS, Exchange, Port, Pte, PteContents, PteMethod, Side
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Died, Progress, isolated
+from opdrift.engine.execute.serving import ServedProgram
 from opdrift.engine.record import pte
 
 _READING_SECONDS = 120
@@ -37,14 +36,13 @@ def describe(file: Path, progress: Progress) -> PteContents:
         ) from None
 
 
-def execute(content: bytes, method: str, inputs: Sequence[Any], seconds: float) -> list[Any]:
-    """The outputs of a freshly loaded method. Raises `Died`."""
+def execute(program: Pte, calls: Sequence[Sequence[Any]], seconds: float) -> list[list[Any]]:
+    """The outputs of consecutive calls of a freshly loaded method. Raises `Died`."""
 
-    def run() -> list[Any]:
-        # Loaded in the worker itself, these kernels would change what later lowerings can write.
-        with suppress(ImportError, OSError):
-            importlib.import_module("executorch.kernels.quantized")
-        return pte.LoadedMethod(content, method)(inputs)
+    def run() -> list[list[Any]]:
+        data = [file.read_bytes() for file in program.data]
+        loaded = ServedProgram(program.file.read_bytes(), data, {}, apart=bool(data))
+        return [loaded(program.method.name, inputs) for inputs in calls]
 
     Runtime.get()
     return isolated(run, seconds)

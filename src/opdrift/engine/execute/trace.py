@@ -3,17 +3,14 @@
 A lowering may take and give integers where the model has floats, so samples and outputs are converted on the way.
 """
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from opdrift.engine.execute import pte_file
-from opdrift.engine.execute.executor import Executor
+from opdrift.engine.execute.simulators import Simulators
 from opdrift.engine.graph import spilling
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, Ref, Sample, TensorSpec, delegate_calls
@@ -27,8 +24,7 @@ from opdrift.engine.graph.quantization import (
     is_quantized,
 )
 from opdrift.engine.protocol import Dump, Run, Runner
-from opdrift.engine.record import pte
-from opdrift.engine.record.data import Recording
+from opdrift.engine.record.data import Partition, Recording
 
 _LARGE = 8_000_000
 """The bytes from which a tensor is freed as soon as nothing needs it."""
@@ -51,13 +47,15 @@ class StoredValue:
 @dataclass(frozen=True)
 class Trace:
     outputs: list[Any]
+    """Of the watched run."""
     readings: Mapping[str, StoredValue]
     """By the name of the reference graph's node."""
     lowered: Values
     """The lowered graph's values, except the large ones that hold no value of the reference."""
     on_device: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The values of the lowered graph that a device recorded."""
-    run: Run | None = None
+    shipped: list[Any] | None = None
+    """The outputs of the files that ship, unwatched; None if those were not run."""
 
     @property
     def observed(self) -> dict[str, torch.Tensor]:
@@ -67,39 +65,52 @@ class Trace:
 
 class Tracer(Interpreter):
     def __init__(
-        self, recording: Recording, executor: Executor, watched: bool = True, wanted: Collection[str] | None = None
+        self,
+        recording: Recording,
+        simulators: Simulators,
+        watched: bool = True,
+        wanted: Collection[str] | None = None,
+        remembered: Collection[Partition] = (),
     ) -> None:
         """With `wanted`, a trace holds only those values of the reference graph."""
         super().__init__(recording.lowered)
         self._wanted = wanted
-        self._recording, self._executor, self._watched = recording, executor, watched
+        self._recording, self._simulators, self._watched = recording, simulators, watched
         self._runners: dict[int, Runner] = {}
         self._dumps: dict[int, Dump] = {}
+        self._last: dict[int, tuple[Sequence[Any], list[Any]] | None] = {each.index: None for each in remembered}
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target != DELEGATE:
             return super().call(node, args, kwargs)
-        partition = self._recording.partitions[args[0]]
+        return self.delegate(self._recording.partitions[args[0]], args[1:])
+
+    def delegate(self, partition: Partition, given: Sequence[Any]) -> list[Any]:
         if partition.index not in self._runners:
             idle = self._wanted is not None and not (partition.interior and partition.interior.taps)
-            backend = self._executor.backend_of(partition)
+            backend = self._simulators.backend_of(partition)
             self._runners[partition.index] = backend.open(partition, self._watched and not idle)
-        inputs = [
-            spec.laid_out(value) if spec else value for value, spec in zip(args[1:], partition.inputs, strict=True)
-        ]
+        inputs = [spec.laid_out(value) if spec else value for value, spec in zip(given, partition.inputs, strict=True)]
         dump = self._runners[partition.index](inputs)
-        if dump.tensors:
+        if dump.tensors and self._watched:
             waiting = {name: spilling.store.kept(tensor) for name, tensor in dump.tensors.items()}
             self._dumps[partition.index] = replace(dump, outputs=(), tensors=waiting)
         # A loaded delegate holds a second copy of all that passes through it.
         passing = sum(t.nbytes for t in (*inputs, *dump.outputs, *dump.tensors.values()) if isinstance(t, torch.Tensor))
-        if passing > _LARGE + len(partition.blob) and self._executor.stays_loaded and not partition.graph.state:
+        if passing > _LARGE + len(partition.blob) and self._simulators.stays_loaded and not partition.graph.state:
             del self._runners[partition.index]
+        if partition.index in self._last:
+            self._last[partition.index] = inputs, list(dump.outputs)
         return list(dump.outputs)
 
+    def recalled(self, partition: Partition, inputs: Sequence[Any]) -> list[Any] | None:
+        """The outputs of a remembered partition, if its last run had these very inputs."""
+        last = self._last.get(partition.index)
+        return last[1] if last and all(map(_is_same, last[0], inputs)) else None
+
     def branch(self, graph: Graph) -> Interpreter:
-        body = Tracer(self._recording, self._executor, self._watched)
-        body.graph, body._runners = graph, self._runners
+        body = Tracer(self._recording, self._simulators, self._watched)
+        body.graph, body._runners, body._last = graph, self._runners, self._last
         return body
 
     def trace(self, sample: Sample) -> Trace:
@@ -121,6 +132,12 @@ class Tracer(Interpreter):
         for output, value in zip(reference.outputs, outputs, strict=True):
             if isinstance(output, Ref) and isinstance(value, torch.Tensor):
                 readings[output.name] = StoredValue(value)
+        # The buffers are results too. A lowering leaves no operator for the copy that writes one.
+        written = {self.graph.paths.get(name): values.get(update) for name, update in self.graph.updates.items()}
+        for name, update in reference.updates.items():
+            value, wanted = written.get(reference.paths.get(name)), self._wanted is None or update in self._wanted
+            if wanted and isinstance(value, torch.Tensor) and _is_like(_spec(reference, update), value):
+                readings.setdefault(update, StoredValue(value))
         self._dumps = {}
         return Trace(outputs, readings, values)
 
@@ -175,15 +192,8 @@ class Tracer(Interpreter):
         return [holder for holder in found if self._wanted is None or holder[1] in self._wanted]
 
 
-def run_plainly(recording: Recording, executor: Executor, sample: Sample) -> None:
-    """Run it as an application would, to see whether that fails."""
-    if executor.remote and recording.pte is not None:
-        exchange = pte_file.exchange_of(recording.pte, recording.method)
-        executor.remote.execute(recording.pte, recording.method, 0, to_target(recording, sample), exchange)
-    elif executor.runs_pte and recording.pte is not None:
-        pte.LoadedMethod(recording.pte, recording.method)(to_target(recording, sample))
-    else:
-        Tracer(recording, executor, watched=False).run(to_target(recording, sample))
+def _is_same(one: Any, other: Any) -> bool:
+    return torch.equal(one, other) if isinstance(one, torch.Tensor) else bool(one == other)
 
 
 def _spec(graph: Graph, name: str) -> TensorSpec | None:
@@ -259,8 +269,8 @@ def _grid(reference: Graph, name: str) -> Grid:
 class RecordedTracer(Tracer):
     """Goes on from the device's own values, so that each delegate is judged on the inputs that it really had."""
 
-    def __init__(self, recording: Recording, executor: Executor, run: Run) -> None:
-        super().__init__(recording, executor)
+    def __init__(self, recording: Recording, simulators: Simulators, run: Run) -> None:
+        super().__init__(recording, simulators)
         self._run, self._run_values = run, dict(run.values)
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -277,17 +287,9 @@ class RecordedTracer(Tracer):
         return value if seen is None else seen
 
     def branch(self, graph: Graph) -> Interpreter:
-        body = RecordedTracer(self._recording, self._executor, replace(self._run, values={}))
+        body = RecordedTracer(self._recording, self._simulators, replace(self._run, values={}))
         body.graph = graph
         return body
 
     def trace(self, sample: Sample) -> Trace:
-        return replace(super().trace(sample), on_device=self._run_values, run=self._run)
-
-
-def traced_once(recording: Recording, executor: Executor, sample: Sample) -> Trace:
-    if executor.device is None:
-        return Tracer(recording, executor).trace(sample)
-    executor.device.load(recording, [sample])
-    with tempfile.TemporaryDirectory() as folder:
-        return RecordedTracer(recording, executor, executor.device.run(0, sample, Path(folder))).trace(sample)
+        return replace(super().trace(sample), on_device=self._run_values)

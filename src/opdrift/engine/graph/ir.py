@@ -155,6 +155,8 @@ class Graph:
     """Whether the graph returns its one output as it is, not in a tuple: a loop's condition does."""
     paths: Mapping[str, str] = field(default_factory=dict)
     """For each buffer in `state`, its name in the module, which every graph of one model shares."""
+    stored: tuple[tuple[str, str], ...] = ()
+    """The same pairs for all tensors of the module. Another method may write one that this graph only reads."""
 
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
@@ -217,6 +219,16 @@ class Graph:
                     seen.add(name)
                     pending.append(name)
         return [self.nodes[name] for name in sorted(seen, key=self.position.__getitem__)]
+
+
+def carried(graph: Graph) -> list[str]:
+    """The buffers that a graph for a sequence takes as its last inputs."""
+    return [name for name in graph.state if graph.nodes[name].target == INPUT]
+
+
+def own_inputs(graph: Graph, sample: Sequence[Any]) -> Sample:
+    """The sample as the model itself takes it, without such buffers."""
+    return tuple(sample[: len(graph.inputs) - len(carried(graph))])
 
 
 def delegate_calls(graph: Graph) -> list[Node]:

@@ -135,9 +135,14 @@ def is_cast(target: str) -> bool:
     return stem(target) in _CASTS
 
 
+TRAINING_FLAGS = ("train", "training")
+
+
 def in_training_mode(node: Node) -> bool:
     arguments = named_arguments(node)
-    return any(arguments.get(flag) is True for flag in ("train", "training")) and arguments.get("p") != 0
+    if arguments.get("running_mean", True) is None:  # without running statistics, a norm is the same in either mode
+        return False
+    return any(arguments.get(flag) is True for flag in TRAINING_FLAGS) and arguments.get("p") != 0
 
 
 def is_computing(node: Node, graph: Graph) -> bool:

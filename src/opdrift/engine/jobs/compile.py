@@ -44,13 +44,22 @@ def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
             except archive.UNSAVABLE as error:
                 notes.append(f"The exported program was not saved: {one_line(error)}")
         programs = {name: (loaded.program, loaded.calibration) for name, loaded in methods.items()}
-        recordings = lowering.lower(programs, compiler.backend, progress, for_pte=True)
+        recordings = lowering.lower(
+            programs, compiler.backend, progress, for_pte=True, sequence=job.settings.sequence is not False
+        )
         main, pte = recordings["forward"], compiler.pte(recordings["forward"])
         if build.output.suffix == ".bpte":
             if pte is None:
                 raise BadInput(f"The target {job.recipe.target} yields no .pte to bundle. Leave --bundleio out.")
             progress("backend", "computing the expected outputs")
-            pte = _bundled(job, pte, {name: (recordings[name].reference, m.samples) for name, m in methods.items()})
+            pte = _bundled(
+                job,
+                pte,
+                {
+                    name: (recordings[name].reference, itertools.islice(m.samples, m.count))
+                    for name, m in methods.items()
+                },
+            )
             if any(recordings[name].reference.state and each.count > 1 for name, each in methods.items()):
                 notes.append("Each test case expects fresh state, so load the method anew for each.")
     if pte is None:

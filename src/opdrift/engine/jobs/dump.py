@@ -1,5 +1,6 @@
 """A dump: lower, trace each chosen sample, and write its tensors."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,15 +14,15 @@ import torch
 from opdrift.bundle.manifests import DumpedTensor, DumpIndex, sample_folder
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
-from opdrift.core.job import DumpFormat, Job, Route, Selection, blank_report
+from opdrift.core.job import DumpFormat, Job, Selection, blank_report
 from opdrift.core.report import FORMAT, noted
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.evidence import numpy_typed
 from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.tolerance import Judge
-from opdrift.engine.execute.probing import executing
-from opdrift.engine.execute.trace import RecordedTracer, StoredValue, Trace, Tracer
+from opdrift.engine.execute.devices import executing
+from opdrift.engine.execute.executor import Request
+from opdrift.engine.execute.trace import StoredValue, Trace
 from opdrift.engine.graph.ir import INPUT
 from opdrift.engine.jobs import sources
 from opdrift.engine.load.subject import load
@@ -32,29 +33,28 @@ Array = np.ndarray[Any, Any]
 
 
 def dump(job: Job, chosen: Selection, progress: Progress) -> DumpIndex:
-    with load(job, progress) as loaded, ExitStack() as stack:
+    with load(job.with_settings(sequence=False), progress) as loaded, ExitStack() as stack:
         for stray in sorted(chosen.samples - set(range(loaded.count))):
             raise BadInput(f"There is no sample {stray}: --sample takes 0 to {loaded.count - 1}.")
         # Where the .pte itself can dump, its dump is kept too, for the vendor's and ExecuTorch's tools.
         lowerer = RecipeLowerer(job.with_workspace(cache=False), loaded, dumping=True)
         device = stack.enter_context(lowerer.backend.device())
-        executor, recording = executing(lowerer.whole(progress), Route(), device, None, metrics.agreement)
+        executor, recording = executing(lowerer.whole(progress), device=device)
         _refuse_unmatched(recording, chosen)
-        if executor.device and recording.pte:
-            executor.device.load(recording, loaded.samples)
+        if device and device.shows_tensors and recording.pte:
             (job.folder / "model.pte").write_bytes(recording.pte)
-        tracer = Tracer(recording, executor)
-        replay = Replay(Judge(recording.reference, executor.arithmetic, job.settings.tolerances))
+
+        def keep(index: int, files: Path) -> None:
+            shutil.copytree(files, job.folder / sample_folder(index))
+
+        session = executor.open(Request(recording, loaded.samples, progress=progress, on_files=keep))
+        replay = Replay(Judge(recording.reference, executor.simulators.arithmetic, job.settings.tolerances))
         entries: dict[str, tuple[str, DumpedTensor]] = {}
         for index, sample in enumerate(loaded.samples):
             if chosen.samples and index not in chosen.samples:
                 continue
-            progress("backend", f"running sample {index} on the backend")
             place = job.folder / sample_folder(index)
-            if executor.device:
-                place.mkdir()
-                tracer = RecordedTracer(recording, executor, executor.device.run(index, sample, place))
-            trace = reordered(replay.judge, sample, tracer.trace(sample))
+            trace = reordered(replay.judge, sample, session.watched(index, sample))
             replay.add(index, sample, trace.observed)
             arrays: dict[str, Array] = {}
             for value, entry, reading in _tensors(recording, trace):

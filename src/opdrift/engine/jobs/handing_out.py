@@ -23,7 +23,7 @@ from opdrift.engine.protocol import DumpingBackend
 
 
 def write_kit(job: Job, progress: Progress) -> Kit:
-    job = job.with_workspace(cache=False)
+    job = job.with_workspace(cache=False).with_settings(sequence=False)
     with load(job, progress) as loaded:
         method = sources.prepared(job, loaded, 0, progress, dumping=True)
         if method.export.in_training:
@@ -36,6 +36,8 @@ def write_kit(job: Job, progress: Progress) -> Kit:
         if isinstance(backend, DumpingBackend):
             count = backend.write_kit(recording, method.samples, job.folder)
         else:
+            if not backend.ships:
+                raise BadInput(f"The target {job.recipe.target} yields no .pte for a device. Choose the device's own.")
             probes = probe_kit.write(recording, backend, method.samples, job.folder, job.workspace.probe_bytes)
             count = len(probes.samples)
     report = noted(method.report, *sources.calibration_notes(job, recording), *sources.left_out_notes(loaded))
@@ -47,7 +49,7 @@ def write_kit(job: Job, progress: Progress) -> Kit:
 
 @contextmanager
 def _fitted(job: Job, given: Board, progress: Progress) -> Iterator[tuple[board.Fitted, Iterable[Sample]]]:
-    with load(job, progress) as first:
+    with load(job.with_settings(sequence=False), progress) as first:
         loaded = first if board.stands_for(job, given, first) else first.others[given.method]()
         fitted = board.Fitted(job, given, loaded)
         if any(map(in_training_mode, fitted.graph.calls)):

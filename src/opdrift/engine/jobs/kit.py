@@ -15,7 +15,7 @@ from opdrift.core.errors import BadInput, one_line
 from opdrift.core.isolation import Progress
 from opdrift.core.job import PROGRAM, Job, Route, blank_report
 from opdrift.core.report import Report
-from opdrift.engine.diagnose import case, metrics
+from opdrift.engine.diagnose import case
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.stages import export
 from opdrift.engine.diagnose.stages.export import ExportResult
@@ -118,7 +118,7 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
     notes = tuple(note for note in kit.notes if note not in (*recording.notes, *_of_simulator(job, contents)))
     blank = replace(blank_report(job), recipe=kit.recipe, notes=notes, versions=kit.versions)
     if contents.probes:
-        probed = ReturnedProbes(contents.probes, route.dumps, metrics.agreement)
+        probed = ReturnedProbes(contents.probes, route.dumps)
         yield Method("forward", blank, contents.probes.samples, contents.export, lowerer, evidence, device=probed)
     else:
         returned = _Returned(cast(DumpingBackend, lowerer.backend), recording, folder, route.dumps)

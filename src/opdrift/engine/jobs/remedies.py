@@ -1,7 +1,7 @@
 """Crash location and `reduce`: searches that lower pieces of the model again and again."""
 
 import itertools
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
@@ -14,6 +14,7 @@ from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.jobs import script
+from opdrift.engine.load.order import Turn
 from opdrift.engine.load.subject import load
 from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer, ScriptLowerer
 from opdrift.engine.record.data import Site
@@ -36,25 +37,27 @@ class Exported:
     lowerer: Lowerer
     consecutive: bool
     calibration: Iterable[Sample]
+    turns: Sequence[Turn] = ()
 
 
 def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, None, None]:
     """Each method in turn."""
     job = job.with_settings(modules=())
     if route.captured:
-        for position, method in enumerate(script.methods(job, route, progress)):
+        for method in script.methods(job, route, progress):
             lowerer: Lowerer = method.lowerer
             assert isinstance(lowerer, ScriptLowerer)
             graph, sites = lowerer.recording.exported, lowerer.recording.sites
-            consecutive = job.settings.sequence if position else job.settings.consecutive
-            yield Exported(method.name, graph, sites, method.samples, lowerer, consecutive, method.calibration)
+            yield Exported(
+                method.name, graph, sites, method.samples, lowerer, bool(method.turns), method.calibration, method.turns
+            )
         return
     jobs = [job, *(replace(job, subject=other).with_settings(decode=0) for other in job.subject.others.values())]
     for own in jobs:
         with load(own, progress) as loaded:
             jobs += [job.with_subject(method=name).with_settings(decode=0) for name in loaded.others if own is job]
             graph, sites = Recorder().adopt(loaded.program)
-            lowerer, consecutive = RecipeLowerer(own, loaded), own.settings.consecutive
+            lowerer, consecutive = RecipeLowerer(own, loaded), loaded.consecutive
             yield Exported(loaded.method, graph, sites, loaded.samples, lowerer, consecutive, loaded.calibration)
 
 
@@ -139,8 +142,10 @@ def _reduced(
 def _at_sample(method: Exported, index: int) -> SpecimenSource:
     """In a sequence, the buffers start as the calls before have left them."""
     graph, remaining = method.graph, iter(method.samples)
-    for earlier in itertools.islice(remaining, index):
-        if method.consecutive:
+    loads = (number for number, turn in enumerate(method.turns[: index + 1]) if turn.fresh)
+    loaded = max(loads, default=0)
+    for number, earlier in enumerate(itertools.islice(remaining, index)):
+        if method.consecutive and number >= loaded:
             run = Interpreter(graph)
             graph = run.after(run.run(earlier, wanted=()))
     return SpecimenSource(graph, next(remaining))

@@ -1,7 +1,7 @@
 """A method that is ready for the pipeline, and how a model file or a .pt2 becomes such methods."""
 
 import pickle
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opdrift.core.errors import one_line
@@ -9,11 +9,13 @@ from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, blank_report
 from opdrift.core.report import Report, noted
 from opdrift.core.targets import DEVICE_OPTION
+from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.evidence import Evidence, Gatherer
 from opdrift.engine.diagnose.stages.export import ExportResult, check_export
 from opdrift.engine.execute import board
 from opdrift.engine.graph.ir import Sample
-from opdrift.engine.load import archive
+from opdrift.engine.load import archive, order
+from opdrift.engine.load.order import Turn
 from opdrift.engine.load.subject import Loaded, load
 from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer
 from opdrift.engine.protocol import Device
@@ -41,6 +43,8 @@ class Method:
     """These two are those of `Case`."""
     calibration: Iterable[Sample] = ()
     """What a script calibrated on, as far as that was kept."""
+    turns: tuple[Turn, ...] = ()
+    """The order of a script's calls."""
 
 
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
@@ -69,12 +73,32 @@ def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumpin
     if handed_over:
         export: ExportResult = pickle.loads(handed_over.read_bytes())
     else:
-        export = check_export(loaded.eager, loaded.program, loaded.samples)
+        export = check_export(loaded.eager, loaded.program, loaded.samples, job.settings.sequence)
     try:
         evidence.program(job.subject.model if handed_over else loaded.program)
     except archive.UNSAVABLE as error:
         report = noted(report, f"The exported program was not saved: {one_line(error)}")
     return Method(loaded.method, report, loaded.samples, export, lowerer, evidence, loaded)
+
+
+def in_turn(cases: Sequence[Case]) -> list[Case]:
+    """The cases with an order for their calls, if these are consecutive and no script has given one."""
+    stateful = any(case.recording.exported.state for case in cases)
+    if any(case.turns for case in cases) or not cases[0].settings.consecutive(stateful):
+        return list(cases)
+    written = {path for case in cases for path in case.recording.exported.paths.values()}
+    counts, padded = {}, []
+    for case in cases:
+        graph, count = case.recording.exported, sum(1 for _ in case.samples)
+        # A method that only reads a buffer was loaded as one without state.
+        if not graph.state and count < order.calls_needed(len(cases)) and written & {p for _, p in graph.stored}:
+            samples = order.padded(graph, list(case.samples), order.calls_needed(len(cases)))
+            case, count = replace(case, samples=samples, stand_ins=frozenset(range(count, len(samples)))), len(samples)
+        counts[case.recording.method] = count
+        padded.append(case)
+    # A language model's calls follow from its prompt, so no other method may come between them.
+    turns = order.apart(counts) if cases[0].settings.decode else order.in_turn(counts)
+    return [replace(case, turns=turns[case.recording.method]) for case in padded]
 
 
 def calibration_notes(job: Job, recording: Recording) -> list[str]:

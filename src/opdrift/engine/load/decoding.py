@@ -1,6 +1,6 @@
 """The calls with which a causal language model goes on from its prompt."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,33 +17,30 @@ def last_logits(outputs: Sequence[Any]) -> torch.Tensor:
     return logits.reshape(-1, logits.shape[-1])[-1]
 
 
-class Decoded:
-    """The prompt, then a call for each token that PyTorch picks greedily. The target is fed the same tokens."""
+def continuation(
+    name: str, graph: Graph, prompt: Iterable[Sample], steps: int, model: Callable[[Sample], list[Any]] | None = None
+) -> list[Sample]:
+    """A call for each token that PyTorch picks greedily. The target is fed the same tokens.
 
-    def __init__(self, name: str, graph: Graph, prompt: Iterable[Sample], steps: int) -> None:
-        self._prompt, self._calls = prompt, _continuation(name, graph, prompt, steps)
-
-    def __iter__(self) -> Iterator[Sample]:
-        yield from self._prompt
-        yield from self._calls
-
-
-def _continuation(name: str, graph: Graph, prompt: Iterable[Sample], steps: int) -> list[Sample]:
+    `model` makes consecutive calls in place of the graph.
+    """
     specs = [node.spec for node in graph.inputs]
     if not graph.state or len(specs) != 2 or not all(s and not s.dtype.is_floating_point for s in specs):
         raise BadInput(f"{name}: --decode cannot drive it. {_FORM} Give other calls with --inputs and --sequence.")
     calls: list[Sample] = []
 
-    def call(sample: Sample) -> Sample:
+    def on_graph(sample: Sample) -> list[Any]:
         nonlocal graph
         run = Interpreter(graph)
+        graph = run.after(values := run.run(sample, wanted=()))
+        return run.outputs(values)
+
+    def call(sample: Sample) -> Sample:
         try:
-            values = run.run(sample, wanted=())
-            token = last_logits(run.outputs(values)).argmax()
+            token = last_logits((model or on_graph)(sample)).argmax()
         except (RuntimeError, IndexError, AttributeError) as error:
             way_out = "Decode fewer steps, or make the cache longer." if calls else _FORM
             raise BadInput(f"{name}: decode step {len(calls)} fails ({one_line(error)}). {way_out}") from None
-        graph = run.after(values)
         tokens, positions = sample
         # A lone position is that of the first token.
         after = positions.flatten()[-1] + (1 if positions.numel() == tokens.numel() else tokens.numel())

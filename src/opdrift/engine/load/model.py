@@ -64,13 +64,25 @@ class Eager:
             twin = eager(f"{self.name} ({method})", _with_method(self.module, method), self.others[method])
         return replace(twin, others=self.others, sources=self.sources, directory=self.directory)
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], what: str) -> Any:
-        """The module's result. Its buffers are left as they were."""
-        buffers = dict(self.module.named_buffers())
+    def call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], what: str, state: dict[str, torch.Tensor] | None = None
+    ) -> Any:
+        """The module's result. Its buffers are left as they were.
+
+        `state` has buffers to start from, by path. It gets those that the call has changed.
+        """
+        buffers, state = dict(self.module.named_buffers()), {} if state is None else state
         reset = state_keeper(buffers)
         try:
             with torch.no_grad(), chdir(self.directory):
+                for name, value in state.items():
+                    if name in buffers and (value.shape, value.dtype) == (buffers[name].shape, buffers[name].dtype):
+                        buffers[name].copy_(value)
+                unchanged = {name: buffer.clone() for name, buffer in buffers.items() if name not in state}
                 result = self.module(*args, **kwargs)
+                for name, buffer in self.module.named_buffers():
+                    if name not in unchanged or not buffer.equal(unchanged[name]):
+                        state[name] = buffer.clone()
                 _register_dataclasses(result)
                 return pytree.tree_map_only(torch.Tensor, torch.clone, result)
         except (Exception, SystemExit) as error:

@@ -18,7 +18,7 @@ from opdrift.core.job import Job, Selection
 from opdrift.core.recipe import Recipe
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import precision_of
-from opdrift.engine.load import archive, decoding, model
+from opdrift.engine.load import archive, decoding, model, order
 from opdrift.engine.load.samples import Samples
 from opdrift.engine.protocol import Compiler
 from opdrift.engine.record import custom_operators, provenance, sites, snapshot
@@ -35,7 +35,9 @@ class Loaded:
     eager: model.Eager | None
     samples: Iterable[Sample]
     count: int
+    """Of the samples and the decoded calls, without those that were made up to read the buffers."""
     calibration: Iterable[Sample]
+    consecutive: bool
     others: Mapping[str, Callable[[], "Loaded"]] = field(default_factory=dict)
     """Exports each further method, from a copy of the same weights."""
 
@@ -112,13 +114,26 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     if settings.modules:
         elsewhere = [name for name, _ in eager.module.named_modules()] if eager and eager.others else []
         sites.require_modules(settings.modules, [*elsewhere, *(s.module for s in sites.of_program(program).values())])
-    calls = (
-        decoding.Decoded(str(subject), snapshot.of_program(program), samples, settings.decode)
-        if settings.decode
-        else samples
-    )
+    methods = 1 + len(eager.others if eager else subject.others)
+    calls, consecutive = calls_of(job, program, samples, count, methods)
     calibration = calls if calibration is samples else calibration
-    return Loaded(subject.method, recipe, program, eager, calls, count + settings.decode, calibration)
+    return Loaded(subject.method, recipe, program, eager, calls, count + settings.decode, calibration, consecutive)
+
+
+def calls_of(
+    job: Job, program: ExportedProgram, samples: Iterable[Sample], count: int, methods: int = 1
+) -> tuple[Iterable[Sample], bool]:
+    """The calls that the samples stand for, and whether they are consecutive."""
+    graph, settings = snapshot.of_program(program), job.settings
+    if settings.decode:
+        prompt = list(samples)
+        return prompt + decoding.continuation(str(job.subject), graph, prompt, settings.decode), True
+    consecutive = settings.consecutive(bool(graph.state))
+    needed = order.calls_needed(methods)
+    # Two samples of the user's read a write, and their labels would not fit more.
+    if consecutive and graph.state and count < (needed if methods > 1 else 2):
+        return order.padded(graph, list(samples), needed), True
+    return samples, consecutive
 
 
 def _with_rules(recipe: Recipe, program: ExportedProgram, model: str, strict: bool) -> Recipe:

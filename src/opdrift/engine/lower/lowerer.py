@@ -43,6 +43,8 @@ class Lowered:
     recipes: Mapping[str, Recipe] | None = None
     """For a lowering of the user's own, which may mix backends: each one's recipe, by ExecuTorch's name for it."""
     cached: bool = False
+    apart: bool | None = None
+    """Whether each method gets memory of its own, if the user's code has loaded the .pte."""
 
 
 class Lowerer:
@@ -118,7 +120,7 @@ class RecipeLowerer(Lowerer):
         calibration = loaded.calibration if self.recipe.quantizes else ()
         sources, how = (
             loaded.eager.sources if loaded.eager else (),
-            (loaded.method, job.settings.consecutive, self._dumping),
+            (loaded.method, loaded.consecutive, self._dumping),
         )
         key = cache.key_of(loaded.program, self.recipe, calibration, blank_report(job).versions, sources, how)
         if (recording := store.get(key)) is not None:
@@ -136,7 +138,7 @@ class RecipeLowerer(Lowerer):
         loaded, program, history = self._loaded, self._loaded.program, None
         if file := self._job.subject.quantized:
             program, history = archive.from_archive(file.with_suffix(".pt2")), torch.load(file, weights_only=False)
-        methods, sequence = {loaded.method: (program, loaded.calibration)}, self._job.settings.consecutive
+        methods, sequence = {loaded.method: (program, loaded.calibration)}, loaded.consecutive
         settings: dict[str, Any] = {"history": history, "until": until, "quantizer": self.quantizer}
         return lowering.lower(methods, self.backend, progress, sequence=sequence, **settings)[loaded.method]
 
@@ -158,10 +160,16 @@ class ScriptLowerer(Lowerer):
     scripted = True
 
     def __init__(
-        self, recipe: Recipe, recording: Recording, recipes: Mapping[str, Recipe], calls: Sequence[ScriptCall]
+        self,
+        recipe: Recipe,
+        recording: Recording,
+        recipes: Mapping[str, Recipe],
+        calls: Sequence[ScriptCall],
+        apart: bool | None = None,
     ) -> None:
         """`recipes` are those of the script's backends."""
         super().__init__(recipe)
+        self._apart = apart
         self.recording, self._recipes, self.calls, self.method = recording, recipes, calls, recording.method
         self.own_delegates = frozenset(name for name, each in recipes.items() if each.target == recipe.target)
         """ExecuTorch's names for the backend of `recipe`."""
@@ -179,7 +187,7 @@ class ScriptLowerer(Lowerer):
         return self._copied
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
-        return Lowered(self.recording, self.backend, self._recipes)
+        return Lowered(self.recording, self.backend, self._recipes, apart=self._apart)
 
     def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
         if not self.faithful:

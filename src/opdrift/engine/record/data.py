@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opdrift.core.report import Source
+from opdrift.core.report import Gap, Source
 from opdrift.engine.graph.ir import Graph, TensorSpec, delegate_calls
 from opdrift.engine.graph.layout import Layout
 from opdrift.engine.graph.quantization import Grid
@@ -54,15 +54,27 @@ class ScaleGroup:
         return (self.high - self.low).bit_length()
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """An argument that torchao changed in passing, while it switched an operator to or from training."""
+
+    function: str
+    id: str
+    argument: str
+    before: Any
+    after: Any
+
+
 @dataclass(frozen=True, eq=False)
 class History:
     """The graph that export first made of a model, and what came between it and a later one."""
 
     sites: Mapping[str, Site]
     exported: Graph | None
-    """None where training has changed the model since, so that the later graph is the first that counts."""
+    """In eval mode, with the weights that training left it. None until the first graph is labelled."""
     prepared: Graph | None = None
     scale_groups: tuple[ScaleGroup | None, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,8 @@ class Interior:
     """What the report has to say about this partition."""
     method: str | None = None
     """Whose partition it is, where several methods share the blob."""
+    gaps: tuple[Gap, ...] = ()
+    """Why a right result on the simulator does not show that a device can run it."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +168,10 @@ class Emitted:
     dtype: torch.dtype | None = None
 
 
+Compiled = tuple[bytes | None, tuple[tuple[str, bytes], ...], list[Any]]
+"""A recording's large parts that are no tensors: the .pte, the .ptd files, and each partition's named data."""
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     """The graphs of one method at each stage, with its partitions and its .pte."""
@@ -177,6 +195,19 @@ class Recording:
     notes: tuple[str, ...] = ()
     no_pte: bool = False
     """Whether writing the .pte failed."""
+    data: tuple[tuple[str, bytes], ...] = ()
+    """The .ptd files that go with the .pte, by name."""
+    shares_buffers: bool = False
+    """Whether the lowering was asked to give all methods one buffer of each name."""
+    rewrites: tuple[Rewrite, ...] = ()
+    keys: tuple[tuple[str, str], ...] | None = None
+    """For each path of a buffer that some method writes, a name that it has in all methods which share it.
+
+    None where the methods are those of one module, so that the path is such a name.
+    """
+
+    def buffer_key(self, path: str) -> str:
+        return path if self.keys is None else dict(self.keys).get(path, "")
 
     @property
     def always_called(self) -> set[int]:
@@ -190,14 +221,17 @@ class Recording:
         return frozenset(name for node in nodes for name in node.origin)
 
     @property
-    def compiled(self) -> tuple[bytes | None, list[Any]]:
-        """The large parts that are no tensors: the .pte, and each partition's named data."""
-        return self.pte, [partition.named_data for partition in self.partitions]
+    def has_state(self) -> bool:
+        return any(graph.state for graph in (self.exported, self.lowered, *(each.graph for each in self.partitions)))
 
-    def with_compiled(self, compiled: tuple[bytes | None, list[Any]] | None) -> "Recording":
-        pte, named = compiled or (None, [None] * len(self.partitions))
+    @property
+    def compiled(self) -> Compiled:
+        return self.pte, self.data, [partition.named_data for partition in self.partitions]
+
+    def with_compiled(self, compiled: Compiled | None) -> "Recording":
+        pte, files, named = compiled or (None, (), [None] * len(self.partitions))
         partitions = (replace(each, named_data=data) for each, data in zip(self.partitions, named, strict=True))
-        return replace(self, pte=pte, partitions=tuple(partitions))
+        return replace(self, pte=pte, data=files, partitions=tuple(partitions))
 
     def without_interiors(self) -> "Recording":
         """As it is seen where only the boundaries of partitions can be compared."""

@@ -53,7 +53,8 @@ def _named_by_value(graph: Graph, labelled: Graph) -> Graph:
     constants = {names[name].name: value for name, value in graph.constants.items()}
     updates = {names[name].name: names[update].name for name, update in graph.updates.items()}
     paths = {names[name].name: path for name, path in graph.paths.items()}
-    return Graph(nodes, constants, resolved(graph.outputs, names), tuple(updates), updates=updates, paths=paths)
+    stored, outputs = tuple((names[name].name, path) for name, path in graph.stored), resolved(graph.outputs, names)
+    return Graph(nodes, constants, outputs, tuple(updates), updates=updates, paths=paths, stored=stored)
 
 
 def settle(program: ExportedProgram, reference: Graph, number: str) -> None:

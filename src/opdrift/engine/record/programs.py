@@ -4,6 +4,8 @@ import math
 import re
 import uuid
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +16,11 @@ from torch.export import ExportedProgram
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import OBSERVER, Graph
 from opdrift.engine.graph.quantization import grid_after, is_conversion, is_quantized
-from opdrift.engine.record import labelling, provenance, sites, snapshot
-from opdrift.engine.record.data import History, ScaleGroup, Site
+from opdrift.engine.record import labelling, provenance, sites, snapshot, training
+from opdrift.engine.record.data import History, Rewrite, ScaleGroup, Site
 
 _CONVERSION = "opdrift_conversion"
+_TRAINED = "opdrift_trained"
 _TWIN = "opdrift_twin"
 _SETTLED = "opdrift_settled"
 
@@ -34,6 +37,8 @@ class AtenProgram:
 
 class AtenPrograms:
     def __init__(self) -> None:
+        self.in_eval = False
+        """Whether a model that is exported for training counts as it is in eval mode, since a script may go on."""
         self.by_number: dict[str, AtenProgram] = {}
         self._conversions: dict[str, History] = {}
 
@@ -54,19 +59,45 @@ class AtenPrograms:
 
     def converting(self, module: fx.GraphModule) -> None:
         """Take note of a calibrated graph. One model may be quantized in several ways, so its nodes say which."""
-        if (parent := self.parent(module.graph)) is None:
+        if (history := self._history(module.graph)) is None or history.exported is None:
             return
-        token = uuid.uuid4().hex[:8]
+        graph, groups = prepared_graph(module)
+        # A corrected bias makes up for rounding, so the float graph is right only with the old one.
+        old = {node.name: node.meta["uncorrected"] for node in module.graph.nodes if "uncorrected" in node.meta}
+        graph, exported = replace(graph, constants={**graph.constants, **old}), history.exported
         if was_trained(module):
-            self._conversions[token] = History(parent.history.sites, None)
-        else:
-            graph, groups = prepared_graph(module)
-            # A corrected bias makes up for rounding, so the float graph is right only with the old one.
-            old = {node.name: node.meta["uncorrected"] for node in module.graph.nodes if "uncorrected" in node.meta}
-            graph = replace(graph, constants={**graph.constants, **old})
-            self._conversions[token] = History(parent.history.sites, parent.history.exported, graph, groups)
+            exported, graph = training.with_weights_of(exported, module), training.with_norms_joined(graph, exported)
+        self._tag(module, _CONVERSION, replace(history, exported=exported, prepared=graph, scale_groups=groups))
+
+    @contextmanager
+    def switching(self, function: str, module: fx.GraphModule) -> Iterator[None]:
+        """Take note of what a function changes in passing, while it switches a module to or from training, in place."""
+        history, before = self._history(module.graph), training.settings(module)
+        converted = any(provenance.read_tag(node, _CONVERSION) for node in module.graph.nodes)
+        yield
+        if history is None or history.exported is None:
+            return
+        after = training.settings(module)
+        changed = (
+            Rewrite(function, *key, old, after[key]) for key, old in before.items() if after.get(key, old) != old
+        )
+        exported = history.exported if converted else training.with_weights_of(history.exported, module)
+        history = replace(history, exported=exported, rewrites=(*history.rewrites, *changed))
+        self._tag(module, _CONVERSION if converted else _TRAINED, history)
+
+    def _history(self, graph: fx.Graph) -> History | None:
+        """That of the graph's parent, and what has been done to the graph since."""
+        if (parent := self.parent(graph)) is None:
+            return None
+        tags = (
+            tag for key in (_CONVERSION, _TRAINED) for node in graph.nodes for tag in provenance.read_tag(node, key)
+        )
+        return self._conversions.get(next(tags, ""), parent.history)
+
+    def _tag(self, module: fx.GraphModule, key: str, history: History) -> None:
+        self._conversions[token := uuid.uuid4().hex[:8]] = history
         for node in module.graph.nodes:
-            provenance.write_tag(node, _CONVERSION, [token])
+            provenance.write_tag(node, key, [token])
 
     def before_users_pass(self, module: fx.GraphModule) -> None:
         """Make a quantized graph the reference as it is now, so that what the pass does is not taken for rounding."""
@@ -96,8 +127,7 @@ class AtenPrograms:
         if parent and _is_settled(program.graph) and _specs(parent.graph) == _specs(plain):
             return parent
         if parent:
-            tags = (tag for node in program.graph.nodes for tag in provenance.read_tag(node, _CONVERSION))
-            history = self._conversions.get(next(tags, ""), parent.history)
+            history = self._history(program.graph) or parent.history
             if history.prepared is None and not is_quantized(plain) and parent.number == parent.root:
                 history = replace(history, prepared=plain)  # whatever the user's own passes made of it
         history = history or History(_new_sites(program), None)
@@ -105,12 +135,15 @@ class AtenPrograms:
             provenance.write_tag(node, _SETTLED, [])
         graph = labelling.label(program, number)
         if history.exported is None:
-            history, root = replace(history, exported=graph), number
+            switch = self.in_eval and any(map(operators.in_training_mode, plain.calls))
+            exported = labelling.label(training.in_eval(program), number) if switch else graph
+            history, root = replace(history, exported=exported), number
         else:
             graph, root = _from_initial_state(graph, history.exported), parent.root if parent else number
             if history.prepared:
                 groups = as_applied(history.prepared, history.scale_groups, graph)
                 prepared = _from_initial_state(history.prepared, history.exported)
+                prepared = training.switched(prepared, history.rewrites) if self.in_eval else prepared
                 history = replace(history, prepared=prepared, scale_groups=groups)
         self.by_number[number] = AtenProgram(number, program, graph, history, root)
         return self.by_number[number]
@@ -130,8 +163,8 @@ def _new_sites(program: ExportedProgram) -> dict[str, Site]:
     borrowed = labelling.lineage(program.graph) is not None
     for node, name in calls.items():
         provenance.set_origin(node, (not borrowed and provenance.origin(node)) or [name])
-        if provenance.read_tag(node, _CONVERSION):
-            provenance.write_tag(node, _CONVERSION, [])
+        for key in (key for key in (_CONVERSION, _TRAINED) if provenance.read_tag(node, key)):
+            provenance.write_tag(node, key, [])
     bodies = [module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)][1:]
     plain = {program.graph: snapshot.of_program(program)} | {body.graph: snapshot.of_module(body) for body in bodies}
     found: dict[str, Site] = {}

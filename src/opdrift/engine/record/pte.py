@@ -1,7 +1,6 @@
 """Builds and runs .pte files that show more than the user's does, through ExecuTorch's own schema classes."""
 
 import bisect
-import importlib
 import math
 import struct
 from collections import defaultdict
@@ -58,11 +57,11 @@ def has_backend(delegate: str) -> bool:
     return delegate in registry.registered_backend_names and bool(registry.is_available(delegate))
 
 
-def has_external_tensors(pte: bytes, method: str) -> bool:
-    infos = (
-        getattr(value.val, "extra_tensor_info", None) for value in _plan(deserialize_pte_binary(pte), method).values
-    )
-    return any(info and info.location == schema.TensorDataLocation.EXTERNAL for info in infos)
+def has_kernel(name: str) -> bool:
+    """Whether the runtime on this machine has some overload of an operator such as `aten::sort`."""
+    from executorch.runtime import Runtime
+
+    return any(known.partition(".")[0] == name for known in Runtime.get().operator_registry.operator_names)
 
 
 def input_bounds(pte: bytes, method: str) -> list[tuple[tuple[int, ...], bool] | None]:
@@ -77,35 +76,18 @@ def input_bounds(pte: bytes, method: str) -> list[tuple[tuple[int, ...], bool] |
     ]
 
 
-def missing_kernels(pte: bytes, method: str) -> list[str]:
-    """The method's operators that the runtime on this machine does not have."""
-    from executorch.runtime import Runtime
-
-    operators = _plan(deserialize_pte_binary(pte), method).operators
-    names = {".".join(filter(None, (operator.name, operator.overload))) for operator in operators}
-    known = Runtime.get().operator_registry
-    if any(name.startswith("quantized_decomposed::") for name in names):
-        importlib.import_module("executorch.kernels.quantized")
-    return sorted(names - known.operator_names)
-
-
-def has_kernel(name: str) -> bool:
-    """Whether the runtime on this machine has some overload of an operator such as `aten::sort`."""
-    from executorch.runtime import Runtime
-
-    return any(known.partition(".")[0] == name for known in Runtime.get().operator_registry.operator_names)
-
-
-class _Arena:
+class Arena:
     """New room in a plan, in which no two tensors overlap."""
 
-    _id = 1
-    """The usual area. Runners give others a meaning: Arm's takes the third for its fast memory."""
+    def __init__(self, plan: Any, others: Sequence[Any] = (), area: int = 1) -> None:
+        """It lies past all that the other plans use, since methods may share their memory.
 
-    def __init__(self, plan: Any) -> None:
-        self._plan, sizes = plan, plan.non_const_buffer_sizes
-        sizes += [0] * (self._id + 1 - len(sizes))
-        sizes[self._id] += _ALIGNMENT + -sizes[self._id] % _ALIGNMENT
+        Area 1 is the usual one. Runners give others a meaning: Arm's takes the third for its fast memory.
+        """
+        self._plan, self._id, sizes = plan, area, plan.non_const_buffer_sizes
+        sizes += [0] * (area + 1 - len(sizes))
+        used = max(size for each in (plan, *others) for size in each.non_const_buffer_sizes[area : area + 1])
+        sizes[area] = used + _ALIGNMENT + -used % _ALIGNMENT
 
     def move(self, values: Iterable[int]) -> None:
         """Give these values, which share their memory, a place that nothing reuses."""
@@ -141,7 +123,7 @@ def pte_of(partition: Partition, blob: bytes | None = None, more_outputs: Sequen
     specs = [CompileSpec(key, value) for key, value in partition.compile_specs]
     delegate = schema.BackendDelegate(partition.backend_id, data, specs)
     plan = schema.ExecutionPlan(partition.method, schema.ContainerMetadata("", ""), [], [], [], [], [], [delegate], [0])
-    arena = _Arena(plan)
+    arena = Arena(plan)
     plan.inputs = [arena.add(_tensor(spec)) for spec in partition.inputs]
     plan.outputs = [arena.add(_tensor(spec)) for spec in (*partition.outputs, *more_outputs)]
     call = schema.Instruction(schema.DelegateCall(0, plan.inputs + plan.outputs))
@@ -151,7 +133,7 @@ def pte_of(partition: Partition, blob: bytes | None = None, more_outputs: Sequen
     if (store := partition.named_data) and store.external_data:
         external = {key: entry for file in store.external_data.values() for key, entry in file.items()}
         store = replace(store, pte_data={**store.pte_data, **external}, external_data={})
-    return _serialized(PTEFile(program, None, store))
+    return serialized(PTEFile(program, None, store))
 
 
 def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
@@ -159,7 +141,7 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
     file = deserialize_pte_binary(pte)
     plan = _plan(file, method)
     plan.operators.append(schema.Operator("aten::alias_copy", "out"))
-    arena, chain = _Arena(plan), plan.chains[0]
+    arena, chain = Arena(plan, file.program.execution_plan), plan.chains[0]
     before: list[list[Any]] = [[] for _ in range(len(chain.instructions) + 1)]
     for value in values.values():
         copy = arena.add(plan.values[value.value_index].val)
@@ -167,7 +149,7 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
         call = schema.KernelCall(len(plan.operators) - 1, [value.value_index, copy, copy])
         before[value.instructions].append(schema.Instruction(call))
     _insert(chain, before)
-    return _serialized(file)
+    return serialized(file)
 
 
 def _insert(chain: Any, before: Sequence[list[Any]]) -> None:
@@ -206,7 +188,7 @@ def probing(
     """
     file = deserialize_pte_binary(pte)
     program, plan = file.program, _plan(file, recording.method)
-    arena, calls = _Arena(plan), [instruction.instr_args for instruction in plan.chains[0].instructions]
+    arena, calls = Arena(plan), [instruction.instr_args for instruction in plan.chains[0].instructions]
     sharing = Sharing(plan, recording)
     spares = {at: arena.add(plan.values[at.value_index].val) for at in values if sharing.overwritten(at)}
     bases = {sharing.base(at.value_index) for at in values if at not in spares} - set(map(sharing.base, plan.outputs))
@@ -231,30 +213,34 @@ def probing(
         again = replace(call, args=[spare if index == at.value_index else index for index in call.args])
         before[calls.index(call)].append(schema.Instruction(again))
     _insert(plan.chains[0], before)
-    # The serializer refuses a blob that no delegate has any more.
-    everywhere = [(each, n) for each in program.execution_plan for n in range(len(each.delegates))]
-    used = sorted({each.delegates[n].processed.index for each, n in everywhere})
-    program.backend_delegate_data = [program.backend_delegate_data[index] for index in used]
-    for each, n in everywhere:
-        data = replace(each.delegates[n].processed, index=used.index(each.delegates[n].processed.index))
-        each.delegates[n] = replace(each.delegates[n], processed=data)
+    drop_unused_blobs(program)
     program.constant_buffer = [*(program.constant_buffer or [schema.Buffer(b"")])]
     program.constant_buffer.append(schema.Buffer(struct.pack(f"<{len(stamp)}i", *stamp)))
     mark = _tensor(TensorSpec.plain([len(stamp)], torch.int32))
     plan.values.append(schema.EValue(replace(mark, data_buffer_idx=len(program.constant_buffer) - 1)))
     plan.outputs.append(len(plan.values) - 1)
     plan.chains[0].outputs, plan.container_meta_type = plan.outputs, schema.ContainerMetadata("", "")
-    return _serialized(file)
+    return serialized(file)
+
+
+def drop_unused_blobs(program: Any) -> None:
+    """The serializer refuses a blob that no delegate has any more."""
+    everywhere = [(each, n) for each in program.execution_plan for n in range(len(each.delegates))]
+    used = sorted({each.delegates[n].processed.index for each, n in everywhere})
+    program.backend_delegate_data = [program.backend_delegate_data[index] for index in used]
+    for each, n in everywhere:
+        data = replace(each.delegates[n].processed, index=used.index(each.delegates[n].processed.index))
+        each.delegates[n] = replace(each.delegates[n], processed=data)
 
 
 def without_reuse(pte: bytes, recording: Recording) -> bytes:
     """The same program, in which no memory is used again for another tensor."""
     file = deserialize_pte_binary(pte)
     plan = _plan(file, recording.method)
-    arena, sharing = _Arena(plan), Sharing(plan, recording)
+    arena, sharing = Arena(plan, file.program.execution_plan), Sharing(plan, recording)
     for base in sorted(set(map(sharing.base, range(len(plan.values))))):
         arena.move(sharing.members(base))
-    return _serialized(file)
+    return serialized(file)
 
 
 @dataclass(frozen=True)
@@ -306,6 +292,6 @@ def _bytes(tensor: Any) -> int:
     return int(math.prod(tensor.sizes) * get_scalar_type(tensor.scalar_type).itemsize)
 
 
-def _serialized(file: Any) -> bytes:
+def serialized(file: Any) -> bytes:
     file.program.segments = []  # reading leaves an empty one behind, which would shift the new ones
     return bytes(serialize_pte_binary(file, extract_delegate_segments=True))

@@ -153,10 +153,13 @@ class Recorder:
             built = original(manager, *args, **kwargs)
         finally:
             self._emitting = {}
-        content = bytes(built.buffer)
+        content, config = bytes(built.buffer), next(iter((*args, *kwargs.values())), None)
+        data = tuple((name.removesuffix(".ptd"), bytes(cord)) for name, cord in (built._tensor_data or {}).items())
+        shares = getattr(getattr(config, "memory_planning_pass", None), "share_mutable_buffers", False)
         for method, recording in lowering.recordings.items():
+            places = _with_writes(recording.lowered, emitted[method])
             lowering.recordings[method] = as_emitted(
-                replace(recording, pte=content, emitted=_with_writes(recording.lowered, emitted[method]))
+                replace(recording, pte=content, data=data, shares_buffers=shares, emitted=places)
             )
         lowering.emitted = True
         return built
@@ -232,7 +235,7 @@ def _recording(method: str, parent: AtenProgram, lowered: Graph, partitions: tup
     history = parent.history
     assert history.exported is not None
     graphs = history.exported, history.prepared, history.scale_groups, parent.graph, lowered
-    return Recording(method, history.sites, *graphs, partitions)
+    return Recording(method, history.sites, *graphs, partitions, rewrites=history.rewrites)
 
 
 def _lowered_modules(module: fx.GraphModule) -> list[Any]:

@@ -32,7 +32,7 @@ _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in (?P<function>.
 _VENDORS = ("torch", "torchao", "executorch")
 _OWN_PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, opdrift.__file__))
 # A .pt2 names the files of the machine that exported it.
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]torch[/\\]")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]torch(ao)?[/\\]")
 
 
 def is_users(file: str) -> bool:

@@ -133,7 +133,7 @@ def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> 
     outputs = tuple(out for out, kind in zip(graph.outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
     updates = {name: mutated[target] for name, target in lifted.items() if target in mutated}
     graph = _with_state(replace(graph, outputs=outputs, updates=updates), [*graph.state, *updates])
-    return replace(graph, paths={name: lifted[name] for name in graph.state if name in lifted})
+    return _with_paths(graph, lifted)
 
 
 def of_module(
@@ -167,7 +167,12 @@ def of_module(
             )
     graph = _with_mutations(graph)
     attributes = {node.name: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
-    return replace(graph, paths={name: attributes[name] for name in graph.state if name in attributes})
+    return _with_paths(graph, attributes)
+
+
+def _with_paths(graph: Graph, paths: Mapping[str, str]) -> Graph:
+    own = {name: paths[name] for name in graph.state if name in paths}
+    return replace(graph, paths=own, stored=tuple(paths.items()))
 
 
 def _argument(item: Any) -> Any:

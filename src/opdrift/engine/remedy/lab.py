@@ -19,8 +19,8 @@ from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.passes import NamedPass, raising_pass
 from opdrift.engine.execute.board import Remote
-from opdrift.engine.execute.trace import Tracer, run_plainly, traced_once
-from opdrift.engine.graph.ir import DELEGATE
+from opdrift.engine.execute.executor import Request
+from opdrift.engine.execute.trace import Tracer
 from opdrift.engine.lower import lowering
 from opdrift.engine.lower.lowerer import Lowerer, NotExported
 from opdrift.engine.record import provenance, snapshot
@@ -79,7 +79,7 @@ def _is_backends(variables: Mapping[str, Any]) -> bool:
     """Of a frame. A compiler's `preprocess` is static, and so known by its argument."""
     own = variables.get("self")
     if isinstance(own, Tracer):
-        return getattr(variables.get("node"), "target", None) == DELEGATE
+        return "partition" in variables
     compiles = "compile_specs" in variables and ("edge_program" in variables or "edge_programs" in variables)
     return compiles or isinstance(own, Partitioner) or type(own).__module__.startswith("executorch.backends.")
 
@@ -118,10 +118,10 @@ class Lab:
             self.lowerer.piece(graph, sample)
         else:
             case = self.case(Specimen(graph, sample))
-            run_plainly(case.recording, case.executor, sample)
+            case.executor.run_plainly(case.recording, sample)
             with suppress(Exception):  # it only imports what watching needs
-                if not case.executor.device:
-                    traced_once(case.recording, case.executor, sample)
+                if not case.executor.remote:
+                    case.executor.open(Request(case.recording)).watched(0, sample)
 
     def crash(self, specimen: Specimen, dynamic: bool = False) -> Crash | None:
         """How a plain lowering and run of the specimen fails, if it does."""
@@ -152,7 +152,7 @@ class Lab:
         """What a check of the specimen finds; nothing if it fails."""
 
         def attempt() -> list[Fault]:
-            ladder = Ladder(self.case(specimen))
+            ladder = Ladder.climbed(self.case(specimen))
             return [ladder.explained(fault) for fault in ladder.faults()]
 
         try:
@@ -166,4 +166,4 @@ class Lab:
 
     def _run_plainly(self, specimen: Specimen, dynamic: bool = False) -> None:
         case = self.case(specimen, dynamic)
-        run_plainly(case.recording, case.executor, specimen.sample)
+        case.executor.run_plainly(case.recording, specimen.sample)

@@ -13,8 +13,8 @@ import torch
 
 from opdrift.core.isolation import Progress
 from opdrift.core.report import Finding, Report
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault
+from opdrift.engine.graph import metrics
 from opdrift.engine.graph.quantization import is_conversion
 from opdrift.engine.record import custom_operators
 from opdrift.engine.remedy import reproducer, specimen

@@ -16,11 +16,10 @@ from opdrift.core.job import Job
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Operator
 from opdrift.core.survey import Neighbours, Planned, Symptom, Trial, is_of_any_operator
-from opdrift.engine.diagnose import blame, coverage, metrics
+from opdrift.engine.diagnose import blame, coverage
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.ladder import Ladder
-from opdrift.engine.execute.trace import run_plainly
-from opdrift.engine.graph import extract, operators
+from opdrift.engine.graph import extract, metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import mapped
 from opdrift.engine.graph.quantization import is_quantized
@@ -134,14 +133,14 @@ class Trials:
         whole = Specimen(extract.side_by_side(graphs), tuple(v for own in specimens.values() for v in own.sample))
         case = self._lab.case(whole)
         try:
-            ladder = Ladder(case)
+            ladder = Ladder.climbed(case)
             ladder.waive(lambda output: True)  # the outputs' figures tell that, without a search for the scale
             faults = [fault for fault in ladder.faults() if fault.stage != "quantize"]
         except Exception as error:
             if len(specimens) == 1:
-                run_plainly(case.recording, case.executor, whole.sample)
+                case.executor.run_plainly(case.recording, whole.sample)
             return _Failed(replace(Crash.of(error), hint=suspects.of_run(error, case.recording)), plainly=False)
-        rows, outputs = coverage.operator_table(case.recording, ladder.backend)[0], iter(ladder.quality.outputs(""))
+        rows, outputs = coverage.operator_table(case.recording, ladder.backend)[0], iter(ladder.judge.outputs(""))
         found, limit = {}, case.tolerances.min_sqnr
         for number, specimen in specimens.items():
             prefix, own = _prefix(number), [next(outputs) for _ in specimen.graph.outputs]
@@ -152,7 +151,7 @@ class Trials:
             )
             if not subject:
                 found[number] = Trial("unconfirmed", "Its export has no operator that computes something.")
-            elif case.executor.backend.delegates and not any(row.partitions for row in subject):
+            elif case.executor.simulators.backend.delegates and not any(row.partitions for row in subject):
                 found[number] = Trial("refused", next((row.cpu_reason for row in subject if row.cpu_reason), ""))
             elif seen:
                 found[number] = _wrong(ladder, seen[0], subject, explain=len(specimens) == 1)
@@ -185,7 +184,7 @@ def _poor(ladder: Ladder, specimen: Specimen, prefix: str, kept: float) -> Trial
     undefined = any(name.startswith(prefix) for name in blame.undefined(ladder.backend.replay, recording))
     if undefined and is_quantized(recording.reference):
         return Trial("lossy", f"Quantization rounds an input out of the operator's domain. It keeps {kept:.1f} dB.")
-    half = ladder.case.executor.arithmetic.floats == torch.float16
+    half = ladder.case.executor.simulators.arithmetic.floats == torch.float16
     if half and (rounded := _kept_in_half(specimen)) < ladder.case.tolerances.min_sqnr:
         return Trial("lossy", f"With inputs and results rounded to float16, PyTorch keeps {rounded:.1f} dB.")
     return Trial("unconfirmed", f"It keeps {kept:.1f} dB, though no operator is wrong on its own.")

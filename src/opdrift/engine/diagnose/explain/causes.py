@@ -10,11 +10,11 @@ import torch
 
 from opdrift.core.thresholds import MOST_MISPREDICTED, PREDICTS_DB
 from opdrift.core.words import decibels
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.case import Fault, Mismatch
 from opdrift.engine.diagnose.explain import arguments, tensors
 from opdrift.engine.diagnose.explain.suspect import Hypothesis, Suspect
 from opdrift.engine.diagnose.tolerance import Judge
+from opdrift.engine.graph import metrics
 
 # Where several predict the same tensor, the one that assumes least comes first.
 _FAMILIES: tuple[Callable[[Suspect], Iterable[Hypothesis]], ...] = (

@@ -10,10 +10,10 @@ import torch
 
 from opdrift.core.thresholds import FEWEST_VALUES
 from opdrift.engine.diagnose.explain.suspect import Hypothesis, Suspect, invoke
-from opdrift.engine.diagnose.metrics import HALF_MAX
 from opdrift.engine.graph import operators, sums
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Node, Ref, arranged, mapped
+from opdrift.engine.graph.metrics import HALF_MAX
 from opdrift.engine.graph.quantization import Grid, before_conversions, grid_after, is_conversion
 
 _HALF_FITS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

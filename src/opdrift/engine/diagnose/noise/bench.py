@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from opdrift.core.report import MAX_SQNR
-from opdrift.engine.diagnose import metrics
+from opdrift.engine.diagnose import parts
+from opdrift.engine.diagnose.parts import Part
 from opdrift.engine.diagnose.simulation import Scales, Simulation
-from opdrift.engine.diagnose.stages import parts
-from opdrift.engine.diagnose.stages.parts import Part
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Ref, Sample
 from opdrift.engine.record.data import ScaleGroup

@@ -1,1 +1,1 @@
-"""Judging a device that shows only its outputs."""
+"""Explaining the outputs of a device that shows nothing else."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from opdrift.core.thresholds import FEWEST_VALUES
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.diagnose.outputs.misreading import misread
 from opdrift.engine.diagnose.outputs.wrong_output import Explanation, Observed, WrongOutput
 from opdrift.engine.execute import encoding
+from opdrift.engine.graph import metrics
 from opdrift.engine.graph.ir import arranged, as_bytes
 
 # Each is compared with every other sample.

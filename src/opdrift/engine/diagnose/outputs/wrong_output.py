@@ -10,9 +10,9 @@ import torch
 from opdrift.core.board import Exchange
 from opdrift.core.thresholds import CONVINCING_DB
 from opdrift.core.words import decibels
-from opdrift.engine.diagnose import metrics
 from opdrift.engine.execute import encoding
 from opdrift.engine.execute.encoding import Buffer
+from opdrift.engine.graph import metrics
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,20 +11,18 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from opdrift.core.report import MAX_SQNR, Source
-from opdrift.core.thresholds import JITTER_MARGIN_DB, NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
-from opdrift.engine.diagnose import metrics
-from opdrift.engine.diagnose.case import Fault, Mismatch
-from opdrift.engine.diagnose.stages import parts
-from opdrift.engine.diagnose.stages.randomness import Unseeded
-from opdrift.engine.graph import operators
-from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import Graph, Node, Sample
+from opdrift.core.report import MAX_SQNR, Gap, Source
+from opdrift.core.thresholds import NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
+from opdrift.engine.diagnose import parts, randomness
+from opdrift.engine.diagnose.case import Fault, Mismatch, Original
+from opdrift.engine.diagnose.randomness import Unseeded
+from opdrift.engine.graph import metrics, operators
+from opdrift.engine.graph.interpreter import Values
+from opdrift.engine.graph.ir import Graph, Sample
+from opdrift.engine.load import copies
 from opdrift.engine.load.model import Eager, arguments
 from opdrift.engine.record import sites, snapshot
 from opdrift.engine.record.data import Site
-
-_JITTERED_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -36,39 +34,56 @@ class ExportResult:
     notes: tuple[str, ...] = ()
     in_training: bool = False
     """Whether the graph is a training graph, of which later stages can say nothing."""
+    gaps: tuple[Gap, ...] = ()
+    original: Original | None = None
 
 
-def check_export(eager: Eager | None, program: ExportedProgram, samples: Iterable[Sample]) -> ExportResult:
-    graph = snapshot.of_program(program)
+def check_export(
+    eager: Eager | None, program: ExportedProgram, samples: Iterable[Sample], sequence: bool | None = None
+) -> ExportResult:
+    graph, found = snapshot.of_program(program), sites.of_program(program)
     graph = replace(graph, nodes={name: replace(node, origin=(name,)) for name, node in graph.nodes.items()})
-    return check_graph(eager, graph, sites.of_program(program), lambda sample: arguments(program, sample), samples)
+    if (training := training_mode(graph, found)) or eager is None:
+        return training or ExportResult(found)
+    return check_graph(eager, graph, found, lambda sample: arguments(program, sample), samples, sequence)
+
+
+def training_mode(graph: Graph, found: Mapping[str, Site]) -> ExportResult | None:
+    if not (training := [node.origin[-1] for node in graph.calls if operators.in_training_mode(node)]):
+        return None
+    summary = "Exported in training mode, so it is random or uses batch statistics. Call `.eval()` on the model."
+    more = (f"{len(training) - 1} later operator(s) are in training mode too.",) if training[1:] else ()
+    first = Fault("export", (training[0],), summary, cause="training-mode", evidence=more)
+    return ExportResult(found, faults=(first,), in_training=True)
 
 
 def check_graph(
-    eager: Eager | None,
+    given: Eager,
     graph: Graph,
     found: Mapping[str, Site],
     nested: Callable[[Sample], tuple[tuple[Any, ...], dict[str, Any]]],
     samples: Iterable[Sample],
+    sequence: bool | None,
+    loads: Collection[int] = (),
 ) -> ExportResult:
-    """`nested` makes the module's arguments of a sample."""
-    if training := [node.origin[-1] for node in graph.calls if operators.in_training_mode(node)]:
-        summary = "Exported in training mode, so it is random or uses batch statistics. Call `.eval()` on the model."
-        more = (f"{len(training) - 1} later operator(s) are in training mode too.",) if training[1:] else ()
-        first = Fault("export", (training[0],), summary, cause="training-mode", evidence=more)
-        return ExportResult(found, faults=(first,), in_training=True)
-    if eager is None:
-        return ExportResult(found)
-    notes: tuple[str, ...] = ()
-    if any(module.training for module in eager.module.modules()):
-        notes = ("The model is in training mode. No operator of its graph has that flag, but call `.eval()`.",)
-    worst, fault = MAX_SQNR, None
-    for index, sample in enumerate(samples):
-        interpreter = Unseeded(graph)
+    """`nested` makes the module's arguments of a sample. Unless `sequence` is false, each side carries its state.
+
+    `loads` are the samples before which the state is reset.
+    """
+    eager = replace(given, module=copies.in_eval(given.module))
+    advice = () if eager.module is given.module else ("The model was exported in training mode. Call `.eval()` on it.",)
+    worst, fault, initial = MAX_SQNR, None, {path: graph.constants[name] for name, path in graph.paths.items()}
+    first = interpreter = Unseeded(graph)
+    state = dict(initial)
+    for index, sample in enumerate(samples if sequence is False else _until_read(eager, graph, samples, state)):
+        if sequence is False or index in loads:
+            interpreter = first
+            state.clear()
+            state.update(initial)
         with torch.random.fork_rng(devices=[]):
             values = interpreter.run(sample, wanted=())
-        lines = _LineLog()
-        expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}"))
+        lines, before, graph = _LineLog(), dict(state), interpreter.graph
+        expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state))
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
             if hidden := _same(wanted, actual) and parts.worst_part(wanted, actual, NEVER_ROUNDING_DB):
@@ -76,11 +91,11 @@ def check_graph(
             if (
                 sqnr < worst
                 and (hidden or not _same(wanted, actual))
-                and not _is_rounding(graph, sample, number, actual, sqnr)
+                and not (sqnr >= NEVER_ROUNDING_DB and randomness.is_rounding(graph, sample, number, sqnr))
             ):
                 args, kwargs = nested(sample)
                 with lines:
-                    eager.call(args, kwargs, f"sample {index}")
+                    eager.call(args, kwargs, f"sample {index}", dict(before))
                 with torch.random.fork_rng(devices=[]):
                     values = interpreter.run(sample)
                 wanted, actual = metrics.as_tensor(wanted), metrics.as_tensor(actual)
@@ -91,10 +106,25 @@ def check_graph(
                     deviation=metrics.distance(wanted, actual) if comparable else None,
                     sample=index,
                     mismatch=Mismatch(wanted, actual),
-                    evidence=(f"{name.capitalize()} of the exported graph {_keeps(wanted, actual, sqnr)}.",),
+                    evidence=(f"{name.capitalize()} of the exported graph {_keeps(wanted, actual, sqnr)}.", *advice),
                 )
             worst = min(worst, sqnr)
-    return ExportResult(found, worst, (fault,) if fault else (), notes)
+        interpreter = Unseeded(interpreter.after(values))
+    return ExportResult(found, worst, (fault,) if fault else ())
+
+
+def _until_read(eager: Eager, graph: Graph, samples: Iterable[Sample], state: Mapping[str, Any]) -> Iterator[Sample]:
+    """The samples, and the last once more if the module has kept something of them that the graph has no buffer for."""
+
+    def plain() -> list[object]:
+        children = eager.module.modules()
+        return [{n: v for n, v in copies.plain_state(each).items() if n not in each._buffers} for each in children]
+
+    before, sample = plain(), ()
+    for sample in samples:
+        yield sample
+    if plain() != before or (state and not graph.state):
+        yield sample
 
 
 def _keeps(wanted: torch.Tensor, actual: torch.Tensor, sqnr: float) -> str:
@@ -106,31 +136,6 @@ def _same(expected: Any, actual: Any) -> bool:
     """Both sides run the same kernels, up to fused fast paths."""
     dtype = str(metrics.as_tensor(expected).dtype).removeprefix("torch.")
     return metrics.sqnr(expected, actual) >= NARROW_ROUNDING_DB.get(dtype, ROUNDING_DB)
-
-
-def _is_rounding(graph: Graph, sample: Sample, output: int, actual: Any, sqnr: float) -> bool:
-    """A deep model can magnify the last bits in which two kernels differ. How much is measured."""
-    if sqnr < NEVER_ROUNDING_DB:
-        return False
-    jittered = _Jittered(graph)
-    runs = (jittered.outputs(jittered.run(sample, wanted=()))[output] for _ in range(_JITTERED_RUNS))
-    return any(sqnr >= metrics.sqnr(actual, result) - JITTER_MARGIN_DB for result in runs)
-
-
-class _Jittered(Interpreter):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self._random = torch.Generator().manual_seed(0)
-
-    def keep(self, node: Node, value: Any) -> Any:
-        fresh = operators.is_computing(node, self.graph) and not operators.is_view(node.target)
-        if not (fresh and isinstance(value, torch.Tensor) and value.is_floating_point()) or operators.is_move(
-            node.target
-        ):
-            return value
-        return value * (1 + torch.randn(value.shape, generator=self._random) * torch.finfo(value.dtype).eps).to(
-            value.dtype
-        )
 
 
 class _LineLog(TorchFunctionMode):

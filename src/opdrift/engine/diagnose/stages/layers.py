@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from opdrift.engine.diagnose import metrics
+from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import refs
 from opdrift.engine.record.data import Recording

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from opdrift.core.report import MAX_SQNR
-from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
+from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Ref, Sample, TensorSpec
 from opdrift.engine.record import pte

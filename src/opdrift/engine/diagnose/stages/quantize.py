@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from opdrift.core.report import NOISIEST_LISTED, NoisyTensor
-from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose import blame, parts
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.simulation import quantized
-from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.diagnose.stages.scales import Harm, ScaleSearch
-from opdrift.engine.graph import spilling
+from opdrift.engine.graph import metrics, spilling
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import OBSERVER, Ref, Sample, refs
 

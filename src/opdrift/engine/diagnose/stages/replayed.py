@@ -7,13 +7,12 @@ import torch
 
 from opdrift.core.report import MAX_SQNR, Deviation, Stage
 from opdrift.core.thresholds import HARMLESS_REWRITE_DB
-from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose import blame, parts
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
 from opdrift.engine.diagnose.focus import FocusedJudge
 from opdrift.engine.diagnose.replay import Replay
-from opdrift.engine.diagnose.stages import parts
 from opdrift.engine.execute.trace import Trace
-from opdrift.engine.graph import operators, spilling
+from opdrift.engine.graph import metrics, operators, spilling
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import Graph, Ref, Sample, resolved
 from opdrift.engine.graph.quantization import grid_after

@@ -8,11 +8,11 @@ import torch
 
 from opdrift.core.recipe import Tolerances
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, SQUEEZED
-from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
+from opdrift.engine.diagnose.parts import Part, outliers
 from opdrift.engine.diagnose.simulation import Effect, Simulation, quantized, refitted
-from opdrift.engine.diagnose.stages.parts import Part, outliers
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Sample
 from opdrift.engine.graph.quantization import Grid

@@ -1,102 +1,24 @@
-"""Samples as consecutive calls, and what each call gave: its outputs, its buffers and a language model's token.
+"""What each call of a sequence gave: its outputs, its buffers and a language model's token."""
 
-Mutable buffers become inputs, so each step is judged like any other sample.
-"""
-
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opdrift.core.report import NodeId, Stage, Step, TokenChange
 from opdrift.core.words import place
-from opdrift.engine.diagnose import blame, metrics
+from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.simulation import Simulation
 from opdrift.engine.diagnose.stages.layers import Layers
 from opdrift.engine.diagnose.stages.scales import most_harmful
+from opdrift.engine.diagnose.state import Carried
+from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import INPUT, OBSERVER, Graph, Node, Sample
+from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Sample
 from opdrift.engine.load.decoding import last_logits
-from opdrift.engine.record.data import Recording
-
-
-def obstacle(recording: Recording) -> str | None:
-    """Why the buffers cannot be followed from call to call; None if they can."""
-    buffers = _buffers(recording.exported)
-    for graph in (recording.exported, recording.reference, recording.lowered):
-        found = _buffers(graph)
-        for path, node in buffers.items():
-            if path not in found or found[path].name not in graph.updates or found[path].spec != node.spec:
-                return f"the lowering hides or changes the buffer {path}"
-    return None
-
-
-def with_state_as_inputs(recording: Recording, samples: Iterable[Sample]) -> tuple[Recording, Iterable[Sample]]:
-    """The recording's graphs take their buffers after their inputs, and each sample ends with PyTorch's."""
-    buffers = _buffers(recording.exported)
-    initial = tuple(recording.exported.constants[node.name] for node in buffers.values())
-    exported = _lifted(recording.exported, buffers)
-    reference = exported if recording.reference is recording.exported else _lifted(recording.reference, buffers)
-    prepared, lowered = recording.prepared and _lifted(recording.prepared, buffers), _lifted(recording.lowered, buffers)
-    lifted = replace(recording, exported=exported, prepared=prepared, reference=reference, lowered=lowered)
-    return lifted, Calls(exported, samples, initial)
-
-
-def _buffers(graph: Graph) -> dict[str, Node]:
-    return {path: graph.nodes[name] for name, path in graph.paths.items()}
-
-
-def _lifted(graph: Graph, buffers: dict[str, Node]) -> Graph:
-    own = _buffers(graph)
-    state = [replace(own.get(path, Node(f"{path}.unread", INPUT)), target=INPUT) for path in buffers]
-    first = {node.name: node for node in (*graph.inputs, *state)}
-    nodes = first | {name: node for name, node in graph.nodes.items() if name not in first}
-    constants = {name: value for name, value in graph.constants.items() if name not in first}
-    return replace(graph, nodes=nodes, constants=constants, state=tuple(node.name for node in state))
-
-
-class Carried:
-    """One side's buffers between calls. For a graph that takes none as inputs, it changes nothing."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self.names = [name for name in graph.state if graph.nodes[name].target == INPUT]
-        self.buffers: tuple[Any, ...] = ()
-
-    def own(self, sample: Sequence[Any]) -> Sample:
-        """The sample as the model itself takes it."""
-        return tuple(sample[: len(sample) - len(self.names)])
-
-    def given(self, sample: Sample) -> Sample:
-        """The sample with this side's buffers."""
-        return self.own(sample) + self.buffers if self.buffers else sample
-
-    def keep(self, values: Values) -> None:
-        self.buffers = tuple(values[self._graph.updates[name]] for name in self.names)
-
-
-class Calls:
-    """The samples, each with the buffers that PyTorch has before that call."""
-
-    def __init__(self, graph: Graph, samples: Iterable[Sample], initial: tuple[Any, ...]) -> None:
-        self._graph, self._samples, self._initial = graph, samples, initial
-        self._made: tuple[Sample, tuple[Any, ...]] | None = None
-
-    def made(self, call: Sample, buffers: tuple[Any, ...]) -> None:
-        """A reader that has run the graph on a call says what that left, which saves running it again."""
-        self._made = call, buffers
-
-    def __iter__(self) -> Iterator[Sample]:
-        carried, last = Carried(self._graph), None
-        for sample in self._samples:
-            if self._made and self._made[0] is last:
-                carried.buffers = self._made[1]
-            elif last is not None:
-                carried.keep(Interpreter(self._graph).run(last, wanted=()))
-            yield (last := carried.given(sample + self._initial))
 
 
 @dataclass(frozen=True)
@@ -112,12 +34,12 @@ class _Change:
 
 
 class Steps:
-    def __init__(self, case: Case, replay: Replay) -> None:
+    def __init__(self, case: Case, replay: Replay, twin: Carried) -> None:
         """The replay is that of the `backend` stage."""
         self._case, self._replay = case, replay
         self.rows: list[Step] = []
         self.layers = Layers(case.recording)
-        self._twin = Carried(case.recording.reference)
+        self._twin = twin
         self._faulty, self._twin_token = False, -1
         self._change: _Change | None = None
 

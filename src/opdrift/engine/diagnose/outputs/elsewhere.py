@@ -1,8 +1,9 @@
-"""Holds a device's outputs against PyTorch's, and against those of witnesses, to say on which side a fault lies.
+"""Brings the outputs of a device that shows nothing else to the judge, and says on which side a fault lies.
 
 The witnesses are the target's simulator, and the same .pte on this machine's runtime.
 """
 
+import math
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,18 +16,19 @@ from opdrift.core.board import INTEGERS, Exchange
 from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.isolation import Progress
 from opdrift.core.recipe import Tolerances
-from opdrift.core.report import MAX_SQNR, RANDOM, OutputQuality, Report, StageQuality, noted
+from opdrift.core.report import MAX_SQNR, RANDOM, Gap, OutputQuality, Report, Stage, StageQuality, lacking, noted
 from opdrift.core.thresholds import CLEARLY_BETTER_DB, PREDICTS_DB
 from opdrift.core.words import decibels
-from opdrift.engine.diagnose import conclusion, metrics
+from opdrift.engine.diagnose import conclusion
 from opdrift.engine.diagnose.case import Fault, Mismatch
 from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.output_judge import Miss, OutputJudge, Outputs, Precision
 from opdrift.engine.diagnose.outputs import symptoms
 from opdrift.engine.diagnose.outputs.wrong_output import Explanation, Observed, WrongOutput
-from opdrift.engine.diagnose.stages import parts, randomness
 from opdrift.engine.execute import encoding, logged
 from opdrift.engine.execute.board import HostRuntime, ReturnedOutputs
 from opdrift.engine.execute.encoding import Buffer
+from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample, copied
 from opdrift.engine.protocol import Device, Run
@@ -40,7 +42,8 @@ class Comparison:
     graph: Graph
     """The exported one."""
     samples: Iterable[Sample]
-    limit: float
+    precision: Precision
+    tolerances: Tolerances
     device: Device
     exchange: Exchange
     side: Literal["board", "target"]
@@ -48,6 +51,10 @@ class Comparison:
     host: HostRuntime | None = None
     given: Graph | None = None
     """What the backend was given, if the bundle has the simulator's outputs for it."""
+    consecutive: bool = False
+    """Whether the device has carried its state from one sample to the next."""
+    own_build: bool = True
+    """Whether it ran the simulator's program, and so must agree with that but for rounding."""
 
 
 @dataclass(frozen=True)
@@ -63,18 +70,15 @@ class _Figures:
     """Each witness against PyTorch."""
     as_given: float
     """The device against the graph that the backend was given."""
-    part: tuple[str, float] | None
-    """A small part of the output that is under its limit, with its SQNR."""
     drawn: bool
     """Whether random numbers explain any difference."""
-    limit: float
-    """The comparison's, less what the rounding of printed values costs."""
+    misses: Sequence[Miss]
 
 
 def judged(report: Report, comparison: Comparison, evidence: Evidence, progress: Progress) -> Report:
     """The report with the `runtime` stage as the device shows it."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        judge = _OutputJudge(comparison, report.executed_on, evidence, Path(scratch))
+        judge = _Outputs(comparison, report.executed_on, evidence, Path(scratch))
         for index, sample in enumerate(comparison.samples):
             progress("runtime", f"running sample {index} on {comparison.device.name}")
             try:
@@ -84,12 +88,15 @@ def judged(report: Report, comparison: Comparison, evidence: Evidence, progress:
         return judge.added_to(report, progress)
 
 
-class _OutputJudge:
+class _Outputs:
     def __init__(self, comparison: Comparison, simulator: str, evidence: Evidence, scratch: Path) -> None:
         self._comparison, self._evidence, self._scratch = comparison, evidence, scratch
-        self._device, self._limit, self._count = comparison.device, comparison.limit, 0
+        self._device, self._count = comparison.device, 0
         self._simulation = comparison.given and (self._device.simulation or f"the simulation on the {simulator}")
-        self._random, self._pool, self._coarsest = set[int](), parts.Pool(), self._limit
+        redrawn: dict[Stage, frozenset[int]] = {"runtime": operators.random_outputs(comparison.graph)}
+        self._judge = OutputJudge(comparison.graph, comparison.precision, comparison.tolerances, redrawn)
+        self._graphs = {"model": comparison.graph, "given": comparison.given or comparison.graph}
+        self._limit = self._coarsest = self._judge.limit
         self._host_problem = comparison.host and comparison.host.obstacle
         self._figures: dict[int, list[_Figures]] = {number: [] for number in comparison.exchange.written}
 
@@ -97,30 +104,34 @@ class _OutputJudge:
         comparison, group = self._comparison, f"sample-{index}"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             buffers = self._buffers(self._device.run(index, sample, Path(folder)))
-        pytorch, host = _outputs(comparison.graph, sample), self._on_host(index, sample)
-        given = _outputs(comparison.given, sample) if comparison.given else pytorch
+        pytorch, host = self._called("model", sample), self._on_host(index, sample)
+        given = self._called("given", sample) if comparison.given else pytorch
         # Hypotheses go through the samples again and again. A view would be saved with all of its base.
         torch.save(Observed(copied(sample), copied(pytorch), buffers), self._scratch / group)
         kept = self._evidence.kept(group) if self._simulation else {f"input.{n}": v for n, v in enumerate(sample)}
-        actuals, noisy = list(given), randomness.noisy_outputs(comparison.graph, sample, self._limit)
-        for number, rows in self._figures.items():
+        actuals, nearest, twins = list(given), list(pytorch), list(pytorch)
+        witnesses: dict[int, dict[str, Any]] = {}
+        for number in self._figures:
             port, expected = comparison.exchange.outputs[number], metrics.as_tensor(pytorch[number])
             actuals[number] = actual = encoding.decoded(buffers[number], port, expected.shape)
-            witnesses = {_ON_HOST: encoding.decoded(host[number], port, expected.shape)} if host else {}
+            nearest[number] = self._despite_rounding(buffers[number], expected, actual)
+            witnesses[number] = {_ON_HOST: encoding.decoded(host[number], port, expected.shape)} if host else {}
             if self._simulation:
-                witnesses[self._simulation] = kept.get(f"output.{number}.target")
-            own = {name: _sqnr(value, actual) for name, value in witnesses.items()}
-            theirs = {name: _sqnr(expected, value) for name, value in witnesses.items()}
-            drawn = number in noisy and actual is not None and randomness.could_be_drawn(expected, actual)
-            self._random.update([number] * drawn)
-            nearest, limit = self._despite_rounding(number, buffers[number], expected, actual)
-            pooled = self._pool.lost(number, expected, nearest)
-            short = None if nearest is None else parts.worst_part(expected, nearest, self._limit, pooled)
-            part = short and (short[0].name.format(number), short[1])
-            rows.append(
-                _Figures(index, _sqnr(expected, actual), own, theirs, _sqnr(given[number], actual), part, drawn, limit)
-            )
+                witnesses[number][self._simulation] = kept.get(f"output.{number}.target")
+            twin = witnesses[number].get(self._simulation if self._simulation and comparison.own_build else _ON_HOST)
+            twins[number] = nearest[number] if twin is None else twin
             kept |= {f"output.{number}.pytorch": expected, f"output.{number}.{comparison.side}": actual}
+        stages: Outputs = {"quantize": given if comparison.own_build else pytorch, "backend": twins, "runtime": nearest}
+        misses = self._judge.judge(index, sample, pytorch, self._judge.without_draws(sample, pytorch, stages))
+        for number, rows in self._figures.items():
+            expected, actual = metrics.as_tensor(pytorch[number]), actuals[number]
+            own = {name: _sqnr(value, actual) for name, value in witnesses[number].items()}
+            theirs = {name: _sqnr(expected, value) for name, value in witnesses[number].items()}
+            wrong = [miss for miss in misses if miss.output == number]
+            drawn = number in self._judge.noisy and not wrong
+            rows.append(
+                _Figures(index, _sqnr(expected, actual), own, theirs, _sqnr(given[number], actual), drawn, wrong)
+            )
         self._evidence.tensors(group, kept)
         if self._evidence.gatherer:
             self._evidence.gatherer.results(index, sample, given, actuals)
@@ -143,13 +154,13 @@ class _OutputJudge:
         rows = [row for listed in self._figures.values() for row in listed]
         overall = min(row.overall for row in rows)
         own = min(row.own[self._simulation] for row in rows) if self._simulation else overall
-        if self._random:
-            report = noted(
-                report, f"Random by design, and so not judged: output {', '.join(map(str, sorted(self._random)))}."
-            )
+        if random := self._judge.unjudged("runtime"):
+            report = noted(report, f"Random by design, and so not judged: output {', '.join(map(str, random))}.")
         if self._coarsest < self._limit:
-            note = f"The log has six decimals, so an output could be held to only {self._coarsest:.0f} dB."
-            report = noted(report, f"{note} {logged.EXACTLY}")
+            reason = (
+                f"the log's six decimals prove only {max(self._coarsest, 0):.0f} of the {self._limit:g} dB asked for"
+            )
+            report = lacking(report, Gap(reason, logged.EXACTLY))
         if self._host_problem:
             report = noted(report, f"The .pte was run only on the board. Here it {self._host_problem}.")
         return replace(
@@ -163,24 +174,22 @@ class _OutputJudge:
             on_device=self._comparison.side == "board" and bool(faults or not before or not self._simulation),
         )
 
-    def _despite_rounding(
-        self, number: int, buffer: Buffer, expected: torch.Tensor, actual: torch.Tensor | None
-    ) -> tuple[torch.Tensor | None, float]:
-        """Of the values that print as these did, the nearest to PyTorch's; and the limit for those that were read."""
-        if not (step := buffer.resolution) or actual is None:
-            return actual, self._limit
-        nearest = expected.to(actual.dtype).clamp(actual - step / 2, actual + step / 2)
+    def _called(self, side: str, sample: Sample) -> list[Any]:
+        run = Interpreter(self._graphs[side])
+        values = run.run(sample, wanted=())
+        self._graphs[side] = run.after(values) if self._comparison.consecutive else run.graph
+        return run.outputs(values)
+
+    def _despite_rounding(self, buffer: Buffer, expected: torch.Tensor, actual: torch.Tensor | None) -> torch.Tensor:
+        """Of the values that print as these did, the nearest to PyTorch's. What cannot be read gets another shape."""
+        if actual is None:
+            return torch.zeros(*expected.shape, 0)
+        if not (step := buffer.resolution):
+            return actual
         # Right values that are printed so keep this much. A float's last bit can tip each to its other neighbour.
         ceiling = _sqnr(expected, (expected.double() / step).round() * step) - CLEARLY_BETTER_DB
-        if _sqnr(expected, nearest) < self._limit:
-            return nearest, self._limit
-        if ceiling < min(self._limit, Tolerances.min_sqnr):
-            raise BadInput(
-                f"{buffer.file}: output {number} is at most {float(expected.abs().max()):.2g} in size, too small to be "
-                f"judged from the six decimals of the log. {logged.EXACTLY}"
-            )
         self._coarsest = min(self._coarsest, ceiling)
-        return nearest, min(self._limit, _sqnr(expected, actual))
+        return expected.to(actual.dtype).clamp(actual - step / 2, actual + step / 2)
 
     def _buffers(self, run: Run) -> dict[int, Buffer]:
         outputs = {number: run.outputs[number] for number in self._figures}
@@ -204,46 +213,52 @@ class _OutputJudge:
         return seen
 
     def _rerun(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        run = Interpreter(self._comparison.graph)
         try:
-            return _outputs(self._comparison.graph, tuple(inputs))
+            return run.outputs(run.run(inputs, wanted=()))
         except (RuntimeError, IndexError, ValueError):  # made-up inputs need not be valid ones
             return None
 
     def _faults(self, found_before: bool, progress: Progress) -> list[Fault]:
         faults, covered = [], set()
         for number, listed in sorted(self._figures.items(), key=lambda item: min(row.overall for row in item[1])):
-            rows = [row for row in listed if not row.drawn]
-            wrong = [row for row in rows if row.overall < row.limit]
-            if not (wrong or found_before):
-                faults += [self._part_fault(number, row, *row.part) for row in rows if row.part][:1]
-            if self._simulation and found_before:
-                # What the device shares with the simulator or with the quantized graph is in those findings.
-                wrong = [row for row in wrong if max(row.own[self._simulation], row.as_given) < row.limit]
+            # What the device shares with the simulator or with the quantized graph is in those findings.
+            new = (row for row in listed if not (found_before and self._is_shared(row)))
+            missed = [(miss, row) for row in new for miss in row.misses]
+            wrong = [(miss, row) for miss, row in missed if miss.part.most_db == math.inf]
+            if missed and not (wrong or found_before):
+                faults.append(self._part_fault(*missed[0]))
             if wrong and number not in covered:
                 progress("runtime", f"testing hypotheses on output {number}")
-                worst, exchange = min(wrong, key=lambda row: row.overall), self._comparison.exchange
+                miss, worst = min(wrong, key=lambda pair: (pair[1].overall, pair[0].simulated))
                 # What explains a misread output need not restore it to a float's last bits.
-                enough = min(worst.limit, max(Tolerances.min_sqnr, worst.overall + PREDICTS_DB))
+                enough = min(miss.limit, max(Tolerances.min_sqnr, worst.overall + PREDICTS_DB))
+                exchange = self._comparison.exchange
                 output = WrongOutput(number, worst.sample, self._count, self._observe, exchange, enough, self._rerun)
                 explanation = symptoms.explain(output)
                 covered.add(explanation and explanation.covers)
-                faults.append(self._fault(output, worst, explanation))
+                faults.append(self._fault(output, worst, miss, explanation))
         return faults
 
-    def _part_fault(self, number: int, row: _Figures, name: str, sqnr: float) -> Fault:
-        kept = self._evidence.kept(f"sample-{row.sample}")
-        mismatch = Mismatch(kept[f"output.{number}.pytorch"], kept[f"output.{number}.{self._comparison.side}"])
-        summary = f"From {self._device.name}, {name} keeps {sqnr:.1f} dB against PyTorch."
-        evidence = (f"The whole output keeps {decibels(row.overall)}, since its large values carry that figure.",)
-        deviation = replace(metrics.distance(mismatch.expected, mismatch.actual), sqnr_db=sqnr)
-        return Fault("runtime", (), summary, deviation, row.sample, mismatch, None, evidence)
+    def _is_shared(self, row: _Figures) -> bool:
+        alike = bool(self._simulation) and max(row.own[self._simulation or ""], row.as_given) >= self._limit
+        return alike and not any(miss.simulated for miss in row.misses)
 
-    def _fault(self, output: WrongOutput, worst: _Figures, explanation: Explanation | None) -> Fault:
+    def _part_fault(self, miss: Miss, row: _Figures) -> Fault:
+        summary = f"From {self._device.name}, {miss.name} keeps {miss.sqnr_db:.1f} dB against PyTorch."
+        evidence = (f"The whole output keeps {decibels(row.overall)}, since its large values carry that figure.",)
+        return replace(miss.unlocated(), stage="runtime", summary=summary, evidence=evidence)
+
+    def _fault(self, output: WrongOutput, worst: _Figures, miss: Miss, explanation: Explanation | None) -> Fault:
         seen, number, name = self._observe(worst.sample), output.number, self._device.name
         expected, actual = output.expected(seen), output.read(seen)
         port, buffer = output.exchange.outputs[number], seen.buffers[number]
         summary = f"Output {number} of {name} is wrong: {decibels(worst.overall)} against PyTorch."
         evidence = explanation.evidence if explanation else ()
+        if miss.simulated:
+            evidence += (
+                f"It agrees with a run of its program here to {miss.sqnr_db:.1f} dB; rounding leaves {miss.limit:g}.",
+            )
         if actual is None and explanation is None:
             width = encoding.dtype_of(port).itemsize
             wanted = f"{port.dtype} {list(expected.shape)}, {expected.numel() * width:,} bytes"
@@ -269,17 +284,17 @@ class _OutputJudge:
         if buffer.file:
             evidence += (f"Read from {buffer.file.name}, sample {worst.sample}.",)
         if explanation or actual is not None:  # what could not be read accuses no side
-            evidence += self._side(worst, explained=bool(explanation))
+            evidence += self._side(worst, miss, explained=bool(explanation))
         mismatch = None if actual is None else Mismatch(expected, actual)
         deviation = None if actual is None else metrics.distance(expected, actual)
         summary, cause = (explanation.summary, explanation.cause) if explanation else (summary, None)
         return Fault("runtime", (), summary, deviation, worst.sample, mismatch, cause, evidence)
 
-    def _side(self, worst: _Figures, explained: bool) -> tuple[str, ...]:
+    def _side(self, worst: _Figures, miss: Miss, explained: bool) -> tuple[str, ...]:
         """What the witnesses say of an output that is wrong."""
         device, simulation = self._device, self._simulation
-        agrees = {name for name, own in worst.own.items() if own >= worst.limit}
-        right = {name for name, theirs in worst.theirs.items() if theirs >= self._limit} - agrees
+        agrees = {name for name, own in worst.own.items() if own >= miss.limit}
+        right = {name for name, theirs in worst.theirs.items() if theirs >= min(self._limit, miss.limit)} - agrees
         said = [f"Against PyTorch, {name}: {decibels(theirs)}." for name, theirs in worst.theirs.items()]
         if simulation in agrees:
             said.append(f"The simulation gives much the same as {device.name}, so small errors add up.")
@@ -314,11 +329,6 @@ class _OutputJudge:
             if own[self._simulation] >= self._limit:
                 return f"{note} So {device.name} shares the simulation's error, which arises before it runs."
         return note
-
-
-def _outputs(graph: Graph, sample: Sample) -> list[Any]:
-    interpreter = Interpreter(graph)
-    return interpreter.outputs(interpreter.run(sample, wanted=()))
 
 
 def _sqnr(expected: torch.Tensor | None, actual: torch.Tensor | None) -> float:

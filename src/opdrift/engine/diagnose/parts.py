@@ -15,8 +15,7 @@ import torch
 
 from opdrift.core.report import MAX_SQNR
 from opdrift.core.thresholds import FAR_LARGER, PART_MARGIN_DB, SMALL_CHANNEL_DB, WITHOUT_OUTLIERS_DB
-from opdrift.engine.diagnose import metrics
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, mapped, refs
 

@@ -1,0 +1,118 @@
+"""The executor elsewhere: a phone, a runner or a folder of dumps. And the choice between it and this machine."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opdrift.core.job import Route
+from opdrift.core.report import Gap
+from opdrift.engine.execute import pte_file
+from opdrift.engine.execute.board import Remote
+from opdrift.engine.execute.executor import Executor, Request, Session
+from opdrift.engine.execute.host import HostExecutor
+from opdrift.engine.execute.probing import RemoteDevice
+from opdrift.engine.execute.simulators import for_lowering
+from opdrift.engine.execute.trace import RecordedTracer, Trace, to_target
+from opdrift.engine.graph.ir import Sample
+from opdrift.engine.lower.lowerer import Lowered
+from opdrift.engine.protocol import Device, Run
+from opdrift.engine.record.data import Recording
+
+_OTHER_BUILD = "First make sure that the plain outputs come from this very build and sample: they carry no mark of it."
+
+
+def executing(
+    lowered: Lowered,
+    route: Route = Route(),  # noqa: B008
+    device: Device | None = None,
+    remote: Remote | None = None,
+    known: Mapping[int, Sequence[Any]] | None = None,
+) -> tuple[Executor, Recording]:
+    """The executor, and the recording as that can see it. `known` has the outputs that `remote` has given already.
+
+    A device that shows its tensors comes first, then the user's runner, the target's own, and this machine.
+    """
+    if not route.watched:
+        lowered = replace(lowered, recording=lowered.recording.without_interiors())
+    remote = None if device or route.until == "quantize" else remote or Remote.of_backend(lowered.backend)
+    device = device if device and device.shows_tensors else None
+    simulators, recording = for_lowering(lowered, elsewhere=bool(device or remote))
+    if remote:
+        probing = RemoteDevice(remote, simulators.backend_of, known or {})
+        return _RemoteExecutor(remote.name, simulators, probing), recording
+    if device:
+        return _DeviceExecutor(device.name, simulators, device), recording
+    return HostExecutor(simulators.name, simulators, route.until == "runtime", lowered.apart), recording
+
+
+@dataclass(frozen=True)
+class _DeviceExecutor(Executor):
+    """It has run, or can run, only the one program. A piece would run on the simulator, which says nothing of it."""
+
+    device: Device
+    resizes = runs_pieces = False
+
+    def open(self, request: Request) -> Session:
+        return _DeviceSession(self, request, doubts=(_OTHER_BUILD,))
+
+    def carries_state(self, recording: Recording) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _RemoteExecutor(_DeviceExecutor):
+    device: RemoteDevice
+    runs_pieces = shared = True
+
+    def open(self, request: Request) -> Session:
+        return _DeviceSession(self, request)
+
+    @property
+    def remote(self) -> Remote:
+        """A piece needs a plain run beside it only if probes are known to hide something."""
+        return replace(self.device.remote, verifies=bool(self.device.hiding))
+
+    def run_plainly(self, recording: Recording, sample: Sample) -> None:
+        if recording.pte is not None:
+            exchange = pte_file.exchange_of(recording.pte, recording.method)
+            self.device.remote.execute(recording.pte, recording, 0, to_target(recording, sample), exchange)
+
+
+class _DeviceSession(Session):
+    def __init__(self, executor: _DeviceExecutor, request: Request, doubts: Sequence[str] = ()) -> None:
+        super().__init__(request)
+        self._device, self._simulators, self.doubts = executor.device, executor.simulators, doubts
+        self._run, self._outputs = Run(), list[Any]()
+        request.progress("backend", "copying to the device")
+        self._device.load(request.recording, request.samples)
+
+    def watched(self, index: int, sample: Sample) -> Trace:
+        self.request.progress("backend", f"running sample {index} on the backend")
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                self._run = self._device.run(index, sample, Path(folder))
+            finally:
+                self.request.on_files(index, Path(folder))
+        if self._run.agreement_db is not None:
+            self.watching.saw(self._run.agreement_db)
+        trace = RecordedTracer(self.request.recording, self._simulators, self._run).trace(sample)
+        self._outputs = trace.outputs
+        return trace
+
+    def shipped(self, index: int, sample: Sample, fresh: bool) -> list[Any]:
+        """A program that dumps its tensors is its own plain run. No runner returns a plain number."""
+        plain = self._run.outputs or self._outputs
+        return [seen if own is None else own for own, seen in zip(plain, self._outputs, strict=True)]
+
+    def on_runtime(self, trace: Trace, anyhow: bool = False) -> Mapping[str, torch.Tensor]:
+        return trace.on_device
+
+    def notes(self) -> Sequence[str]:
+        return (*self._device.notes(), *super().notes())
+
+    def gaps(self) -> Sequence[Gap]:
+        return self._device.gaps()
