@@ -94,7 +94,7 @@ class Session(ABC):
         return ()
 
     def close(self) -> None:  # noqa: B027
-        """Unload the program. A simulator's threads do not survive the fork of an experiment."""
+        """Free the memory of the loaded program."""
 
 
 @dataclass(frozen=True)

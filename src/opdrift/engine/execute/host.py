@@ -1,5 +1,7 @@
 """The executor on this machine: the ExecuTorch runtime runs the .pte, and simulators serve what it lacks."""
 
+import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +58,7 @@ class _Program:
         self._calls: list[tuple[str, Sample]] = []
         self._variants: dict[str, ServedProgram] = {}
         self._made: dict[str, int] = {}
+        _PROGRAMS.add(self)
 
     def call(self, method: str, inputs: Sample, fresh: bool) -> list[Any]:
         if fresh or not self._stateful:
@@ -68,7 +71,7 @@ class _Program:
         if variant not in self._variants:
             self._variants[variant] = self._built(edit)
         program, made = self._variants[variant], self._made.get(variant, 0) % len(self._calls)
-        if not made and (self._stateful or not self._executor.simulators.stays_loaded):
+        if not made and self._stateful:
             program.unload()
         self._made[variant] = len(self._calls)
         for earlier in self._calls[made:-1]:
@@ -89,6 +92,11 @@ class _Program:
             apart = not recording.shares_buffers and (len(self.methods) > 1 or bool(recording.data))
         served = {method: each for method, (_, each) in self.methods.items()}
         return ServedProgram(edit(recording.pte), [content for _, content in recording.data], served, apart)
+
+
+_PROGRAMS: weakref.WeakSet[_Program] = weakref.WeakSet()
+# A loaded delegate's threads do not survive a fork, and the child would wait for them for ever.
+os.register_at_fork(before=lambda: [program.close() for program in _PROGRAMS])
 
 
 class _HostSession(Session):

@@ -1,0 +1,1 @@
+"""Verdicts on generated export scripts, against the answer of plain ExecuTorch."""
