@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
+from executorch.exir._serialize._program import deserialize_pte_binary
 
 from opdrift.core import targets
 from opdrift.engine.graph.interpreter import Interpreter
@@ -14,6 +14,7 @@ from opdrift.engine.graph.ir import Sample
 from opdrift.engine.lower import lowering
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record.data import Partition, Recording
+from opdrift.engine.record.pte import serialized
 
 from .editors import Editor
 from .models import Model
@@ -78,7 +79,7 @@ def relinked(program: bytes, old: bytes, new: bytes, named_data: Any) -> bytes:
         if key not in file.named_data.pte_data:
             file.named_data.pte_data[key] = replace(entry, buffer_index=len(file.named_data.buffers))
             file.named_data.buffers.append(named_data.buffers[entry.buffer_index])
-    return bytes(serialize_pte_binary(file, extract_delegate_segments=True))
+    return serialized(file)
 
 
 def _editor_class(backend: Backend) -> type[Editor]:

@@ -133,7 +133,7 @@ def _export(own: Choices) -> Iterator[str]:
     )
     yield "model, example = Net(), sample()"
     if own.images:
-        yield "with torch.no_grad():\n    for _ in range(60):\n        model.norm(model.first(*sample(8)))"
+        yield "with torch.no_grad():\n    for _ in range(150):\n        model.norm(model.first(*sample(8)))"
     yield "models = {'forward': model}"
     if own.methods == "adapters":
         yield f"models['second'] = Net({'' if own.fault == 'same-names' else 'other_'!r}).eval()"
@@ -214,7 +214,8 @@ def _lowering(own: Choices) -> Iterator[str]:
         "lost-reset": "{'second': [Planted(aten.mul.Tensor, lambda call, x, _: call(aten.mul.Scalar, x, 1.0))]}",
     }
     if own.backend == "qnn":
-        yield "edge = qnn.to_edge_transform_and_lower_to_qnn(models['forward'], example, specs)"
+        # Inside the delegate, a buffer starts from unset memory, so a script would have no one right answer.
+        yield "edge = qnn.to_edge_transform_and_lower_to_qnn(models['forward'], example, specs, skip_mutable_buffer=1)"
     else:
         yield f"passes, checks = {passes.get(own.fault)}, EdgeCompileConfig(_check_ir_validity=False)"
         yield "edge = to_edge_transform_and_lower(programs, passes, partitioners, compile_config=checks)"

@@ -75,13 +75,13 @@ def test_a_bundled_program_goes_to_the_board_and_its_log_comes_back(cli, bundled
 def test_six_decimals_neither_accuse_nor_clear_a_small_output(bundled, compare):
     report = compare(serial_log(file := bundled(gain=2e-4)))
     assert (report.verdict, report.outputs[0].sqnr_db < 60) == ("clean", True)
-    assert any("six decimals" in note for note in report.notes)
+    assert "six decimals" in report.missing[0].reason
     assert compare(
         serial_log(file, fault=lambda tensor: tensor * 1.1 if tensor.is_floating_point() else tensor)
     ).findings
 
     file = bundled(gain=1e-7)
-    assert "too small to be judged" in compare(serial_log(file))
+    assert "prove only 0 of" in compare(serial_log(file)).missing[0].reason
     assert compare(
         serial_log(file, fault=lambda tensor: tensor + 2e-6 if tensor.is_floating_point() else tensor)
     ).findings

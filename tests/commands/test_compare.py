@@ -43,7 +43,7 @@ def compare(cli):
         result = cli("compare", model, "--out", "out", *flags)
         assert result.status != 2, result.err
         report = opdrift.load("out")
-        assert result.status == {"clean": 0, "diverged": 1, "error": 3}[report.verdict]
+        assert result.status == {"clean": 0 if report.complete else 4, "diverged": 1, "error": 3}[report.verdict]
         return report
 
     return run
@@ -332,7 +332,9 @@ def test_mutated_inputs_state_and_plain_numbers_do_not_shift_the_outputs(compare
     Path("model.pte").write_bytes(to_edge(torch.export.export(*loaded(model))).to_executorch().buffer)
     np.save("x.npy", x := np.random.default_rng(0).normal(size=(2, 2, 6)).astype(np.float32))
     assert compare("--pte", "model.pte", "--inputs", "x.npy").verdict == "clean"
-    assert compare("--pte", "model.pte", *pulled([(v * 3, v * 3 + 1) for v in x], samples="x.npy")).verdict == "clean"
+    from_board = "--pte", "model.pte", *pulled([(v * 3, v * 3 + 1) for v in x], samples="x.npy")
+    assert [(each := compare(*from_board)).verdict, each.complete] == ["clean", False]
+    assert compare(*from_board, "--no-sequence").complete
 
 
 def test_an_input_that_arms_scripts_left_is_no_output(refused, model_file):

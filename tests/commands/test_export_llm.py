@@ -63,7 +63,7 @@ def test_a_fault_in_one_layer_is_found_through_prefill_and_decode(cli):
     module = "layers.1.feed_forward"
     assert cli("run", "--out", "out", PLANTED, module, *tiny(layers=2), *ALL_QUANTIZED).status == 1
     assert_planted_fault(report := opdrift.load("out"), module)
-    assert (len(report.steps), report.not_checked) == (5, ("prepare",))
+    assert (len(report.steps), report.not_checked) == (5, ())
 
 
 @pytest.mark.slow

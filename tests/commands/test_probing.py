@@ -131,7 +131,7 @@ def test_a_script_runs_on_the_device(cli, model_file, phone):
 def test_tensors_that_share_their_memory_are_probed_rightly(check, model_file, body, inputs):
     model = model_file(body, init="self.first, self.last = nn.Linear(16, 16), nn.Linear(16, 4)", inputs=inputs)
     report = check(model, "xnnpack-arm64", "fp32")
-    assert (report.findings, report.complete, report.watching) == ((), True, "unchanged")
+    assert (report.findings, report.complete, report.watching) == ((), "cond" not in body, "unchanged")
 
 
 def test_a_delegates_result_is_probed_before_a_kernel_overwrites_it(cli, model_file, phone):

@@ -26,7 +26,7 @@ class Model(nn.Module):
         x = self.norm(x)
         gate = torch.sigmoid(x)
         x = x * gate
-        x = torch.sort(x).values
+        x = torch.topk(x, x.shape[-1]).values
         return self.head(x)
 
 

@@ -295,7 +295,7 @@ def test_own(opdrift):
     quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config())
     opdrift.assert_matches(Net(shrink), image(), target="xnnpack", quantizer=quantizer, fix=True)
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, None])
 def test_incomplete(opdrift, strict):
     opdrift.assert_matches(Net(no_out_variant), image(), target="tosa", precision="fp32", strict=strict)
 """
@@ -304,5 +304,5 @@ def test_incomplete(opdrift, strict):
 def test_a_quantizer_of_the_test_s_own_gets_a_fix_and_an_incomplete_check_warns(tmp_path):
     session = run_pytest(tmp_path, NO_OUT_VARIANT + OWN_SUITE)
     assert "Fix, verified" in session.failure("test_own") and "# After making each partitioner" in session.out
-    assert session.failure("test_incomplete[False]") is None and "--opdrift-strict makes that a failure" in session.out
-    assert "The check is incomplete: no .pte could be made" in session.failure("test_incomplete[True]")
+    assert session.failure("test_incomplete[False]") is None and "check is incomplete" in session.out
+    assert "The check is incomplete: no .pte could be made" in session.failure("test_incomplete[None]")

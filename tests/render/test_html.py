@@ -56,7 +56,7 @@ def test_the_first_screen_says_what_is_wrong_and_where(visit, bundle):
     for text in (finding.summary, finding.source[0].text):
         expect(page.locator("#finding-1").get_by_text(text)).to_be_in_viewport(ratio=1)
     rungs = page.locator("#stages li")
-    expect(rungs).to_contain_text(["export", "prepare", "dB", "Finding 1", "not checked"])
+    expect(rungs).to_contain_text(["export", "prepare", "dB", "Finding 1", "dB"])
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 

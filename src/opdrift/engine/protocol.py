@@ -188,7 +188,7 @@ class Backend(ABC):
     transparent: ClassVar[bool] = False
     """Whether the simulator computes every tensor in the same way, watched or not, so that one run gives both."""
     stays_loaded: ClassVar[bool] = True
-    """Whether a partition may stay loaded between runs. A simulator's threads do not survive the fork of an experiment."""
+    """Whether a partition may stay loaded between runs. A simulator's threads do not survive a fork."""
     delegates: ClassVar[bool] = True
     """False for a target that leaves every operator to the CPU."""
     ships: ClassVar[bool] = True

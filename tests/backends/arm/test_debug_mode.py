@@ -25,7 +25,7 @@ def line_of(text, file=MODEL):
 
 STEM, NORM = line_of("x = self.stem(x)"), line_of("x = self.norm(x)")
 SIGMOID, PRODUCT = line_of("gate = torch.sigmoid(x)"), line_of("x = x * gate")
-SORT, HEAD = line_of("x = torch.sort(x).values"), line_of("return self.head(x)")
+TOPK, HEAD = line_of("x = torch.topk(x, x.shape[-1]).values"), line_of("return self.head(x)")
 MIX, TANH = line_of("x = self.mix(x)"), line_of("return torch.tanh(x)")
 
 
@@ -193,7 +193,7 @@ def test_a_module_or_a_calling_line_covers_what_is_inside(where, modes):
 def test_a_folded_operator_and_one_on_the_cpu_are_explained(cli, modes):
     folded = cli("where", modes["json"], f"two_partitions.py:{NORM}").out
     assert "CONV2D" in folded and f"fused with conv2d (two_partitions.py:{STEM})" in folded
-    assert "on the CPU: Not included in" in cli("where", modes["json"], f"two_partitions.py:{SORT}").out
+    assert "on the CPU: Not included in" in cli("where", modes["json"], f"two_partitions.py:{TOPK}").out
 
 
 def test_an_offset_leads_to_its_line(cli, where, bundle):
@@ -217,7 +217,7 @@ def test_a_report_has_velas_figures_and_says_where_they_come_from(cli, bundle):
     totals = [dict(zip(head.split(","), row.split(","), strict=True))["cycles_total"] for head, row in summaries]
     assert sum(row["metrics"].get("cycles", 0) for row in rows.values()) == sum(map(float, totals))
     assert rows["conv2d"]["metrics"]["macs"] >= 9 * 11 * 8 * 4 * 3 * 3
-    assert [name for name, row in rows.items() if row["on_cpu"]] == ["sort"]
+    assert [name for name, row in rows.items() if row["on_cpu"]] == ["topk"]
     shown = cli("show", bundle).out
     for text in ("estimates by line", "estimates by module", "head.mix", "Not included in", "not from an NPU"):
         assert text in shown

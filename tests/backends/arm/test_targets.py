@@ -96,7 +96,7 @@ def vela_ini(tmp_path):
 def test_a_memory_mode_that_is_too_small_is_pointed_out(cli, model_file, vela_ini):
     flags = ["--config", vela_ini, "--memory_mode", "Tiny"]
     run = cli("compile", model_file("return self.stem(x)"), "--target", "ethos-u55-128", *flags)
-    assert run.status == 0 and "does not fit" in run.out and "arena_cache_size is 256" in run.out
+    assert run.status == 0 and "does not fit" in run.out and "offers 256" in run.out
     assert "100.0%" in run.out and "return self.stem(x)" in run.out and "not from an NPU" in run.out
 
 

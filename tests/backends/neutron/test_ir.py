@@ -22,7 +22,7 @@ def test_a_healthy_model_is_clean_operator_by_operator(cli, model_file, tmp_path
     """
     model = model_file(forward, init="self.more = nn.Conv2d(8, 8, 1)\nself.head = nn.Linear(160, 8)")
     run, report = check(cli, model, "--verify")
-    assert (run.status, report.watching, report.not_checked) == (0, "unchanged", ("runtime",))
+    assert (run.status, report.watching, report.not_checked) == (0, "unchanged", ())
     assert "NXP's compiler and NPU were not involved" in run.out
     rows = {row.id: row for row in report.operators}
     assert all(row.compared and row.local.error <= 1 for row in rows.values())

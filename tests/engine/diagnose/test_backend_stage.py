@@ -17,7 +17,7 @@ def test_a_resize_is_the_only_operator_blamed(check, model_file, target, precisi
     # The operators after the fault drift, but are right on their own inputs.
     last = report.operators[-1]
     assert last.cumulative.sqnr_db < 25 < last.local.sqnr_db
-    assert report.not_checked == (("runtime",) if target == "tosa" else ())
+    assert report.not_checked == ()
 
 
 @pytest.mark.parametrize(("target", "precision"), CONFIGURATIONS)
@@ -143,7 +143,7 @@ def test_a_wrong_output_with_no_operator_to_blame_is_an_unlocated_finding(check,
 
 
 def test_repeating_accuses_neither_a_random_operator_nor_a_healthy_one(check, model_file):
-    model = model_file("x = self.stem(x)\nreturn self.mix(x + torch.rand_like(x))")
+    model = model_file("x = self.stem(x)\nreturn self.mix(x + torch.rand(x.shape))")
     assert blamed(check(model, "tosa", "fp32", "--repeat", "3")) == []
     assert check(model_file(HEALTHY), "xnnpack", "int8", "--repeat", "3").verdict == "clean"
 

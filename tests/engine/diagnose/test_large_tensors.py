@@ -12,8 +12,7 @@ from opdrift.core.job import Settings
 from opdrift.core.recipe import Recipe
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.ladder import Ladder
-from opdrift.engine.diagnose.stages import runtime
-from opdrift.engine.execute import trace
+from opdrift.engine.execute import host, trace
 from opdrift.engine.execute.host import HostExecutor
 from opdrift.engine.graph import metrics, spilling, weights
 from opdrift.engine.graph.interpreter import Interpreter
@@ -64,7 +63,7 @@ def climbed(model, **settings):
 @pytest.fixture
 def all_is_large(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(runtime, "_COSTLY", 0)
+    monkeypatch.setattr(host, "_COSTLY", 0)
     monkeypatch.setattr(trace, "_LARGE", -1_000_000)
 
 

@@ -36,7 +36,7 @@ def test_a_fault_that_needs_an_earlier_call_names_its_step(model_file, check, cl
 
 
 def test_from_fresh_state_that_fault_does_not_show(model_file, check, frames):
-    report = check(model_file(**DELAYED), "xnnpack", "fp32", *frames)
+    report = check(model_file(**DELAYED), "xnnpack", "fp32", *frames, "--no-sequence")
     assert (report.verdict, report.steps) == ("clean", ())
 
 

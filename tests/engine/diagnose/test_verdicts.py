@@ -15,15 +15,12 @@ BATCH = "ModelDynamicShapes = ({0: torch.export.Dim('n', min=1, max=7)},)\n"
 PAIR = "torch.randn(2, 4, 8, 8)"
 # A runtime whose `erf` kernel fails from some batch on.
 FROM_A_SIZE = """
-from opdrift.engine.record import pte
-def execute(self, inputs, original=pte.LoadedMethod.__call__):
-    if len(inputs[0]) > 4 and b"aten::erf" in self.content:
+from opdrift.engine.execute.serving import ServedProgram
+def execute(self, method, inputs, original=ServedProgram.__call__):
+    if len(inputs[0]) > 4 and b"aten::erf" in self._content:
         raise SystemExit("no room")
-    return original(self, inputs)
-def load(self, content, *more, original=pte.LoadedMethod.__init__):
-    self.content = content
-    original(self, content, *more)
-pte.LoadedMethod.__init__, pte.LoadedMethod.__call__ = load, execute
+    return original(self, method, inputs)
+ServedProgram.__call__ = execute
 """
 # A delegate that is right only while its inner tensors are exposed.
 SHY = """

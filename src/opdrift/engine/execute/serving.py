@@ -21,6 +21,7 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
+from opdrift.core.errors import BackendFailed
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import arranged, copied
 from opdrift.engine.record import pte
@@ -71,12 +72,18 @@ class ServedProgram:
         self._run = None
 
     def __call__(self, method: str, inputs: Sequence[Any]) -> list[Any]:
-        run = self._run = self._run or _loaded(self._content, self._data, self._apart)
         # The runtime writes into mutated inputs.
         own = copied([_dense(value) for value in inputs])
         if method not in self._edits:
-            return list(run(method, own))
-        return self._edits[method].run(lambda given: run(method, given, clone_outputs=False), own)
+            return list(self._on_runtime(method, own))
+        return self._edits[method].run(partial(self._on_runtime, method, clone_outputs=False), own)
+
+    def _on_runtime(self, method: str, inputs: list[Any], **options: bool) -> Sequence[Any]:
+        try:
+            run = self._run = self._run or _loaded(self._content, self._data, self._apart)
+            return run(method, inputs, **options)
+        except RuntimeError as error:
+            raise BackendFailed("The ExecuTorch runtime failed.") from error
 
 
 def _loaded(content: bytes, data: bytes | None, apart: bool) -> Callable[..., Sequence[Any]]:
@@ -295,12 +302,14 @@ def _kernels(plan: Any, calls: Sequence[Any]) -> dict[int, _Foreign]:
 def _functional(name: str, overload: str) -> Any:
     """The overload that takes the same arguments as this one, less those that receive the results."""
     try:
-        packet = operators.function(name)
-        given = [each.name for each in getattr(packet, overload or "default")._schema.arguments if not each.is_out]
+        packet: Any = operators.function(name)
     except AttributeError:
         return None
-    overloads = (getattr(packet, each) for each in packet.overloads())  # type: ignore[attr-defined]
-    fitting = (each for each in overloads if [argument.name for argument in each._schema.arguments] == given)
+    overloads = {each: getattr(packet, each) for each in packet.overloads()}
+    # Of a script's own operator, the worker has only the overload that the graph calls.
+    named = overloads.get(overload or "default") or overloads.get(overload.removesuffix("out").rstrip("_") or "default")
+    given = [each.name for each in named._schema.arguments if not each.is_out] if named else None
+    fitting = (each for each in overloads.values() if [argument.name for argument in each._schema.arguments] == given)
     return next(fitting, None) if operators.is_foreign(name) else None
 
 

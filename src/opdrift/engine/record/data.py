@@ -168,7 +168,7 @@ class Emitted:
     dtype: torch.dtype | None = None
 
 
-Compiled = tuple[bytes | None, tuple[tuple[str, bytes], ...], list[Any]]
+LargeParts = tuple[bytes | None, tuple[tuple[str, bytes], ...], list[Any]]
 """A recording's large parts that are no tensors: the .pte, the .ptd files, and each partition's named data."""
 
 
@@ -225,10 +225,10 @@ class Recording:
         return any(graph.state for graph in (self.exported, self.lowered, *(each.graph for each in self.partitions)))
 
     @property
-    def compiled(self) -> Compiled:
+    def compiled(self) -> LargeParts:
         return self.pte, self.data, [partition.named_data for partition in self.partitions]
 
-    def with_compiled(self, compiled: Compiled | None) -> "Recording":
+    def with_compiled(self, compiled: LargeParts | None) -> "Recording":
         pte, files, named = compiled or (None, (), [None] * len(self.partitions))
         partitions = (replace(each, named_data=data) for each, data in zip(self.partitions, named, strict=True))
         return replace(self, pte=pte, data=files, partitions=tuple(partitions))

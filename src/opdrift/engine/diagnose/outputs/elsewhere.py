@@ -93,7 +93,8 @@ class _Outputs:
         self._comparison, self._evidence, self._scratch = comparison, evidence, scratch
         self._device, self._count = comparison.device, 0
         self._simulation = comparison.given and (self._device.simulation or f"the simulation on the {simulator}")
-        redrawn: dict[Stage, frozenset[int]] = {"runtime": operators.random_outputs(comparison.graph)}
+        random = operators.random_outputs(comparison.graph)
+        redrawn: dict[Stage, frozenset[int]] = {"backend": random, "runtime": random}
         self._judge = OutputJudge(comparison.graph, comparison.precision, comparison.tolerances, redrawn)
         self._graphs = {"model": comparison.graph, "given": comparison.given or comparison.graph}
         self._limit = self._coarsest = self._judge.limit

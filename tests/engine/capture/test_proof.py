@@ -1,0 +1,168 @@
+"""`capture()` holds the shipped files against the model as the user wrote it, through all of the user's calls."""
+
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.dialects._ops import ops
+from executorch.exir.pass_base import ExportPass
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.runtime import Runtime
+from torch import nn
+from torchao import quantization
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e import quantize_pt2e
+
+import opdrift
+
+
+@pytest.fixture
+def captured(tmp_path):
+    def run(script, **arguments):
+        torch.manual_seed(0)
+        with opdrift.capture(tmp_path / "out", **arguments) as reports:
+            script()
+        (report,) = reports
+        return report
+
+    return run
+
+
+def built(models, example, passes=None, delegate=False, **config):
+    programs = {name: torch.export.export(model.eval(), example) for name, model in models.items()}
+    edge = to_edge_transform_and_lower(programs, passes, [XnnpackPartitioner()] if delegate else None)
+    return edge.to_executorch(ExecutorchBackendConfig(**config))
+
+
+def is_proven(report):
+    return (report.verdict, report.complete, report.findings) == ("clean", True, ())
+
+
+class Saturating(ExportPass):
+    def call_operator(self, op, args, kwargs, meta):
+        if op == ops.edge.aten.relu.default:
+            op, args = ops.edge.aten.hardtanh.default, (*args, 0.0, 50.0)
+        return super().call_operator(op, args, kwargs, meta)
+
+
+def twenty_calls(passes):
+    program = built({"forward": nn.Sequential(nn.Linear(6, 6), nn.ReLU())}, (torch.randn(2, 6),), passes)
+    method = Runtime.get().load_program(program.buffer).load_method("forward")
+    for call in range(20):
+        method.execute([torch.randn(2, 6) * (500 if call == 17 else 1)])
+
+
+def test_a_late_call_is_judged(captured):
+    (finding,) = captured(lambda: twenty_calls([Saturating()])).findings
+    assert (finding.op, finding.sample) == ("aten.relu.default", 17)
+
+
+def test_calls_that_were_left_out_are_a_gap(captured):
+    report = captured(lambda: twenty_calls(None), max_samples=5)
+    assert (report.verdict, [gap.reason for gap in report.missing]) == (
+        "clean",
+        ["15 later calls of the .pte went unjudged"],
+    )
+
+
+def test_a_lowering_without_a_pte_proves_nothing(captured):
+    example, partitioners = (torch.randn(4),), [XnnpackPartitioner()]
+    report = captured(lambda: to_edge_transform_and_lower(torch.export.export(nn.Tanh(), example), None, partitioners))
+    assert (report.verdict, report.complete) == ("clean", False)
+    assert "to_executorch" in report.missing[0].way_out
+
+
+class Adding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(5))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return x * 2
+
+
+class Reading(nn.Module):
+    def __init__(self, adding):
+        super().__init__()
+        self.register_buffer("total", adding.total)
+
+    def forward(self, x):
+        self.total.mul_(0.5)
+        return self.total + x
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_one_method_must_see_what_another_wrote(captured, shared):
+    adding, planning = Adding(), MemoryPlanningPass(share_mutable_buffers=shared)
+    models, config = {"add": adding, "read": Reading(adding)}, {"emit_mutable_buffer_names": True}
+    report = captured(lambda: built(models, (torch.randn(5),), memory_planning_pass=planning, **config))
+    if shared:
+        assert is_proven(report)
+    else:
+        assert {(each.nodes[0].method, each.cause) for each in report.findings} == {("add", "state"), ("read", "state")}
+
+
+@pytest.mark.parametrize("names", [("head", "other"), ("head", "head")])
+def test_the_weights_of_every_ptd_are_loaded(captured, names):
+    def script():
+        models = {method: nn.Sequential() for method in ("first", "second")}
+        for model, name in zip(models.values(), names, strict=True):
+            model.add_module(name, nn.Linear(6, 6))
+        built(models, (torch.randn(2, 6),), external_constants=lambda node: "biases" if "bias" in node.name else "rest")
+
+    report = captured(script)
+    if len(set(names)) == 2:
+        assert is_proven(report) and "runtime" not in report.not_checked
+    else:
+        assert {finding.cause for finding in report.findings} == {"weights"}
+
+
+def normed(eps):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8, eps=eps), nn.ReLU())
+    model[0].weight.data *= 0.02
+    for _ in range(200):
+        model(torch.randn(4, 3, 8, 8))
+    return model
+
+
+@pytest.mark.parametrize("eps", [1e-5, 1e-3])
+@pytest.mark.parametrize("trains", [True, False])
+def test_training_and_the_switch_to_eval_are_charged_with_what_they_change(captured, eps, trains):
+    def script():
+        example = (torch.randn(4, 3, 8, 8),)
+        graph = torch.export.export(normed(eps), example).module()
+        if trains:
+            quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config(True, is_qat=True))
+            graph = quantize_pt2e.prepare_qat_pt2e(graph, quantizer)
+            for _ in range(8):
+                graph(torch.randn(4, 3, 8, 8))
+            graph = quantize_pt2e.convert_pt2e(graph)
+        program = torch.export.export(pt2e.move_exported_model_to_eval(graph), example)
+        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+
+    report = captured(script)
+    if eps == 1e-5:
+        assert is_proven(report)
+    else:
+        assert report.verdict == "diverged" and "eps" in " ".join(
+            (report.findings[0].summary, *report.findings[0].evidence)
+        )
+
+
+@pytest.mark.parametrize("outliers", [False, True])
+def test_quantize_is_a_finding_only_where_a_layer_loses_more_than_its_bits_explain(captured, outliers):
+    def script():
+        model, example = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3))), torch.randn(4, 64)
+        if outliers:
+            model[0].weight.data[:, 5], example[:, 5] = 9.0, 0
+        config = quantization.Int8DynamicActivationIntxWeightConfig(torch.int4, quantization.PerGroup(64))
+        quantization.quantize_(model, config)
+        built({"forward": model}, (example,), delegate=True)
+
+    report = captured(script)
+    if outliers:
+        assert [(finding.stage, finding.module) for finding in report.findings] == [("quantize", "0")]
+    else:
+        assert is_proven(report) and 12 < report.outputs[0].sqnr_db < 22
