@@ -94,17 +94,21 @@ with tempfile.TemporaryDirectory() as folder:
         loaded = Runtime.get().load_program(built.buffer, **({{"data_path": data}} if data else {{}}))
         run = lambda name, inputs: loaded.load_method(name).execute(inputs)
     results = [run(name, inputs)[0] for name, inputs in calls]"""
-# The runtime has no TOSA backend, so ExecuTorch's own tests run the lowered graph in this way.
+# The runtime has no TOSA backend. So the graph that the .pte was emitted from runs, with Arm's own stand-in for that.
 _ON_REFERENCE_MODEL = """\
+import executorch.kernels.quantized
 from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
+emitted = built.exported_program()
+stored = {**emitted.state_dict, **emitted.constants}
+held = [stored[each.target].clone() for each in emitted.graph_signature.input_specs if each.target]
 with TosaReferenceModelDispatch(), torch.no_grad():
-    results = [torch.utils._pytree.tree_leaves(lowered(*inputs))[0].clone() for _, inputs in calls]"""
+    results = [emitted.graph_module(*held, *inputs)[-1].clone() for _, inputs in calls]"""
 _MEASURING = """\
 def worst(references):
     with torch.no_grad():
         rights = [references[name](*inputs).clone() for name, inputs in calls]
     return max(float(((got - right).norm() / right.norm()).nan_to_num(9)) for got, right in zip(results, rights))
-ERRORS = worst(exact), worst(rounded)"""
+ERRORS = (worst(exact),) * 2 if rounded is exact else (worst(exact), worst(rounded))"""
 
 
 def script(own: Choices) -> str:
@@ -123,7 +127,7 @@ def oracle(own: Choices) -> str:
 def _export(own: Choices) -> Iterator[str]:
     yield _HEAD.format(
         seed=own.seed,
-        shape=(3, 6, 6) if own.images else (64,),
+        shape=(3, 16, 16) if own.images else (64,),
         layout=".contiguous(memory_format=torch.channels_last)" if own.channels_last else "",
         layers=_indented(_layers(own)),
         forward=_indented(_forward(own)),
@@ -159,7 +163,7 @@ def _layers(own: Choices) -> Iterator[str]:
         yield "self.first = nn.Linear(64, 32)"
         yield "self.first.weight.data[:, 0] = 4.0" if own.fault == "outliers" else ""
     yield f"self.last = {'nn.Conv2d(8, 8, 1, bias=False)' if own.images else 'nn.Linear(32, 32, bias=False)'}"
-    shape = (2, 8, 6, 6) if own.images else (2, 32)
+    shape = (2, 8, 16, 16) if own.images else (2, 32)
     for name in ("memory", "older")[: {"none": 0, "delay": 2}.get(own.state, 1)]:
         yield f"self.register_buffer({name!r}, torch.full({shape}, {own.initial}))"
     # A .ptd finds weights by name, so each adapter needs names of its own.
@@ -219,8 +223,6 @@ def _lowering(own: Choices) -> Iterator[str]:
     else:
         yield f"passes, checks = {passes.get(own.fault)}, EdgeCompileConfig(_check_ir_validity=False)"
         yield "edge = to_edge_transform_and_lower(programs, passes, partitioners, compile_config=checks)"
-    if own.backend == "tosa":
-        yield "lowered = copy.deepcopy(edge.exported_program()).module(check_guards=False)"
     yield f"config = ExecutorchBackendConfig(external_constants={own.data_file})"
     if own.initialized:
         yield "config.passes = [InitializedMutableBufferPass(['memory', 'older'])]"

@@ -17,6 +17,7 @@ from stories import HEALTHY, RELEASED, extended
 import opdrift
 from opdrift import bundle
 from opdrift.bundle.data import text
+from opdrift.bundle.measures import _collapsed
 from opdrift.core import words
 from opdrift.core.report import Coverage, Measure, worst_status
 
@@ -30,16 +31,16 @@ recorder.Recorder._on_compiled = lambda self, blob, describe: self._interiors.ap
 """
 
 
-def test_a_clean_check_of_few_operators_is_incomplete_and_fails_only_when_strict(cli, model_file):
+def test_a_clean_check_of_few_operators_is_incomplete_and_fails_unless_that_is_turned_off(cli, model_file):
     model = extended(model_file(HEALTHY), UNSEEN)
-    lenient, strict = (cli("check", model, "--target", "tosa", "--out", "out", *more) for more in ((), ["--strict"]))
+    lenient, strict = (cli("check", model, "--target", "tosa", "--out", "out", *more) for more in (["--no-strict"], ()))
     assert (lenient.status, strict.status) == (0, 4)
     assert lenient.out.startswith("INCOMPLETE  only 0 of 5 operators were compared")
     stored = json.loads(Path("out/report.json").read_text())
     assert (stored["verdict"], stored["complete"]) == ("clean", False)
     assert "INCOMPLETE" in cli("show", "out", "--markdown").out
     assert "? INCOMPLETE" in Path("out/report.html").read_text()
-    swept = cli("sweep", model, "--target", "tosa", "--strict", "--jobs", "1")
+    swept = cli("sweep", model, "--target", "tosa", "--jobs", "1")
     assert (swept.status, "1 incomplete." in swept.out) == (4, True)
 
 
@@ -53,17 +54,21 @@ def test_what_makes_a_report_incomplete():
 
 
 @pytest.mark.parametrize(
-    ("measure", "said"),
+    ("measure", "flags"),
     [
-        (Measure("top-1 agreement", 0.4), "Warning"),
-        (Measure("top-1 accuracy", 0.5, 0.8), "Warning"),
-        (Measure("top-1 accuracy", 0.5, 0.52), "Compared"),
-        (Measure("overlap", 0.0), "Your own measure"),
+        (Measure("top-1 agreement", 0.4), ["--min-agreement"]),
+        (Measure("top-1 accuracy", 0.5, 0.8), ["--min-accuracy"]),
+        (Measure("top-1 accuracy", 0.5, 0.52), []),
+        (Measure("overlap", 0.0), []),
     ],
 )
-def test_a_collapsed_measure_does_not_stand_under_clean_without_comment(measure, said):
-    report = replace(opdrift.load(RELEASED / "bundle"), verdict="clean", measures=(measure,))
-    assert words.scope(report)[1].startswith(said)
+def test_a_collapsed_measure_needs_a_goal(measure, flags):
+    assert [gap.way_out.split()[1] for gap in _collapsed([measure])] == flags
+
+
+def test_a_measure_of_the_user_s_own_does_not_stand_under_clean_without_comment():
+    report = replace(opdrift.load(RELEASED / "bundle"), verdict="clean", measures=(Measure("overlap", 0.0),))
+    assert words.scope(report)[1].startswith("Your own measure")
 
 
 @pytest.mark.parametrize(("precision", "status"), [("fp32", 1), ("int8", 0)])

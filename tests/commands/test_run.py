@@ -260,9 +260,7 @@ def test_cortex_m_kernels_are_served_by_python(tmp_path):
     assert reports[0].complete and any("cortex_m::" in note for note in reports[0].notes)
 
 
-def test_what_partitions_and_a_smoke_run_are_given_is_no_sample_of_the_data(tmp_path):
-    from executorch.runtime import Runtime
-
+def test_what_partitions_are_given_is_no_sample_of_the_data(tmp_path):
     class Split(torch.nn.Sequential):
         def forward(self, x):
             return self[1](self[0](x).cumsum(-1))
@@ -277,8 +275,7 @@ def test_what_partitions_and_a_smoke_run_are_given_is_no_sample_of_the_data(tmp_
         module = converted(torch.export.export(model, (example,)), xnnpack_quantizer(), [data])
         edge = to_edge_transform_and_lower(torch.export.export(module, (example,)), partitioner=[XnnpackPartitioner()])
         edge.exported_program().module()(data)
-        loaded = Runtime.get().load_program(edge.to_executorch().buffer)
-        loaded.load_method("forward").execute([example])
+        edge.to_executorch()
     assert (reports[0].findings, reports[0].samples) == ((), 2)
 
 

@@ -55,18 +55,16 @@ def test_a_recipe_keeps_an_operator_off_the_npu(cli, model_file, tmp_path, chang
 
 
 @pytest.mark.parametrize(
-    ("body", "noted"),
+    ("body", "lacking"),
     [
         ("return self.stem(x).sort()[0]", True),
         ("return torch.cond(x.sum() > 0, lambda t: t.sort()[0], lambda t: t.cos(), (self.stem(x),))", True),
         ("return self.stem(x).topk(2)[0]", False),
     ],
 )
-def test_an_operator_on_the_cpu_that_has_no_kernel_is_pointed_out(cli, model_file, body, noted):
+def test_an_operator_on_the_cpu_that_has_no_kernel_is_a_finding(cli, model_file, body, lacking):
     result = cli("check", model_file(body), "--target", "tosa", "--precision", "fp32")
-    assert (result.status, "On the CPU" in result.out) == (0, True)
-    assert ("leaves aten.sort.default to the CPU" in result.out) == noted
-    assert ("no such kernel" in result.out) == noted
+    assert (result.status, "'aten::sort.values' not found" in result.out) == (3 * lacking, lacking)
 
 
 def test_without_vulkan_vgf_compiles_and_says_how_to_run(cli, model_file, monkeypatch, tmp_path):

@@ -71,7 +71,7 @@ def all_is_large(monkeypatch):
 def test_the_kernels_of_a_large_model_are_compared_one_by_one_on_request(all_is_large, verify):
     ladder = climbed(Model(lost_state=False), verify=verify)
     assert (ladder.faults(), len(ladder.backend.replay.outcomes) >= 4) == ([], True)
-    assert (any("only by the outputs" in note for note in ladder.notes), ladder.watching.state) == (
+    assert (any("only by the outputs" in note for note in ladder.session.notes()), ladder.session.watching.state) == (
         (False, "unchanged") if verify else (True, "not-checked")
     )
 

@@ -58,9 +58,7 @@ class Ladder:
         self._prepare = PrepareStage(case) if recording.prepared else None
         self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
         self.backend = BackendStage(case)
-        self._runtime = RuntimeStage(
-            case, self.session, state.carried("runtime", method, recording.lowered), state.read
-        )
+        self._runtime = RuntimeStage(case, self.session, state)
         self.steps = None
         if case.turns and not self._hidden and case.until != "quantize":
             self.steps = Steps(case, self.backend.replay, state.carried("twin", method, recording.reference))

@@ -82,6 +82,8 @@ class State:
             ]
             for method, case in self._cases.items()
         }
+        keys = [buffer.key for buffers in self._buffers.values() for buffer in buffers]
+        self.spans_methods = len(set(keys)) < len(keys)
         self._sides: dict[str, dict[str, Any]] = defaultdict(dict)
         self.changed = set[str]()
         """The keys of the buffers that some call has changed in the model."""

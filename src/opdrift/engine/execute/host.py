@@ -58,6 +58,8 @@ class _Program:
         self._calls: list[tuple[str, Sample]] = []
         self._variants: dict[str, ServedProgram] = {}
         self._made: dict[str, int] = {}
+        self.in_python = set[str]()
+        """The kernels that were served."""
         _PROGRAMS.add(self)
 
     def call(self, method: str, inputs: Sample, fresh: bool) -> list[Any]:
@@ -70,6 +72,7 @@ class _Program:
         """The last call's outputs on a variant."""
         if variant not in self._variants:
             self._variants[variant] = self._built(edit)
+            self.in_python |= self._variants[variant].kernels
         program, made = self._variants[variant], self._made.get(variant, 0) % len(self._calls)
         if not made and self._stateful:
             program.unload()
@@ -162,11 +165,15 @@ class _HostSession(Session):
         return self._outputs(self._program.again(variant, lambda own: pte.without_reuse(own, recording)))
 
     def notes(self) -> Sequence[str]:
-        spared = (
-            f"The runtime's own CPU kernels were checked only by the outputs, which agree with the watched run's to "
-            f"{self._spared_at:.1f} dB. --verify compares each kernel, with about {size(self._bytes)} more memory."
-        )
-        return (*super().notes(), spared) if self._spared_at < MAX_SQNR else super().notes()
+        notes = list(super().notes())
+        if self._program and (names := ", ".join(sorted(self._program.in_python))):
+            notes.append(f"This runtime has no kernel for {names}, so Python ran that. Your device must have one.")
+        if self._spared_at < MAX_SQNR:
+            notes.append(
+                "The runtime's own CPU kernels were checked only by the outputs, which agree with the watched run's to "
+                f"{self._spared_at:.1f} dB. --verify compares each kernel, with about {size(self._bytes)} more memory."
+            )
+        return notes
 
     def gaps(self) -> Sequence[Gap]:
         return (_NO_PTE,) if self._executor.runs_pte and not (self._program or self._recording.no_pte) else ()

@@ -65,6 +65,7 @@ class ServedProgram:
         if self._edits:
             pte.drop_unused_blobs(file.program)
         self._content, self._data = pte.serialized(file) if self._edits else content, _joined(data)
+        self.kernels = {name for edit in self._edits.values() for name in edit.kernels}
         self._apart = apart
         self._run: Callable[..., Sequence[Any]] | None = None
 
@@ -133,7 +134,9 @@ class _Resumable:
         self.stops: list[_Stop] = []
         self._count, self._idle = len(plan.outputs), list[torch.Tensor]()
         calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
-        foreign = _delegates(plan, calls, blobs, served) | _kernels(plan, calls)
+        kernels = _kernels(plan, calls)
+        self.kernels = {plan.operators[calls[position].op_index].name for position in kernels}
+        foreign = _delegates(plan, calls, blobs, served) | kernels
         if foreign:
             self._arena = pte.Arena(plan, area=area)
             self._edit(calls, foreign)

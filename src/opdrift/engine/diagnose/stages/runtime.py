@@ -1,6 +1,5 @@
 """The `runtime` stage: the lowered graph against the .pte, as the runtime of this machine or of a device ran it."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from opdrift.engine.diagnose.output_judge import Miss
 from opdrift.engine.diagnose.randomness import DRAWS
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.stages import memory
-from opdrift.engine.diagnose.state import Carried
+from opdrift.engine.diagnose.state import State
 from opdrift.engine.execute.executor import Session
 from opdrift.engine.execute.trace import Trace, to_target
 from opdrift.engine.graph import metrics, operators
@@ -24,10 +23,9 @@ _ON_CPU = "The runtime's own CPU kernel computes this, outside any delegate."
 
 
 class RuntimeStage:
-    def __init__(self, case: Case, session: Session, carried: Carried, read: Collection[str]) -> None:
-        """`read` has the keys of the buffers that some output depends on."""
+    def __init__(self, case: Case, session: Session, state: State) -> None:
         self._recording, self._graph, self._session = case.recording, case.recording.lowered, session
-        self._carried, self._read = carried, read
+        self._state, self._carried = state, state.carried("runtime", case.recording.method, self._graph)
         self.replay = Replay(FocusedJudge(case, self._graph))
         self._overlaps: list[Fault] = []
         self._outputs_differ = False
@@ -74,7 +72,7 @@ class RuntimeStage:
         buffer = self._carried.buffers.get(fault.mismatch.segment.end)
         if fault.cause != "state" or buffer is None:
             return fault.cause != "state" or self._outputs_differ
-        return buffer.key in self._read and (self._outputs_differ or fault.sample in self._later)
+        return buffer.key in self._state.read and (self._outputs_differ or fault.sample in self._later)
 
     def _aliasing(self, index: int, watched: list[Any], shipped: list[Any]) -> Fault | None:
         planned, runs = list(map(metrics.sqnr, watched, shipped)), []
@@ -110,7 +108,7 @@ class RuntimeStage:
         lost = "hold what the calls before it wrote" if later else "start from its initial value"
         summary = f"Reads the buffer {path}, which does not {lost}."
         evidence = () if later or fault.mismatch.actual.any() else ("The runtime starts it from zeros.",)
-        if later and not self._recording.shares_buffers:
+        if later and self._state.spans_methods and not self._recording.shares_buffers:
             evidence = ("Each method of a .pte has buffers of its own, unless `share_mutable_buffers` is set.",)
         return replace(fault, ids=ids, summary=summary, cause="state", evidence=evidence)
 
