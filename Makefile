@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-fast test-slow lint install
 
 # The example has a real fault, so status 1 is the expected result.
 demo: $(READY)
@@ -11,6 +11,14 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The centre of the product, for use between commits.
+FAST := bundle released engine/graph engine/execute engine/record engine/capture/test_proof.py \
+	commands/test_check.py commands/test_honest_reports.py engine/diagnose/test_causes.py \
+	engine/diagnose/test_local_errors.py engine/diagnose/test_other_stages.py engine/diagnose/test_sequence.py
+
+test-fast: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix tests/,$(FAST))
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

@@ -98,8 +98,15 @@ class _Program:
 
 
 _PROGRAMS: weakref.WeakSet[_Program] = weakref.WeakSet()
-# A loaded delegate's threads do not survive a fork, and the child would wait for them for ever.
-os.register_at_fork(before=lambda: [program.close() for program in _PROGRAMS])
+
+
+def _close_all() -> None:
+    """A loaded delegate's threads do not survive a fork, and the child would wait for them for ever."""
+    for program in _PROGRAMS:
+        program.close()
+
+
+os.register_at_fork(before=_close_all)
 
 
 class _HostSession(Session):
