@@ -85,3 +85,8 @@ def test_an_experiment_can_fork_after_the_emulator_has_carried_state(check, mode
         report = check(model, "qnn", "fp16", "--timeout", "120")
         # QNN leaves the buffer's memory unset, so the verdict depends on what that held.
         assert (report.verdict != "error", report.samples) == (True, 3)
+
+
+def test_a_copy_into_a_buffer_is_no_operator_that_went_unseen(check, model_file):
+    report = check(model_file(SMOOTHING, init=level(0.0)), "tosa", "int8")
+    assert (report.verdict, report.coverage.compared) == ("clean", report.coverage.operators)

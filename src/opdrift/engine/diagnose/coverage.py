@@ -62,6 +62,8 @@ def operator_table(
             holding[name].append(partition.index)
     rows = []
     used = set(blame.origins(recording.exported, recording.exported.live))
+    # A copy into a buffer leaves no operator behind. What it copies is compared, and so is the buffer.
+    used -= {name for name in sites if not carriers[name] and sites[name].op.startswith("aten.copy")}
     for site in (site for site in sites.values() if site.computing and site.id in used):
         own = [outcome for carrier in carriers[site.id] for outcome in outcomes[carrier]]
         pieces = [size for carrier in carriers[site.id] for size in sizes[carrier]]
