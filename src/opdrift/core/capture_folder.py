@@ -71,6 +71,11 @@ class Captured:
         return self.folder / "compiled.pickle"
 
     @property
+    def weights(self) -> Path:
+        """The .ptd files that go with the .pte, if they are not those that the lowering made."""
+        return self.folder / "weights"
+
+    @property
     def calls(self) -> Path:
         """For each method, the script's calls that led to it."""
         return self.folder / "calls.pickle"

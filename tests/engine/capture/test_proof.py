@@ -101,7 +101,7 @@ def test_one_method_must_see_what_another_wrote(captured, shared):
     if shared:
         assert is_proven(report)
     else:
-        assert {(each.nodes[0].method, each.cause) for each in report.findings} == {("add", "state"), ("read", "state")}
+        assert {(each.nodes[0].method, each.cause) for each in report.findings} == {("read", "state")}
 
 
 @pytest.mark.parametrize("names", [("head", "other"), ("head", "head")])
@@ -166,3 +166,48 @@ def test_quantize_is_a_finding_only_where_a_layer_loses_more_than_its_bits_expla
         assert [(finding.stage, finding.module) for finding in report.findings] == [("quantize", "0")]
     else:
         assert is_proven(report) and 12 < report.outputs[0].sqnr_db < 22
+
+
+def test_a_part_of_a_quantized_model_is_still_compared_with_its_float_layers(captured):
+    def script():
+        model, example = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)), torch.randn(4, 64)
+        model[0].weight.data[:, 5], example[:, 5] = 40.0, 0
+        config = quantization.Int8DynamicActivationIntxWeightConfig(torch.int4, quantization.PerGroup(64))
+        quantization.quantize_(model, config)
+        built({"forward": nn.Sequential(nn.Tanh(), model[0])}, (example,), delegate=True)
+
+    assert [(finding.stage, finding.module) for finding in captured(script).findings] == [("quantize", "1")]
+
+
+@pytest.mark.parametrize(
+    ("places", "verdicts"),
+    [
+        ((("a", "0.pte"), ("a", "1.pte")), ["diverged", "clean"]),
+        ((("a", "0.pte"), ("b", "1.pte")), ["clean", "clean"]),
+        ((("a", "0.pte"), ("a", "0.pte")), ["clean", "clean"]),
+    ],
+    ids=["one overwrites the other's weights", "a folder each", "the second replaces the first"],
+)
+def test_the_ptd_that_counts_is_the_one_left_on_disk(tmp_path, places, verdicts):
+    example = torch.randn(2, 6)
+    with opdrift.capture(tmp_path / "out") as reports:
+        for name, file in places:
+            (folder := tmp_path / name).mkdir(exist_ok=True)
+            program = built({"forward": nn.Linear(6, 6)}, (example,), external_constants=True)
+            (folder / file).write_bytes(program.buffer)
+            program.write_tensor_data_to_file(folder)
+            loaded = Runtime.get().load_program(folder / file, data_path=next(folder.glob("*.ptd")))
+            loaded.load_method("forward").execute([example])
+    assert [report.verdict for report in reports] == verdicts
+
+
+def test_a_stale_ptd_that_the_script_loads_is_found(captured, tmp_path):
+    example = torch.randn(2, 6)
+    built({"forward": nn.Linear(6, 6)}, (example,), external_constants=True).write_tensor_data_to_file(tmp_path)
+
+    def script():
+        program = built({"forward": nn.Linear(6, 6)}, (example,), external_constants=True)
+        loaded = Runtime.get().load_program(program.buffer, data_path=next(tmp_path.glob("*.ptd")))
+        loaded.load_method("forward").execute([example])
+
+    assert {finding.cause for finding in captured(script).findings} == {"weights"}

@@ -3,7 +3,10 @@
 from pathlib import Path
 
 import pytest
+import torch
 from stories import marked
+
+import opdrift
 
 TWO_DELEGATES = "return self.mix(torch.atan2(y := self.stem(x), y.abs() + 1))"
 SMOOTHING = """
@@ -90,3 +93,26 @@ def test_an_experiment_can_fork_after_the_emulator_has_carried_state(check, mode
 def test_a_copy_into_a_buffer_is_no_operator_that_went_unseen(check, model_file):
     report = check(model_file(SMOOTHING, init=level(0.0)), "tosa", "int8")
     assert (report.verdict, report.coverage.compared) == ("clean", report.coverage.operators)
+
+
+@pytest.mark.parametrize(("target", "precision", "lost"), [("tosa", "int8", True), ("xnnpack", "fp32", False)])
+def test_an_input_that_the_model_writes_is_a_result(check, model_file, target, precision, lost):
+    forward = "y = self.stem(x)\ntotal.add_(y)  # FAULT\nreturn y * total"
+    model = model_file(forward, arguments="x, total", inputs="torch.randn(1, 4, 9, 11), torch.randn(1, 8, 9, 11)")
+    found = [({each.source[0].line}, each.cause) for each in check(model, target, precision).findings]
+    assert found == [(marked(model), "state")] * lost
+
+
+def test_compare_follows_a_delay_line_beyond_two_samples_and_names_the_state(cli, model_file):
+    body = "y = x * 2 + self.older\nself.older.copy_(self.last * 1)\nself.last.copy_(x)\nreturn y"
+    init = "self.register_buffer('last', torch.zeros(4, 8))\nself.register_buffer('older', torch.zeros(4, 8))"
+    forgetful = model_file("return x * 2", inputs="torch.randn(4, 8)", name="forgetful")
+    assert cli("compile", forgetful, "--target", "portable", "-o", "lost.pte").status == 0
+    torch.save([torch.randn(4, 8), torch.randn(4, 8)], "two.pt")
+    model = model_file(body, init=init, inputs="torch.randn(4, 8)")
+    assert cli("compare", model, "--pte", "lost.pte", "--inputs", "two.pt", "--out", "out").status == 1
+    assert opdrift.load("out").findings[0].cause == "state"
+
+
+def test_an_input_that_is_only_scaled_in_place_is_no_result(check, model_file):
+    assert check(model_file("x /= 4\nreturn self.stem(x)"), "tosa", "int8").findings == ()

@@ -38,20 +38,33 @@ class Change:
     """By path, the outermost modules that it changed, as they were."""
     left: Mapping[str, list[torch.Tensor]]
     """Samples of the tensors that it left at those paths."""
+    kinds: Mapping[str, type]
+    """Of the modules that it left there."""
     bits: int | None
     """Of the weights, if it quantizes."""
     result: "weakref.ref[nn.Module]"
 
     def undone(self, model: nn.Module) -> tuple[nn.Module, list[str]] | None:
         """A copy of the model without this change, and the paths that differ; None if it does not hold the change."""
-        root, paths = nn.ModuleDict({"model": copy_of(model)}), list[str]()
-        for prefix, module in list(root.named_modules())[1:]:
+        root = nn.ModuleDict({"model": copy_of(model)})
+        modules = list(root.named_modules())[1:]
+        places = dict(self._as_a_whole(modules)) or dict(self._layer_by_layer(modules) if self.bits else ())
+        for place, path in places.items():
+            owner, _, name = place.rpartition(".")
+            root.get_submodule(owner)._modules[name] = copy_of(self.replaced[path])
+        return (root["model"], [place.partition(".")[2] for place in places]) if places else None
+
+    def _as_a_whole(self, modules: Sequence[tuple[str, nn.Module]]) -> Iterator[tuple[str, str]]:
+        for prefix, module in modules:
             if issubclass(type(module), self.kind) and self._is_in(module):
-                for path, before in self.replaced.items():
-                    owner, _, name = (whole := f"{prefix}.{path}".rstrip(".")).rpartition(".")
-                    root.get_submodule(owner)._modules[name] = copy_of(before)
-                    paths.append(whole.partition(".")[2])
-        return (root["model"], paths) if paths else None
+                yield from ((f"{prefix}.{path}".rstrip("."), path) for path in self.replaced)
+
+    def _layer_by_layer(self, modules: Sequence[tuple[str, nn.Module]]) -> Iterator[tuple[str, str]]:
+        """A script may export a part of the model that it quantized, or put the layers together anew."""
+        for place, module in modules:
+            if paths := [path for path, kind in self.kinds.items() if isinstance(module, kind) and self.left[path]]:
+                now = _sampled(module)
+                yield from [(place, path) for path in paths if _alike(self.left[path], now)][:1]
 
     def _is_in(self, module: nn.Module) -> bool:
         """By the tensors' values, which outlast a copy of the model and the unwrapping of torchao's subclasses."""
@@ -109,9 +122,10 @@ class Changes:
             if before is not None and (paths := list(_changed(states, after))):
                 replaced = {path: before.get_submodule(path) for path in paths}
                 left = {path: _sampled(after.get_submodule(path)) for path in paths}
+                kinds = {path: type(after.get_submodule(path)) for path in paths}
                 coarser = _integers(map(after.get_submodule, paths)) > _integers(replaced.values())
                 bits = min(map(_bits, configs), default=_UNKNOWN_BITS) if coarser else None
-                self.made.append(Change(name, function, type(after), replaced, left, bits, weakref.ref(after)))
+                self.made.append(Change(name, function, type(after), replaced, left, kinds, bits, weakref.ref(after)))
         return returned
 
     def _frozen_copy(self, parameter: Any) -> Any:

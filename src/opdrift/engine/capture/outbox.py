@@ -80,7 +80,8 @@ class Outbox:
 
     def withdraw(self) -> None:
         shutil.rmtree(self.unfinished.folder, ignore_errors=True)
-        self.written = {lowering: place for lowering, place in self.written.items() if place != self.unfinished}
+        for lowering in [each for each, place in self.written.items() if place == self.unfinished]:
+            del self.written[lowering]
 
     def write(
         self, lowering: Lowering, recordings: Sequence[Recording], making: Making, place: Captured | None = None

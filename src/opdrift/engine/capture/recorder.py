@@ -28,6 +28,7 @@ from opdrift.engine.capture.changes import Changes
 from opdrift.engine.capture.original import EagerModel
 from opdrift.engine.capture.outbox import Making, Outbox
 from opdrift.engine.capture.untagging import UNTAGGING
+from opdrift.engine.capture.weight_files import WeightFiles
 from opdrift.engine.diagnose.stages.memory import is_unlike
 from opdrift.engine.graph.operators import name_of
 from opdrift.engine.hooks import family, hooked, hooked_everywhere, if_there
@@ -64,6 +65,7 @@ class ScriptRecorder(Recorder):
         """The one that is being exported."""
         self._usual_stacks: dict[str, str] = {}
         self._outbox = Outbox(root, self.programs)
+        self._weight_files = WeightFiles(self._outbox.written)
         self._lasting_notes = 0
         self._in_graph = False
         self._keepers: dict[Path, SampleWriter] = {}
@@ -80,7 +82,8 @@ class ScriptRecorder(Recorder):
         self._enter(self._hooks, hooked(GRAPH_CALL, self._on_graph_call), "calibration data was not recorded")
         for path, wrapper in UNTAGGING.items():
             self._hooks.enter_context(if_there(hooked(path, wrapper)))
-        for hook in (runs.watching(self._on_run), self._outbox.kernels.watching(), self._changes.watching()):
+        watchers = self._outbox.kernels, self._changes, self._weight_files
+        for hook in (runs.watching(self._on_run), *(each.watching() for each in watchers)):
             self._hooks.enter_context(hook)
         for name, path in SWITCHES.items():
             self._hooks.enter_context(if_there(hooked_everywhere(path, partial(self._on_switch, name))))
@@ -90,6 +93,8 @@ class ScriptRecorder(Recorder):
     def finish(self, job: Job, decode: int | None) -> None:
         """Once the hooks are gone: hand over the lowerings that got no .pte, and compare each model with its graph."""
         self._hand_over(self.lowerings)
+        with self._quietly("Reading the script's .ptd files"):
+            self._weight_files.read_back()
         with self._quietly("Comparing the model with its graph"):
             self._outbox.compare_originals(job, decode)
 
@@ -228,8 +233,10 @@ class ScriptRecorder(Recorder):
                 takers.append(
                     (not any(is_unlike(value, spec) for value, spec in pairs), captured.number, captured.runs)
                 )
-                makers += [captured.runs] if load.digest and load.digest == self._digest(lowering) else []
-        for place in makers or ([max(takers)[2]] if takers else []):
+                makers += [lowering] if load.digest and load.digest == self._digest(lowering) else []
+        if load.data is not None:
+            makers = list(self._weight_files.loaded(makers, load.data))
+        for place in [written[each].runs for each in makers] or ([max(takers)[2]] if takers else []):
             self._keep(place, self._most_runs, leaves, load.number, method, apart)
 
     def _digest(self, lowering: Lowering) -> str:

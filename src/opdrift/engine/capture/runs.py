@@ -33,6 +33,8 @@ class Load:
     number: int
     digest: str | None = None
     """Of the .pte; None if it was loaded unseen."""
+    data: bytes | None = None
+    """The .ptd that it was loaded with."""
 
 
 def digest_of(content: bytes) -> str:
@@ -53,11 +55,13 @@ def watching(ran: Callable[[Load, bool, str, Sequence[Any]], None]) -> Iterator[
     def loader(original: Any, *args: Any, **kwargs: Any) -> Any:
         loaded, source = original(*args, **kwargs), next(iter((*args, *kwargs.values())))
         with suppress(OSError, TypeError):
+            data = args[1] if args[1:] else kwargs.get("data_path") or kwargs.get("data_map_buffer")
+            data = Path(data).read_bytes() if isinstance(data, str) else data if isinstance(data, bytes) else None
             if isinstance(source, str):
                 with Path(source).open("rb") as file:
-                    loads[loaded] = Load(next(numbers), file_digest(file, hashlib.sha256()))
+                    loads[loaded] = Load(next(numbers), file_digest(file, hashlib.sha256()), data)
             else:
-                loads[loaded] = Load(next(numbers), digest_of(source))
+                loads[loaded] = Load(next(numbers), digest_of(source), data)
         return loaded
 
     def load_method(original: Any, program: Any, *args: Any, **kwargs: Any) -> Any:

@@ -51,7 +51,12 @@ def exercised(case: Case, followed: Case, known: Sequence[Fault]) -> Further:
     for node in dict.fromkeys(left.values()):
         site = case.recording.sites.get(node.origin[-1] if node.origin else "")
         at = f" at {place(site.source)}" if site and site.source else ""
-        found.gaps.append(Gap(f"no sample enters a branch or loop{at}", "Give a sample that does with --inputs."))
+        found.gaps.append(
+            Gap(
+                f"no sample enters a branch or loop{at}",
+                "Give --inputs with a sample, or enough calls in a row, that does.",
+            )
+        )
     return found
 
 

@@ -18,7 +18,7 @@ from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
 from opdrift.engine.diagnose.output_judge import OutputJudge, Outputs, Precision
 from opdrift.engine.diagnose.reordering import reordered
-from opdrift.engine.diagnose.stages import memory
+from opdrift.engine.diagnose.stages import memory, written_inputs
 from opdrift.engine.diagnose.stages.quantize import QuantizeStage
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage, unstable
 from opdrift.engine.diagnose.stages.runtime import RuntimeStage, without_echoes
@@ -64,6 +64,7 @@ class Ladder:
             self.steps = Steps(case, self.backend.replay, state.carried("twin", method, recording.reference))
         self._unstable: list[Fault] = []
         self._misread: list[Fault] = []
+        self._unwritten: list[Fault] = []
         self._first_steps: dict[tuple[Stage, tuple[str, ...]], int] = {}
 
     @staticmethod
@@ -92,6 +93,7 @@ class Ladder:
         found = without_echoes([fault for stage in stages if stage for fault in stage.faults()]) + self._misread
         if not any(fault.stage == "runtime" for fault in found) and (miss := self.judge.worst(simulated=True)):
             found.append(self._runtime.unlike_the_simulation(miss))
+        found += [fault for fault in self._unwritten if fault.cause or not found]
         if self.steps:
             found = [replace(f, step=self._first_steps.get((f.stage, f.ids), f.sample)) for f in found]
         # What is off in a result that changes from run to run says nothing more.
@@ -115,9 +117,11 @@ class Ladder:
         case.progress("export", f"running sample {index} in PyTorch")
         ends = self.steps.layers.needs if self.steps else frozenset()
         wanted = () if self._prepare else self._floats(recording.exported)
-        values, pytorch = self._run(recording.exported, sample, None if wanted is None else ends.union(wanted))
+        wanted = None if wanted is None else ends.union(wanted, dict(recording.exported.written).values())
+        values, pytorch = self._run(recording.exported, sample, wanted)
         at_ends = {name: values.get(name) for name in ends}
         self._in_model.keep(values)
+        written = written_inputs.in_model(recording, sample, values)
         outputs: dict[Stage, list[Any]] = {}
         if self._prepare and recording.prepared:
             case.progress("prepare", f"running sample {index} on the prepared graph")
@@ -138,6 +142,10 @@ class Ladder:
             outputs["backend"] = trace.outputs
         if trace and trace.shipped is not None:
             outputs["runtime"] = trace.shipped
+        if written and (shipped := self.session.written_inputs) is not None and not out_of_turn:
+            new = written_inputs.faults(recording, index, written, shipped, case.tolerances.min_sqnr)
+            judged = (fault for fault in new if fault.cause or not (self._quantized and index in case.stand_ins))
+            self._unwritten = blame.distinct([*self._unwritten, *judged])
         if self._hidden:
             sample = self._hidden["export"].given(own)
             in_turn = {stage: side.run(own) for stage, side in self._hidden.items()}

@@ -62,6 +62,8 @@ class Session(ABC):
 
     def __init__(self, request: Request) -> None:
         self.request, self.watching = request, Watching()
+        self.written_inputs: Sequence[Any] | None = None
+        """Those that the shipped files gave back in the last call; None where that cannot be seen."""
 
     def trace(self, index: int, sample: Sample, fresh: bool) -> Trace:
         """Make one call. Unless it is `fresh`, the program's state is as the last call has left it."""

@@ -144,7 +144,9 @@ class _HostSession(Session):
             return None
         self.request.progress("runtime", f"running sample {index} on the runtime")
         inputs = to_target(self._recording, own_inputs(self._graph, sample))
-        return self._outputs(self._program.call(self._recording.method, inputs, fresh))
+        results = self._program.call(self._recording.method, inputs, fresh)
+        self.written_inputs = results[: len(results) - len(self._graph.outputs)]
+        return self._outputs(results)
 
     def on_runtime(self, trace: Trace, anyhow: bool = False) -> Mapping[str, torch.Tensor]:
         if self._program is None or trace.shipped is None:

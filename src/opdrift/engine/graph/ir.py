@@ -157,6 +157,8 @@ class Graph:
     """For each buffer in `state`, its name in the module, which every graph of one model shares."""
     stored: tuple[tuple[str, str], ...] = ()
     """The same pairs for all tensors of the module. Another method may write one that this graph only reads."""
+    written: tuple[tuple[str, str], ...] = ()
+    """Each input that the model changes in place, with the value that it leaves there."""
 
     @cached_property
     def inputs(self) -> tuple[Node, ...]:

@@ -50,7 +50,9 @@ def _recorded(captured: Captured) -> tuple[list[Recording], list[Signature]]:
     if captured.recordings.exists():
         recordings, signatures = torch.load(captured.recordings, weights_only=False, mmap=True)
         with captured.compiled.open("rb") as stream:
-            return list(map(Recording.with_compiled, recordings, pickle.load(stream))), signatures
+            recordings = list(map(Recording.with_compiled, recordings, pickle.load(stream)))
+        data = tuple((file.stem, file.read_bytes()) for file in sorted(captured.weights.glob("*.ptd")))
+        return [replace(each, data=data or each.data) for each in recordings], signatures
     files = {
         name: capture_folder.program(captured.root, model) for name, model in captured.description().models.items()
     }

@@ -130,8 +130,7 @@ def calls_of(
         return prompt + decoding.continuation(str(job.subject), graph, prompt, settings.decode), True
     consecutive = settings.consecutive(bool(graph.state))
     needed = order.calls_needed(methods)
-    # Two samples of the user's read a write, and their labels would not fit more.
-    if consecutive and graph.state and count < (needed if methods > 1 else 2):
+    if consecutive and graph.state and count < needed:
         return order.padded(graph, list(samples), needed), True
     return samples, consecutive
 

@@ -54,7 +54,10 @@ def _named_by_value(graph: Graph, labelled: Graph) -> Graph:
     updates = {names[name].name: names[update].name for name, update in graph.updates.items()}
     paths = {names[name].name: path for name, path in graph.paths.items()}
     stored, outputs = tuple((names[name].name, path) for name, path in graph.stored), resolved(graph.outputs, names)
-    return Graph(nodes, constants, outputs, tuple(updates), updates=updates, paths=paths, stored=stored)
+    written = tuple((names[name].name, names[value].name) for name, value in graph.written)
+    return Graph(
+        nodes, constants, outputs, tuple(updates), updates=updates, paths=paths, stored=stored, written=written
+    )
 
 
 def settle(program: ExportedProgram, reference: Graph, number: str) -> None:

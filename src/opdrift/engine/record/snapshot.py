@@ -132,7 +132,9 @@ def of_program(program: ExportedProgram, numbering: Numbering | None = None) -> 
     kinds = [s.kind for s in signature.output_specs]
     outputs = tuple(out for out, kind in zip(graph.outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT)
     updates = {name: mutated[target] for name, target in lifted.items() if target in mutated}
-    graph = _with_state(replace(graph, outputs=outputs, updates=updates), [*graph.state, *updates])
+    changed = (s for s in signature.output_specs if s.kind == OutputKind.USER_INPUT_MUTATION)
+    written = tuple((str(s.target), s.arg.name) for s in changed)
+    graph = _with_state(replace(graph, outputs=outputs, updates=updates, written=written), [*graph.state, *updates])
     return _with_paths(graph, lifted)
 
 

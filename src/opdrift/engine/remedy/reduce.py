@@ -61,6 +61,8 @@ class Reduction:
             raise NotReduced("this backend does not tell opdrift how to write its lowering as a script")
         if finding.sample is None:
             raise NotReduced("it needs dynamic shapes, and a reproducer has fixed ones")
+        if (finding.stage, finding.cause) == ("runtime", "state") and finding.step:
+            raise NotReduced("it needs earlier calls, and a reproducer makes one")
         ids = self._fewest()
         real = self._model.cut(ids)
         ranges = {name: Synthetic.of(tensor) for name, tensor in real.tensors.items()}

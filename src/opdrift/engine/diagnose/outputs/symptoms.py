@@ -18,6 +18,8 @@ from opdrift.engine.graph.ir import arranged, as_bytes
 _MOST_TRACED = 16
 _POISON_WORDS = (0xDEADBEEF, 0xBAADF00D, 0xCAFEBABE, 0xFEEEFEEE, 0x7FC0DEAD)
 
+_FRESH = "the same inputs if each call starts from the initial state"
+
 
 def explain(wrong: WrongOutput) -> Explanation | None:
     experiments = (_never_written, _swapped, misread, _other_inputs, _constant, _written_in_part, _other_sample)
@@ -136,6 +138,8 @@ def _other_sample(wrong: WrongOutput) -> Explanation | None:
 
 def _other_inputs(wrong: WrongOutput) -> Explanation | None:
     changes: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        # Each of these runs is from fresh state, so that alone must be ruled out first.
+        **({_FRESH: torch.clone} if wrong.exchange.stateful else {}),
         "inputs of all ones, which executor_runner uses when it is given none": torch.ones_like,
         "inputs of all zeros": torch.zeros_like,
         "the inputs' contiguous bytes read as channels-last": _read_as_channels_last,
@@ -155,7 +159,9 @@ def _other_inputs(wrong: WrongOutput) -> Explanation | None:
             return None
         if quality := wrong.confirmed(pair):
             summary = f"Output {wrong.number} is what the model gives for {name}."
-            return Explanation("wrong-input", summary, (f"Against PyTorch on such inputs: {quality}.",))
+            return Explanation(
+                "state" if name == _FRESH else "wrong-input", summary, (f"Against PyTorch on such inputs: {quality}.",)
+            )
     return None
 
 

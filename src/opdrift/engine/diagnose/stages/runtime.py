@@ -19,6 +19,10 @@ from opdrift.engine.execute.trace import Trace, to_target
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.ir import CONSTANT, DELEGATE, Sample
 
+_UNSHARED = (
+    "Each method of a .pte has buffers of its own, unless an export script sets `share_mutable_buffers` in its "
+    "`MemoryPlanningPass`. `opdrift run` checks such a script."
+)
 _ON_CPU = "The runtime's own CPU kernel computes this, outside any delegate."
 
 
@@ -72,7 +76,9 @@ class RuntimeStage:
         buffer = self._carried.buffers.get(fault.mismatch.segment.end)
         if fault.cause != "state" or buffer is None:
             return fault.cause != "state" or self._outputs_differ
-        return buffer.key in self._state.read and (self._outputs_differ or fault.sample in self._later)
+        # A method that only overwrites a buffer loses nothing by having a copy of its own.
+        stale = fault.sample in self._later and not self._state.spans_methods
+        return buffer.key in self._state.read and (self._outputs_differ or stale)
 
     def _aliasing(self, index: int, watched: list[Any], shipped: list[Any]) -> Fault | None:
         planned, runs = list(map(metrics.sqnr, watched, shipped)), []
@@ -109,7 +115,7 @@ class RuntimeStage:
         summary = f"Reads the buffer {path}, which does not {lost}."
         evidence = () if later or fault.mismatch.actual.any() else ("The runtime starts it from zeros.",)
         if later and self._state.spans_methods and not self._recording.shares_buffers:
-            evidence = ("Each method of a .pte has buffers of its own, unless `share_mutable_buffers` is set.",)
+            evidence = (_UNSHARED,)
         return replace(fault, ids=ids, summary=summary, cause="state", evidence=evidence)
 
     def _reader_origin(self, name: str) -> tuple[str, ...]:
