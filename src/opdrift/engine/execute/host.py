@@ -66,6 +66,8 @@ class _Program:
         if fresh or not self._stateful:
             self._calls, self._made = [], {}
         self._calls.append((method, tuple(map(spilling.store.kept, inputs))))
+        if (fresh and self._stateful) or self._was_disturbed:
+            self._unload()
         return self.again("plain", lambda content: content)
 
     def again(self, variant: str, edit: Callable[[bytes], bytes]) -> list[Any]:
@@ -73,9 +75,10 @@ class _Program:
         if variant not in self._variants:
             self._variants[variant] = self._built(edit)
             self.in_python |= self._variants[variant].kernels
+        repeated = self._stateful and self._made.get(variant) == len(self._calls)
+        if repeated or (variant not in self._made and any(each.graph.state for each in self._partitions)):
+            self._unload()
         program, made = self._variants[variant], self._made.get(variant, 0) % len(self._calls)
-        if not made and self._stateful:
-            program.unload()
         self._made[variant] = len(self._calls)
         for earlier in self._calls[made:-1]:
             program(*earlier)
@@ -83,6 +86,22 @@ class _Program:
 
     def close(self) -> None:
         self._variants, self._made = {}, {}
+
+    def _unload(self) -> None:
+        """All at once. QNN gives all loads of one blob the same delegate, with one state and one end."""
+        self._made = {}
+        for program in self._variants.values():
+            program.unload()
+
+    @property
+    def _partitions(self) -> list[Partition]:
+        return [each for recording, _ in self.methods.values() for each in recording.partitions]
+
+    @property
+    def _was_disturbed(self) -> bool:
+        """A watched run loads the very blob of a partition that it cannot see into."""
+        unseen = (not (each.interior and each.interior.taps) for each in self._partitions)
+        return not self._executor.simulators.stays_loaded and any(unseen)
 
     @property
     def _stateful(self) -> bool:
