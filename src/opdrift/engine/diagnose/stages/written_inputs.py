@@ -33,12 +33,14 @@ def _is_scratch(graph: Graph, name: str, value: str) -> bool:
 def faults(recording: Recording, index: int, model: Written, shipped: Sequence[Any], limit: float) -> Iterator[Fault]:
     """A .pte returns the inputs that it wrote, without saying which they are. A lost write has the cause `state`."""
     for node, expected in model:
-        ids, alike = _writers(recording, node), [each for each in shipped if each.shape == expected.shape]
+        alike = [each for each in shipped if each.shape == expected.shape]
         if len(alike) < sum(other.shape == expected.shape for _, other in model):
             if all(metrics.sqnr(expected, each) < limit for each in alike):
                 summary = f"Writes the input {node.name}, and the .pte does not."
                 evidence = ("Return the new value as an output, or keep it in a buffer.",)
-                yield Fault("runtime", ids, summary, sample=index, cause="state", evidence=evidence)
+                yield Fault(
+                    "runtime", _writers(recording, node), summary, sample=index, cause="state", evidence=evidence
+                )
         elif comparable := [each for each in alike if each.dtype == expected.dtype]:
             actual = max(comparable, key=lambda each: metrics.sqnr(expected, each))
             if (sqnr := metrics.sqnr(expected, actual)) < limit and not operators.random_ids(recording.exported):
