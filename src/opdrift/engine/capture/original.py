@@ -26,7 +26,7 @@ from opdrift.engine.diagnose.case import Original
 from opdrift.engine.diagnose.stages.export import ExportResult, check_graph
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Graph, Sample
+from opdrift.engine.graph.ir import Graph, Sample, initial_state
 from opdrift.engine.load import copies, decoding, order
 from opdrift.engine.load.model import Eager, arguments
 from opdrift.engine.load.samples import Signature
@@ -87,7 +87,7 @@ class Caller:
     def _exports_alike(self, eager: Eager) -> bool:
         """A change can leave no sign on the module, as one of its configuration. Exporting it again shows that."""
         again = snapshot.of_program(eager.export())
-        initial = _initial(self.root.graph)
+        initial = initial_state(self.root.graph)
         again = replace(
             again, constants={**again.constants, **{n: initial[p] for n, p in again.stored if p in initial}}
         )
@@ -98,7 +98,9 @@ class Caller:
     def call(self, module: nn.Module, sample: Sample, held: dict[int, torch.Tensor]) -> list[Any]:
         """`held` has what the calls before have left in each buffer, by the tensor's id, which methods may share."""
         buffers = dict(module.named_buffers())
-        state = _initial(self.recording.exported) | {n: held[id(own)] for n, own in buffers.items() if id(own) in held}
+        state = initial_state(self.recording.exported) | {
+            n: held[id(own)] for n, own in buffers.items() if id(own) in held
+        }
         result = self.eager(module).call(*arguments(self.root.source, sample), "a call of the script", state)
         held |= {id(buffers[name]): value for name, value in state.items() if name in buffers}
         return list(pytree.tree_leaves(result))
@@ -188,10 +190,6 @@ def _before_changes(callers: Sequence[Caller], number: int, calls: Calls, folder
     return Original(
         folder, "quantize" if names else "export", tuple(faults), (cost,) if said and not settings.goal else ()
     )
-
-
-def _initial(graph: Graph) -> dict[str, torch.Tensor]:
-    return {path: graph.constants[name] for name, path in graph.paths.items()}
 
 
 def _take_weights(module: nn.Module, graph: Graph) -> None:

@@ -19,7 +19,7 @@ from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.output_judge import Miss
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import INPUT, Graph, Node, Sample, carried, own_inputs, refs
+from opdrift.engine.graph.ir import INPUT, Graph, Node, Sample, carried, initial_state, own_inputs, refs
 from opdrift.engine.load import order
 from opdrift.engine.record.data import Recording
 
@@ -72,8 +72,8 @@ class State:
         self._cases = {case.recording.method: case for case in cases}
         written: dict[str, torch.Tensor] = {}
         for case in cases if cases[0].turns else ():
-            for name, path in case.recording.exported.paths.items():
-                written.setdefault(case.recording.buffer_key(path), case.recording.exported.constants[name])
+            for path, initial in initial_state(case.recording.exported).items():
+                written.setdefault(case.recording.buffer_key(path), initial)
         self._buffers = {
             method: [
                 Buffer(key, path, written[key])

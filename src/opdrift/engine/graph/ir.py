@@ -228,6 +228,11 @@ def carried(graph: Graph) -> list[str]:
     return [name for name in graph.state if graph.nodes[name].target == INPUT]
 
 
+def initial_state(graph: Graph) -> dict[str, torch.Tensor]:
+    """Each mutable buffer's first value, by its name in the module."""
+    return {path: graph.constants[name] for name, path in graph.paths.items()}
+
+
 def own_inputs(graph: Graph, sample: Sequence[Any]) -> Sample:
     """The sample as the model itself takes it, without such buffers."""
     return tuple(sample[: len(graph.inputs) - len(carried(graph))])

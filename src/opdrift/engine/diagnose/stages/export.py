@@ -18,7 +18,7 @@ from opdrift.engine.diagnose.case import Fault, Mismatch, Original
 from opdrift.engine.diagnose.randomness import Unseeded
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Values
-from opdrift.engine.graph.ir import Graph, Sample
+from opdrift.engine.graph.ir import Graph, Sample, initial_state
 from opdrift.engine.load import copies
 from opdrift.engine.load.model import Eager, arguments
 from opdrift.engine.record import sites, snapshot
@@ -72,7 +72,7 @@ def check_graph(
     """
     eager = replace(given, module=copies.in_eval(given.module))
     advice = () if eager.module is given.module else ("The model was exported in training mode. Call `.eval()` on it.",)
-    worst, fault, initial = MAX_SQNR, None, {path: graph.constants[name] for name, path in graph.paths.items()}
+    worst, fault, initial = MAX_SQNR, None, initial_state(graph)
     first = interpreter = Unseeded(graph)
     state = dict(initial)
     for index, sample in enumerate(samples if sequence is False else _until_read(eager, graph, samples, state)):
