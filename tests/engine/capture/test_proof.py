@@ -211,3 +211,19 @@ def test_a_stale_ptd_that_the_script_loads_is_found(captured, tmp_path):
         loaded.load_method("forward").execute([example])
 
     assert {finding.cause for finding in captured(script).findings} == {"weights"}
+
+
+def test_float_weights_that_are_gone_are_a_gap(captured):
+    def script():
+        model, example = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval(), (torch.randn(4, 8),)
+        quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config())
+        prepared = quantize_pt2e.prepare_pt2e(torch.export.export(model, example).module(), quantizer)
+        prepared(*example)
+        converted = quantize_pt2e.convert_pt2e(prepared)
+        model[0].weight.data.mul_(3)
+        program = torch.export.export(converted, example)
+        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+
+    report = captured(script)
+    assert (report.findings, report.complete) == ((), False)
+    assert "changed the float weights" in report.missing[0].reason

@@ -181,7 +181,7 @@ class ScriptCalls:
 
     def _add_kept(self, kept: Sequence[_Kept]) -> None:
         loads = {each.load: number for number, each in enumerate(kept)}
-        known = {(name, digest(sample)) for name, own in self.methods.items() for sample in own}
+        known = {(name, digest(each)) for name, own in self.methods.items() if not self.consecutive for each in own}
         last = None
         for each in sorted(kept, key=lambda each: loads[each.load]) if self.consecutive else kept:
             if self.consecutive:

@@ -35,6 +35,7 @@ from opdrift.engine.record.data import Recording
 from opdrift.engine.record.programs import AtenProgram
 
 _AS_GIVEN = "Have the script export a model that still runs as it did, once the script has ended."
+_CAME_SO = "The script loaded or trained other weights after {}, so the model with those weights counts as yours."
 
 
 class EagerModel:
@@ -48,7 +49,7 @@ class EagerModel:
                 self.steps.insert(0, Step(change, before := copies.in_eval(undone[0]), after, undone[1]))
                 after = before
             elif any(child is change.result() for child in module.modules()):
-                self.notes.append(f"The script changed the weights after {change.name}, so that result is the model.")
+                self.notes.append(_CAME_SO.format(change.name))
                 break
 
 

@@ -35,6 +35,10 @@ from opdrift.engine.record.programs import AtenProgram, AtenPrograms
 from opdrift.engine.record.recorder import Lowering
 
 _CHANGED = "the script changed the weights in place after lowering. Call `to_executorch` before that, or change a copy."
+_NO_FLOATS = Gap(
+    "the script changed the float weights after quantizing, so the program was not compared with the float model",
+    "Have it call `to_executorch` before that, or change a copy of the model.",
+)
 
 
 @dataclass
@@ -176,8 +180,7 @@ class Outbox:
         then = self._when_converted.get(recording.exported)
         if then is None or recording.exported is recording.reference or then == _checksum(recording.exported):
             return recording
-        notes = (*recording.notes, "The script changed the float weights after quantizing, so they were not used.")
-        return replace(recording, exported=recording.reference, prepared=None, scale_groups=(), notes=notes)
+        return replace(recording, exported=recording.reference, prepared=None, scale_groups=(), gaps=(_NO_FLOATS,))
 
 
 def _silently(function: Callable[..., Any], *arguments: Any) -> Any:

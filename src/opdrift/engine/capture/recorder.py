@@ -235,7 +235,7 @@ class ScriptRecorder(Recorder):
                 )
                 makers += [lowering] if load.digest and load.digest == self._digest(lowering) else []
         if load.data is not None:
-            makers = list(self._weight_files.loaded(makers, load.data))
+            makers = list(self._weight_files.loaded(tuple(makers), load.data))
         for place in [written[each].runs for each in makers] or ([max(takers)[2]] if takers else []):
             self._keep(place, self._most_runs, leaves, load.number, method, apart)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ class WeightFiles:
     def __init__(self, written: Mapping[Lowering, Captured]) -> None:
         self._written = written
         self._folders: dict[Lowering, Path] = {}
+        # Each call of a loaded program asks, and the files are large.
+        self.loaded = lru_cache(maxsize=4)(self._loaded)
 
     def watching(self) -> AbstractContextManager[Any]:
         return if_there(hooked(WRITE_DATA, self._on_write))
@@ -27,7 +30,7 @@ class WeightFiles:
         self._folders |= dict.fromkeys(makers, Path(outdir).absolute())
         return original(built, outdir)
 
-    def loaded(self, makers: Sequence[Lowering], content: bytes) -> Sequence[Lowering]:
+    def _loaded(self, makers: tuple[Lowering, ...], content: bytes) -> Sequence[Lowering]:
         """Of the lowerings that made one .pte, those that a load of it with this .ptd stands for."""
         if owners := [each for each in makers if content in _data(each).values()]:
             return owners

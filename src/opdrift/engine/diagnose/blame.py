@@ -134,3 +134,8 @@ def narrowed_alike(before: Fault, after: Fault) -> Fault:
         return after
     kept = [before.ids.index(name) for name in after.ids]
     return replace(after, others=tuple(replace(o, ids=tuple(o.ids[n] for n in kept)) for o in before.others))
+
+
+def maker_of(recording: Recording, value: str) -> tuple[str, ...]:
+    """The one operator to name for a value of the exported graph."""
+    return to_blame(recording, nearest_origin(recording.exported, value))[:1]

@@ -97,7 +97,7 @@ def _diagnosis(
     further.append(branches.exercised(fresh, case, [*faults, *further[0].faults]))
     notes += (*ladder.session.notes(), *_notes(ladder, faults), *(note for each in further for note in each.notes))
     inside = (gap for partition in recording.partitions if partition.interior for gap in partition.interior.gaps)
-    missing = (*gaps, *simulators.gaps, *ladder.session.gaps(), *inside, *(gap for f in further for gap in f.gaps))
+    missing = (*gaps, *recording.gaps, *ladder.session.gaps(), *inside, *(gap for f in further for gap in f.gaps))
     return Diagnosis(
         faults=[*faults, *(fault for each in further for fault in each.faults)],
         operators=rows,

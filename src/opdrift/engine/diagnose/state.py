@@ -254,9 +254,9 @@ def _needed(graph: Graph, ends: Sequence[str]) -> set[str]:
 def _writers(recording: Recording, path: str) -> tuple[str, ...]:
     graph, node = recording.exported, _node(recording.exported, path)
     update = graph.updates.get(node.name) if node else None
-    return blame.to_blame(recording, blame.nearest_origin(graph, update))[:1] if update else ()
+    return blame.maker_of(recording, update) if update else ()
 
 
 def _readers(recording: Recording, path: str) -> tuple[str, ...]:
     node = _node(recording.exported, path)
-    return blame.to_blame(recording, blame.nearest_origin(recording.exported, node.name))[:1] if node else ()
+    return blame.maker_of(recording, node.name) if node else ()

@@ -23,7 +23,6 @@ class Simulators:
     backend: Backend
     by_delegate: Mapping[str, Backend] = field(default_factory=dict)
     """For a lowering of the user's own, which may mix backends: each by ExecuTorch's name for it."""
-    gaps: tuple[Gap, ...] = ()
     as_devices: bool = False
     """Whether real devices take their place, whose arithmetic may be another."""
 
@@ -93,7 +92,8 @@ class _Interpreting(OtherBackend):
 
 def for_lowering(lowered: Lowered, elsewhere: bool) -> tuple[Simulators, Recording]:
     """The simulators, and the recording as they can see it. `elsewhere`, this machine need not have the backends."""
-    recording, backends, notes, gaps = lowered.recording, dict[str, Backend](), [], []
+    recording, backends = lowered.recording, dict[str, Backend]()
+    notes, gaps = list(recording.notes), list(recording.gaps)
     each_backend = {partition.backend_id: partition for partition in recording.partitions}
     for delegate, partition in each_backend.items() if lowered.recipes else ():
         count = counted(sum(each.backend_id == delegate for each in recording.partitions), "partition")
@@ -113,9 +113,9 @@ def for_lowering(lowered: Lowered, elsewhere: bool) -> tuple[Simulators, Recordi
             notes.append(why)
             way_out = "Run the .pte on your device, and give its outputs to `opdrift compare`."
             gaps.append(Gap(f"the .pte's own blobs for {delegate} were not run", way_out))
-    simulators = Simulators(lowered.backend, backends, tuple(gaps), elsewhere)
+    simulators = Simulators(lowered.backend, backends, elsewhere)
     partitions = tuple(each if simulators.can_run(each) else _as_given(each) for each in recording.partitions)
-    return simulators, replace(recording, partitions=partitions, notes=(*recording.notes, *notes))
+    return simulators, replace(recording, partitions=partitions, notes=tuple(notes), gaps=tuple(gaps))
 
 
 def _as_given(partition: Partition) -> Partition:

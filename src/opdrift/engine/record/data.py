@@ -193,6 +193,8 @@ class Recording:
     refusals: Mapping[str, str] = field(default_factory=dict)
     """Why the partitioner turned an exported operator or a piece of it down, by id, where it said why."""
     notes: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    """What a proof about this lowering lacks."""
     no_pte: bool = False
     """Whether writing the .pte failed."""
     data: tuple[tuple[str, bytes], ...] = ()

@@ -38,9 +38,8 @@ def faults(recording: Recording, index: int, model: Written, shipped: Sequence[A
             if all(metrics.sqnr(expected, each) < limit for each in alike):
                 summary = f"Writes the input {node.name}, and the .pte does not."
                 evidence = ("Return the new value as an output, or keep it in a buffer.",)
-                yield Fault(
-                    "runtime", _writers(recording, node), summary, sample=index, cause="state", evidence=evidence
-                )
+                writer = blame.maker_of(recording, dict(recording.exported.written)[node.name])
+                yield Fault("runtime", writer, summary, sample=index, cause="state", evidence=evidence)
         elif comparable := [each for each in alike if each.dtype == expected.dtype]:
             actual = max(comparable, key=lambda each: metrics.sqnr(expected, each))
             if (sqnr := metrics.sqnr(expected, actual)) < limit and not operators.random_ids(recording.exported):
@@ -48,8 +47,3 @@ def faults(recording: Recording, index: int, model: Written, shipped: Sequence[A
                 yield Fault(
                     "runtime", (), summary, metrics.distance(expected, actual), index, Mismatch(expected, actual)
                 )
-
-
-def _writers(recording: Recording, node: Node) -> tuple[str, ...]:
-    value = dict(recording.exported.written)[node.name]
-    return blame.to_blame(recording, blame.nearest_origin(recording.exported, value))[:1]
