@@ -8,13 +8,14 @@ import json
 import os
 import runpy
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.verdicts import choices, scripts
 from opdrift import commands
+from opdrift.core import children
 from opdrift.core.isolation import Died, isolated
 from opdrift.driver import script
 from opdrift.engine.capture import launch
@@ -57,13 +58,16 @@ def judged(own, folder):
     except Died:
         errors = None
 
-    def launched(command, **_):
+    def status_of(command):
         try:
             return in_fork(folder / "export.log", lambda: launch.main(*command[3:]))
         except Died as death:
             return death.status or 1
 
-    script.subprocess = SimpleNamespace(call=launched)
+    def started(command, **_):
+        return nullcontext(SimpleNamespace(wait=lambda: status_of(command)))
+
+    script.children = SimpleNamespace(scratch=children.scratch, started=started)
     with (folder / "opdrift.log").open("w") as log, redirect_stdout(log):
         status = commands.main(["run", "--out", str(folder / "bundle"), str(folder / "export.py")])
     return {**asdict(own), "errors": errors, "answer": answer(own, errors), "status": status}

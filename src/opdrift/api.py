@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opdrift import bundle
+from opdrift.bundle import recipes
 from opdrift.bundle.measures import Measures
-from opdrift.core import capture_folder, targets
+from opdrift.core import capture_folder, children, targets
 from opdrift.core.backports import add_note
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
@@ -100,6 +101,7 @@ def capture(
     top_k: int | None = None,
     labels: Data | None = None,
     measure: Callable[..., Any] | None = None,
+    recipe: str | os.PathLike[str] | None = None,
 ) -> Iterator[list[Report]]:
     """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
@@ -109,17 +111,17 @@ def capture(
     from opdrift.engine.capture.following import Follower
     from opdrift.engine.capture.handover import aimed
 
-    recipe, tolerances = Recipe(targets.OTHER.name, ""), Tolerances(max_lsb=max_lsb, rtol=rtol)
-    settings = Settings(recipe, tolerances, sequence=sequence, modules=_names(modules))
+    given, tolerances = recipes.for_script(Path(recipe)) if recipe else None, Tolerances(max_lsb=max_lsb, rtol=rtol)
+    settings = Settings(Recipe(targets.OTHER.name, ""), tolerances, sequence=sequence, modules=_names(modules))
     job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout, budget=budget))
     job = aimed(job, min_sqnr, goal, measures := Measures.of(top_k, labels, measure))
     out = Path(out).absolute()  # the block may change the working directory
     script.require_room(out)
     reports: list[Report] = []
-    with script.capture_place(fix) as (root, lifeline):
+    with children.scratch() as root:
         failure = None
         try:
-            with Follower(root, max_samples, sequence, lifeline) as recorder:
+            with Follower(root, max_samples, sequence, given) as recorder:
                 yield reports
         except Exception as error:
             if not Captured(root, 0).folder.exists():
@@ -129,6 +131,7 @@ def capture(
         del recorder
         if not (lowerings := capture_folder.lowerings(root, failed=failure is not None)):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
+        unapplied = given and script.unapplied(given, lowerings)
         outcomes = script.diagnose(job, lowerings, out, measures, quietly, pipeline.remedies(reduce, fix), decode)
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
     if failure is not None:
@@ -139,6 +142,8 @@ def capture(
     for _, result in outcomes:
         if isinstance(result, BadInput):
             raise result
+    if recipe and unapplied:
+        raise recipes.not_applied(Path(recipe), unapplied)
 
 
 def _names(modules: Iterable[str]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opdrift.bundle.manifests import Artifacts, artifacts_at
+    from opdrift.core import children
     from opdrift.core.errors import BackendFailed, BadInput, DeviceFailed, one_line
     from opdrift.core.isolation import cause_of_death
     from opdrift.core.recipe import Recipe
@@ -44,12 +45,13 @@ __all__ = [
     "Compiler", "Device", "DeviceFailed", "Dump", "DumpingBackend", "Exposed", "Gap", "Graph", "Grid", "Interior",
     "Layout", "LoadedMethod", "OnCompiled", "Operator", "Option", "Partition", "Place", "Recipe", "Recording", "Run",
     "Runner", "Sample", "Script", "Site", "Source", "Tap", "Target", "TensorSpec", "VendorBuild", "artifacts_at",
-    "cause_of_death", "etdump", "find", "hooked", "install_command", "locate", "one_line", "operators", "provenance",
-    "pte_of", "say", "spec_of",
+    "cause_of_death", "children", "etdump", "find", "hooked", "install_command", "locate", "one_line", "operators",
+    "provenance", "pte_of", "say", "spec_of",
 ]
 # fmt: on
 
 _HOMES = {
+    "core": "children",
     "core.errors": "BackendFailed BadInput DeviceFailed one_line",
     "core.isolation": "cause_of_death",
     "core.recipe": "Recipe",

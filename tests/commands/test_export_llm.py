@@ -66,6 +66,17 @@ def test_a_fault_in_one_layer_is_found_through_prefill_and_decode(cli):
     assert (len(report.steps), report.not_checked) == (5, ())
 
 
+@pytest.mark.fault_of("1.6")
+def test_a_fault_of_the_backend_gets_a_verified_fix(cli):
+    script = TESTS / "scripts/export_llm_resizing.py", *tiny(layers=1), *FOUR_BITS, "backend.xnnpack.extended_ops=True"
+    assert cli("run", "--fix", "--out", "out", *script).status == 1
+    report = opdrift.load("out")
+    assert ([finding.op for finding in report.findings], report.fix.verified) == (
+        ["aten.upsample_bilinear2d.vec"],
+        True,
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [(), FOUR_BITS, ALL_QUANTIZED, ("quantization.pt2e_quantize=xnnpack_dynamic",)])
 def test_a_healthy_export_is_clean(cli, more):

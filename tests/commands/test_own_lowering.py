@@ -7,7 +7,6 @@ import textwrap
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -118,30 +117,6 @@ def short_script(operation, definitions="", passes=""):
     return next(number for number, line in enumerate(text.splitlines(), 1) if line.endswith("# line"))
 
 
-def test_fix_on_a_bundle_runs_the_script_again_and_spares_its_files(cli, tmp_path, monkeypatch):
-    short_script('F.interpolate(x, scale_factor=0.8, mode="bilinear")')
-    assert cli("run", "--out", "out", "export.py").status == 1
-    graph = Path("graph.txt").read_text()
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-        refused = cli("fix", "out")
-    assert (refused.status, "--trust" in refused.err, Path("log.txt").read_text()) == (2, True, "exported\n")
-
-    assert cli("fix", "out").status == 0
-    assert (Path("log.txt").read_text(), Path("graph.txt").read_text()) == ("exported\n" * 2, graph)
-    waiting = [each for each in psutil.process_iter(["cmdline", "cwd"]) if each.info["cwd"] == str(tmp_path)]
-    assert not psutil.wait_procs([each for each in waiting if "export.py" in each.info["cmdline"]], 10)[1]
-
-
-@pytest.mark.slow
-def test_a_script_that_has_changed_since_its_bundle_is_refused(cli):
-    short_script('F.interpolate(x, scale_factor=0.8, mode="bilinear")')
-    cli("run", "--out", "out", "export.py")
-    short_script("x.relu()")
-    result = cli("fix", "out")
-    assert (result.status, "other findings" in result.err, opdrift.load("out").fix) == (2, True, None)
-
-
 def test_a_lowering_that_kills_the_script_is_located(cli):
     dying = """
         import os
@@ -192,7 +167,7 @@ def lowered(program, *passes, **settings):
     return to_edge_transform_and_lower(program, list(passes), [XnnpackPartitioner(**settings)]).to_executorch()
 
 
-def test_a_pass_that_is_a_function_is_named_and_the_bundle_says_at_once_what_it_cannot_do(cli, tmp_path):
+def test_a_pass_that_is_a_function_is_named_and_its_bundle_can_be_reduced_later(cli, tmp_path):
     def halve(module):
         for node in (node for node in module.graph.nodes if "leaky" in str(node.target)):
             node.args = (node.args[0], 0.5)
@@ -202,7 +177,7 @@ def test_a_pass_that_is_a_function_is_named_and_the_bundle_says_at_once_what_it_
         lowered(leaky(), halve)
     assert (found(reports[0]), reports[0].findings[0].faulty_pass) == ([("backend", LEAKY)], "halve")
     assert reports[0].findings[0].pass_source.text == "def halve(module):"
-    assert "needs your script's own settings" in cli("reduce", "out").out
+    assert cli("reduce", "out").status == 0
     assert "Mend that pass" in cli("fix", "out").out
 
 

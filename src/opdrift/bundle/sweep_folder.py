@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -86,8 +85,6 @@ def claimed(out: Path, kind: Literal["sweep", "survey"] = "sweep") -> Iterator[N
             pass  # some network file systems have no locks
         if not _is_of(kind, out) and (foreign := sorted(staging.files(out))):
             raise BadInput(f"{out}: holds {foreign[0]}, and no earlier {kind}. Choose another --out, or move it away.")
-        for left_by_a_kill in out.glob("*/.opdrift-*"):
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
         yield
     finally:
         os.close(handle)

@@ -25,7 +25,7 @@ from opdrift.commands import (
     target_list,
 )
 from opdrift.core import targets
-from opdrift.core.errors import NO_ROOM, BadInput
+from opdrift.core.errors import NO_ROOM, BadInput, Interrupted
 
 _COMMANDS = {
     "check": (check.describe, check.run),
@@ -65,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         describe(add(name, function.__doc__ or "", function))
     for vendor in targets.command_lines():
         vendor.add_commands(add)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parser.parse_args(words, argparse.Namespace(words=words))
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
@@ -79,9 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BadInput as error:
         return output.refuse(error)
-    except KeyboardInterrupt:
-        print("opdrift: interrupted.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        return output.interrupted(stop.bundles if isinstance(stop, Interrupted) else {}, arguments)
     except BrokenPipeError:
         _drop_output()
         return 141

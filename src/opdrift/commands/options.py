@@ -1,15 +1,13 @@
 """Flags that several commands share, and the job that they describe."""
 
 import argparse
-import json
 import math
 import re
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
-import msgspec
-
+from opdrift.bundle import recipes
 from opdrift.bundle.data.functions import FileFunction
 from opdrift.bundle.measures import Measures
 from opdrift.core import targets
@@ -124,13 +122,13 @@ def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
     given = {name: value for name in _target_options() if (value := getattr(arguments, f"option_{name}")) is not None}
     if arguments.recipe is None and arguments.target is None:
         raise BadInput("No target is given. Add --target (`opdrift targets` lists them) or --recipe.")
-    base = _read_recipe(arguments.recipe) if arguments.recipe else Recipe(arguments.target, "")
+    base = recipes.read(arguments.recipe) if arguments.recipe else Recipe(arguments.target, "")
     target = arguments.target or base.target
     inherited = base.options if target == base.target else {}
     chosen = targets.recipe_for(target, arguments.precision or base.precision or None, inherited | given, running)
     data = arguments.calibration or (base.calibration and arguments.recipe.parent / base.calibration)
     calibration = str(require_data(data).resolve()) if data else None
-    base = replace(base, calibration=calibration, reading=reading(arguments, base.reading))
+    base = replace(base, lowering=None, calibration=calibration, reading=reading(arguments, base.reading))
     base = base.quantized(**{n: value for n in vars(base.quantization) if (value := getattr(arguments, n)) is not None})
     base = replace(base, rules=tuple(dict.fromkeys((*base.rules, *(arguments.rules or ())))))
     return targets.require_quantization(
@@ -175,23 +173,6 @@ def add_recipe_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipe", type=Path, metavar="FILE", help="a recipe.json from `opdrift fix`; flags win over it"
     )
-
-
-def _read_recipe(path: Path) -> Recipe:
-    try:
-        # json.loads also takes the encodings and byte-order marks that editors save.
-        fields = json.loads(path.read_bytes())
-        recipe = msgspec.convert(fields, Recipe)
-    except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise BadInput(f"{path}: cannot be read as a recipe ({error}). `opdrift fix` writes one.") from None
-    parts = [("a recipe", fields, recipe), ("a recipe's `reading`", fields.get("reading", {}), recipe.reading)]
-    parts += [("an override", *pair) for pair in zip(fields.get("overrides", ()), recipe.overrides, strict=True)]
-    parts += [("a rule", *pair) for pair in zip(fields.get("rules", ()), recipe.rules, strict=True)]
-    parts += [("a recipe's `quantization`", fields.get("quantization", {}), recipe.quantization)]
-    for what, given, known in parts:
-        for unknown in sorted(given.keys() - vars(known).keys()):
-            raise BadInput(f"{path}: {what} has no field {unknown!r}. Its fields are {', '.join(vars(known))}.")
-    return recipe
 
 
 def count(text: str) -> int:

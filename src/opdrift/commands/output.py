@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -61,6 +61,19 @@ def reported(report: Report, out: Path, arguments: argparse.Namespace) -> int:
     else:
         terminal.show(terminal.console(), report, str(out))
     return exit_status(report.verdict, report.complete, arguments.strict)
+
+
+def interrupted(bundles: Mapping[Path, Report], arguments: argparse.Namespace) -> int:
+    """Print what had been found before Ctrl-C."""
+    if bundles and arguments.json:
+        several = hasattr(arguments, "script") or len(vars(arguments).get("models", ())) > 1
+        print_json(list(bundles.values()) if several else next(iter(bundles.values())))
+    for place, report in bundles.items() if bundles and not arguments.json else ():
+        print(flush=True)
+        terminal.show(terminal.console(), report, str(place))
+    kept = f" What had been found is in {', '.join(map(str, bundles))}." if bundles else ""
+    print(printable(f"opdrift: interrupted.{kept}"), file=sys.stderr)
+    return 130
 
 
 def done(word: str, summary: str, details: Iterable[str], notes: Iterable[str], *ending: str) -> int:

@@ -24,9 +24,7 @@ from opdrift.render import terminal
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a bundle's folder or zip")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the extended bundle goes (default: in place)")
-    parser.add_argument(
-        "--trust", action="store_true", help="load a program or run a script that another's bundle names"
-    )
+    parser.add_argument("--trust", action="store_true", help="load another's bundle; that can run code")
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="where the calibration data is now")
     options.add_runner(parser)
     options.add_budget(parser)

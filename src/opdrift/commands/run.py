@@ -5,12 +5,12 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from opdrift.bundle import goals
+from opdrift.bundle import goals, recipes
 from opdrift.commands import options, output
 from opdrift.core import capture_folder, targets
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import cause_of_death
-from opdrift.core.recipe import Recipe
+from opdrift.core.recipe import Reading, Recipe
 from opdrift.core.report import EXIT_STATUS, Report, exit_status, worst_status
 from opdrift.driver import pipeline, script
 from opdrift.render import terminal
@@ -23,6 +23,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="DIR",
         help=f"the bundle's folder; for several lowerings, their parent (default: {options.DEFAULT_OUT}/<script>)",
+    )
+    parser.add_argument(
+        "--recipe", type=Path, metavar="FILE", help="a recipe.json to apply, so that the script writes its files fixed"
     )
     parser.add_argument("--inputs", type=Path, metavar="PATH", help="samples, in place of those that the script uses")
     options.add_reading(parser)
@@ -62,15 +65,15 @@ def run(arguments: argparse.Namespace) -> int:
     """Run your own export script unchanged, and diagnose each lowering that it makes."""
     words, name, stem = _command(arguments)
     out, measures = arguments.out or options.DEFAULT_OUT / stem, options.measures(arguments)
-    job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=options.reading(arguments)), name)
+    recipe = arguments.recipe and recipes.for_script(arguments.recipe)
+    reading = options.reading(arguments, recipe.reading if recipe else Reading())
+    job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=reading), name)
     job = goals.with_goal(job, options.goal(arguments), measures).with_workspace(runner=options.runner(arguments))
     script.require_room(out)
     # The script may change the working directory, and its process reads the samples too.
     job = job.with_subject(inputs=job.subject.inputs and job.subject.inputs.resolve())
-    inputs = str(job.subject.inputs) if job.subject.inputs else None
-    command = script.Command(tuple(words), str(Path.cwd()), arguments.max_samples, inputs)
-    stdout = 2 if arguments.json else None
-    with script.launched(job, command, arguments.tokens, arguments.fix, stdout) as (status, lowerings):
+    command, stdout = [*_lasting_flags(arguments.words[1 : -len(words)]), *words], 2 if arguments.json else None
+    with script.launched(job, words, arguments.max_samples, arguments.tokens, recipe, stdout) as (status, lowerings):
         if status:
             left = "Its lowerings are diagnosed." if lowerings else "It had begun no lowering."
             print(f"opdrift: {name} failed: {cause_of_death(status)}. {left}", file=sys.stderr)
@@ -80,6 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "`to_backend` and `to_executorch`; give the script the arguments with which it gets there."
             )
         remedies = pipeline.remedies(arguments.reduce, arguments.fix)
+        unapplied = recipe and script.unapplied(recipe, lowerings)
         with output.progress(name) as progress:
             outcomes = script.diagnose(job, lowerings, out, measures, progress, remedies, arguments.tokens, command)
     statuses, reports = [EXIT_STATUS["error"] if status else 0], list[Report]()
@@ -94,7 +98,19 @@ def run(arguments: argparse.Namespace) -> int:
             terminal.show(terminal.console(), result, str(place))
     if arguments.json:
         output.print_json(reports)
+    if unapplied:
+        statuses.append(output.refuse(recipes.not_applied(arguments.recipe, unapplied)))
     return worst_status(statuses)
+
+
+def _lasting_flags(flags: list[str]) -> list[str]:
+    """Those that say how to check, and not what to do with the result."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--out", "--recipe", "--budget"):
+        parser.add_argument(flag)
+    for flag in ("--reduce", "--fix", "--json"):
+        parser.add_argument(flag, action="store_true")
+    return parser.parse_known_args(flags)[1]
 
 
 def _command(arguments: argparse.Namespace) -> tuple[list[str], str, str]:

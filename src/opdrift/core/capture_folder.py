@@ -10,7 +10,9 @@ from opdrift.core.report import Stage
 
 RUNNER_MARK = "runner"
 REQUEST = "request.pickle"
-"""For the script's process: the job, the limit on samples, and the tokens to decode."""
+"""For the script's process: the job, the limit on samples, the tokens to decode, and the recipe to apply."""
+LEFT_OUT = "left-out.txt"
+"""In a folder of calls: how many later ones were not kept."""
 DEFAULT_MAX_SAMPLES = 8
 DEFAULT_MAX_STEPS = 256
 DEFAULT_DECODE = 4
@@ -27,6 +29,12 @@ class Description:
     """For each method, the number of its model."""
     is_decoder: bool = False
     """Whether the script's metadata says that it is a language model with a KV cache."""
+    calls: tuple[int, ...] = ()
+    """The numbers of the script's calls that led to it."""
+    applied: bool = False
+    """Whether the user's recipe was applied to it."""
+    unapplied: str = ""
+    """Why not, if the recipe is for this lowering."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +57,9 @@ class Captured:
     root: Path
     number: int
     """0 for the lowering that the script was in the middle of."""
-    trial: int = 0
-    """The number of an attempt at a fix, which made this lowering once more. It shares the script's samples."""
 
     @property
     def folder(self) -> Path:
-        return self._shared / f"trial-{self.trial}" if self.trial else self._shared
-
-    @property
-    def _shared(self) -> Path:
         return self.root / f"lowering-{self.number}"
 
     @property
@@ -96,14 +98,19 @@ class Captured:
     @property
     def runs(self) -> Path:
         """The calls that the script made on its .pte."""
-        return self._shared / "runs"
+        return self.folder / "runs"
+
+    @property
+    def inputs_mark(self) -> Path:
+        """It is there if --inputs gave the samples."""
+        return self.folder / "inputs-given"
 
     def model_outputs(self, position: int) -> Path:
         """What one method's model gave, as it was before the script changed it."""
-        return self._shared / f"outputs-{position}"
+        return self.folder / f"outputs-{position}"
 
     def export_result(self, position: int) -> Path:
-        return self._shared / f"export-{position}.pickle"
+        return self.folder / f"export-{position}.pickle"
 
     @property
     def refusal(self) -> str | None:
@@ -132,9 +139,14 @@ def lowerings(root: Path, failed: bool) -> list[Captured]:
     return [Captured(root, number) for number in (*sorted(numbers - {0}), *numbers & {0}) if number or failed]
 
 
-def pause(root: Path, call: int) -> Path:
-    """The pipe of a copy of the script's process that waits before this call."""
-    return root / f"pause-{call}"
+def given_to(root: Path, call: int) -> Path:
+    """The program that went into a call which lowers it."""
+    return root / f"given-{call}.pt2"
+
+
+def calibration(root: Path, call: int) -> Path:
+    """The inputs, whole, on which the prepared graph that came of this call was run."""
+    return root / f"calibration-{call}"
 
 
 def program(root: Path, model: str) -> Path:

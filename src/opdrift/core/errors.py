@@ -2,7 +2,12 @@
 
 import errno
 import traceback
+from pathlib import Path
 from types import FrameType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opdrift.core.report import Report
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -13,6 +18,15 @@ class BadInput(Exception):
 
 class ModelFileFails(BadInput):
     """Running the model file raised an exception."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with what the work had found by then."""
+
+    def __init__(self, report: "Report | None" = None) -> None:
+        self.report = report
+        self.bundles: dict[Path, Report] = {}
+        """Those that were written of it. Their places are relative until their folder has its own."""
 
 
 class DeviceFailed(Exception):

@@ -23,7 +23,6 @@ from opdrift.core.targets import Target
 
 LOG = "artifacts/worker.log"
 PROGRAM = "artifacts/exported_program.pt2"
-COMMAND = "artifacts/command.json"
 RECIPE = "recipe.json"
 SNIPPET = "fix.txt"
 

@@ -5,6 +5,8 @@ from opdrift.core.errors import BadInput
 MAX_OPERATORS = 50_000
 MAX_TENSOR_BYTES = 4 << 30
 MAX_SAMPLES = 100_000
+MAX_CALIBRATION_BYTES = 2_000_000_000
+"""What is kept of a script's calibration calls, to quantize its model again."""
 MAX_TEXT_BYTES = 256 << 20
 MAX_PIXELS = 64_000_000
 

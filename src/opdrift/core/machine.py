@@ -24,10 +24,16 @@ def memory_bytes(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def cores() -> int:
+    """Those that this process may use, within a container's CPU quota."""
+    import loky  # most commands never ask
+
+    return int(loky.cpu_count())
+
+
 def lowerings_at_once() -> int:
     """Each needs a core, and memory of its own."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, memory_bytes() // _BYTES_A_LOWERING))
+    return max(1, min(cores(), memory_bytes() // _BYTES_A_LOWERING))
 
 
 def resident_bytes(process: int, above: int = 0) -> int:

@@ -91,6 +91,16 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class ScriptLowering:
+    """Which of a script's lowerings a recipe is for."""
+
+    calls: dict[str, int]
+    """By the kind of call, which of the script's calls of that kind is the lowering's first. They count from 1."""
+    precision: str
+    """That which the script gives it without a recipe."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     """All that decides how a model is lowered. `recipe.json` holds one."""
 
@@ -107,11 +117,20 @@ class Recipe:
     quantization: Quantization = Quantization()
     rules: tuple[Rule, ...] = ()
     """They become `overrides` when the model is loaded."""
+    lowering: ScriptLowering | None = None
+    """Only `run` reads it. Without it, a recipe is for each lowering that has the operators which it names."""
 
     @property
     def is_default(self) -> bool:
-        """Whether it leaves the target's own lowering as it is."""
-        return not (self.overrides or self.rules or self.initialize_state) and self.quantization == Quantization()
+        """Whether it leaves the target's own lowering, or the script's, as it is."""
+        return not (self.overrides or self.rules or self.initialize_state or self.requantizes)
+
+    @property
+    def requantizes(self) -> bool:
+        """Whether it changes how the model is quantized."""
+        changes = {each.change for each in self.overrides} | {each.change for each in self.rules}
+        widens = self.lowering is not None and self.lowering.precision != self.precision
+        return bool(changes - {"cpu"}) or self.quantization != Quantization() or widens
 
     @property
     def quantizes(self) -> bool:

@@ -363,6 +363,8 @@ class Fix:
     """Whether the quantized model's outputs now meet the limit on SQNR or the goal, even if a finding is left."""
     left: tuple[Finding, ...] = ()
     """The findings of the check under the recipe."""
+    doubt: str = ""
+    """Why the attempts prove nothing about the user's script, if they do not."""
 
 
 @dataclass
@@ -422,6 +424,10 @@ class Report:
     """Only with a `quantize` finding, or on request."""
     missing: tuple[Gap, ...] = ()
     """The `gaps` that the other fields do not show."""
+    command: tuple[str, ...] = ()
+    """The words after `opdrift run` that check the script in this way again."""
+    interrupted: bool = False
+    """Whether Ctrl-C ended a search for an operator, reproducers or a fix. What had been found is there."""
 
     def __post_init__(self) -> None:
         self.complete = not gaps(self)

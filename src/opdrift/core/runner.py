@@ -4,13 +4,12 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from opdrift.core import children
 from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.isolation import cause_of_death
 
@@ -74,25 +73,16 @@ class RunnerCommand:
             stream.write(os.fsencode(f"$ {shlex.join(words)}\n"))
             start = stream.tell()
             try:
-                process = subprocess.Popen(
-                    words, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True
-                )
+                # A command that ends by itself may leave a server that it needs again, as adb does.
+                status = children.run(words, seconds, stdout=stream, stderr=stream, start_new_session=True).returncode
             except OSError as error:
                 raise failure(values["sample"], f"it could not be started: {error.strerror}.") from None
-            try:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(seconds)
-            finally:
-                # A command that ended by itself may have left a server that it needs again, as adb does.
-                if hung := process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
+            except subprocess.TimeoutExpired:
+                reason = f"it did not end within {seconds:g} s. Allow more with --timeout."
+                raise failure(values["sample"], reason, _tail(log, start), "timeout") from None
         said = _tail(log, start)
-        if hung:
-            reason = f"it did not end within {seconds:g} s. Allow more with --timeout."
-            raise failure(values["sample"], reason, said, "timeout")
-        if process.returncode:
-            raise failure(values["sample"], f"{cause_of_death(process.returncode)}.", said)
+        if status:
+            raise failure(values["sample"], f"{cause_of_death(status)}.", said)
         return said
 
 

@@ -289,6 +289,8 @@ def scope(report: Report) -> list[str]:
             f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} {_where(report)}, "
             f"{precision(report)}, {counted(report.samples, 'step' if report.steps else 'sample')}."
         )
+    if report.interrupted:
+        lines.append("Interrupted: a search did not finish. `opdrift reduce` and `opdrift fix` take this bundle.")
     if report.cached:
         lines.append("The lowering came from the cache; OPDRIFT_CACHE=off makes it anew.")
     if coverage.compared < coverage.operators:

@@ -9,16 +9,14 @@ import gc
 import math
 import os
 import pkgutil
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pipe
@@ -26,12 +24,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from opdrift.core import machine
+from opdrift.core import children, machine
 from opdrift.core.backports import SAFE_PATH
-from opdrift.core.errors import NO_ROOM, BadInput, DeviceFailed
+from opdrift.core.errors import NO_ROOM, BadInput, DeviceFailed, Interrupted
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died, Progress, cause_of_death, die_with_parent, isolated, quietly
-from opdrift.core.report import Stage
+from opdrift.core.report import Report, Stage
 
 _READ_AT_START = ("PYTHON", "LD_", "DYLD_", "OMP_", "VK_")
 _WEIGHING_SECONDS = 0.1
@@ -65,6 +63,11 @@ class Activity:
 class _Errand:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class _SoFar:
+    report: Report
 
 
 @dataclass(frozen=True)
@@ -105,20 +108,18 @@ class Worker:
         self.environment = environment
         self.connection, theirs = Pipe()
         # Vendor code leaves temporary files behind when it is killed.
-        self._scratch = tempfile.mkdtemp(prefix="opdrift-worker-")
-        self.process = subprocess.Popen(
-            [
-                sys.executable,
-                "-u",
-                "-c",
-                f"{SAFE_PATH}; from opdrift.core.worker import serve; serve()",
-                str(theirs.fileno()),
-            ],
-            env={**_DEFAULTS, **environment, "TMPDIR": self._scratch},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
+        self._owned = ExitStack()
+        scratch = self._owned.enter_context(children.scratch())
+        code = f"{SAFE_PATH}; from opdrift.core.worker import serve; serve()"
+        self.process = self._owned.enter_context(
+            children.started(
+                [sys.executable, "-u", "-c", code, str(theirs.fileno())],
+                env={**_DEFAULTS, **environment, "TMPDIR": str(scratch)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
         )
         theirs.close()
 
@@ -131,7 +132,7 @@ class Worker:
         return not late and self.process.poll() is None
 
     def ask(self, request: Request, timeout: float, progress: Progress, max_memory: int | None = None) -> Answer:
-        activity = Activity("export", "starting")
+        activity, so_far = Activity("export", "starting"), None
         try:
             self.connection.send(request)
             while self._answered(timeout, max_memory, activity):
@@ -145,8 +146,12 @@ class Worker:
                             self.connection.send(Answer(function(*arguments)))
                         except DeviceFailed as error:
                             self.connection.send(Answer(error=error))
+                    case _SoFar(report):
+                        so_far = report
                     case activity:
                         progress(activity.stage, activity.doing)
+        except KeyboardInterrupt:
+            raise Interrupted(so_far) from None
         except (EOFError, ConnectionError):
             raise WorkerFailed(activity, _death(self.process.wait())) from None
         os.killpg(self.process.pid, signal.SIGUSR1)
@@ -166,11 +171,9 @@ class Worker:
         return True
 
     def stop(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        children.kill_tree(self.process.pid)
         self.connection.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._owned.close()
 
 
 _warm: list[Worker] = []
@@ -218,6 +221,12 @@ def in_caller(function: Callable[..., Any], *arguments: Any) -> Any:
     """From the worker: run a function in the user's own process, with its environment and its Ctrl-C."""
     _callers[0].send(_Errand(function, arguments))
     return _callers[0].recv().unwrapped()
+
+
+def so_far(report: Report) -> None:
+    """From the worker: what to keep if the user interrupts the work."""
+    for caller in _callers:
+        caller.send(_SoFar(report))
 
 
 def serve() -> None:

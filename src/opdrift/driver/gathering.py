@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from opdrift.bundle import gathered, staging
+from opdrift.core import children
 from opdrift.core.report import Report
 from opdrift.driver.finishing import finish
 
@@ -60,10 +61,10 @@ def complete(folder: Path, provenance: Provenance) -> dict[str, object]:
 def _git(project: Path, *arguments: str) -> str | None:
     """None outside a repository, and without git."""
     try:
-        done = subprocess.run(["git", *arguments], cwd=project, capture_output=True, timeout=10, check=True)
+        done = children.run(["git", *arguments], timeout=10, cwd=project)
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout.decode(errors="replace").strip() or None
+    return None if done.returncode else done.stdout.strip() or None
 
 
 def _version(package: str) -> str | None:

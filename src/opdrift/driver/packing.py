@@ -1,14 +1,11 @@
 """Zipping a bundle, whole or redacted. A zip is written beside its place and moved there whole."""
 
-import tempfile
 import time
-import uuid
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from opdrift import bundle
-from opdrift.bundle import redaction
+from opdrift.bundle import redaction, staging
 from opdrift.core.errors import BadInput
 from opdrift.driver import finishing
 
@@ -42,25 +39,22 @@ def pack(path: Path, out: Path, redact: bool = False) -> dict[str, int]:
     if out.resolve().is_relative_to(source.path.resolve()):
         raise BadInput(f"{out}: is the bundle itself, or lies inside it. Choose another --out.")
     refuse_unless_replaceable(out)
-    draft = out.parent / f".opdrift-{uuid.uuid4().hex[:12]}.zip"
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if redact:
-            # Nothing is copied: each file is made anew from the redacted report.
-            shareable, summary = redaction.redacted(report, finishing.summary_of(source))
-            with tempfile.TemporaryDirectory(prefix="opdrift-") as folder:
-                kept = finishing.finish(Path(folder), shareable, more=summary)
-                sizes = _zipped(bundle.Bundle(Path(folder)), set(kept.files), draft)
-        else:
-            sizes = _zipped(source, {bundle.REPORT, *report.files}, draft)
-        draft.replace(out)
+        with staging.holder_beside(out) as holder:
+            if redact:
+                # Nothing is copied: each file is made anew from the redacted report.
+                shareable, summary = redaction.redacted(report, finishing.summary_of(source))
+                (holder / "bundle").mkdir()
+                source, report = (
+                    bundle.Bundle(holder / "bundle"),
+                    finishing.finish(holder / "bundle", shareable, more=summary),
+                )
+            sizes = _zipped(source, {bundle.REPORT, *report.files}, holder / "draft.zip")
+            (holder / "draft.zip").replace(out.resolve())
     except OSError as error:
         raise BadInput(
             f"{out}: cannot write there: {error.strerror or error}. Free some space or choose another --out."
         ) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
     return sizes
 
 

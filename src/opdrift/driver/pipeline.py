@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from opdrift.bundle import manifests, staging
 from opdrift.bundle.manifests import DumpIndex, InputSet, Kit, Manifest
 from opdrift.bundle.measures import Measures
 from opdrift.core import targets, words, worker
-from opdrift.core.errors import BadInput
+from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import LOG, RECIPE, SNIPPET, Job, Route, Work
@@ -70,7 +71,8 @@ def check(
         packing.refuse_unless_replaceable(packing.beside(out))
     with staging.staged(out) as folder:
         job, summary = job.with_workspace(folder=folder), None
-        report = examine(job, route, progress, remedies)
+        with keeping(folder, measures):
+            report = examine(job, route, progress, remedies)
         if job.workspace.gather:
             progress("backend", "gathering")
             summary = gathering.complete(folder, gathering.Provenance.of_file(job.subject.model, not report.findings))
@@ -78,6 +80,26 @@ def check(
     if job.workspace.gather:
         packing.pack(out, packing.beside(out))
     return report
+
+
+@contextmanager
+def keeping(folder: Path, measures: Measures | None = None, name: str = "") -> Iterator[None]:
+    """If the block is interrupted, make the staged folder a bundle of what it had found."""
+    try:
+        yield
+    except Interrupted as stop:
+        if stop.report:
+            stop.bundles[Path(name)] = finish(folder, replace(stop.report, interrupted=True), measures)
+        raise
+
+
+@contextmanager
+def having(report: Report) -> Iterator[None]:
+    """If the block is interrupted, this report is kept, unless the block has got further."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        raise Interrupted(getattr(stop, "report", None) or report) from None
 
 
 def examine(
@@ -103,13 +125,19 @@ def examine(
             raise salvage.in_script(job, unfinished)
         report = diagnosed(route)
     except worker.WorkerFailed as failed:
-        report = salvage.after_failure(job, route, failed, diagnosed, locate)
+        with having(salvage.unlocated(job, route, failed)):
+            report = salvage.after_failure(job, route, failed, diagnosed, locate)
     # The recipe may have come from the very bundle that this one replaces.
     if not job.recipe.is_default:
         (job.folder / RECIPE).write_bytes(bundle.encode(job.recipe))
     report = replace(without_idle_stages(report), listing=finishing.listing(report))
+    return remedied(job, report, route, progress, remedies)
+
+
+def remedied(job: Job, report: Report, route: Route, progress: Progress, remedies: Iterable[Remedy]) -> Report:
     for remedy in remedies if report.findings else ():
-        report = remedy(job, report, route, progress)
+        with having(report):
+            report = remedy(job, report, route, progress)
     return report
 
 
@@ -125,7 +153,7 @@ def checked_again(job: Job, report: Report, route: Route, progress: Progress = q
         stale.unlink(missing_ok=True)
     again = examine(job, route, progress)
     if route.captured:
-        return again
+        return replace(again, command=report.command)
     # A bundle's program has no eager module, and its source files may have changed.
     return replace(
         again,
@@ -143,11 +171,12 @@ def reduced(job: Job, report: Report, route: Route, progress: Progress = quietly
     shutil.rmtree(job.folder / "repro", ignore_errors=True)
     notes = tuple(note for note in report.notes if note not in words.no_reproducers(report))
     bare = tuple(replace(finding, reproducer=None, no_reproducer=None) for finding in report.findings)
+    report = replace(report, findings=bare, notes=notes, interrupted=False)
     try:
-        report = call("reduce", job, replace(report, findings=bare, notes=notes), route, progress=progress, route=route)
+        report = call("reduce", job, report, route, progress=progress, route=route)
     except worker.WorkerFailed as failure:
         reason = str(failure).rstrip(".")
-        report = replace(report, findings=tuple(replace(each, no_reproducer=reason) for each in bare), notes=notes)
+        report = replace(report, findings=tuple(replace(each, no_reproducer=reason) for each in bare))
     return noted(report, *words.no_reproducers(report))
 
 
@@ -158,16 +187,23 @@ def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) 
             report, "A fix for a device's findings must be proved on it: give --runner, or check with --device."
         )
     try:
-        # The copy holds no open bundle.
-        mended: Report = call("fix", job, replace(report), route, progress=progress, route=route)
+        mended: Report = call("fix", job, replace(report, interrupted=False), route, progress=progress, route=route)
     except worker.WorkerFailed as failure:
         return noted(report, f"No fix could be looked for. {failure}")
-    if mended.fix and mended.fix.recipe:
-        (job.folder / RECIPE).write_bytes(bundle.encode(mended.fix.recipe))
-    (job.folder / SNIPPET).unlink(missing_ok=True)
-    if mended.fix and mended.fix.snippet:
-        (job.folder / SNIPPET).write_text(f"{mended.fix.snippet}\n", encoding="utf-8")
+    except Interrupted as stop:
+        if stop.report:
+            _write_fix(job.folder, stop.report)
+        raise
+    _write_fix(job.folder, mended)
     return replace(mended, notes=tuple(dict.fromkeys(mended.notes)))
+
+
+def _write_fix(folder: Path, report: Report) -> None:
+    if report.fix and report.fix.recipe:
+        (folder / RECIPE).write_bytes(bundle.encode(report.fix.recipe))
+    (folder / SNIPPET).unlink(missing_ok=True)
+    if report.fix and report.fix.snippet:
+        (folder / SNIPPET).write_text(f"{report.fix.snippet}\n", encoding="utf-8")
 
 
 def write(

@@ -1,21 +1,25 @@
 """Opens a bundle again as a job, for the commands that lower its model anew."""
 
+import shlex
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
-from opdrift.bundle import REPORT, Bundle, staging, trust
+from opdrift.bundle import REPORT, Bundle, kept_lowering, staging, trust
 from opdrift.bundle.data.discovery import natural
-from opdrift.core import targets
+from opdrift.core import children, targets
+from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
-from opdrift.core.job import COMMAND, PROGRAM, Job, Route, Settings, Subject, Workspace, method_prefix, program_of
+from opdrift.core.job import PROGRAM, Job, Route, Settings, Subject, Workspace, method_prefix, program_of
 from opdrift.core.report import Report
-from opdrift.driver import pipeline, script
+from opdrift.core.words import printable
+from opdrift.driver import pipeline
+
+_COMMAND = "artifacts/command.json"
 
 
 @contextmanager
@@ -27,7 +31,7 @@ def reopened(
     workspace: Workspace,
     aimed: Callable[[Job], Job] | None,
 ) -> Iterator[tuple[Job, Report, Route]]:
-    """A staged copy of the bundle, which becomes `out` if the block succeeds. A script's bundle runs that again.
+    """A staged copy of the bundle, which becomes `out` if the block succeeds.
 
     For a fix, `aimed` gives the job its limits.
     """
@@ -37,14 +41,13 @@ def reopened(
         settings = Settings.of(report)
     except msgspec.ValidationError as error:
         raise BadInput(f"{path}: the settings in its {REPORT} are damaged ({error}). Check again.") from None
-    if command := _command(path, bundle, report, trusted):
-        subject = Subject(Path(report.model), Path(command.inputs) if command.inputs else None, name=report.model)
-        with _copied(bundle, report, out) as folder:
+    if kept_lowering.is_usable(report):
+        with kept_lowering.opened(bundle, report, trusted) as captured, _copied(bundle, report, out) as folder:
+            subject = Subject(Path(report.model), _given_samples(report, captured, settings.decode), name=report.model)
             job = Job(subject, settings, replace(workspace, folder=folder))
-            wanted = aimed(job) if aimed else job
-            with _run_again(path, job, report, command, bool(aimed)) as route:
-                yield wanted, report, route
+            yield aimed(job) if aimed else job, report, Route(captured)
         return
+    _refer_to_script(path, bundle, report, "--fix" if aimed else "--reduce")
     if PROGRAM not in report.files:
         raise BadInput(
             f"{path}: holds no exported program to lower again. Check the model itself with --fix or --reduce."
@@ -62,16 +65,20 @@ def reopened(
         calibration = Path(recipe.calibration)
         if not calibration.is_absolute() or not calibration.exists():
             raise BadInput(f"{path}: was calibrated on {recipe.calibration}, which is not here. Give --calibration.")
-    with _copied(bundle, report, out) as folder, tempfile.TemporaryDirectory(prefix="opdrift-") as samples:
+    with _copied(bundle, report, out) as folder, children.scratch() as samples:
         recipe = replace(recipe, calibration=str(calibration.resolve()) if calibration else None)
         subjects = {
             name: Subject(
-                folder / program_of(prefix), _samples(report, prefix, 0, Path(samples)), None, report.model, name
+                folder / program_of(prefix),
+                _samples(report, prefix, 0, samples / f"{prefix}samples"),
+                None,
+                report.model,
+                name,
             )
             for name, prefix in others.items()
         }
         first = next((name for name in methods if program_of(method_prefix(1, name)) not in report.files), "forward")
-        inputs = _samples(report, "", settings.decode, Path(samples))
+        inputs = _samples(report, "", settings.decode, samples / "samples")
         subject = Subject(folder / PROGRAM, inputs, calibration, report.model, first, others=subjects)
         job = Job(subject, replace(settings, recipe=recipe), replace(workspace, folder=folder))
         yield aimed(job) if aimed else job, replace(report, recipe=job.recipe), Route()
@@ -82,55 +89,59 @@ def _copied(bundle: Bundle, report: Report, out: Path) -> Iterator[Path]:
     with staging.staged(out) as folder:
         for name in set(report.files) - {REPORT}:
             bundle.copy(name, folder / name)
-        yield folder
+        with pipeline.keeping(folder):
+            yield folder
 
 
-def _command(path: Path, bundle: Bundle, report: Report, trusted: bool) -> script.Command | None:
-    """None unless the bundle came from a script that is still here."""
-    if COMMAND not in report.files:
+@dataclass(frozen=True)
+class _Command:
+    """How the script was run, as the bundles of the first releases have it."""
+
+    words: tuple[str, ...]
+    directory: str = "."
+    inputs: str | None = None
+
+
+def _refer_to_script(path: Path, bundle: Bundle, report: Report, flag: str) -> None:
+    """For a bundle that lacks its script's lowering. If the script is here, only running it can prove anything."""
+    command = _Command(report.command)
+    if _COMMAND in report.files:
+        with suppress(msgspec.DecodeError):
+            command = msgspec.json.decode(bundle.read(_COMMAND), type=_Command)
+    if not command.words:
+        return
+    words = shlex.join(
+        ["opdrift", "run", flag, *(["--inputs", command.inputs] if command.inputs else []), *command.words]
+    )
+    place = "" if command.directory == "." else f" in {command.directory}"
+    way_out = (
+        f"{path}: does not hold its script's lowering in a form that this opdrift can repeat. Run this{place}: {words}"
+    )
+    if Path(command.directory, "." if "-m" in command.words else report.model).exists():
+        raise BadInput(way_out)
+    print(printable(f"opdrift: {way_out}"), file=sys.stderr)
+    print(printable(f"opdrift: {report.model} is not here, so the target's defaults take its place."), file=sys.stderr)
+
+
+def _given_samples(report: Report, captured: Captured, decoded: int) -> Path | None:
+    """Those of --inputs, from the bundle's own tensors. The script's are in the lowering."""
+    if not captured.inputs_mark.exists():
         return None
-    try:
-        command = msgspec.json.decode(bundle.read(COMMAND), type=script.Command)
-        needed = [command.words[0] if command.words[0] != "-m" else ".", command.inputs or "."]
-    except (msgspec.DecodeError, IndexError) as error:
-        raise BadInput(f"{path}: its {COMMAND} is damaged ({error}). Use `opdrift run --reduce --fix`.") from None
-    if not all(Path(command.directory, name).exists() for name in needed):
-        print(f"opdrift: {report.model} is not here, so the target's defaults take its place.", file=sys.stderr)
-        return None
-    trust.require(path, bundle.read, [COMMAND], trusted)
-    return command
+    methods, folder = list(captured.description().models), captured.root / "samples"
+    found = [
+        _samples(report, method_prefix(position, method), 0 if position else decoded, folder / method)
+        for position, method in enumerate(methods)
+    ]
+    return folder if methods[1:] else found[0]
 
 
-@contextmanager
-def _run_again(path: Path, job: Job, report: Report, command: script.Command, fixing: bool) -> Iterator[Route]:
-    print(f"opdrift: running {report.model} again, in {command.directory}.", file=sys.stderr, flush=True)
-    with (
-        script.launched(job, command, job.settings.decode, fixing, stdout=2) as (_, lowerings),
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        way_out = "Use `opdrift run --reduce --fix` on the script as it is now."
-        if command.lowering not in range(len(lowerings)):
-            raise BadInput(f"{path}: run again, {report.model} did not get to this lowering. {way_out}")
-        captured = lowerings[command.lowering]
-        again = job.for_lowering(captured, job.settings.decode).with_workspace(folder=Path(folder))
-        found = pipeline.examine(again.with_settings(goal=None, sensitivity=False), Route(captured))
-        # What quantization may do depends on the goal, whose labels or function may not be at hand.
-        old, new = (
-            {f.nodes for f in r.findings if not (report.goal and (f.stage == "quantize" or not f.nodes))}
-            for r in (report, found)
-        )
-        if again.recipe != job.recipe or old != new:
-            raise BadInput(f"{path}: run again, {report.model} gives other findings than this bundle. {way_out}")
-        yield Route(captured)
-
-
-def _samples(report: Report, prefix: str, decoded: int, parent: Path) -> Path | None:
+def _samples(report: Report, prefix: str, decoded: int, folder: Path) -> Path | None:
     import numpy as np
 
     groups = sorted((group for group in report.tensors if group.startswith(f"{prefix}sample-")), key=natural)
-    (folder := parent / f"{prefix}samples").mkdir()
     # The last calls were decoded from the prompt, and the check decodes them again.
     for group in groups[: -decoded or None] or groups:
         inputs = {name: value for name, value in report.tensors[group].items() if name.startswith("input.")}
+        folder.mkdir(parents=True, exist_ok=True)
         np.savez(folder / f"{group}.npz", **inputs)
     return folder if groups else None

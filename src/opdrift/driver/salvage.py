@@ -24,6 +24,11 @@ def in_script(job: Job, call: Unfinished) -> WorkerFailed:
     return WorkerFailed(Activity(call.stage, f"the script was in {call.function}"), Failure(reason))
 
 
+def unlocated(job: Job, route: Route, failed: WorkerFailed) -> Report:
+    report = replace(blank_report(job), verdict="error", scripted=bool(route.captured), killed=failed.failure.killed)
+    return replace(report, findings=(_finding(job, failed),))
+
+
 def after_failure(
     job: Job,
     route: Route,
@@ -32,10 +37,10 @@ def after_failure(
     locate: Callable[[Finding, Failure], Finding | None],
 ) -> Report:
     """`locate` gives the finding with its operator, or None if a plain lowering and run works."""
-    failure, finding = failed.failure, _finding(job, failed)
-    report = replace(blank_report(job), verdict="error", scripted=bool(route.captured), killed=failure.killed)
+    failure, report = failed.failure, unlocated(job, route, failed)
     if failed.stage == "export":
-        return replace(report, findings=(finding,))
+        return report
+    (finding,) = report.findings
     located: Finding | None = finding
     if route.until != "export" and not (route.dumps or failure.timed_out or failure.internal):
         try:

@@ -3,22 +3,21 @@
 import os
 import pickle
 import shutil
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from opdrift import bundle
-from opdrift.bundle import staging, trust
+from opdrift.bundle import kept_lowering, staging
 from opdrift.bundle.measures import Measures
-from opdrift.core import capture_folder, targets
+from opdrift.core import capture_folder, children, targets
 from opdrift.core.capture_folder import Captured
-from opdrift.core.errors import BadInput
+from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import COMMAND, Job, Route
+from opdrift.core.job import Job, Route
+from opdrift.core.recipe import Recipe
 from opdrift.core.report import Report
 from opdrift.driver import pipeline
 from opdrift.driver.finishing import finish
@@ -39,47 +38,39 @@ def require_room(out: Path) -> None:
     staging.refuse_unless_replaceable(out, _BUNDLES)
 
 
-@dataclass(frozen=True)
-class Command:
-    """How a script was run. A bundle keeps it, so that `reduce` and `fix` can run the script again."""
-
-    words: tuple[str, ...]
-    """What follows `python`."""
-    directory: str
-    most_samples: int | None
-    inputs: str | None = None
-    lowering: int = 0
-    """The bundle's place among the script's lowerings, from 0."""
-
-
-@contextmanager
-def capture_place(fixing: bool) -> Iterator[tuple[Path, int | None]]:
-    """The folder for a script's lowerings. If `fixing`, also the pipe whose end lets its waiting copies go."""
-    with tempfile.TemporaryDirectory(prefix="opdrift-", ignore_cleanup_errors=True) as root, ExitStack() as pipe:
-        ends = os.pipe() if fixing else ()
-        for end in ends:
-            pipe.callback(os.close, end)
-        yield Path(root), ends[0] if ends else None
-
-
 @contextmanager
 def launched(
-    job: Job, command: Command, decode: int | None, fixing: bool, stdout: int | None
+    job: Job,
+    words: Sequence[str],
+    most_samples: int | None,
+    decode: int | None,
+    recipe: Recipe | None,
+    stdout: int | None,
 ) -> Iterator[tuple[int, list[Captured]]]:
-    """Run the script to its end. Gives its exit status and its lowerings."""
-    with capture_place(fixing) as (root, lifeline):
+    """Run the script to its end. Gives its exit status and its lowerings. `words` are what follows `python`."""
+    with children.scratch() as root:
         if job.workspace.runner:
             (root / capture_folder.RUNNER_MARK).touch()
-        (root / capture_folder.REQUEST).write_bytes(pickle.dumps((job, command.most_samples, decode)))
-        launch = ["-m", "opdrift.engine.capture.launch", str(root), str(lifeline or -1)]
-        status = subprocess.call(
-            [sys.executable, *launch, *command.words],
-            cwd=command.directory,
-            env=os.environ | _environment(),
-            stdout=stdout,
-            pass_fds=[lifeline] if lifeline else [],
-        )
+        (root / capture_folder.REQUEST).write_bytes(pickle.dumps((job, most_samples, decode, recipe)))
+        launch = [sys.executable, "-m", "opdrift.engine.capture.launch", str(root), *words]
+        with children.started(launch, env=os.environ | _environment(), stdout=stdout) as process:
+            status = process.wait()
         yield status, capture_folder.lowerings(root, failed=status != 0)
+
+
+def unapplied(recipe: Recipe, lowerings: Sequence[Captured]) -> str | None:
+    """Why the script's files lack what the recipe asks for, if they do."""
+    known = [each.description() for each in lowerings if each.refusal is None]
+    made = [each.recipe for each in known if each.applied]
+    if not made:
+        return next(
+            filter(None, (each.unapplied for each in known)), "the script did not make the lowering that it is for"
+        )
+    delegate = targets.find(recipe.target).delegate
+    if not any(targets.find(own.target).delegate == delegate and own.precision == recipe.precision for own in made):
+        meant, own = (f"{each.target} in {each.precision}" for each in (recipe, made[0]))
+        return f"it is for {meant}, and the script lowers for {own}"
+    return None
 
 
 def _environment() -> dict[str, str]:
@@ -98,7 +89,7 @@ def diagnose(
     progress: Progress = quietly,
     remedies: Iterable[pipeline.Remedy] = (),
     decode: int | None = None,
-    command: Command | None = None,
+    command: Sequence[str] = (),
 ) -> list[Outcome]:
     """`out` becomes the one lowering's bundle, or the parent of several. With none to write, it stays as it is."""
     outcomes: list[Outcome] = []
@@ -108,17 +99,35 @@ def diagnose(
             (folder := parent / name).mkdir(exist_ok=True)
             try:
                 own = job.for_lowering(captured, decode).with_workspace(folder=folder)
-                report = pipeline.examine(own, Route(captured), progress, remedies)
-                if command:
-                    (folder / COMMAND).write_bytes(bundle.encode(replace(command, lowering=position)))
-                    trust.mark(folder, [COMMAND])
+                with pipeline.keeping(folder, measures, name):
+                    report = _examined(own, captured, progress, remedies, tuple(command))
                 outcomes.append((out / name, finish(folder, report, measures)))
+            except KeyboardInterrupt as interrupt:
+                stop = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
+                if not stop.bundles:
+                    shutil.rmtree(folder)
+                whole = {place.relative_to(out): each for place, each in outcomes if isinstance(each, Report)}
+                stop.bundles = whole | stop.bundles
+                raise stop from None
             except BadInput as refusal:
                 shutil.rmtree(folder)
                 outcomes.append((out / name, refusal))
         if not any(isinstance(result, Report) for _, result in outcomes):
             raise _NoBundle
     return outcomes
+
+
+def _examined(
+    job: Job, captured: Captured, progress: Progress, remedies: Iterable[pipeline.Remedy], command: tuple[str, ...]
+) -> Report:
+    if job.subject.inputs:
+        captured.inputs_mark.touch()
+    report = replace(pipeline.examine(job, Route(captured), progress), command=command)
+    # Without a finding, only a stricter goal can call for a search, and that needs a quantizer to change.
+    if report.findings or (job.recipe.lowering and "prepare" in job.recipe.lowering.calls):
+        with pipeline.having(report):
+            kept_lowering.store(captured, job.folder)
+    return pipeline.remedied(job, report, Route(captured), progress, remedies)
 
 
 class _NoBundle(Exception):

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from opdrift.core import machine
 from opdrift.engine.hooks import hooked, if_there
 
 LOAD_YAML = "ruamel.yaml:YAML.load"
@@ -24,10 +25,10 @@ def import_executorch() -> None:
 
 @functools.cache
 def held_threads() -> int:
-    """Keep this process to one thread, since OpenMP's do not survive a fork. Returns how many torch would use."""
+    """Keep this process to one thread, since OpenMP's do not survive a fork. Returns how many a job may use."""
     import torch
 
-    usual = torch.get_num_threads()
+    usual = min(torch.get_num_threads(), machine.cores())
     torch.set_num_threads(1)
     return usual
 

@@ -1,8 +1,10 @@
 """What the search for a fix found, in the words that every kind of report shares."""
 
+import shlex
 from collections.abc import Sequence
 
 from opdrift.core import words
+from opdrift.core.job import RECIPE
 from opdrift.core.report import Cost, Fix, Price, Report
 
 _MOST_LEFT = 6
@@ -20,13 +22,14 @@ def lines(report: Report) -> list[str]:
     if fix.after is None:
         tried = fix.attempts or simulated or fix.out_of_time
         return [f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this.", *more_time]
-    lines = [f"{'Fix, verified' if fix.verified else 'Partial fix'}: {'; '.join(fix.changes)}."]
+    kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
+    lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]
     if fix.after.findings:
         met = " The outputs meet your limits all the same." * fix.meets_limits
         lines.append(f"{words.counted(fix.after.findings, 'finding')} left after {search}.{met}")
         for finding in fix.left[:_MOST_LEFT]:
             lines.append(f"Left: {finding.stage}, {words.title(finding).replace('  ', ' ')}. {finding.summary}")
-    elif not fix.verified:
+    elif not (fix.verified or fix.doubt):
         lines.append("The check is clean under this recipe, but it still gives no .pte.")
     sides = (fix.before, fix.after)
     figures: dict[str, list[object]] = {
@@ -53,6 +56,20 @@ def lines(report: Report) -> list[str]:
             f"The proof is flattered: the search was tuned on samples of the proof. Give other data with {way}."
         )
     return lines + more_time
+
+
+def use(report: Report, recipe: str) -> tuple[str, str] | None:
+    """A sentence on how to use the fix's recipe, which lies at this path, and the text to paste that follows it."""
+    if not (report.fix and report.fix.recipe and RECIPE in report.files):
+        return None
+    if not report.scripted:
+        return "Use it with", shlex.join(["--recipe", recipe])
+    does = "writes its files with the fix, and checks them" if report.fix.verified else "applies the fix, and proves it"
+    if report.command:
+        return f"This runs your script once, {does}:", shlex.join(
+            ["opdrift", "run", "--recipe", recipe, *report.command]
+        )
+    return (f"This {does}:", f"opdrift.capture(recipe={recipe!r})") if report.fix.recipe.lowering else None
 
 
 def widths(cost: Cost) -> str:

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opdrift.core import words
-from opdrift.core.job import SNIPPET
+from opdrift.core.job import RECIPE, SNIPPET
 from opdrift.core.report import NOISIEST_LISTED, NodeId, Operator, Report
 from opdrift.render import fix_words
 
@@ -93,6 +93,7 @@ def show_fix(out: Console, report: Report, bundle: str) -> None:
     if report.fix:
         word, colour = ("FIXED", "green") if report.fix.verified else ("NOT FIXED", "red")
         word, colour = ("GOAL MET", "yellow") if report.fix.meets_limits and not report.fix.verified else (word, colour)
+        word, colour = ("NOT VERIFIED", "yellow") if report.fix.doubt else (word, colour)
         recipe = report.fix.recipe or report.recipe
         out.print(line((word, f"bold {colour}"), f"  {report.model} for {recipe.target}, {recipe.precision}"))
         _fix(out, report, bundle)
@@ -112,13 +113,11 @@ def _fix(out: Console, report: Report, bundle: str) -> None:
         rows = fix_words.attempt_rows(report.fix)
         _table(out, fix_words.ATTEMPT_HEADINGS, rows, {"SQNR", "weights", "on CPU", ".pte"})
         out.print(line(fix_words.ATTEMPTS_KEY), end="\n\n")
-    recipe = "and the zip's recipe.json" if Path(bundle).is_file() else f"{bundle}/recipe.json"
-    if report.fix.recipe and "recipe.json" in report.files and not report.scripted:
-        out.print(
-            line(f"Use it with --recipe {recipe}" + (", or in your export script:" if report.fix.snippet else "."))
-        )
-    elif report.fix.snippet:
-        out.print(line("Put these lines into your export script:"))
+    folder = Path(bundle).with_suffix("") if Path(bundle).is_file() else Path(bundle)  # once the zip is unpacked
+    if use := fix_words.use(report, str(folder / RECIPE)):
+        out.print(line(use[0], " ", (use[1], "cyan")))
+    if report.fix.snippet:
+        out.print(line(f"{'Or put' if use else 'Put'} these lines into your export script:"))
     if len(code := report.fix.snippet.splitlines()) > _MOST_CODE and SNIPPET in report.files:
         code = [f"see the {len(code)} lines of {bundle}/{SNIPPET}"]
     for text in code:

@@ -1,7 +1,6 @@
 """VGF: Arm's scenario runner executes each partition through the Vulkan emulation layers, on lavapipe."""
 
 import json
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
 
-from opdrift.backend import BackendFailed, Dump, Partition, Runner, Site, cause_of_death
+from opdrift.backend import BackendFailed, Dump, Partition, Runner, Site, cause_of_death, children
 from opdrift.backends.arm import flatbuffer, internals, vulkan
 from opdrift.backends.arm.backend import TosaBackend
 from opdrift.backends.arm.interior import compiled
@@ -106,7 +105,7 @@ def execute(graph: bytes, inputs: Sequence[Any]) -> list[torch.Tensor]:
 
 def _call(package: str, program: str, flags: Sequence[str], folder: Path) -> None:
     command = [str(vulkan.program(package, program)), *flags]
-    done = subprocess.run(command, cwd=folder, env=vulkan.environment(), capture_output=True, check=False)
+    done = children.run(command, cwd=folder, env=vulkan.environment())
     if done.returncode:
-        print(said := (done.stdout + done.stderr).decode(errors="replace").strip())
+        print(said := (done.stdout + done.stderr).strip())
         raise BackendFailed(f"{program}: {cause_of_death(done.returncode)}. {said.rpartition(chr(10))[2]}".strip())

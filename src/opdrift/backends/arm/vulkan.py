@@ -5,11 +5,12 @@ import platform
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
+
+from opdrift.backend import children
 
 VARIABLE = "OPDRIFT_VULKAN"
 _CONVERTER = "MODEL_CONVERTER_PATH"
@@ -45,7 +46,7 @@ def _converter_fails() -> str | None:
     own = program("model_converter", "model-converter") if find_spec("model_converter") else None
     if own is None or not own.exists() or _CONVERTER in os.environ:
         return None
-    started = subprocess.run([own, "--version"], capture_output=True, text=True, check=False)
+    started = children.run([own, "--version"])
     if not (missing := re.search(r"version .(GLIBC_[\d.]+). not found", started.stderr)):
         return None
     return f"Arm's VGF converter needs {missing[1]}, which this system lacks. Use a newer Linux, or ExecuTorch 1.6."

@@ -1,12 +1,11 @@
 """Runs a .pte on NXP's simulator, through `nxp_executor_runner`."""
 
 import itertools
-import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opdrift.backend import Device, DeviceFailed, Graph, Recording, Run, Sample, TensorSpec, cause_of_death
+from opdrift.backend import Device, DeviceFailed, Graph, Recording, Run, Sample, TensorSpec, cause_of_death, children
 from opdrift.backends.neutron import sdk
 
 # One run is one step of the worker's time limit.
@@ -49,7 +48,7 @@ def _run(folder: Path, pte: bytes, graph: Graph, samples: Sequence[Sample]) -> l
     data = ["--inputs", ",".join(f"dataset/{name}" for name in names)]
     command: list[str | Path] = [tools.runner, "--model", "model.pte", *data, "--output", "results"]
     command += ["--firmware", tools.firmware, "--nsys", tools.nsys, "--nsys_config", tools.config]
-    if status := subprocess.run(command, cwd=folder, check=False).returncode:
+    if status := children.run(command, cwd=folder, stdout=None, stderr=None).returncode:
         raise ValueError(f"nxp_executor_runner failed: {cause_of_death(status)}")
     return [_results(folder / "results" / name, outputs) for name in names]
 

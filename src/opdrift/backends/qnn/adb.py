@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from opdrift.backend import BadInput
+from opdrift.backend import BadInput, children
 
 _CLEAN_UP_SECONDS = 30
 
@@ -74,15 +74,7 @@ class Adb:
         return None if not result.returncode and result.stdout.split()[-1:] == ["device"] else _last_line(result)
 
     def _run(self, *arguments: str, timeout: float | None = None) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
-            ["adb", "-s", self.serial, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
-            check=False,
-        )
+        return children.run(["adb", "-s", self.serial, *arguments], timeout)
 
 
 def _last_line(result: subprocess.CompletedProcess[str]) -> str:

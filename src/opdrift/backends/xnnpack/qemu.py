@@ -7,13 +7,12 @@ import platform
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from opdrift.backend import BadInput
+from opdrift.backend import BadInput, children
 
 _COMPILER, _EMULATORS = "aarch64-linux-gnu-g++", ("qemu-aarch64-static", "qemu-aarch64")
 _SOURCE = Path(__file__).with_name("runner.cpp")
@@ -44,10 +43,10 @@ def lacks() -> str | None:
 def command(core: str) -> list[str]:
     """It takes the flags of `executor_runner` after these words."""
     emulator = _emulator() or _EMULATORS[0]
-    known = _output(emulator, "-cpu", "help").stdout.split()[2:]
+    known = children.run([emulator, "-cpu", "help"]).stdout.split()[2:]
     if core not in known:
         raise BadInput(f"--core {core}: this QEMU has no such core. It has {', '.join(known)}.")
-    loader = Path(_output(_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").stdout.strip()).resolve()
+    loader = Path(children.run([_COMPILER, "-print-file-name=ld-linux-aarch64.so.1"]).stdout.strip()).resolve()
     return [emulator, "-cpu", core, "-L", str(loader.parents[1]), str(_runner())]
 
 
@@ -64,15 +63,11 @@ def _runner() -> Path:
         *(f"-lexecutorch{name}" for name in _LIBRARIES),
     ]
     with tempfile.TemporaryDirectory(dir=wheel()) as folder:
-        if (done := _output(_COMPILER, str(_SOURCE), "-o", f"{folder}/runner", *flags)).returncode:
+        if (done := children.run([_COMPILER, _SOURCE, "-o", f"{folder}/runner", *flags])).returncode:
             cause = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[-300:])
             raise BadInput(f"The aarch64 runner does not compile ({cause}). Remove {wheel()}; see `opdrift targets`.")
         Path(folder, "runner").replace(runner)
     return runner
-
-
-def _output(*words: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
 
 
 def _emulator() -> str | None:

@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from collections import defaultdict
+import shutil
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 
 import torch
 
-from opdrift.core import capture_folder
-from opdrift.core.capture_folder import Captured
+from opdrift.core import capture_folder, limits
+from opdrift.core.capture_folder import LEFT_OUT, Captured
 from opdrift.core.job import Job
 from opdrift.core.report import Gap
 from opdrift.core.words import counted
@@ -22,8 +23,6 @@ from opdrift.engine.load.order import Turn
 from opdrift.engine.load.samples import Samples, Signature
 from opdrift.engine.load.subject import for_method
 from opdrift.engine.record.data import Recording
-
-_LEFT_OUT = "left-out.txt"
 
 Continuation = Callable[[Iterable[Sample]], Sequence[Sample]]
 """Gives the calls with which a language model goes on from a prompt."""
@@ -42,12 +41,34 @@ class SampleWriter:
         layout = tuple(value.dim_order() for value in leaves if isinstance(value, torch.Tensor))
         if self._kept >= self._most and layout in self._layouts:
             self._left_out += 1
-            (self._folder / _LEFT_OUT).write_text(str(self._left_out))
+            (self._folder / LEFT_OUT).write_text(str(self._left_out))
             return
         self._layouts.add(layout)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        torch.save((tuple(map(_detached, leaves)), load, method, apart), self._folder / f"{self._kept:08}.pt")
+        _save(self._folder, self._kept, leaves, load, method, apart)
         self._kept += 1
+
+
+class CalibrationWriter:
+    """Keeps whole calls, to calibrate on them again, until they fill their share of the disk."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._counts = root, Counter[int]()
+        self._room = min(limits.MAX_CALIBRATION_BYTES, shutil.disk_usage(root).free // 8)
+
+    def add(self, call: int, leaves: Sequence[Any]) -> None:
+        folder = capture_folder.calibration(self._root, call)
+        self._room -= sum(value.nbytes for value in leaves if isinstance(value, torch.Tensor))
+        self._counts[call] += 1
+        if self._room >= 0 and self._counts[call] <= limits.MAX_SAMPLES:
+            _save(folder, self._counts[call], leaves)
+        else:
+            folder.mkdir(exist_ok=True)
+            (folder / LEFT_OUT).touch()
+
+
+def _save(folder: Path, number: int, leaves: Sequence[Any], *more: Any) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save((tuple(map(_detached, leaves)), *more), folder / f"{number:08}.pt")
 
 
 def _detached(value: Any) -> Any:
@@ -244,7 +265,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _left_out(folder: Path) -> int:
-    return int((folder / _LEFT_OUT).read_text()) if (folder / _LEFT_OUT).exists() else 0
+    return int((folder / LEFT_OUT).read_text()) if (folder / LEFT_OUT).exists() else 0
 
 
 def _fitted(value: Any, spec: TensorSpec) -> torch.Tensor | None:

@@ -1,27 +1,31 @@
-"""Follows a script's lowering call by call, to repeat it on pieces, to look into its failure and to try fixes."""
+"""Follows a script's lowering call by call: to repeat it, to look into its failure, and to apply a recipe to it."""
 
-import os
-import traceback
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from executorch.exir import EdgeProgramManager
+from torch import fx
 from torch.export import ExportedProgram
 from typing_extensions import Self
 
-from opdrift.core import capture_folder, targets
+from opdrift.core import capture_folder
 from opdrift.core.capture_folder import Unfinished
-from opdrift.core.errors import one_line
+from opdrift.core.errors import BadInput, one_line
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Stage
-from opdrift.engine.capture import pausing
-from opdrift.engine.capture.history import CallHistory, graphs
+from opdrift.engine.capture import untagging
+from opdrift.engine.capture.calls import CalibrationWriter
+from opdrift.engine.capture.history import CallHistory, graphs, ordinals
 from opdrift.engine.capture.outbox import Making
 from opdrift.engine.capture.recorder import ScriptRecorder
-from opdrift.engine.lower.pasting import Pasted
-from opdrift.engine.protocol import backend_for
+from opdrift.engine.load import archive
+from opdrift.engine.load.subject import for_operators
+from opdrift.engine.lower.applying import Applying, NotApplicable
+from opdrift.engine.lower.pasting import one_program
 from opdrift.engine.record import sites
 from opdrift.engine.record.data import ScriptCall
 from opdrift.engine.record.interception import Call, Kind, delegate_of, intercepted, partitioners
@@ -40,38 +44,23 @@ _STAGES: dict[Kind, Stage] = {
 """Of the calls whose failure is looked into."""
 
 
-@dataclass(frozen=True)
-class _OnTrial:
-    trial: pausing.Trial
-    first: ScriptCall
-    """The call with which this fork began."""
-    lines: Pasted
-
-    def covers(self, making: Making) -> bool:
-        return any(self.first in calls for calls in making.chains.values())
-
-
 class Follower(ScriptRecorder):
     def __init__(
-        self, root: Path, most_samples: int | None, sequence: bool | None, lifeline: int | None = None
+        self, root: Path, most_samples: int | None, sequence: bool | None, recipe: Recipe | None = None
     ) -> None:
-        """With `lifeline`, copies of the process wait for fixes to try, until the other end of that pipe is closed."""
         super().__init__(root, most_samples, sequence)
-        self._history, self._lifeline = CallHistory(), lifeline
+        self._history, self._calibration, self._recipe = CallHistory(), CalibrationWriter(root), recipe
         self._of_managers: WeakKeyDictionary[Any, Making] = WeakKeyDictionary()
         self._under_way: tuple[Unfinished, Lowering] | None = None
-        self._trying: _OnTrial | None = None
+        self._applying: dict[int, Applying] = {}
+        """By the number of the first call that a recipe can change. Lowerings may share that."""
+        self._unsaved: Path | None = None
+        """The place of the program that is being lowered, until that is known."""
 
     def __enter__(self) -> Self:
         super().__enter__()
         self._hooks.enter_context(intercepted(self._on_call, self._on_inner_lowering))
         return self
-
-    def __exit__(self, kind: object = None, *more: object) -> None:
-        if self._trying:
-            traceback.print_exc()
-            self._end_trial(self._trying, succeeded=kind is None)
-        super().__exit__()
 
     def _on_call(self, call: Call) -> Any:
         """One call of the script's lowering: keep its arguments, make it, and note what came of it."""
@@ -82,31 +71,65 @@ class Follower(ScriptRecorder):
                 making = self._begin(call)
         if making is None:
             return call.run()
-        last = next(iter(making.chains.values()))[-1]
-        if self._lifeline is not None and self._trying is None and pausing.is_first_to_change(making.chains):
-            with self._quietly("Keeping the script ready for a fix"):
-                if trial := pausing.pause(capture_folder.pause(self._root, last.number), self._lifeline):
-                    self._trying = _OnTrial(trial, last, Pasted(trial.snippet))
-                    self._process, self._hands_over = os.getpid(), False
-        trying = self._trying if self._trying and self._trying.covers(making) else None
-        if self._trying:
-            _spare_intermediates(call)
         try:
-            result = trying.lines.run(call) if trying else call.run()
+            result = self._made(call, making)
         except Exception as error:
-            if self._hands_over:
-                with self._quietly("Recording a failed lowering"):
-                    self._failed(call, error)
+            with self._quietly("Recording a failed lowering"):
+                self._failed(call, error)
             raise
+        finally:
+            self._unsaved = None
         with self._quietly("Following a call of the lowering"):
             self._end(call, result, making)
-        if trying and trying.trial.ends_with(last):
-            self._end_trial(trying, succeeded=True)
         return result
+
+    def _made(self, call: Call, making: Making) -> Any:
+        """The call's result, under the recipe if that is for this lowering."""
+        recipe, own, making.applied = self._recipe, ordinals(making.chains), None
+        calls = [each.number for chain in making.chains.values() for each in chain if each.kind in ("prepare", "lower")]
+        wanted = recipe.lowering.calls if recipe and recipe.lowering else {}
+        if not (recipe and calls) or making.unapplied or any(wanted.get(kind, n) != n for kind, n in own.items()):
+            return call.run()
+        try:
+            if calls[0] not in self._applying:
+                self._applying[calls[0]] = Applying(self._for_model(recipe, call))
+            if len(making.chains) > 1:
+                raise NotApplicable("a recipe covers one method")
+            ready = (applying := self._applying[calls[0]]).ready_for(call)
+        except (NotApplicable, BadInput) as reason:
+            making.unapplied = str(reason).rstrip(".")
+            return call.run()
+        making.applied = applying.recipe
+        return applying.pasted.run(ready)
+
+    def _for_model(self, recipe: Recipe, call: Call) -> Recipe:
+        """With its rules as overrides."""
+        if call.kind == "lower" and len(self._making.chains) == 1 and not self._parents(call.subject):
+            call = replace(call, subject=one_program(call)[1])
+        known = [site for each in self._parents(call.subject).values() for site in each.history.sites.values()]
+        return for_operators(recipe, known, [site.id for site in known], "the model")
+
+    def _called(self, module: fx.GraphModule, program: AtenProgram, leaves: Sequence[Any]) -> None:
+        super()._called(module, program, leaves)
+        if call := self._history.calibrating(module.graph):
+            with self._quietly("Keeping a calibration call"), self._writing:
+                self._calibration.add(call.number, leaves)
+
+    def _exported(self, program: ExportedProgram, module: Any) -> None:
+        super()._exported(program, module)
+        self._save_given(program)
+
+    def _save_given(self, program: Any) -> None:
+        """A trial of a fix can start from here, whatever the script did to the graph before."""
+        if self._unsaved and isinstance(program, ExportedProgram):
+            with self._quietly("Keeping the graph that is lowered"), suppress(*archive.UNSAVABLE):
+                file, self._unsaved = self._unsaved, None
+                with untagging.tags_kept():
+                    archive.save(program, file)
 
     def _begin(self, call: Call) -> Making | None:
         """None for a call on a graph that is none of the script's models."""
-        subjects = call.subject.values() if isinstance(call.subject, dict) else [call.subject]
+        subjects = [*call.subject.values()] if isinstance(call.subject, dict) else [call.subject]
         for program in subjects if call.kind in ("module", "lower") else ():
             # It may have been loaded from a file, or exported before the recording began.
             if isinstance(program, ExportedProgram) and self.programs.parent(program.graph) is None:
@@ -119,6 +142,10 @@ class Follower(ScriptRecorder):
             self.programs.before_users_pass(call.subject)
         self._making = replace(earlier or Making({}), chains=self._history.extended(call))
         self._under_way = None
+        if call.kind == "lower" and len(subjects) == 1:
+            (chain,) = self._making.chains.values()
+            self._unsaved = capture_folder.given_to(self._root, chain[-1].number)
+            self._save_given(*subjects)
         self._announce(call, call)
         return self._making if self._making.chains else None
 
@@ -137,7 +164,7 @@ class Follower(ScriptRecorder):
         }
         making.is_decoder |= bool((call.arguments.get("constant_methods") or {}).get("use_kv_cache"))
         known = self._parents(call.subject)
-        if outermost.kind not in _STAGES or not known or self._trying:
+        if outermost.kind not in _STAGES or not known:
             return
         name = type(call.arguments["self"]).__name__ if call.kind == "pass" else outermost.function.split(":")[1]
         lowering = Lowering(known, {method: self.recording_of(method, program) for method, program in known.items()})
@@ -153,7 +180,7 @@ class Follower(ScriptRecorder):
         return {method: program for method, program in found.items() if program}
 
     def _end(self, call: Call, result: Any, making: Making) -> None:
-        if self._under_way and self._hands_over:
+        if self._under_way:
             self._outbox.withdraw()
         if isinstance(result, EdgeProgramManager):
             self._of_managers[result] = making
@@ -178,16 +205,3 @@ class Follower(ScriptRecorder):
             replace(unfinished, reason=one_line(error), log=log, lowered=lowered), lowering, self._making
         )
         self._hand_over([lowering], self._outbox.unfinished)
-
-    def _end_trial(self, trying: _OnTrial, succeeded: bool) -> NoReturn:
-        own = [lowering for lowering in self.lowerings if trying.covers(self._makings[lowering])]
-        self._hand_over(own[-1:] * succeeded, trying.trial.captured)
-        os._exit(0)
-
-
-def _spare_intermediates(call: Call) -> None:
-    """A trial must not write over the intermediate files of the script's own lowering."""
-    for partitioner in partitioners(call.arguments):
-        target = targets.for_delegate(delegate_of(partitioner) or "")
-        if target.obstacle(running=False) is None:
-            backend_for(Recipe(target.name, target.precisions[0])).for_experiment(partitioner, None)

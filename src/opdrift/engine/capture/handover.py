@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from opdrift.bundle import goals
 from opdrift.bundle.measures import Measures
-from opdrift.core import job, targets
+from opdrift.core import children, job, targets
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.job import Data, Subject, require_data
 from opdrift.core.recipe import Goal, Quantization, Recipe
@@ -49,8 +48,7 @@ def handed_over(
     eager = model.eager(name, module, inputs, kwargs, dynamic_shapes)
     if targets.halves_model(job.recipe):
         eager = eager.halved()
-    with tempfile.TemporaryDirectory(prefix="opdrift-") as temporary:
-        folder = Path(temporary)
+    with children.scratch() as folder:
         sample_path = _saved(samples, folder / "samples", by_name=not eager.args)
         calibration_path = _saved(calibration, folder / "calibration", by_name=not eager.args)
         try:

@@ -1,7 +1,9 @@
 """Which of a script's calls led to a graph. The calls keep their arguments, so that experiments can repeat them."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +24,7 @@ _LAST_CALL = "opdrift_call"
 
 class CallHistory:
     def __init__(self) -> None:
-        self._numbers = itertools.count(1)
+        self._numbers, self._counts = itertools.count(1), Counter[str]()
         self._by_tag: dict[str, tuple[ScriptCall, ...]] = {}
         self._by_manager: WeakKeyDictionary[Any, Chains] = WeakKeyDictionary()
 
@@ -32,9 +34,14 @@ class CallHistory:
             pickled, trouble = pickling.dumps({} if call.kind in ("export", "module") else dict(call.arguments)), ""
         except Exception as error:  # the user's objects may hold anything
             pickled, trouble = None, one_line(error)
-        made = ScriptCall(next(self._numbers), call.kind, call.function, pickled, frozenset(call.arguments), trouble)
+        self._counts[call.kind] += 1
+        given, ordinal = frozenset(call.arguments), self._counts[call.kind]
+        made = ScriptCall(next(self._numbers), call.kind, call.function, pickled, given, trouble, ordinal)
         if isinstance(call.subject, EdgeProgramManager):
             earlier = self._by_manager.get(call.subject, {})
+            if call.kind == "transform":
+                unused = replace(made, result_unused=True)
+                self._by_manager[call.subject] = {method: (*chain, unused) for method, chain in earlier.items()}
         else:
             earlier = {method: self._before(graph) for method, graph in graphs(call.subject)}
         return {method: (*chain, made) for method, chain in earlier.items()}
@@ -49,9 +56,20 @@ class CallHistory:
             for node in (n for n in graph.nodes if provenance.origin(n) or provenance.read_tag(n, _LAST_CALL)):
                 provenance.write_tag(node, _LAST_CALL, [tag])
 
+    def calibrating(self, graph: fx.Graph) -> ScriptCall | None:
+        """The call that left this graph, if the graph is prepared and not yet converted."""
+        steps = [call.kind for call in self._before(graph) if call.kind in ("prepare", "convert")]
+        return self._before(graph)[-1] if steps[-1:] == ["prepare"] else None
+
     def _before(self, graph: fx.Graph) -> tuple[ScriptCall, ...]:
         tags = (tag for node in graph.nodes for tag in provenance.read_tag(node, _LAST_CALL))
         return self._by_tag.get(next(tags, ""), ())
+
+
+def ordinals(chains: Chains) -> dict[str, int]:
+    """As `ScriptLowering.calls`, of the kinds of call at which two lowerings can part."""
+    calls = (call for chain in chains.values() for call in reversed(chain))
+    return {call.kind: call.ordinal for call in calls if call.kind in ("prepare", "lower", "partition", "emit")}
 
 
 def graphs(subject: Any) -> Iterator[tuple[str, fx.Graph]]:

@@ -1,7 +1,4 @@
-"""The process of `opdrift run`: `launch FOLDER LIFELINE [-m] SCRIPT ARGS...`.
-
-`LIFELINE` is the reading end of a pipe if fixes are to be tried, and else -1.
-"""
+"""The process of `opdrift run`: `launch FOLDER [-m] SCRIPT ARGS...`."""
 
 import pickle
 import runpy
@@ -11,7 +8,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 
-def main(root: str, lifeline: str, *command: str) -> int:
+def main(root: str, *command: str) -> int:
     # `python -m` has put the working directory first, where a folder could shadow a package.
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
@@ -19,8 +16,8 @@ def main(root: str, lifeline: str, *command: str) -> int:
     from opdrift.engine.capture.following import Follower
     from opdrift.engine.record.sites import as_without_opdrift
 
-    job, most_samples, decode = pickle.loads(Path(root, capture_folder.REQUEST).read_bytes())
-    recorder = Follower(Path(root), most_samples, job.settings.sequence, int(lifeline) if int(lifeline) >= 0 else None)
+    job, most_samples, decode, recipe = pickle.loads(Path(root, capture_folder.REQUEST).read_bytes())
+    recorder = Follower(Path(root), most_samples, job.settings.sequence, recipe)
     try:
         with recorder:
             _run(*command)

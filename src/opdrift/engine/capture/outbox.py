@@ -18,11 +18,11 @@ from opdrift.core.capture_folder import Captured, Description, Unfinished
 from opdrift.core.errors import NO_ROOM, BadInput, one_line
 from opdrift.core.isolation import Died, isolated
 from opdrift.core.job import Job
-from opdrift.core.recipe import Recipe
+from opdrift.core.recipe import Recipe, ScriptLowering
 from opdrift.core.report import Gap
 from opdrift.engine.capture import original
 from opdrift.engine.capture.calls import ScriptCalls
-from opdrift.engine.capture.history import Chains
+from opdrift.engine.capture.history import Chains, ordinals
 from opdrift.engine.capture.original import Caller, EagerModel
 from opdrift.engine.diagnose.stages.export import ExportResult
 from opdrift.engine.graph.ir import Graph
@@ -49,6 +49,9 @@ class Making:
     backends: dict[str, dict[str, bytes]] = field(default_factory=dict)
     """The compile specs of its partitioners, by ExecuTorch's name for the backend."""
     is_decoder: bool = False
+    applied: Recipe | None = None
+    unapplied: str = ""
+    """Why the user's recipe, which is for this lowering, could not be applied."""
 
 
 class Outbox:
@@ -169,7 +172,14 @@ class Outbox:
         self.kernels.write(custom_operators.used_by(recordings), captured.operators)
         captured.calls.write_bytes(pickle.dumps(dict(making.chains)))
         models = {method: program.root for method, program in lowering.programs.items()}
-        captured.finish(Description(*_recipes(recordings, making.backends), models, making.is_decoder))
+        own, recipes = _recipes(recordings, making.backends)
+        recipe = replace(making.applied, target=own.target, options=own.options) if making.applied else own
+        precision = recipe.lowering.precision if recipe.lowering else own.precision
+        lowering_of = ScriptLowering(ordinals(making.chains), precision)
+        recipe = replace(recipe, precision=recipe.precision if recipe.lowering else precision, lowering=lowering_of)
+        calls = tuple(sorted({call.number for chain in making.chains.values() for call in chain}))
+        applied = making.applied is not None
+        captured.finish(Description(recipe, recipes, models, making.is_decoder, calls, applied, making.unapplied))
 
     def _next(self) -> Captured:
         self._count += 1

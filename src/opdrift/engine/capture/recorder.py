@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -53,6 +54,12 @@ _UNSEEN = (
 )
 
 
+class _InThread(threading.local):
+    """A script may call its graphs from several threads."""
+
+    busy = in_graph = False
+
+
 class ScriptRecorder(Recorder):
     def __init__(self, root: Path, most_samples: int | None, sequence: bool | None) -> None:
         """`most_samples` is the user's limit on the calls that are kept."""
@@ -67,15 +74,12 @@ class ScriptRecorder(Recorder):
         self._outbox = Outbox(root, self.programs)
         self._weight_files = WeightFiles(self._outbox.written)
         self._lasting_notes = 0
-        self._in_graph = False
+        self._thread, self._writing = _InThread(), threading.Lock()
         self._keepers: dict[Path, SampleWriter] = {}
         self._digests: dict[Lowering, str] = {}
-        self._busy = False
         self._making = Making({})
         """Of the call that is being made."""
         self._makings: dict[Lowering, Making] = {}
-        self._hands_over = True
-        """False in a fork that only tries a fix."""
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -107,7 +111,7 @@ class ScriptRecorder(Recorder):
 
     @contextmanager
     def _quietly(self, doing: str) -> Iterator[None]:
-        busy, self._busy = self._busy, True
+        busy, self._thread.busy = self._thread.busy, True
         try:
             yield
         except Exception as error:
@@ -115,11 +119,11 @@ class ScriptRecorder(Recorder):
             print(f"opdrift: {doing} failed ({one_line(error)}). The script goes on.", file=sys.stderr)
             self.note(f"{doing} failed ({one_line(error)}).")
         finally:
-            self._busy = busy
+            self._thread.busy = busy
 
     @property
     def _listening(self) -> bool:
-        return not self._busy and os.getpid() == self._process
+        return not self._thread.busy and os.getpid() == self._process
 
     def _needs_twin(self, delegate: str) -> bool:
         """Compiling twice is worth it only if something can run the result."""
@@ -192,8 +196,6 @@ class ScriptRecorder(Recorder):
 
     def _on_to_executorch(self, original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
         built = super()._on_to_executorch(original, manager, *args, **kwargs)
-        if not self._hands_over:
-            return built
         # The script may yet die, say in its own run of the .pte.
         if fresh := [each for each in self.lowerings if each.emitted and each not in self._outbox.written]:
             self._hand_over(fresh)
@@ -203,17 +205,20 @@ class ScriptRecorder(Recorder):
 
     def _on_graph_call(self, original: Any, call: Any, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         # The graphs that a graph calls, as its partitions and branches, have other inputs than the model.
-        if self._in_graph or not self._listening or torch.compiler.is_compiling():
+        if self._thread.in_graph or not self._listening or torch.compiler.is_compiling():
             return original(call, module, *args, **kwargs)
         leaves = _leaves(module, args, kwargs)
         real = _are_real(leaves) and any(isinstance(value, torch.Tensor) for value in leaves)
         if real and (program := self.programs.parent(module.graph)) and not inside_lowering():
-            self._keep(capture_folder.calls(self._root, program.root), self._most_calls, leaves, id(module))
-        self._in_graph = True
+            self._called(module, program, leaves)
+        self._thread.in_graph = True
         try:
             return original(call, module, *args, **kwargs)
         finally:
-            self._in_graph = False
+            self._thread.in_graph = False
+
+    def _called(self, module: fx.GraphModule, program: AtenProgram, leaves: Sequence[Any]) -> None:
+        self._keep(capture_folder.calls(self._root, program.root), self._most_calls, leaves, id(module))
 
     def _on_run(self, load: runs.Load, apart: bool, method: str, inputs: Sequence[Any]) -> None:
         """The run counts for each lowering that made this very .pte.
@@ -245,9 +250,7 @@ class ScriptRecorder(Recorder):
         return self._digests[lowering]
 
     def _keep(self, place: Path, most: int, leaves: Sequence[Any], *more: Any) -> None:
-        if not self._hands_over:
-            return
-        with self._quietly("Keeping a sample"):
+        with self._quietly("Keeping a sample"), self._writing:
             self._keepers.setdefault(place, SampleWriter(place, most)).add(leaves, *more)
 
 

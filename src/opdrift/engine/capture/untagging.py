@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import fx
@@ -12,6 +13,8 @@ from opdrift.engine.record import provenance
 SAVE_NODE = "torch._export.serde.serialize:GraphModuleSerializer.serialize_metadata"
 RECORD_NODE = "executorch.exir.serde.export_serialize:GraphModuleSerializer.serialize_metadata"
 PRINT = "torch.fx:Graph.python_code"
+
+_keeping = ContextVar("keeping", default=False)
 
 
 @contextmanager
@@ -26,8 +29,18 @@ def _untagged(nodes: Iterable[fx.Node]) -> Iterator[None]:
             node.meta["custom"] = custom
 
 
+@contextmanager
+def tags_kept() -> Iterator[None]:
+    """For what opdrift saves for itself."""
+    before = _keeping.set(True)
+    try:
+        yield
+    finally:
+        _keeping.reset(before)
+
+
 def _save(original: Any, serializer: Any, node: fx.Node) -> Any:
-    with _untagged([node]):
+    with _untagged([] if _keeping.get() else [node]):
         return original(serializer, node)
 
 

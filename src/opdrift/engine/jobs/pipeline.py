@@ -5,7 +5,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,8 +55,11 @@ class _Built:
     device: Device | None = None
 
 
-def diagnose(job: Job, route: Route, progress: Progress) -> Report:
-    source = script.methods if route.captured else kit.methods if route.dumps else sources.methods
+Source = Callable[[Job, Route, Progress], Generator[Method, None, None]]
+
+
+def diagnose(job: Job, route: Route, progress: Progress, source: Source | None = None) -> Report:
+    source = source or (script.methods if route.captured else kit.methods if route.dumps else sources.methods)
     # The samples must be those that the board ran, each from fresh state.
     own = job.with_settings(sequence=False) if route.board and route.board.is_elsewhere else job
     with ExitStack() as devices:

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
+from opdrift.core import worker
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
@@ -107,6 +108,7 @@ def reduce(job: Job, report: Report, route: Route, progress: Progress) -> Report
                 stem, budget = f"finding-{number + 1}", Budget(job.workspace.budget / len(findings))
                 findings[number], more = _reduced(job, report, pending.pop(number), stem, method, lab, budget, progress)
                 notes += more
+                worker.so_far(replace(report, findings=tuple(findings), notes=tuple(dict.fromkeys(notes))))
             if not pending:
                 break
     for number, finding in pending.items():

@@ -25,12 +25,16 @@ from opdrift.engine.record.recorder import Recorder
 from opdrift.engine.record.sites import require_modules
 
 
-def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
+def methods(
+    job: Job, route: Route, progress: Progress, again: Recording | None = None
+) -> Generator[Method, None, None]:
+    """`again` is a trial's lowering of the one method. It shares the script's model and samples."""
     captured = route.captured
     assert captured is not None
     progress("export", "loading the recording")
     custom_operators.load(job.subject, captured.operators)
     recordings, signatures = _recorded(captured)
+    recordings = [again] if again else recordings
     custom_operators.require(job.subject, custom_operators.used_by(recordings))
     require_modules(job.settings.modules, (site.module for each in recordings for site in each.sites.values()))
     exports = [_export(captured, position, recording) for position, recording in enumerate(recordings)]
@@ -40,9 +44,17 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
             return original.decoded
         return decoding.continuation(str(job.subject), recordings[0].exported, prompt, job.settings.decode)
 
-    calls = ScriptCalls(job, captured, recordings, signatures).planned(continuation)
+    calls, models = (
+        ScriptCalls(job, captured, recordings, signatures).planned(continuation),
+        captured.description().models,
+    )
     for position, (recording, export) in enumerate(zip(recordings, exports, strict=True)):
-        yield _method(job, captured, position, recording, export, calls)
+        method = _method(job, captured, position, recording, export, calls)
+        if not (program := capture_folder.program(captured.root, models[recording.method])).exists():
+            method = replace(method, report=noted(method.report, "The exported program could not be saved."))
+        elif again is None:
+            method.evidence.program(program)
+        yield method
 
 
 def _recorded(captured: Captured) -> tuple[list[Recording], list[Signature]]:
@@ -72,10 +84,6 @@ def _method(
     description, name = captured.description(), recording.method
     evidence, own = Evidence.of(job.workspace, position, name), planned.methods[name]
     notes = list(own.notes)
-    if not (program := capture_folder.program(captured.root, description.models[name])).exists():
-        notes.append("The exported program could not be saved.")
-    elif not captured.trial:
-        evidence.program(program)
     calls: Sequence[ScriptCall] = pickle.loads(captured.calls.read_bytes()).get(name, ())
     for call in [call for call in calls if call.trouble][:1]:
         notes.append(

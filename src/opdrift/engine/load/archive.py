@@ -19,7 +19,7 @@ UNSAVABLE = (RuntimeError, ValueError, TypeError, NotImplementedError)
 """What `save` raises for a program that torch cannot save."""
 
 
-def from_archive(path: Path) -> ExportedProgram:
+def from_archive(path: Path, needs_example: bool = True) -> ExportedProgram:
     try:
         with path.open("rb") as stream:
             program = torch.export.load(stream)
@@ -28,7 +28,7 @@ def from_archive(path: Path) -> ExportedProgram:
             f"{path}: torch.export.load cannot open it ({one_line(error)}). "
             "Save it again with torch.export.save, or give a .py file that also registers any custom operators."
         ) from None
-    if program.example_inputs is None:
+    if needs_example and program.example_inputs is None:
         raise BadInput(f"{path}: holds no example inputs. Save the result of torch.export.export as it is.")
     return with_plain_weights(program)
 

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +22,7 @@ from opdrift.engine.load import archive, decoding, model, order
 from opdrift.engine.load.samples import Samples
 from opdrift.engine.protocol import Compiler
 from opdrift.engine.record import custom_operators, provenance, sites, snapshot
+from opdrift.engine.record.data import Site
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,9 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
             f"{subject}: has mutable buffers, and --equalize, --bias-correction and --weight-ranges mse run the "
             "calibration data again, from the state that it has left. Leave them out."
         )
-    recipe = _with_rules(recipe, program, str(subject), strict=subject.method == "forward")
-    named = {override.node for override in recipe.overrides if subject.method == "forward"}
-    for unknown in sorted(named - {name for name, _ in sites.calls(program.graph_module)}):
-        raise BadInput(f"{subject.model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
+    if recipe.rules or recipe.overrides:
+        ids = [name for name, _ in sites.calls(program.graph_module)]
+        recipe = for_operators(recipe, sites.of_program(program).values(), ids, subject, subject.method == "forward")
     inputs, data = subject.inputs, subject.calibration
     samples = Samples(program, inputs, reading=recipe.reading)
     count = samples.count(calibrating=data is None and job.recipe.quantizes)
@@ -135,9 +135,12 @@ def calls_of(
     return samples, consecutive
 
 
-def _with_rules(recipe: Recipe, program: ExportedProgram, model: str, strict: bool) -> Recipe:
-    """The recipe with an override for each operator that one of its rules means."""
-    known = sites.of_program(program).values() if recipe.rules else ()
+def for_operators(
+    recipe: Recipe, known: Collection[Site], all_ids: Iterable[str], model: object, strict: bool = True
+) -> Recipe:
+    """The recipe with an override for each operator that a rule means. If `strict`, all that it names must exist."""
+    for unknown in sorted({override.node for override in recipe.overrides}.difference(all_ids)) if strict else ():
+        raise BadInput(f"{model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
     for rule in recipe.rules:
         meant = Selection((rule.module,) * bool(rule.module), (rule.operator,) * bool(rule.operator))
         ids = [site.id for site in known if meant.admits(site.module, site.op)]

@@ -20,8 +20,9 @@ from opdrift.engine.graph.ir import Graph, Sample, copied
 from opdrift.engine.load import archive
 from opdrift.engine.load.subject import Loaded
 from opdrift.engine.lower import cache, lowering
+from opdrift.engine.lower.applying import Applying
 from opdrift.engine.lower.pasting import Pasted, Snippet
-from opdrift.engine.lower.replaying import replayed
+from opdrift.engine.lower.replaying import Replay
 from opdrift.engine.protocol import Backend, backend_for
 from opdrift.engine.record import pickling, snapshot
 from opdrift.engine.record.data import Recording, ScriptCall
@@ -186,13 +187,17 @@ class ScriptLowerer(Lowerer):
             return False
         return self._copied
 
+    @property
+    def backends(self) -> dict[str, Backend]:
+        """Those of the script that can lower here, by ExecuTorch's name for each."""
+        usable = {name: r for name, r in self._recipes.items() if not targets.find(r.target).obstacle(running=False)}
+        return {name: backend_for(recipe) for name, recipe in usable.items()}
+
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
         return Lowered(self.recording, self.backend, self._recipes, apart=self._apart)
 
     def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
         if not self.faithful:
             return super()._piece(program, sample, until)
-        usable = {name: r for name, r in self._recipes.items() if not targets.find(r.target).obstacle(running=False)}
-        backends = {name: backend_for(recipe) for name, recipe in usable.items()}
-        recording = replayed(self.calls, self.method, program, sample, backends, until)
-        return Lowered(recording, self.backend, self._recipes)
+        with Replay.of(self.method, program, self.backends, Applying(self.recipe)) as replay:
+            return Lowered(replay.piece(self.calls, sample, until), self.backend, self._recipes)

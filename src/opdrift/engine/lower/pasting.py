@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from executorch.exir import ExecutorchBackendConfig
+from torch.export import ExportedProgram
 
 from opdrift.engine.protocol import Place
 from opdrift.engine.record.interception import TO_EDGE, TO_EDGE_AND_LOWER, Call, delegate_of, partitioners
@@ -27,8 +28,8 @@ class Snippet:
     parts: Mapping[Place, str]
     entry_point: str | None = None
     """The vendor's function that the part `arguments` is for."""
-    delegates: frozenset[str] | None = None
-    """The backends whose partitioners the part `partitioner` is for; None for all."""
+    delegate: str | None = None
+    """The backend whose partitioners the part `partitioner` is for; None for all."""
 
     @property
     def arguments(self) -> list[str]:
@@ -48,7 +49,7 @@ class Pasted:
     """Makes the calls of a lowering, with the snippet's parts between them."""
 
     def __init__(self, snippet: Snippet) -> None:
-        self._snippet = snippet
+        self.snippet = snippet
         self._names: dict[str, Any] = {"__name__": "__main__", "torch": torch}
 
     def run(self, call: Call) -> Any:
@@ -58,37 +59,42 @@ class Pasted:
             return self._part("calibrate", prepared=prepared)["prepared"]
         if call.kind == "convert":
             self._part("convert", prepared=call.subject)
-        if call.kind == "emit" and "emit" in self._snippet.parts:
+        if call.kind == "emit" and "emit" in self.snippet.parts:
             config = self._part("emit", config=call.arguments.get("config") or ExecutorchBackendConfig())["config"]
             call = replace(call, arguments={**call.arguments, "config": config})
-        if call.kind == "lower" and "program" in self._snippet.parts:
-            call = self._with_program(call)
+        if call.kind == "lower" and "program" in self.snippet.parts:
+            call, program = one_program(call)
+            call = _with_program(call, self._part("program", program=program)["program"])
         if call.kind == "lower" and call.function not in (TO_EDGE, TO_EDGE_AND_LOWER):
             made = self._part("arguments", **call.arguments)
-            call = replace(call, arguments={**call.arguments, **{name: made[name] for name in self._snippet.arguments}})
+            call = replace(call, arguments={**call.arguments, **{name: made[name] for name in self.snippet.arguments}})
         if partitioners(call.arguments):
             call = replace(call, arguments={**call.arguments, "partitioner": self._each(call.arguments["partitioner"])})
         return call.run()
 
     def _part(self, place: Place, **given: Any) -> dict[str, Any]:
         self._names.update(given)
-        exec(self._snippet.parts.get(place, ""), self._names)
+        exec(self.snippet.parts.get(place, ""), self._names)
         return self._names
-
-    def _with_program(self, call: Call) -> Call:
-        by_method = isinstance(call.subject, dict)
-        ((method, program),) = call.subject.items() if by_method else [("forward", call.subject)]
-        if isinstance(program, torch.nn.Module):  # a vendor's entry point may take a module, and export it itself
-            given: list[Any] = [call.arguments.get(name) for name in ("inputs", "dynamic_shapes")]
-            inputs, shapes = (each[method] if isinstance(each, dict) and method in each else each for each in given)
-            program = torch.export.export(program, inputs, dynamic_shapes=shapes, strict=True)
-        program = self._part("program", program=program)["program"]
-        return replace(call, subject={method: program} if by_method else program)
 
     def _each(self, given: Any) -> Any:
         if isinstance(given, dict):
             return {method: self._each(each) for method, each in given.items()}
         if isinstance(given, list | tuple):
             return list(map(self._each, given))
-        meant = self._snippet.delegates is None or delegate_of(given) in self._snippet.delegates
+        meant = self.snippet.delegate in (None, delegate_of(given))
         return self._part("partitioner", partitioner=given)["partitioner"] if meant else given
+
+
+def one_program(call: Call) -> tuple[Call, ExportedProgram]:
+    """A call that lowers one method, and its program. A vendor's entry point may be given a module instead."""
+    ((method, program),) = call.subject.items() if isinstance(call.subject, dict) else [("forward", call.subject)]
+    if isinstance(program, torch.nn.Module):
+        given: list[Any] = [call.arguments.get(name) for name in ("inputs", "dynamic_shapes")]
+        inputs, shapes = (each[method] if isinstance(each, dict) and method in each else each for each in given)
+        program = torch.export.export(program, inputs, dynamic_shapes=shapes, strict=True)
+    return _with_program(call, program), program
+
+
+def _with_program(call: Call, program: ExportedProgram) -> Call:
+    return replace(call, subject=dict.fromkeys(call.subject, program) if isinstance(call.subject, dict) else program)

@@ -1,7 +1,8 @@
-"""Lowers a piece of a model with the calls that a script made for the whole: its quantizer, passes and partitioners."""
+"""Lowers a model, or a piece of it, with the calls that a script made: its quantizer, passes and partitioners."""
 
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,35 +13,17 @@ from torch.export import ExportedProgram
 
 from opdrift.core.report import Stage
 from opdrift.engine.graph.ir import Sample
+from opdrift.engine.load import model
 from opdrift.engine.lower import lowering
+from opdrift.engine.lower.applying import Applying
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record import pickling, sites
 from opdrift.engine.record.data import Recording, ScriptCall
-from opdrift.engine.record.interception import delegate_of, partitioners
+from opdrift.engine.record.interception import delegate_of, intercepted, partitioners
 from opdrift.engine.record.recorder import Recorder
 from opdrift.engine.record.snapshot import exported_like
 
 _ENDS = {"quantize": "lower", "backend": "emit"}
-
-
-def replayed(
-    calls: Sequence[ScriptCall],
-    method: str,
-    program: ExportedProgram,
-    sample: Sample,
-    backends: Mapping[str, Backend],
-    until: Stage,
-) -> Recording:
-    """`backends` go by ExecuTorch's names for them. The piece is calibrated on the one sample."""
-    watchers = [backend.watch for backend in backends.values()]
-    with torch.no_grad(), lowering.one_operator_scan(), Recorder(watchers) as recorder:
-        recorder.adopt(program)
-        replay = _Replay(recorder, method, program, sample, backends)
-        for call in calls:
-            if call.kind == _ENDS.get(until):
-                break
-            replay.make(call)
-        return next(reversed(recorder.recordings), None) or recorder.unlowered(method, replay.exported())
 
 
 def for_method(arguments: dict[str, Any], method: str) -> dict[str, Any]:
@@ -52,55 +35,89 @@ def for_method(arguments: dict[str, Any], method: str) -> dict[str, Any]:
     }
 
 
-class _Replay:
+class Replay:
     def __init__(
-        self, recorder: Recorder, method: str, program: ExportedProgram, sample: Sample, backends: Mapping[str, Backend]
+        self, recorder: Recorder, method: str, program: ExportedProgram, backends: Mapping[str, Backend]
     ) -> None:
-        self._recorder, self._method, self._sample, self._backends = recorder, method, sample, backends
+        self._recorder, self.programs, self._method, self._backends = recorder, recorder.programs, method, backends
         self._first = self._program = program
+        self._sample: Sample | None = None
+        """That of a piece."""
         self._module: fx.GraphModule | None = None
         """While the script works on a module, and not on a program."""
         self._manager: EdgeProgramManager | None = None
 
-    def exported(self) -> ExportedProgram:
-        if self._module is not None:
-            self._program, self._module = exported_like(self._module, self._first), None
-        return self._program
+    @staticmethod
+    @contextmanager
+    def of(
+        method: str, program: ExportedProgram, backends: Mapping[str, Backend], applying: Applying
+    ) -> Iterator["Replay"]:
+        """`backends` go by ExecuTorch's names for them."""
+        recorder = Recorder(backend.watch for backend in backends.values())
+        recorder.programs.in_eval = True
+        changes = nullcontext() if applying.recipe.is_default else intercepted(applying.run)
+        with torch.no_grad(), lowering.one_operator_scan(), recorder, changes:
+            yield Replay(recorder, method, program, backends)
+
+    def piece(self, calls: Sequence[ScriptCall], sample: Sample, until: Stage) -> Recording:
+        """It is calibrated on the one sample."""
+        self._sample = sample
+        self.programs.add(self._first)
+        for call in calls:
+            if call.kind == _ENDS.get(until):
+                break
+            self.make(call)
+        return self.recording()
+
+    def recording(self) -> Recording:
+        made = self._recorder.recordings
+        return made[-1] if made else self._recorder.unlowered(self._method, self._exported())
+
+    def calibrate(self, samples: Iterable[Sample]) -> None:
+        """As a script does: nothing resets the buffers."""
+        for args, kwargs in (model.arguments(self._first, sample) for sample in samples):
+            assert self._module is not None
+            self._module(*args, **kwargs)
 
     def make(self, call: ScriptCall) -> None:
         if call.kind in ("export", "lower"):
-            self.exported()
+            self._exported()
         if call.kind == "module":
-            self._module = self.exported().module(check_guards=False)
+            self._module = self._exported().module(check_guards=False)
         if call.kind in ("export", "module"):
             return
         function, arguments = pkgutil.resolve_name(call.function), self._arguments(call)
         match call.kind:
             case "decompose":
-                self._program = self.exported().run_decompositions(**arguments)
+                self._program = self._exported().run_decompositions(**arguments)
             case "pass":
                 self._apply(arguments["self"])
             case "prepare":
                 module = self._module or self._program.module(check_guards=False)
-                self._module = lowering.calibrated(module, self._first, arguments["quantizer"], [self._sample])
+                samples = [] if self._sample is None else [self._sample]
+                self._module = lowering.calibrated(module, self._first, arguments["quantizer"], samples)
             case "convert":
                 self._module = function(self._module, **arguments)
             case "lower":
                 self._manager = function({self._method: self._program}, **arguments)
-            case "emit":
-                function(self._manager, **arguments)
             case _:
-                self._manager = function(self._manager, **arguments)
+                result = function(self._manager, **arguments)
+                self._manager = self._manager if call.kind == "emit" or call.result_unused else result
+
+    def _exported(self) -> ExportedProgram:
+        if self._module is not None:
+            self._program, self._module = exported_like(self._module, self._first), None
+        return self._program
 
     def _arguments(self, call: ScriptCall) -> dict[str, Any]:
         assert call.arguments is not None
         program = self._manager.exported_program(self._method) if self._manager else self._program
         own = {"program": program, "manager": self._manager, "module": self._module or program.graph_module}
-        arguments = for_method(pickling.loads(call.arguments, own), self._method)
+        arguments: dict[str, Any] = pickling.loads(call.arguments, own)
         for partitioner in partitioners(arguments):
             if backend := self._backends.get(delegate_of(partitioner) or ""):
                 backend.for_experiment(partitioner, self._program)
-        return arguments
+        return arguments if self._sample is None else for_method(arguments, self._method)
 
     def _apply(self, rewriter: Any) -> None:
         if self._manager is not None:
@@ -109,5 +126,5 @@ class _Replay:
             self._program = _transform(self._program, rewriter)
         else:
             if not sites.is_vendors(type(rewriter)):
-                self._recorder.programs.before_users_pass(self._module)
+                self.programs.before_users_pass(self._module)
             self._module = getattr(rewriter(self._module), "graph_module", self._module)

@@ -91,6 +91,10 @@ class ScriptCall:
     """The names of those arguments."""
     trouble: str = ""
     """Why they do not pickle."""
+    ordinal: int = 0
+    """Its place among the script's calls of this kind, from 1."""
+    result_unused: bool = False
+    """Whether the script went on with the manager that it gave to this call. Passes may have changed that in place."""
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,11 @@ class AtenPrograms:
             provenance.set_labels(node, provenance.labels(twins[node.name]) if node.name in twins else ())
             provenance.write_tag(node, _SETTLED, ["yes"])
 
+    def resume(self, program: ExportedProgram, graph: Graph, history: History) -> None:
+        """Take up a program whose nodes have the labels of this graph, from another process."""
+        number = labelling.lineage(program.graph) or ""
+        self.by_number[number] = AtenProgram(number, program, graph, history, number)
+
     def add(self, program: ExportedProgram, history: History | None = None, wraps: bool = False) -> AtenProgram:
         """`wraps` says that the exported module is more than an earlier graph."""
         if known := next((known for known in self.by_number.values() if known.source is program), None):

@@ -142,7 +142,7 @@ def _with_own_objects(specimen: Specimen, claim: Claim, lab: Lab, script: Script
     """For a fault that needs a quantizer, partitioner or configuration that has no spelling in a script."""
     lowerer, settings = lab.lowerer, dict[str, Any]()
     calls = lowerer.calls if isinstance(lowerer, ScriptLowerer) else ()
-    made = [(call, pickling.loads(call.arguments)) for call in calls if call.arguments]
+    made = [(call, pickling.loads(call.arguments)) for call in calls if call.arguments and not call.result_unused]
     imports, run, emit = f"import os, pickle\n{_SETTINGS}", "", ""
     if claim.stage in ("prepare", "quantize"):
         own = (arguments["quantizer"] for call, arguments in made if call.kind == "prepare")

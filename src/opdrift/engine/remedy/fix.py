@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from opdrift.core import worker
 from opdrift.core.job import Settings
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, MAX_SQNR, Attempt, Finding, Fix, Price, Report
-from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, ROUNDING_DB, SAME_GRAPH_DB, SAME_PROGRAM_DB, SNIPPET_SLACK_DB
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.prices import changes, price
@@ -23,6 +24,7 @@ Planning = Callable[[Report], Planner | None]
 
 # Each proof tells the search a little about the samples, and costs a whole check.
 _MOST_PROOFS = 3
+_INTERRUPTED = "The search was interrupted before it had proved this."
 
 
 class _Log:
@@ -79,12 +81,20 @@ def search(
             stuck |= {_key(f) for f in best.findings if f.nodes and f.nodes[0].id in wider}
         else:
             break
+        if best is not report:
+            so_far = replace(
+                _fix(report, best, "", log, budget), verified=False, meets_limits=False, doubt=_INTERRUPTED
+            )
+            worker.so_far(replace(report, fix=so_far))
     # New scales may have brought on a fault of the backend that nothing mends.
     if fallback and best.findings and _sqnr(best) < _sqnr(fallback):
         best = fallback
     if best is report:
         return Fix(False, None, (), price(report), None, len(log.lowered), budget.ran_out, tried=log.attempts(None))
-    best, code = write(best) if write else (best, "")
+    return _fix(report, *(write(best) if write else (best, "")), log, budget)
+
+
+def _fix(report: Report, best: Report, code: str, log: _Log, budget: Budget) -> Fix:
     # A check of a bundle's program has no eager module to show an `export` finding again.
     left = {_key(f) for f in best.findings} | {_key(f) for f in report.findings if f.stage == "export"}
     prices = price(report), replace(price(best), findings=len(left))
@@ -169,6 +179,21 @@ def does_as_well(other: Report | None, best: Report) -> bool:
     own, aim = price(other), price(best)
     exact_enough = min(aim.sqnr_db or 0, SAME_GRAPH_DB) - SNIPPET_SLACK_DB <= (own.sqnr_db or 0)
     return exact_enough and (own.cpu_operators or 0) <= (aim.cpu_operators or 0)
+
+
+def behaves_alike(other: Report | None, report: Report) -> bool:
+    """Whether two checks, of which the first is None if it failed, show the same program."""
+    if other is None or report.verdict == "error":
+        return other is None and report.verdict == "error"
+
+    def facts(each: Report) -> tuple[object, ...]:
+        placed = [(row.id, row.partitions, row.on_cpu) for row in each.operators]
+        # Only the first check has narrowed its findings to single operators.
+        return placed, {finding.stage for finding in each.findings}, len(each.outputs)
+
+    pairs = zip(other.outputs, report.outputs, strict=False)
+    gaps = (abs(min(one.sqnr_db, ROUNDING_DB) - min(two.sqnr_db, ROUNDING_DB)) for one, two in pairs)
+    return facts(other) == facts(report) and max(gaps, default=0) <= SAME_PROGRAM_DB
 
 
 def _key(finding: Finding) -> tuple[object, ...]:

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from opdrift.core import children
 from opdrift.core.isolation import Progress
 from opdrift.core.report import Finding, Report
 from opdrift.engine.diagnose.case import Fault
@@ -168,9 +168,7 @@ class Reduction:
         with tempfile.TemporaryDirectory() as folder:
             for suffix, content in {".py": text.encode(), **files}.items():
                 (Path(folder) / f"{stem}{suffix}").write_bytes(content)
-            run = subprocess.run(
-                [sys.executable, f"{stem}.py"], cwd=folder, capture_output=True, text=True, errors="replace"
-            )
+            run = children.run([sys.executable, f"{stem}.py"], cwd=folder)
         print(run.stdout, run.stderr, sep="\n")
         last = run.stderr.strip().rpartition("\n")[2]
         if self._crash is None:

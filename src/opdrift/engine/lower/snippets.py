@@ -48,8 +48,8 @@ class Flow:
     """Whether the script calls `prepare_pt2e`."""
     entry: frozenset[str] | None
     """As `Choice.entry`."""
-    delegates: frozenset[str] | None = None
-    """As `Snippet.delegates`."""
+    delegate: str | None = None
+    """As `Snippet.delegate`."""
 
 
 @dataclass
@@ -77,13 +77,17 @@ class _Draft:
             return None
         parts = {place: "\n".join(dict.fromkeys(texts)) for place, texts in self.lines.items()}
         entry = targets.find(self.backend.recipe.target).entry_point
-        return Snippet(parts, entry, self.flow.delegates)
+        return Snippet(parts, entry, self.flow.delegate)
+
+
+def may_have_options(recipe: Recipe) -> bool:
+    return bool(recipe.overrides) and all(override.change in ("cpu", "float") for override in recipe.overrides)
 
 
 def with_options(recipe: Recipe, flow: Flow) -> Snippet | None:
     """In the backend's own options, if those can name just the operators that are meant."""
     draft = _Draft(backend := backend_for(recipe), flow)
-    if {override.change for override in recipe.overrides} - {"cpu", "float"} or not recipe.overrides:
+    if not may_have_options(recipe):
         return None
     changes: dict[Change, frozenset[str]] = {"float": recipe.nodes("float"), "cpu": backend.off_backend}
     for change, ids in changes.items():

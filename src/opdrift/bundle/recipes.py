@@ -1,0 +1,42 @@
+"""Reading a recipe.json, which a user may have written by hand."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from opdrift.core import targets
+from opdrift.core.errors import BadInput
+from opdrift.core.recipe import Recipe
+
+
+def read(path: Path) -> Recipe:
+    try:
+        # json.loads also takes the encodings and byte-order marks that editors save.
+        fields = json.loads(path.read_bytes())
+        recipe = msgspec.convert(fields, Recipe)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise BadInput(f"{path}: cannot be read as a recipe ({error}). `opdrift fix` writes one.") from None
+    parts = [("a recipe", fields, recipe), ("a recipe's `reading`", fields.get("reading", {}), recipe.reading)]
+    parts += [("an override", *pair) for pair in zip(fields.get("overrides", ()), recipe.overrides, strict=True)]
+    parts += [("a rule", *pair) for pair in zip(fields.get("rules", ()), recipe.rules, strict=True)]
+    parts += [("a recipe's `quantization`", fields.get("quantization", {}), recipe.quantization)]
+    for what, given, known in parts:
+        for unknown in sorted(given.keys() - vars(known).keys()):
+            raise BadInput(f"{path}: {what} has no field {unknown!r}. Its fields are {', '.join(vars(known))}.")
+    return recipe
+
+
+def for_script(path: Path) -> Recipe:
+    """The script itself calibrates."""
+    recipe = read(path)
+    known = targets.recipe_for(recipe.target, None, recipe.options, running=False)
+    return targets.require_quantization(replace(recipe, calibration=None, options=known.options))
+
+
+def not_applied(path: Path, reason: str) -> BadInput:
+    return BadInput(
+        f"{path}: does not fit this script: {reason}. Do not take the script's files for fixed. "
+        "`opdrift run --fix` finds a recipe for the script as it is now."
+    )

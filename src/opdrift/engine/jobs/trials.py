@@ -1,0 +1,136 @@
+"""The attempts of a search for a fix. Each is a whole check in a process of its own."""
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from opdrift.core import limits
+from opdrift.core.errors import one_line
+from opdrift.core.isolation import Died, Progress, isolated
+from opdrift.core.job import Job, Route
+from opdrift.core.recipe import Recipe
+from opdrift.core.report import Report
+from opdrift.core.words import size
+from opdrift.engine.jobs import pipeline, script
+from opdrift.engine.lower import lowering
+from opdrift.engine.lower.applying import Applying, Form
+from opdrift.engine.lower.lowerer import ScriptLowerer
+from opdrift.engine.lower.pasting import Pasted, Snippet
+from opdrift.engine.lower.repeating import Repeater, Start
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.record.data import Recording
+from opdrift.engine.record.interception import intercepted
+from opdrift.engine.remedy import fix
+from opdrift.engine.remedy.lab import Crash, Lab
+
+T = TypeVar("T")
+
+_ANOTHER = "Repeating the recorded calls of your script gives another program than the script made"
+_NOT_COPIED = "The settings of your script could not be copied, so the attempts took the target's defaults."
+
+
+class Trials:
+    """In opdrift's own lowering."""
+
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress, self._numbers = job, progress, itertools.count(1)
+
+    def under(self, recipe: Recipe) -> Report | None:
+        return self._attempt(partial(_checked, self._job.with_settings(recipe=recipe), Route()))
+
+    def pasted(self, snippet: Snippet) -> Report | None:
+        """With the lines in place of a recipe's changes."""
+        given = self._job.recipe
+        unchanged = Recipe(given.target, given.precision, given.calibration, (), given.options, reading=given.reading)
+        job = self._job.with_settings(recipe=unchanged).with_subject(quantized=None).with_workspace(cache=False)
+        return self._attempt(partial(_checked, job, Route(), pasted=Pasted(snippet)))
+
+    def _attempt(self, work: Callable[[Progress], T]) -> T | None:
+        number, workspace = next(self._numbers), self._job.workspace
+
+        def told() -> T:
+            return work(lambda stage, doing: self._progress(stage, f"fix {number}: {doing}"))
+
+        try:
+            return isolated(told, workspace.experiment_seconds + workspace.budget)
+        except Died as death:
+            print(f"Attempt {number} failed: {death}")
+        return None
+
+
+class ScriptTrials(Trials):
+    """In a script's recorded calls. A trial says something of the script only if those give its program unchanged."""
+
+    def __init__(self, job: Job, route: Route, lowerer: ScriptLowerer, report: Report, progress: Progress) -> None:
+        super().__init__(job, progress)
+        assert route.captured is not None
+        self._route, self._lowerer, self._report = route, lowerer, report
+        self._repeater, self._unfinished = Repeater(route.captured, lowerer), route.captured.unfinished
+        self._doubts: dict[Start, str] = {}
+
+    def proved(self, recipe: Recipe, form: Form) -> tuple[Report, str] | None:
+        """The check under the recipe in this form, and the lines that were run."""
+        if (start := self._start(recipe)) is None:
+            return None
+
+        def trial(progress: Progress) -> tuple[Report, str]:
+            progress("backend", "lowering")
+            recording = self._lowered(start, applying := Applying(recipe, form))
+            return _checked(self._job, self._route, progress, recording), applying.pasted.snippet.text
+
+        return self._attempt(trial)
+
+    def doubt(self, recipe: Recipe) -> str:
+        """Why a clean trial of the recipe proves nothing about the script; empty if it does."""
+        return self._doubts[start] if (start := self._start(recipe)) else ""
+
+    def _start(self, recipe: Recipe) -> Start | None:
+        starts = self._repeater.starts(recipe.requantizes)[0 if self._lowerer.faithful else -1 :]
+        for start in starts:
+            if start not in self._doubts:
+                self._doubts[start] = self._doubted(start) if self._lowerer.faithful else _NOT_COPIED
+            if not self._doubts[start]:
+                return start
+        return starts[0] if starts else None
+
+    def _lowered(self, start: Start, applying: Applying) -> Recording:
+        if self._lowerer.faithful:
+            return self._repeater.lowered(start, applying)
+        methods = {self._lowerer.method: (self._repeater.program(start), self._repeater.calibration())}
+        return lowering.lower(methods, backend_for(applying.recipe))[self._lowerer.method]
+
+    def _doubted(self, start: Start) -> str:
+        self._progress("backend", "repeating the script's lowering unchanged")
+        unchanged = partial(self._lowered, start, Applying(self._job.recipe))
+        if failure := self._unfinished:
+            crash = Lab(self._lowerer, self._job).attempted(lambda: bool(unchanged()))
+            same = isinstance(crash, Crash) and crash.like(Crash(failure.reason or "", killed=failure.reason is None))
+            return "" if same else "Repeating the recorded calls of your script does not give its failure."
+        try:
+            recording = unchanged()  # not in a fork: it loads what every trial needs, and has the script's threads
+        except Exception as error:
+            return f"Repeating the recorded calls of your script fails with {one_line(error)}."
+        own = self._lowerer.recording
+        if recording.pte is not None and (recording.pte, recording.data) == (own.pte, own.data):
+            return ""
+        # Some compilers never give the same bytes twice, and a trial writes no debug files.
+        again = self._attempt(partial(_checked, self._job, self._route, again=recording))
+        if fix.behaves_alike(again, self._report):
+            return ""
+        if start == "export" and self._repeater.lost_calibration:
+            return f"{_ANOTHER}: opdrift keeps at most {size(limits.MAX_CALIBRATION_BYTES)} of calibration data."
+        return f"{_ANOTHER}. The script may change a graph, its weights or the backend outside those calls."
+
+
+def _checked(
+    job: Job, route: Route, progress: Progress, again: Recording | None = None, pasted: Pasted | None = None
+) -> Report:
+    """`again` takes the place of the script's own lowering."""
+    with tempfile.TemporaryDirectory() as folder, intercepted(pasted.run) if pasted else nullcontext():
+        own, source = job.with_workspace(folder=Path(folder), gather=False), partial(script.methods, again=again)
+        return pipeline.diagnose(own, replace(route, narrows=False), progress, source if again else None)
