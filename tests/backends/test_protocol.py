@@ -10,6 +10,7 @@ from stories import TESTS, blamed, marked
 
 import opdrift
 from opdrift import backend
+from opdrift.bundle import survey_folder
 
 
 def test_the_example_backend_is_installed_and_its_fault_is_found_and_fixed(tmp_path):
@@ -24,6 +25,20 @@ def test_the_example_backend_is_installed_and_its_fault_is_found_and_fixed(tmp_p
     assert blamed(report) == [("backend", marked(model), "argument-ignored")]
     assert (report.executed_on, report.coverage.compared, report.coverage.largest_segment) == ("toy simulator", 5, 1)
     assert (report.fix.verified, report.fix.after.partitions) == (True, 2)
+
+    # Its author surveys it, edits it, and surveys it again.
+    survey = [sys.executable, "-m", "opdrift", "survey", "--target", "toy", "--like", model, "--per-operator", "1"]
+    survey += ["--no-reproducers", "--jobs", "1", "--out", tmp_path / "survey"]
+
+    def starts_over():
+        run = subprocess.run(survey, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True)
+        assert survey_folder.load(tmp_path / "survey").cases, run.stderr
+        return "starts over" in run.stderr
+
+    assert (starts_over(), starts_over()) == (False, False)
+    source = max(site.rglob("*.py"), key=lambda file: file.stat().st_size)
+    source.write_text(source.read_text() + "# changed")
+    assert starts_over() and survey_folder.load(tmp_path / "survey/survey.earlier-1").cases
 
 
 def test_each_published_name_exists_is_documented_and_is_used_by_a_built_in_backend():

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +14,7 @@ import pytest
 
 import opdrift
 from opdrift import bundle
-from opdrift.bundle import redaction
 from opdrift.commands import main
-from opdrift.core.errors import one_line
 
 MODEL = """\
 import torch
@@ -101,28 +98,6 @@ def test_a_redacted_zip_has_no_weights_samples_source_or_paths(cli, project):
         before.findings[0].nodes,
     )
     assert "model.py:10" in cli("show", "safe.zip", "--operators").out
-
-
-@pytest.mark.parametrize(
-    "sentence",
-    [
-        f"Failed while lowering: {one_line(AssertionError('weights are tensor([0.5, 0.25]) in nightjar'))}",
-        f"A partition could not be read ({one_line(KeyError('nightjar'))}), so only its boundary was compared.",
-        "Calibrated on /home/a user/nightjar/data.npy.",
-        r"Calibrated on 'C:\\Users\\nightjar\\data.npy'.",
-        "The branch at `return nightjar(x)` was baked in.",
-    ],
-)
-def test_sentences_lose_what_they_quote(project, sentence):
-    report = opdrift.load(project / "out")
-    source = replace(report.findings[0].source[0], text="return nightjar(x)")
-    finding = replace(report.findings[0], summary=sentence, evidence=(sentence,), source=(source,))
-    kept, summary = redaction.redacted(
-        replace(report, findings=(finding,), notes=(sentence,)),
-        {"test_name": "test[/srv/nightjar/a.pt]", "git_branch": "nightjar"},
-    )
-    assert b"nightjar" not in bundle.encode(kept) and summary == {"test_name": "test[a.pt]"}
-    assert kept.findings[0].summary.startswith(sentence[:10])
 
 
 def test_pack_replaces_only_a_zipped_bundle(cli, copy):

@@ -184,11 +184,16 @@ def test_a_kit_finds_it_without_a_connection_and_refuses_what_does_not_fit(cli, 
     def swap(dumps):
         shutil.copytree(dumps / "sample-0", dumps / "sample-1", dirs_exist_ok=True)
 
+    def swap_plain(dumps):
+        shutil.copytree(dumps / "sample-0/model", dumps / "sample-1/model", dirs_exist_ok=True)
+
     def restamp(dumps):
         max((dumps / "sample-0/probes-0").glob("*.bin")).write_bytes(bytes(8))
 
     assert "other values of x" in refusal(swap)
     assert "another build" in refusal(restamp)
+    assert "another build or other inputs" in refusal(swap_plain)
+    assert "another build or other inputs" in refusal(lambda d: (swap_plain(d), shutil.rmtree(d / "sample-1/marked")))
     assert "drops outputs" in refusal(lambda dumps: (dumps / "sample-1/probes-0/out-1.bin").unlink())
     assert "cut short" in refusal(lambda dumps: os.truncate(dumps / "sample-1/probes-0/out-1.bin", 10))
     assert "no outputs of probes-1.pte" in refusal(lambda dumps: shutil.rmtree(dumps / "sample-0/probes-1"))

@@ -98,8 +98,8 @@ def test_a_bundle_is_reduced_and_fixed_without_its_script_and_the_recipe_fixes_t
         stranger.setenv("XDG_STATE_HOME", str(Path("state").resolve()))
         assert "--trust" in cli("fix", "out").err
     assert cli("reduce", "out").status == 0
-    assert (fixed := cli("fix", "out")).status == 0
-    assert Path("steps.txt").read_text() == "start\n"
+    fixed = cli("fix", "out")
+    assert (fixed.status, Path("steps.txt").read_text()) == (0, "start\n")
 
     Path("elsewhere").rename("export.py")
     command = pasteable(fixed.out)

@@ -122,8 +122,8 @@ def test_redaction_keeps_every_field_but_those_that_it_means_to_drop():
     whole = replace(opdrift.load(RELEASED / "bundle"), on_device=True)
     kept, _ = redaction.redacted(whole, {})
     assert (kept.on_device, kept.settings) == (True, whole.settings)
-    dropped = {field.name for field in fields(whole)} - set(redaction._KEPT[type(whole)].split())
-    assert dropped == {"listing", "files", "token_change"}
+    listed = {*redaction._KEPT[type(whole)].split(), *redaction._WRITTEN_ANEW[type(whole)]}
+    assert {field.name for field in fields(whole)} - listed == {"listing", "files", "token_change", "command"}
 
 
 def test_reducing_again_drops_the_old_reason(check, cli, model_file):

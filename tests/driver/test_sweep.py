@@ -94,8 +94,14 @@ def test_one_table_and_one_index_for_all_models_targets_and_precisions(cli, mode
     assert opdrift.load("opdrift-out/sweep/resize/xnnpack-fp32").verdict == "diverged"
 
 
-def test_a_result_is_kept_only_while_all_that_made_it_is_unchanged(sweep, model_file, monkeypatch):
-    init = "from parts import gain\nself.gain = gain.GAIN * float(open('fac' + 'tor.txt').read())"
+def test_a_result_is_kept_only_while_all_that_made_it_is_unchanged(sweep, model_file, monkeypatch, tmp_path_factory):
+    places = [tmp_path_factory.mktemp("library"), tmp_path_factory.mktemp("venv") / "site-packages"]
+    library, installed = places[0] / "shared_layers.py", places[1] / "installed/layers.py"
+    installed.parent.mkdir(parents=True)
+    for file in (library, installed):
+        file.write_text("")
+    init = f"import sys\nsys.path += {list(map(str, places))}\nimport shared_layers, installed.layers\n"
+    init += "from parts import gain\nself.gain = gain.GAIN * float(open('fac' + 'tor.txt').read())"
     model = model_file("return x * self.gain", init=init)
     Path("parts").mkdir()
     Path("parts/gain.py").write_text("GAIN = 2")
@@ -115,6 +121,8 @@ def test_a_result_is_kept_only_while_all_that_made_it_is_unchanged(sweep, model_
     changes = {
         "model": lambda: model.write_text(model.read_text() + "# changed"),
         "neighbour": lambda: Path("parts/gain.py").write_text("GAIN = 2.5"),
+        "a library elsewhere": lambda: library.write_text("# changed"),
+        "an installed package": lambda: installed.write_text("# changed"),
         "a file whose name is computed": lambda: Path("factor.txt").write_text("4"),
         "data": lambda: np.save("data/1.npy", np.ones((1, 4, 9, 11), np.float32)),
         "flag": lambda: flags.extend(["--min-sqnr", "30"]),

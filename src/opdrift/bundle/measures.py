@@ -65,7 +65,9 @@ class Measures:
             takers[f"The measure {_name(function)}"] = lambda pairs: means(pairs, function)
         for what, take in takers.items():
             try:
-                report = replace(report, measures=(*report.measures, *take(pairs_in(folder, report.samples))))
+                report = replace(
+                    report, measures=(*report.measures, *take(pairs_in(folder, report.samples - report.added_calls)))
+                )
             except Unmeasurable as reason:
                 report = replace(report, notes=(*report.notes, f"{what} was not taken: {reason}"))
         return report if report.goal else lacking(report, *_collapsed(report.measures))
@@ -165,7 +167,7 @@ def cosine(pairs: Pairs) -> Measure:
         if not (each := [of(*pair) for pair in zip(*sides, strict=True) if pair[1].dtype.kind == "f"]):
             raise Unmeasurable("the model has no output of floats, so there is no cosine. Choose another measure.")
         figures[sample] = min(each), 1
-    return _over_samples("cosine similarity", figures)
+    return _over_samples(words.COSINE, figures)
 
 
 def means(pairs: Pairs, function: Callable[..., Any], worse: Worse | None = None) -> list[Measure]:

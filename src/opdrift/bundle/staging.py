@@ -76,12 +76,12 @@ def staged(out: Path, kind: FolderKind = BUNDLE) -> Iterator[Path]:
                 yield new
             except Interrupted as stop:
                 if stop.bundles:
-                    place = _free_name(out, "interrupted") if files(out) else out
+                    place = free_name(out, "interrupted") if files(out) else out
                     _swap(new, place.resolve(), holder / "old")
                     stop.bundles = {place / name: report for name, report in stop.bundles.items()}
                 raise
             refuse_unless_replaceable(out, kind)
-            earlier = _free_name(out, "earlier") if _loses_remedies(out, new) else None
+            earlier = free_name(out, "earlier") if _loses_remedies(out, new) else None
             _swap(new, out.resolve(), earlier or holder / "old")
     except OSError as error:
         raise BadInput(
@@ -128,7 +128,7 @@ def _locked(folder: Path, wait: bool = False) -> Iterator[None]:
         os.close(handle)
 
 
-def _free_name(out: Path, word: str) -> Path:
+def free_name(out: Path, word: str) -> Path:
     named = out.resolve() if out.name in ("", "..") or out.is_symlink() else out
     places = (named.with_name(f"{named.name}.{word}-{number}") for number in itertools.count(1))
     return next(place for place in places if not os.path.lexists(place))

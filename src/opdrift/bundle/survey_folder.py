@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from opdrift.bundle import MAX_REPORT_BYTES, REPORT
 from opdrift.core.errors import BadInput
+from opdrift.core.reads import Mark
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import EXIT_STATUS, worst_status
 from opdrift.core.survey import CaseVerdict, Neighbours
@@ -71,6 +72,9 @@ class Column:
     left: int = 0
     """The cases that were drawn and are yet to be tried."""
     seconds: float = 0
+    sources: dict[str, Mark] = field(default_factory=dict)
+    """The files and packages that its results rest on."""
+    interrupted: bool = False
 
     @property
     def key(self) -> tuple[str, str]:

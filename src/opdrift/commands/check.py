@@ -7,7 +7,7 @@ from pathlib import Path
 from opdrift import bundle
 from opdrift.bundle import goals
 from opdrift.commands import options, output
-from opdrift.core.errors import BadInput
+from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.job import require_model
 from opdrift.core.report import INCOMPLETE_STATUS, Report, exit_status, worst_status
 from opdrift.driver import pipeline
@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     remedies = pipeline.remedies(arguments.reduce, arguments.fix)
     several = len(arguments.models) > 1
     statuses: list[int] = []
-    reports: list[Report] = []
+    reports: dict[Path, Report] = {}
+    """Those that are yet to be printed."""
     for model, out in zip(arguments.models, _folders(arguments.models, arguments.out), strict=True):
         try:
             require_model(model)
@@ -56,14 +57,18 @@ def run(arguments: argparse.Namespace) -> int:
         except BadInput as error:
             statuses.append(output.refuse(error))
             continue
+        except KeyboardInterrupt as interrupt:
+            stop = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
+            stop.bundles = reports | stop.bundles
+            raise stop from None
         statuses.append(exit_status(report.verdict, report.complete, strict=True))
         if arguments.json:
-            reports.append(report)
+            reports[out] = report
         else:
             terminal.show(terminal.console(), report, str(out), named=several)
             print(end="\n" * several, flush=True)
     if arguments.json and (several or reports):
-        output.print_json(reports if several else reports[0])
+        output.print_json([*reports.values()] if several else next(iter(reports.values())))
     elif several:
         names = {0: "clean", 1: "diverged", 2: "refused", 3: "failed", 4: "incomplete"}
         print(", ".join(f"{count} {names[status]}" for status, count in sorted(Counter(statuses).items())) + ".")

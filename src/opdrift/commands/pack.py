@@ -15,7 +15,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="ZIP", help="the zip to write (default: BUNDLE.zip, or BUNDLE-redacted.zip)"
     )
     parser.add_argument(
-        "--redact", action="store_true", help="leave out weights, samples, source text and absolute paths"
+        "--redact", action="store_true", help="leave out weights, samples, source text, messages and folders"
     )
 
 
@@ -26,10 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
     sizes = packing.pack(path, out, arguments.redact)
     print(printable(f"Wrote {out}: {counted(len(sizes), 'file')}, {size(out.stat().st_size)}."))
     if arguments.redact:
-        print("It holds no weights, samples, tensors, source text, logs or folder names. What remains:")
+        print("It holds no weights, samples, tensors, source text, messages, logs or folder names. What remains:")
         for name, count in sizes.items():
             print(f"  {name}  ({size(count)})")
         print("These files tell:", *(f"  - {item}" for item in redaction.REMAINS), sep="\n")
     elif redaction.NOTE not in bundle.load(out).notes:
-        print("It holds the model's weights, samples and source text. --redact leaves them out.")
+        print("It holds the model's weights, your data and source text. --redact leaves them out.")
     return 0

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from opdrift.bundle import survey_folder, sweep_folder
+from opdrift.bundle.survey_folder import Survey
 from opdrift.commands import options, output, sweep
 from opdrift.core import targets
 from opdrift.core.errors import BadInput
@@ -79,18 +80,24 @@ def run(arguments: argparse.Namespace) -> int:
     if survey_folder.is_survey(out) and out.is_dir() and not arguments.fresh:
         survey_folder.load(out)  # says so if it is damaged
     machines = closing(sweep.machines(vars(arguments)))
-    with machines as lanes, sweep_folder.claimed(out, "survey"), output.progress(str(out)) as progress:
-        try:
+    try:
+        with machines as lanes, sweep_folder.claimed(out, "survey"), output.progress(str(out)) as progress:
             survey = running.survey(request, lanes, lambda doing: progress("backend", doing))
-        except KeyboardInterrupt:
-            sweep.say_how_to_resume(out, arguments.fresh)
-            raise
+    except KeyboardInterrupt:
+        if (out / survey_folder.TABLE).is_file():
+            _show(survey_folder.load(out), out, arguments)
+        sweep.say_how_to_resume(out, arguments.fresh)
+        raise
+    _show(survey, out, arguments)
+    gaps = any(column.left for column in survey.columns) or any(c.verdict == "unconfirmed" for c in survey.cases)
+    return survey.status or INCOMPLETE_STATUS * (arguments.strict and gaps)
+
+
+def _show(survey: Survey, out: Path, arguments: argparse.Namespace) -> None:
     if arguments.json:
         output.print_json(survey)
     else:
         survey_table.show(terminal.console(), survey, str(out), sweep_folder.PAGE)
-    gaps = any(column.left for column in survey.columns) or any(c.verdict == "unconfirmed" for c in survey.cases)
-    return survey.status or INCOMPLETE_STATUS * (arguments.strict and gaps)
 
 
 def _jobs(arguments: argparse.Namespace) -> list[Job]:

@@ -90,16 +90,22 @@ def run(arguments: argparse.Namespace) -> int:
         status.print(terminal.line(f"[{number}/{count}] {row.model} on {row.target}, {row.precision}: {row.outcome}"))
 
     beating = nullcontext() if status.is_terminal else output.heartbeat(str(out))
+    rows = [row for row, _ in plan]
+
+    def show() -> None:
+        if arguments.json:
+            sys.stdout.buffer.write(sweep_folder.encode(rows))
+        else:
+            sweep_table.show(terminal.console(), rows, str(out / sweep_folder.PAGE))
+
     with closing(machines(settings)) as lanes, sweep_folder.claimed(out), beating:
         try:
-            rows = running.sweep(plan, lanes, out, arguments.fresh, told)
+            running.sweep(plan, rows, lanes, out, arguments.fresh, told)
         except KeyboardInterrupt:
+            show()
             say_how_to_resume(out, arguments.fresh)
             raise
-    if arguments.json:
-        sys.stdout.buffer.write(sweep_folder.encode(rows))
-    else:
-        sweep_table.show(terminal.console(), rows, str(out / sweep_folder.PAGE))
+    show()
     return worst_status(row.status(settings["strict"]) for row in rows)
 
 

@@ -78,6 +78,11 @@ class Captured:
         return self.folder / "weights"
 
     @property
+    def no_weights_mark(self) -> Path:
+        """It is there if the script left the .pte on disk, and not the .ptd that it needs."""
+        return self.folder / "no-weights"
+
+    @property
     def calls(self) -> Path:
         """For each method, the script's calls that led to it."""
         return self.folder / "calls.pickle"

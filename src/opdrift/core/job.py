@@ -122,7 +122,7 @@ class Workspace:
     budget: float = 300.0
     """Seconds for each search."""
     reads: Path | None = None
-    """Where to list the project's files that the worker opens."""
+    """Where to list the files that the work rests on."""
     runner: RunnerCommand | None = None
     """It runs every .pte in place of the simulator. `compare` turns to it after the simulator."""
     probe_bytes: int | None = None

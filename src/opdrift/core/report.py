@@ -424,6 +424,8 @@ class Report:
     """Only with a `quantize` finding, or on request."""
     missing: tuple[Gap, ...] = ()
     """The `gaps` that the other fields do not show."""
+    added_calls: int = 0
+    """How many of the first method's last samples opdrift added itself. No task measure counts them."""
     command: tuple[str, ...] = ()
     """The words after `opdrift run` that check the script in this way again."""
     interrupted: bool = False

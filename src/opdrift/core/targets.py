@@ -36,6 +36,11 @@ class Option:
     """Empty where any text will do."""
     debug: bool = False
     """Whether `compile` writes the files that lead back to source lines only when this option is set."""
+    public: str = ""
+    """A regular expression for further values that a redacted bundle may keep, since they tell nothing of the user."""
+
+    def is_public(self, value: str) -> bool:
+        return value in (self.default, *self.choices) or re.fullmatch(self.public, value) is not None
 
 
 @dataclass(frozen=True)

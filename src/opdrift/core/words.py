@@ -29,6 +29,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _MOST_PLACES = 6
 _MOST_ZEROS = 6
 
+COSINE = "cosine similarity"
+
 TERMS = {
     "SQNR": "The signal against the error, in decibels (dB). Higher is better: at 20 dB the error is a tenth of the "
     "signal, at 40 dB a hundredth, and at 0 dB it is as large as the signal.",
@@ -78,6 +80,17 @@ def percent(share: float) -> str:
     """Three digits, written out unless that would take a row of zeros."""
     rounded = Decimal(f"{100 * share:.3g}")
     return f"{rounded:f}%" if abs(rounded.adjusted()) <= _MOST_ZEROS else f"{rounded:.2e}%"
+
+
+def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:
+    error, tolerance = deviation.error, deviation.tolerance or 0
+    if error is None:
+        return "Differs from the reference, on the same inputs, without bound."
+    if deviation.unit == "relative":
+        amount = f"{percent(error)} in scale" if as_a_whole else f"up to {percent(error)}"
+        return f"Off by {amount} on its own inputs (rounding explains {percent(tolerance)})."
+    unit = " LSB" if deviation.unit == "LSB" else ""
+    return f"Off by up to {error:g}{unit} on its own inputs (rounding explains {tolerance:g})."
 
 
 def tolerance(deviation: Deviation | None) -> str:

@@ -47,6 +47,7 @@ def tally(survey: Survey, column: Column) -> str:
     names = {case.operator for case in survey.cases if (case.target, case.precision) == column.key}
     parts = ", ".join(f"{counts[verdict]:,} {MEANINGS[verdict]}" for verdict in VERDICTS if counts[verdict])
     left = f" {column.left:,} more were not tried; run the survey again to go on." * bool(column.left)
+    left = f" The survey was interrupted.{left}" if column.interrupted else left
     return f"{counted(counts.total(), 'case')} of {counted(len(names), 'operator')}{': ' * bool(parts)}{parts}.{left}"
 
 

@@ -1,5 +1,7 @@
 """`capture()` holds the shipped files against the model as the user wrote it, through all of the user's calls."""
 
+import shutil
+
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -15,6 +17,7 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantize_pt2e
 
 import opdrift
+from opdrift.core import words
 
 
 @pytest.fixture
@@ -199,6 +202,78 @@ def test_the_ptd_that_counts_is_the_one_left_on_disk(tmp_path, places, verdicts)
             loaded = Runtime.get().load_program(folder / file, data_path=next(folder.glob("*.ptd")))
             loaded.load_method("forward").execute([example])
     assert [report.verdict for report in reports] == verdicts
+
+
+@pytest.mark.parametrize(
+    ("story", "outcomes"),
+    [
+        ("weights apart", ["diverged", "clean"]),
+        ("moved", ["diverged", "clean"]),
+        ("copied", ["clean", "clean"]),
+        ("stale", ["clean", "diverged"]),
+        ("forgotten", ["incomplete", "incomplete"]),
+    ],
+)
+def test_each_pte_on_disk_needs_its_own_weights_there(tmp_path, story, outcomes):
+    (folder := tmp_path / "made").mkdir()
+    (weights := tmp_path / "weights" if story == "weights apart" else folder).mkdir(exist_ok=True)
+    with opdrift.capture(tmp_path / "out") as reports:
+        for number in range(2):
+            program = built({"forward": nn.Linear(6, 6)}, (torch.randn(2, 6),), external_constants=True)
+            (folder / f"{number}.pte").write_bytes(program.buffer)
+            if story != "forgotten" and (story, number) != ("stale", 1):
+                program.write_tensor_data_to_file(weights)
+            if story == "copied":
+                shutil.copy(next(folder.glob("_*.ptd")), folder / f"{number}.ptd")
+        if story == "moved":
+            folder.rename(tmp_path / "release")
+    assert [words.outcome(report.verdict, report.complete) for report in reports] == outcomes
+
+
+def test_a_delay_line_is_followed_beyond_the_script_s_two_calls(captured):
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last, self.older = nn.Buffer(torch.zeros(6)), nn.Buffer(torch.zeros(6))
+
+        def forward(self, x):
+            result = x + self.older
+            self.older.copy_(self.last * 0.5)
+            self.last.add_(x)
+            return result
+
+    def script():
+        program = built({"forward": Delay()}, (torch.randn(6),))
+        method = Runtime.get().load_program(program.buffer).load_method("forward")
+        for _ in range(2):
+            method.execute([torch.randn(6)])
+
+    report = captured(script)
+    assert (report.samples, report.added_calls) == (5, 3)
+
+
+@pytest.mark.parametrize("holder", ["two names", "a bare weight"])
+def test_a_quantized_layer_that_is_held_in_another_way_is_never_clean(captured, holder):
+    class Holder(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            if holder == "two names":
+                self.first = self.second = layer
+            else:
+                self.weight = layer.weight
+
+        def forward(self, x):
+            return self.second(x) if holder == "two names" else nn.functional.linear(x, self.weight)
+
+    def script():
+        model, example = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 64)), torch.randn(4, 64)
+        model[0].weight.data[:, 5], example[:, 5] = 30.0, 0
+        config = quantization.Int8DynamicActivationIntxWeightConfig(torch.int4, quantization.PerGroup(32))
+        quantization.quantize_(model, config)
+        built({"forward": Holder(model[0])}, (example,), delegate=True)
+
+    report = captured(script)
+    assert words.outcome(report.verdict, report.complete) == ("diverged" if holder == "two names" else "incomplete")
 
 
 def test_a_stale_ptd_that_the_script_loads_is_found(captured, tmp_path):

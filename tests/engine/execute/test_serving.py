@@ -116,3 +116,12 @@ def test_compare_follows_a_delay_line_beyond_two_samples_and_names_the_state(cli
 
 def test_an_input_that_is_only_scaled_in_place_is_no_result(check, model_file):
     assert check(model_file("x /= 4\nreturn self.stem(x)"), "tosa", "int8").findings == ()
+
+
+def test_the_calls_that_opdrift_adds_need_no_labels(check, model_file):
+    init = "self.register_buffer('seen', torch.zeros(1, 8))"
+    model = model_file("self.seen.add_(x)\nreturn x + self.seen", init=init, inputs="torch.randn(1, 8)")
+    torch.save([torch.eye(8)[2:3], torch.eye(8)[5:6]], "two.pt")
+    Path("labels.txt").write_text("2\n5\n")
+    report = check(model, "portable", "fp32", "--inputs", "two.pt", "--labels", "labels.txt")
+    assert (report.samples, [(each.target, each.count) for each in report.measures]) == (3, [(1, 2)])

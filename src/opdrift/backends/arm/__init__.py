@@ -13,10 +13,22 @@ DEBUG_MODE = Option(
     choices=("json", "tosa"),
     debug=True,
 )
-SPECIFICATION = Option("tosa_spec", "tosa: the specification, such as TOSA-1.1+INT (default: by the precision)")
+SPECIFICATION = Option(
+    "tosa_spec",
+    "tosa: the specification, such as TOSA-1.1+INT (default: by the precision)",
+    public=r"TOSA-[\d.]+(\+(INT|FP|int16|int4|bf16|u55|cf))*",
+)
 VELA_OPTIONS = (
-    Option("system_config", "Ethos-U: a System_Config section of Vela's configuration"),
-    Option("memory_mode", "Ethos-U: a Memory_Mode section of Vela's configuration"),
+    Option(
+        "system_config",
+        "Ethos-U: a System_Config section of Vela's configuration",
+        public=r"Ethos_U\d\d_(SYS_(DRAM|Flash)_)?(Low|Mid|High)(_End)?(_Embedded)?",
+    ),
+    Option(
+        "memory_mode",
+        "Ethos-U: a Memory_Mode section of Vela's configuration",
+        public=r"Sram_Only|Shared_Sram|Dedicated_Sram(_\d+KB)?",
+    ),
     Option("config", "Ethos-U: Vela's configuration file (default: Arm/vela.ini)"),
 )
 

@@ -13,7 +13,9 @@ TARGETS = (
         extra="qnn",
         packages=("onnxruntime-qnn",),
         options=(
-            Option("soc", "qnn: the Qualcomm SoC to compile for (default: SM8650)", "SM8650"),
+            Option(
+                "soc", "qnn: the Qualcomm SoC to compile for (default: SM8650)", "SM8650", public=r"[A-Z]{2,3}\d{4}P?"
+            ),
             Option(DEVICE_OPTION, "qnn: run on the Android device with this adb serial, not on the emulator"),
             Option("runner", "qnn: with --device, the qnn_executor_runner of your Android build of ExecuTorch"),
         ),

@@ -30,7 +30,14 @@ TARGETS = (
         name="xnnpack-arm64",
         executed_on="aarch64 ExecuTorch runtime with XNNPACK, under QEMU",
         backend="opdrift.backends.xnnpack.backend:Arm64Backend",
-        options=(Option("core", "xnnpack-arm64: the core that QEMU emulates (default: cortex-a76)", "cortex-a76"),),
+        options=(
+            Option(
+                "core",
+                "xnnpack-arm64: the core that QEMU emulates (default: cortex-a76)",
+                "cortex-a76",
+                public=r"cortex-a\d+",
+            ),
+        ),
         lacks_to_run=qemu.lacks,
         delegate=None,
         caveats=(),

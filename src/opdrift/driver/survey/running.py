@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ from opdrift.core import targets, worker
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import quietly
 from opdrift.core.job import Job, blank_report
+from opdrift.core.reads import Marks
 from opdrift.core.recipe import Recipe
 from opdrift.core.survey import Drawn, Planned, Trial
 from opdrift.driver.survey import tasks
@@ -26,7 +27,7 @@ from opdrift.driver.sweep import cluster
 from opdrift.driver.sweep.cells import ATTEMPTS, Lost
 from opdrift.driver.sweep.lanes import Local
 from opdrift.driver.sweep.running import Machines
-from opdrift.render import survey_table
+from opdrift.render import survey_table, terminal
 
 _CHECK_SECONDS = 20.0
 """What a fault's check and reproducer are expected to take, until that has been measured."""
@@ -50,12 +51,12 @@ class Request:
 
 def survey(request: Request, machines: Machines, told: Callable[[str], None]) -> Survey:
     end = time.monotonic() + request.seconds
-    with ThreadPoolExecutor(machines.slots) as threads:
+    with ThreadPoolExecutor(machines.queue) as threads:
         try:
             whole = _earlier(request, machines)
             told("drawing samples")
             drawn = _drawn(request, machines, threads)
-            whole = _of_these_samples(whole, request, drawn)
+            whole = _without_stale(_of_these_samples(whole, request, drawn), request, machines)
             for number, job in enumerate(request.jobs):
                 share = (end - time.monotonic()) / (len(request.jobs) - number)
                 whole = _OneTarget(request, job, whole, drawn, machines).run(threads, share, told)
@@ -114,6 +115,37 @@ def _of_these_samples(earlier: Survey, request: Request, drawn: Sequence[Drawn])
     return replace(earlier, like=drawn[0].model)
 
 
+def _without_stale(earlier: Survey, request: Request, machines: Machines) -> Survey:
+    """A target whose code has changed starts over. What was known of it moves aside, where `diff` can read it."""
+    asked = {(job.recipe.target, job.recipe.precision) for job in request.jobs}
+    tried = (each for each in earlier.columns if each.key in asked and earlier.counts(each))
+    if not (stale := {each.key for each in tried if not (each.sources and machines.unchanged(each.sources))}):
+        return earlier
+    old, kept = (_part(earlier, keys) for keys in (stale, {each.key for each in earlier.columns} - stale))
+    (aside := staging.free_name(request.out / "survey", "earlier")).mkdir()
+    _publish(old, aside)
+    for folder in (fault.bundle for fault in old.faults if fault.bundle and (request.out / fault.bundle).is_dir()):
+        (aside / FAULTS).mkdir(exist_ok=True)
+        (request.out / FAULTS / Path(folder).name).rename(aside / FAULTS / Path(folder).name)
+    _publish(kept, request.out)
+    names = ", ".join(" ".join(key) for key in sorted(stale))
+    terminal.say(
+        f"opdrift: The code behind {names} has changed, so that starts over. See {aside} for what it gave.", stderr=True
+    )
+    return kept
+
+
+def _part(whole: Survey, keys: Collection[tuple[str, str]]) -> Survey:
+    parts = {name: getattr(whole, name) for name in ("columns", "faults", "cases")}
+    own: dict[str, Any] = {n: tuple(e for e in each if (e.target, e.precision) in keys) for n, each in parts.items()}
+    return replace(whole, **own)
+
+
+def _publish(whole: Survey, out: Path) -> None:
+    sweep_folder.write(out, survey_folder.TABLE, bundle.encode(whole))
+    sweep_folder.write(out, sweep_folder.PAGE, survey_table.page(whole))
+
+
 def _require_only_bundles(out: Path) -> None:
     """Refuses if a file of the user's lies among the bundles."""
 
@@ -139,7 +171,8 @@ class _OneTarget:
         self._check_seconds, self._for_crashes = [_CHECK_SECONDS], 0.0
         self._running: dict[Future[Any], Callable[[Any], None]] = {}
         self._under_way = self._batches = self._finished = 0
-        self._left_before = self._results.column.left
+        self._left_before, self._sources = self._results.column.left, dict(self._results.column.sources)
+        self._interrupted = False
 
     def run(self, threads: ThreadPoolExecutor, seconds: float, told: Callable[[str], None]) -> Survey:
         start = saved = time.monotonic()
@@ -157,6 +190,9 @@ class _OneTarget:
                 told(f"{column.target} {column.precision}: {len(cases):,} cases, {len(faults)} faults")
                 if time.monotonic() > saved + _SAVE_SECONDS:
                     self._save(before + (saved := time.monotonic()) - start)
+        except KeyboardInterrupt:
+            self._interrupted = True
+            raise
         finally:
             self._save(before + time.monotonic() - start)
         return self._whole
@@ -198,16 +234,18 @@ class _OneTarget:
 
     def _trials(self, batch: Sequence[Planned]) -> list[Trial | None]:
         """A case that takes its whole worker with it, as by using all memory, costs only itself."""
-        trials: list[Trial | None] | Lost = self._attempted(tasks.try_cases, batch)
-        if not isinstance(trials, Lost):
-            return trials
+        answer: tuple[list[Trial | None], Marks] | Lost = self._attempted(tasks.try_noting_sources, batch)
+        if not isinstance(answer, Lost):
+            for name, mark in answer[1].items():
+                self._sources.setdefault(name, mark)
+            return answer[0]
         if isinstance(idle := self._attempted(tasks.try_cases, []), Lost):
             raise BadInput(
                 f"{self._job.recipe.target}: gives no result even without a case ({idle}). `opdrift check` on a small "
                 f"model tells whether the target works. What has finished is in {self._request.out}."
             )
         if len(batch) == 1:
-            return [Trial("unconfirmed", f"It gave no result in {ATTEMPTS} attempts: {trials}")]
+            return [Trial("unconfirmed", f"It gave no result in {ATTEMPTS} attempts: {answer}")]
         return [*self._trials(batch[: len(batch) // 2]), *self._trials(batch[len(batch) // 2 :])]
 
     def _tried(self, batch: Sequence[Planned], trials: Sequence[Trial | None]) -> None:
@@ -231,7 +269,12 @@ class _OneTarget:
     def _save(self, seconds: float) -> None:
         # An earlier run may have chosen more operators than this one.
         left = max(self._schedule.left + self._under_way, self._left_before - self._finished)
-        self._results.column = replace(self._results.column, left=left, seconds=round(seconds, 1))
+        self._results.column = replace(
+            self._results.column,
+            left=left,
+            seconds=round(seconds, 1),
+            sources=dict(self._sources),
+            interrupted=self._interrupted,
+        )
         self._whole = self._results.into(self._whole)
-        sweep_folder.write(self._request.out, survey_folder.TABLE, bundle.encode(self._whole))
-        sweep_folder.write(self._request.out, sweep_folder.PAGE, survey_table.page(self._whole))
+        _publish(self._whole, self._request.out)

@@ -8,6 +8,7 @@ from pathlib import Path
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
+from opdrift.core.reads import Marks
 from opdrift.core.survey import Drawn, Planned, Trial
 from opdrift.driver import pipeline
 from opdrift.driver.sweep import cells, cluster
@@ -23,6 +24,12 @@ def try_cases(job: Job, batch: Sequence[Planned], progress: Progress) -> list[Tr
     with _in_scratch(job) as own:
         trials: list[Trial | None] = pipeline.call("try_cases", own, batch, progress=progress)
         return trials
+
+
+def try_noting_sources(job: Job, batch: Sequence[Planned], progress: Progress) -> tuple[list[Trial | None], Marks]:
+    with cells.noting_reads(job) as (own, sources):
+        trials = try_cases(own, batch, progress)
+    return trials, sources
 
 
 def check_case(job: Job, planned: Planned, progress: Progress) -> bytes | str:

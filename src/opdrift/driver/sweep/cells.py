@@ -4,7 +4,8 @@ import functools
 import hashlib
 import platform
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -71,12 +72,20 @@ def in_lane(job: Job, folder: Path) -> Job:
     return job.with_workspace(folder=folder, shares_machine=True)
 
 
-def examine(cell: Cell, folder: Path, progress: Progress, note_reads: bool) -> Report:
-    """Fill the empty folder with all but the report."""
-    job = in_lane(cell.job, folder)
+@contextmanager
+def noting_reads(job: Job) -> Iterator[tuple[Job, dict[str, reads.Mark]]]:
+    """The job, and a dictionary that has the files which its work rested on once the block has ended."""
     with tempfile.NamedTemporaryFile(prefix="opdrift-") as noted:
-        report = pipeline.examine(job.with_workspace(reads=Path(noted.name) if note_reads else None), progress=progress)
-        opened = msgspec.json.decode(noted.read() or b"{}", type=dict[str, reads.Mark])
+        opened: dict[str, reads.Mark] = {}
+        yield job.with_workspace(reads=Path(noted.name)), opened
+        opened |= reads.read(Path(noted.name))
+
+
+def examine(cell: Cell, folder: Path, progress: Progress, copies: Path | None = None) -> Report:
+    """Fill the empty folder with all but the report. The cell's digest stands for the files in `copies`."""
+    with noting_reads(in_lane(cell.job, folder)) as (job, opened):
+        report = pipeline.examine(job, progress=progress)
+    opened = {name: mark for name, mark in opened.items() if not (copies and Path(name).is_relative_to(copies))}
     # A failure may pass, and of a worker that died it is not known what it read.
     if report.verdict != "error" and not report.killed:
         (folder / STAMP).write_bytes(msgspec.json.encode(Stamp(cell.digest, installation(), opened)))
@@ -85,10 +94,12 @@ def examine(cell: Cell, folder: Path, progress: Progress, note_reads: bool) -> R
 
 def check(cell: Cell, folder: Path, progress: Progress) -> None:
     """Make the empty folder the cell's bundle."""
-    finishing.finish(folder, examine(cell, folder, progress, note_reads=True))
+    finishing.finish(folder, examine(cell, folder, progress))
 
 
-def kept(cell: Cell, folder: Path, installations: Collection[str]) -> Report | None:
+def kept(
+    cell: Cell, folder: Path, installations: Collection[str], unchanged: Callable[[reads.Marks], bool]
+) -> Report | None:
     """The report in the folder, if it is whole and nothing that it was made of has changed."""
     try:
         source = bundle.Bundle(folder)
@@ -96,5 +107,6 @@ def kept(cell: Cell, folder: Path, installations: Collection[str]) -> Report | N
     except (BadInput, msgspec.DecodeError, UnicodeDecodeError):
         return None
     same = stamp.digest == cell.digest and stamp.installation in installations
-    unchanged = same and all(reads.mark(name) == mark for name, mark in stamp.reads.items())
-    return report if unchanged and all((folder / name).is_file() for name in report.files) else None
+    return (
+        report if same and unchanged(stamp.reads) and all((folder / name).is_file() for name in report.files) else None
+    )

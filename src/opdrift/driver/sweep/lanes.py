@@ -1,5 +1,6 @@
 """Checks side by side. A lane is a process without torch that, like the command itself, keeps one worker warm."""
 
+import functools
 import math
 import os
 import threading
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opdrift.core import machine, worker
+from opdrift.core import machine, reads, worker
 from opdrift.core.isolation import quietly
 from opdrift.core.worker import Request
 from opdrift.driver.sweep import cells
@@ -52,9 +53,12 @@ class Local:
     """Runs cells on this machine."""
 
     def __init__(self, jobs: int | None) -> None:
-        self.slots = jobs or min(machine.lowerings_at_once(), _MOST_BY_DEFAULT)
+        self.slots = self.queue = jobs or min(machine.lowerings_at_once(), _MOST_BY_DEFAULT)
         self.installations = {cells.installation()}
-        self._lanes = Lanes()
+        self._lanes, self._mark = Lanes(), functools.cache(reads.mark)
+
+    def unchanged(self, marks: reads.Marks) -> bool:
+        return all(self._mark(name) == mark for name, mark in marks.items())
 
     def check(self, cell: Cell, folder: Path) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from opdrift import bundle
 from opdrift.bundle import staging, sweep_folder
 from opdrift.bundle.sweep_folder import Row
+from opdrift.core import reads
 from opdrift.core.errors import BadInput
 from opdrift.driver.sweep import cells
 from opdrift.driver.sweep.cells import ATTEMPTS, Cell, Lost
@@ -24,10 +25,18 @@ class Machines(Protocol):
     """Where cells are checked."""
 
     @property
-    def slots(self) -> int: ...
+    def slots(self) -> int:
+        """How many calls keep them busy now."""
+
+    @property
+    def queue(self) -> int:
+        """How many calls may be under way, running or waiting."""
 
     @property
     def installations(self) -> Collection[str]: ...
+
+    def unchanged(self, marks: reads.Marks) -> bool:
+        """Whether these files are there as they were."""
 
     def check(self, cell: Cell, folder: Path) -> None:
         """Make the empty folder the cell's bundle. Raises `BadInput` or `Lost`."""
@@ -39,14 +48,17 @@ class Machines(Protocol):
         """End all checks."""
 
 
-def sweep(plan: Plan, machines: Machines, out: Path, fresh: bool, told: Callable[[Row, int, int], None]) -> list[Row]:
-    """`told` hears of each new result, with its number and the number to be run."""
-    rows, needs = [row for row, _ in plan], Needs(out)
-    waiting: dict[int, tuple[Row, Cell]] = {}
+def sweep(
+    plan: Plan, rows: list[Row], machines: Machines, out: Path, fresh: bool, told: Callable[[Row, int, int], None]
+) -> None:
+    """Fill in the plan's `rows`. `told` hears of each new result, with its number and the number to be run."""
+    needs, waiting = Needs(out), dict[int, tuple[Row, Cell]]()
     for index, (row, planned) in enumerate(plan):
         if planned is not None:
             cell = needs.completed(planned)
-            if not fresh and (report := cells.kept(cell, out / cell.bundle, machines.installations)):
+            if not fresh and (
+                report := cells.kept(cell, out / cell.bundle, machines.installations, machines.unchanged)
+            ):
                 rows[index] = replace(row.filled(report, cell.bundle), reused=True)
             else:
                 waiting[index] = row, cell
@@ -56,7 +68,6 @@ def sweep(plan: Plan, machines: Machines, out: Path, fresh: bool, told: Callable
             rows[index] = row
             _publish(rows, out)
             told(row, number, len(waiting))
-    return rows
 
 
 def _results(
@@ -64,10 +75,10 @@ def _results(
 ) -> Generator[tuple[int, Row], None, None]:
     # A worker stays warm as long as the target needs no other environment.
     order = sorted(waiting, key=lambda index: waiting[index][0].target)
-    if min(machines.slots, len(order)) <= 1:
+    if min(machines.queue, len(order)) <= 1:
         yield from ((index, _checked(*waiting[index], machines, out)) for index in order)
         return
-    with ThreadPoolExecutor(machines.slots) as threads:
+    with ThreadPoolExecutor(machines.queue) as threads:
         try:
             futures = {threads.submit(_checked, *waiting[index], machines, out): index for index in order}
             yield from ((futures[future], future.result()) for future in as_completed(futures))

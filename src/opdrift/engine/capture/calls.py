@@ -242,16 +242,18 @@ class ScriptCalls:
             self._add_round({name: (each, len(each)) for name, each in calls.items()}, made_up=True)
 
     def _leaves_writes_unread(self) -> bool:
-        """Whether some method that reads a buffer is never called after one that writes a buffer."""
+        """Whether some reader of a buffer is never called after a writer, or no load lasts for enough calls."""
         calls = sorted((turn.position, turn.fresh, name) for name, own in self.methods.items() for turn in own.turns)
-        pairs, since = set[tuple[str, str]](), set[str]()
+        pairs, since, longest = set[tuple[str, str]](), Counter[str](), 0
         for _, fresh, name in calls:
-            since = set() if fresh else since
+            since = Counter() if fresh else since
             pairs |= {(earlier, name) for earlier in since}
-            since.add(name)
+            since[name] += 1
+            longest = max(longest, since.total())
         writers = [name for name, own in self.methods.items() if own.recording.exported.state]
         readers = [name for name, own in self.methods.items() if _reads_state(own.recording)]
-        return not pairs.issuperset(itertools.product(writers, readers))
+        needed = set(itertools.product(writers, readers))
+        return bool(needed) and (longest < order.FEWEST_CALLS or not pairs >= needed)
 
 
 def _reads_state(recording: Recording) -> bool:

@@ -47,12 +47,20 @@ class Change:
     def undone(self, model: nn.Module) -> tuple[nn.Module, list[str]] | None:
         """A copy of the model without this change, and the paths that differ; None if it does not hold the change."""
         root = nn.ModuleDict({"model": copy_of(model)})
-        modules = list(root.named_modules())[1:]
+        modules = list(root.named_modules(remove_duplicate=False))[1:]
         places = dict(self._as_a_whole(modules)) or dict(self._layer_by_layer(modules) if self.bits else ())
         for place, path in places.items():
             owner, _, name = place.rpartition(".")
             root.get_submodule(owner)._modules[name] = copy_of(self.replaced[path])
         return (root["model"], [place.partition(".")[2] for place in places]) if places else None
+
+    def shows_in(self, model: nn.Module) -> bool:
+        """Whether the model holds a weight that this change quantized."""
+        own = [each for module in model.modules() for weight in module.parameters(False) for each in _plain(weight)]
+        now = [sample_of(each) for each in own if each.itemsize == 1]
+        return any(
+            one.itemsize == 1 and one.equal(other) for left in self.left.values() for one in left for other in now
+        )
 
     def _as_a_whole(self, modules: Sequence[tuple[str, nn.Module]]) -> Iterator[tuple[str, str]]:
         for prefix, module in modules:
@@ -141,7 +149,7 @@ class Changes:
 
 def _marks(tensor: torch.Tensor) -> list[Any]:
     """A write through `.data` counts no version, so some of the values are looked at."""
-    return [(each.data_ptr(), each.dtype, _sample(each).float().nan_to_num().tolist()) for each in _plain(tensor)]
+    return [(each.data_ptr(), each.dtype, sample_of(each).float().nan_to_num().tolist()) for each in _plain(tensor)]
 
 
 def _state(module: nn.Module) -> tuple[Any, ...]:
@@ -165,14 +173,14 @@ def _plain(tensor: Any) -> Iterator[torch.Tensor]:
         yield tensor
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1)[:: max(1, tensor.numel() // _SAMPLED) | 1].clone()
 
 
 def _sampled(module: nn.Module) -> list[torch.Tensor]:
     """Of its weights. A float buffer may be a cache, and so may the integers of a module without parameters."""
     weights = [*module.parameters(), *(each for name, each in module.named_buffers() if name.endswith("weight"))]
-    return [_sample(plain) for each in weights for plain in _plain(each)]
+    return [sample_of(plain) for each in weights for plain in _plain(each)]
 
 
 def _alike(then: Sequence[torch.Tensor], now: Sequence[torch.Tensor]) -> bool:

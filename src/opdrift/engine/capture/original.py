@@ -35,6 +35,7 @@ from opdrift.engine.record.data import Recording
 from opdrift.engine.record.programs import AtenProgram
 
 _AS_GIVEN = "Have the script export a model that still runs as it did, once the script has ended."
+_IN_LAYERS = "Build the model that you export first, and quantize that."
 _CAME_SO = "The script loaded or trained other weights after {}, so the model with those weights counts as yours."
 
 
@@ -51,6 +52,11 @@ class EagerModel:
             elif any(child is change.result() for child in module.modules()):
                 self.notes.append(_CAME_SO.format(change.name))
                 break
+        self.gaps = tuple(
+            Gap(f"a weight that {change.name} made is outside its layer, so the float model is not known", _IN_LAYERS)
+            for change in changes
+            if change.bits and not self.notes and change.shows_in(after)
+        )
 
 
 @dataclass
@@ -82,7 +88,7 @@ class Caller:
             found = check_graph(eager, graph, sites, nested, samples, sequence, fresh)
             in_training = any(child.training for child in eager.module.modules())
             if not found.faults or in_training or self._exports_alike(eager):
-                return replace(found, notes=(*found.notes, *self.model.notes))
+                return replace(found, notes=(*found.notes, *self.model.notes), gaps=found.gaps + self.model.gaps)
         return ExportResult(sites, gaps=(Gap("the script changed the model after exporting it", _AS_GIVEN),))
 
     def _exports_alike(self, eager: Eager) -> bool:

@@ -22,6 +22,7 @@ from opdrift.core.recipe import Recipe, ScriptLowering
 from opdrift.core.report import Gap
 from opdrift.engine.capture import original
 from opdrift.engine.capture.calls import ScriptCalls
+from opdrift.engine.capture.changes import sample_of
 from opdrift.engine.capture.history import Chains, ordinals
 from opdrift.engine.capture.original import Caller, EagerModel
 from opdrift.engine.diagnose.stages.export import ExportResult
@@ -210,7 +211,9 @@ def _checksums(lowering: Lowering) -> list[str]:
 
 def _checksum(graph: Graph) -> str:
     tensors = (value for value in graph.constants.values() if type(value) is torch.Tensor)
-    return repr([tensor.sum().item() for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1])
+    floats = (tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1)
+    # The sum sees any one value change, and the sample sees values move.
+    return repr([(tensor.sum().item(), sample_of(tensor).tolist()) for tensor in floats])
 
 
 def _recipes(

@@ -1,34 +1,37 @@
 """The .ptd files that go with a .pte are those that the script left on disk or loaded, which may not be its own."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import lru_cache
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from opdrift.core.capture_folder import Captured
-from opdrift.engine.hooks import hooked, if_there
 from opdrift.engine.record.data import Recording
 from opdrift.engine.record.recorder import Lowering
 
-WRITE_DATA = "executorch.exir.program._program:ExecutorchProgramManager.write_tensor_data_to_file"
+_SUFFIXES = (".pte", ".ptd")
+_watching: list[dict[Path, None]] = []
 
 
 class WeightFiles:
     def __init__(self, written: Mapping[Lowering, Captured]) -> None:
         self._written = written
-        self._folders: dict[Lowering, Path] = {}
+        self._files: dict[Path, None] = {}
+        """The programs and weights that the script has written, where they are now."""
         # Each call of a loaded program asks, and the files are large.
         self.loaded = lru_cache(maxsize=4)(self._loaded)
 
-    def watching(self) -> AbstractContextManager[Any]:
-        return if_there(hooked(WRITE_DATA, self._on_write))
-
-    def _on_write(self, original: Any, built: Any, outdir: Any) -> Any:
-        contents = [bytes(cord) for cord in (built._tensor_data or {}).values()]
-        makers = (each for each in self._written if contents and [*_data(each).values()] == contents)
-        self._folders |= dict.fromkeys(makers, Path(outdir).absolute())
-        return original(built, outdir)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        _listen()
+        _watching.append(self._files)
+        try:
+            yield
+        finally:
+            _watching.pop()
 
     def _loaded(self, makers: tuple[Lowering, ...], content: bytes) -> Sequence[Lowering]:
         """Of the lowerings that made one .pte, those that a load of it with this .ptd stands for."""
@@ -39,19 +42,48 @@ class WeightFiles:
         return makers[-1:]
 
     def read_back(self) -> None:
-        """Once the script has ended. A lowering whose .pte was overwritten too no longer ships."""
-        for lowering, folder in self._folders.items():
-            own, program = _data(lowering), _first(lowering).pte
-            left = {name: file.read_bytes() for name in own if (file := folder / f"{name}.ptd").is_file()}
-            alike = sum(there == folder and _first(each).pte == program for each, there in self._folders.items())
-            if own | left != own and sum(file.read_bytes() == program for file in folder.glob("*.pte")) >= alike:
-                self._replace(lowering, own | left)
+        """Once the script has ended: each .pte on disk needs its weights there too, under any name."""
+        programs, weights = ([file for file in self._files if file.suffix == kind] for kind in _SUFFIXES)
+        # Checkpoints of one model give one .pte, so its copies count for the last lowerings that made it.
+        for lowering in (each for each in reversed(list(self._written)) if _data(each)):
+            if (program := next((f for f in reversed(programs) if _holds(f, _first(lowering).pte)), None)) is None:
+                continue
+            programs.remove(program)
+            own, there = _data(lowering), [file for file in (*program.parent.glob("*.ptd"), *weights) if file.is_file()]
+            lost = [name for name, content in own.items() if not any(_holds(file, content) for file in there)]
+            others = {name: next((file for file in there if file.stem == name), None) for name in lost}
+            if None in others.values():
+                self._written[lowering].no_weights_mark.touch()
+            elif lost:
+                self._replace(lowering, own | {name: file.read_bytes() for name, file in others.items() if file})
 
     def _replace(self, lowering: Lowering, files: Mapping[str, bytes]) -> None:
         if not (folder := self._written[lowering].weights).exists():
             folder.mkdir()
             for name, content in files.items():
                 (folder / f"{name}.ptd").write_bytes(content)
+
+
+@cache
+def _listen() -> None:
+    """Python cannot remove such a hook, so there is one for all recorders."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        for files in _watching if event in ("open", "os.rename") else ():
+            with suppress(TypeError):  # a descriptor
+                first = Path(os.fsdecode(arguments[0])).absolute()
+                if event == "os.rename":
+                    second = Path(os.fsdecode(arguments[1])).absolute()
+                    now = [second / file.relative_to(first) for file in files if file.is_relative_to(first)] or [second]
+                else:
+                    now = [first] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else []
+                files.update(dict.fromkeys(file for file in now if file.suffix in _SUFFIXES))
+
+    sys.addaudithook(audit)
+
+
+def _holds(file: Path, content: bytes | None) -> bool:
+    return file.is_file() and file.stat().st_size == len(content or b"") and file.read_bytes() == content
 
 
 def _first(lowering: Lowering) -> Recording:

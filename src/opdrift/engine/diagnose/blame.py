@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from opdrift.core.report import Deviation, Stage
-from opdrift.core.words import percent
+from opdrift.core.report import Stage
+from opdrift.core.words import off_by
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.graph import metrics, operators, sums
@@ -74,17 +74,6 @@ def undefined(replay: Replay, recording: Recording) -> list[str]:
     segments = sorted(replay.undefined, key=lambda segment: replay.graph.position[segment.end])
     first = (name for each in segments for name in to_blame(recording, origins(replay.graph, each.nodes))[:1])
     return list(dict.fromkeys(first))
-
-
-def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:
-    error, tolerance = deviation.error, deviation.tolerance or 0
-    if error is None:
-        return "Differs from the reference, on the same inputs, without bound."
-    if deviation.unit == "relative":
-        amount = f"{percent(error)} in scale" if as_a_whole else f"up to {percent(error)}"
-        return f"Off by {amount} on its own inputs (rounding explains {percent(tolerance)})."
-    unit = " LSB" if deviation.unit == "LSB" else ""
-    return f"Off by up to {error:g}{unit} on its own inputs (rounding explains {tolerance:g})."
 
 
 def distinct(faults: Iterable[Fault]) -> list[Fault]:

@@ -70,6 +70,8 @@ class Case:
     turns: Sequence[Turn] = ()
     """In a sequence, each sample's place among the calls of all methods."""
     original: "Original | None" = None
+    added_calls: int = 0
+    """As in `Report`."""
 
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances, remote: Remote | None = None) -> "Case":

@@ -12,6 +12,7 @@ from opdrift.engine.diagnose.followers import without_followers
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.noise import sensitivity
 from opdrift.engine.diagnose.noise.cost import Ledger
+from opdrift.engine.diagnose.stages import written_inputs
 from opdrift.engine.diagnose.state import State
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.quantization import is_quantized
@@ -121,6 +122,7 @@ def _diagnosis(
 def _notes(ladder: Ladder, faults: Sequence[Fault]) -> Iterator[str]:
     case, recording = ladder.case, ladder.case.recording
     yield from ladder.quantize.notes.values() if ladder.quantize else ()
+    yield from written_inputs.notes(recording.exported)
     if random := operators.random_ids(recording.exported):
         side: Stage = "backend" if ladder.judge.unjudged("backend") else "runtime"
         unjudged = _listed(list(map(str, ladder.judge.unjudged(side))))

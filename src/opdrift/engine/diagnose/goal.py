@@ -26,7 +26,7 @@ def judged(case: Case, evidence: Evidence, samples: int) -> tuple[tuple[Limit, .
     if case.settings.goal is None or evidence.prefix or case.until == "quantize":
         return (), []
     # A script's example inputs and the made-up calls come last, and say nothing about the data.
-    pairs = partial(measures.pairs_in, evidence.folder, samples - len(case.stand_ins))
+    pairs = partial(measures.pairs_in, evidence.folder, samples - case.added_calls)
     if isinstance(found := goals.limits(case.settings.goal, case.measures, pairs), str):
         return (), [f"The goal is missed, since the target's outputs cannot be measured: {found}"]
     return found, [words.limit(limit) for limit in found if not limit.met]

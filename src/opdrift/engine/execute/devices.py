@@ -22,8 +22,6 @@ from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Device, Run
 from opdrift.engine.record.data import Recording
 
-_OTHER_BUILD = "First make sure that the plain outputs come from this very build and sample: they carry no mark of it."
-
 
 def executing(
     lowered: Lowered,
@@ -57,7 +55,7 @@ class _DeviceExecutor(Executor):
     resizes = runs_pieces = False
 
     def open(self, request: Request) -> Session:
-        return _DeviceSession(self, request, doubts=(_OTHER_BUILD,))
+        return _DeviceSession(self, request)
 
     def carries_state(self, recording: Recording) -> bool:
         return False
@@ -67,9 +65,6 @@ class _DeviceExecutor(Executor):
 class _RemoteExecutor(_DeviceExecutor):
     device: RemoteDevice
     runs_pieces = shared = True
-
-    def open(self, request: Request) -> Session:
-        return _DeviceSession(self, request)
 
     @property
     def remote(self) -> Remote:
@@ -83,9 +78,9 @@ class _RemoteExecutor(_DeviceExecutor):
 
 
 class _DeviceSession(Session):
-    def __init__(self, executor: _DeviceExecutor, request: Request, doubts: Sequence[str] = ()) -> None:
+    def __init__(self, executor: _DeviceExecutor, request: Request) -> None:
         super().__init__(request)
-        self._device, self._simulators, self.doubts = executor.device, executor.simulators, doubts
+        self._device, self._simulators = executor.device, executor.simulators
         self._run, self._outputs = Run(), list[Any]()
         request.progress("backend", "copying to the device")
         self._device.load(request.recording, request.samples)

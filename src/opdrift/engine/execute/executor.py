@@ -57,9 +57,6 @@ class Watching:
 class Session(ABC):
     """One method on an executor, from its first call to `close`."""
 
-    doubts: Sequence[str] = ()
-    """What a finding has to add if it rests on a difference between the plain run and the watched one."""
-
     def __init__(self, request: Request) -> None:
         self.request, self.watching = request, Watching()
         self.written_inputs: Sequence[Any] | None = None

@@ -8,15 +8,19 @@ from typing import Any
 from opdrift.bundle.data import output_files
 from opdrift.bundle.manifests import INPUT_LIST, sample_folder
 from opdrift.core.errors import BadInput
+from opdrift.core.thresholds import ROUNDING_DB
 from opdrift.engine.execute import board
 from opdrift.engine.execute.probes import Probed, Prober, ProbingProgram
 from opdrift.engine.execute.probing import Group, ProbedDevice, too_large_notes
 from opdrift.engine.execute.trace import to_target
+from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record.data import Recording
 
 PLAIN = "model"
+MARKED = "marked"
+"""The plain program with only a stamp and its inputs as further outputs. It vouches for those of the plain one."""
 
 _SCRIPT = """\
 #!/bin/sh
@@ -57,8 +61,10 @@ def write(
     recording: Recording, backend: Backend, samples: Iterable[Sample], folder: Path, most_bytes: int | None
 ) -> ProbeKit:
     prober, programs, kept = Prober(recording, lambda _: backend), dict[str, ProbingProgram](), list(samples)
-    groups, too_large = prober.groups(most_bytes)
-    for name, group in {PLAIN: (), **{f"probes-{number}": group for number, group in enumerate(groups)}}.items():
+    (groups, too_large), given = prober.groups(most_bytes), {node.name for node in recording.lowered.inputs}
+    inputs_only = tuple(p for group in groups for p in group if p.partition is None and p.name in given)
+    marked = {MARKED: inputs_only} if inputs_only else {}
+    for name, group in {PLAIN: (), **marked, **{f"probes-{n}": group for n, group in enumerate(groups)}}.items():
         programs[name], content = prober.built(group)
         (folder / f"{name}.pte").write_bytes(content)
     lines, exchange = [], programs[PLAIN].exchange
@@ -84,11 +90,13 @@ class ReturnedProbes(ProbedDevice):
     def __init__(self, kit: ProbeKit, dumps: Sequence[Path]) -> None:
         super().__init__()
         self._kit, self._dumps = kit, dumps
-        self._names = {program.probes: name for name, program in kit.programs.items()}
+        self._names = {program.probes: name for name, program in kit.programs.items() if name != MARKED}
         self.groups = [group for group in self._names if group]
 
     def probed(self, group: Group, index: int, sample: Sample) -> Probed:
-        name = self._names[group]
+        return self._read(self._names[group], index)
+
+    def _read(self, name: str, index: int) -> Probed:
         if (place := self._place(index, name)) is None:
             raise BadInput(
                 f"{self._dumps[index]}: has no outputs of {name}.pte, as a folder {name} or a log {name}.log. "
@@ -105,7 +113,26 @@ class ReturnedProbes(ProbedDevice):
         )
 
     def plain(self, index: int, sample: Sample) -> Sequence[Any] | None:
-        return self.outputs(self.probed((), index, sample)) if self._place(index, PLAIN) else None
+        """The outputs of model.pte bear no mark, so they count only if a run that does bear one gave the same."""
+        if (place := self._place(index, PLAIN)) is None:
+            return None
+        plain, random = self.outputs(self._read(PLAIN, index)), operators.random_outputs(self.recording.lowered)
+        plain_part = [None if number in random else each for number, each in enumerate(plain)]
+        if MARKED in self._kit.programs and self._place(index, MARKED):
+            self.require_inputs(marked := self._read(MARKED, index), index, sample)
+            fits = metrics.agreement(self.outputs(marked), plain_part) >= ROUNDING_DB
+        else:
+            watched = [self.outputs(self._read(name, index)) for name in self._names.values() if name != PLAIN]
+            fits = not all(
+                self.closer(sample, each, plain_part) or self.closer(sample, plain_part, each) for each in watched
+            )
+        if not fits:
+            raise BadInput(
+                f"{place}: these outputs of {PLAIN}.pte are not those of the kit's other programs. They come from "
+                "another build or other inputs, or the device does not repeat its results. Run all programs of a "
+                "newly compiled kit in one go, or use `opdrift compare --runner`."
+            )
+        return plain
 
     def _place(self, index: int, name: str) -> Path | None:
         return next(

@@ -55,10 +55,10 @@ class ProbedDevice(Device):
         pending, self.groups = self.groups[::-1], []
         while pending:
             found = self.probed(group := pending.pop(), index, sample)
-            self._require_inputs(found, index, sample)
+            self.require_inputs(found, index, sample)
             own = metrics.agreement(watched := self.outputs(found), plain) if plain is not None else MAX_SQNR
-            harms = plain is not None and own < CONVINCING_DB and self._closer(sample, plain, watched)
-            if harms or (plain is not None and own < ROUNDING_DB and self._closer(sample, watched, plain)):
+            harms = plain is not None and own < CONVINCING_DB and self.closer(sample, plain, watched)
+            if harms or (plain is not None and own < ROUNDING_DB and self.closer(sample, watched, plain)):
                 if self.halves and len(group) > 1 and self._halvings < _MOST_HALVINGS:
                     self._halvings += 1
                     pending += group[len(group) // 2 :], group[: len(group) // 2]
@@ -98,7 +98,7 @@ class ProbedDevice(Device):
         # Mutated inputs come first.
         return from_target(self.recording, found.outputs[len(found.outputs) - len(self.recording.lowered.outputs) :])
 
-    def _closer(self, sample: Sample, better: Sequence[Any], worse: Sequence[Any]) -> bool:
+    def closer(self, sample: Sample, better: Sequence[Any], worse: Sequence[Any]) -> bool:
         """Whether one run is clearly closer to the reference than another, in some output."""
         reference = Interpreter(self.recording.reference)
         right = reference.outputs(reference.run(sample, wanted=()))
@@ -108,7 +108,7 @@ class ProbedDevice(Device):
             if good is not None and poor is not None
         )
 
-    def _require_inputs(self, found: Probed, index: int, sample: Sample) -> None:
+    def require_inputs(self, found: Probed, index: int, sample: Sample) -> None:
         """On other inputs, the first operator would be blamed."""
         given = dict(zip((node.name for node in self.recording.lowered.inputs), to_target(self.recording, sample)))  # noqa: B905
         for probe, tensor in found.tensors.items():

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 from opdrift.core import reads
@@ -31,6 +32,8 @@ def warm_up(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress
         progress("backend", "trying the backend on a trivial model")
         with suppress(Exception):  # the job will tell
             Lab(Lowerer(recipe), job).warm_up()
+    if job.workspace.reads:
+        reads.loaded()
 
 
 def do(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> Any:
@@ -40,8 +43,16 @@ def do(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> 
 
     spilling.store.limit(job.workspace.max_memory)
     torch.set_num_threads(held_threads())
-    with reads.noted(job.subject.model, job.workspace.reads) if job.workspace.reads else nullcontext():
+    with _noting_reads(job, job.workspace.reads) if job.workspace.reads else nullcontext():
         return _functions()[work](job, *arguments, progress)
+
+
+def _noting_reads(job: Job, into: Path) -> AbstractContextManager[None]:
+    """A lowering from the cache rests on the backend's code too, though it opens none."""
+    from opdrift.engine.lower import cache
+
+    store = cache.Store.from_environment()
+    return reads.noted(into, cache.code_of(job.recipe), [job.folder, *([store.folder] if store else [])])
 
 
 def _functions() -> dict[Work, Callable[..., Any]]:

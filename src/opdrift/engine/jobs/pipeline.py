@@ -159,6 +159,7 @@ def _case(
         side_by_side=job.workspace.side_by_side,
         turns=method.turns,
         original=method.export.original,
+        added_calls=report.added_calls,
     )
     if evidence.gatherer and _runner(route, built, case) and not (case.turns and recording.exported.state):
         evidence.gatherer.from_simulator = False

@@ -10,7 +10,7 @@ from opdrift.core import capture_folder
 from opdrift.core.capture_folder import Captured
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, blank_report
-from opdrift.core.report import lacking, noted
+from opdrift.core.report import Gap, lacking, noted
 from opdrift.engine.capture.calls import ScriptCalls
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.stages.export import ExportResult, training_mode
@@ -23,6 +23,11 @@ from opdrift.engine.record import custom_operators
 from opdrift.engine.record.data import Recording, ScriptCall
 from opdrift.engine.record.recorder import Recorder
 from opdrift.engine.record.sites import require_modules
+
+_NO_WEIGHTS = Gap(
+    "the script left a .pte on disk without the .ptd that holds its weights",
+    "Have it call `write_tensor_data_to_file`.",
+)
 
 
 def methods(
@@ -64,7 +69,8 @@ def _recorded(captured: Captured) -> tuple[list[Recording], list[Signature]]:
         with captured.compiled.open("rb") as stream:
             recordings = list(map(Recording.with_compiled, recordings, pickle.load(stream)))
         data = tuple((file.stem, file.read_bytes()) for file in sorted(captured.weights.glob("*.ptd")))
-        return [replace(each, data=data or each.data) for each in recordings], signatures
+        gaps = (_NO_WEIGHTS,) if captured.no_weights_mark.exists() else ()
+        return [replace(each, data=data or each.data, gaps=each.gaps + gaps) for each in recordings], signatures
     files = {
         name: capture_folder.program(captured.root, model) for name, model in captured.description().models.items()
     }
@@ -92,7 +98,9 @@ def _method(
         )
     return Method(
         name,
-        lacking(noted(replace(blank_report(job), scripted=True), *notes), *planned.gaps),
+        lacking(
+            noted(replace(blank_report(job), scripted=True, added_calls=len(own.stand_ins)), *notes), *planned.gaps
+        ),
         own,
         export,
         ScriptLowerer(job.recipe, recording, description.recipes, calls, planned.apart),

@@ -64,7 +64,8 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
 def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumping: bool) -> Method:
     """Check the `export` stage and save the program, before lowering uses that up."""
     lowerer, handed_over = RecipeLowerer(job, loaded, dumping), job.subject.export_result
-    report = replace(blank_report(job), recipe=loaded.recipe)
+    added = len(loaded.samples) - loaded.count if isinstance(loaded.samples, list) else 0
+    report = replace(blank_report(job), recipe=loaded.recipe, added_calls=added)
     gatherer = None
     if job.workspace.gather and not position:
         gatherer = Gatherer(job.folder, snapshot.of_program(loaded.program), loaded.samples, loaded.calibration)
@@ -93,7 +94,8 @@ def in_turn(cases: Sequence[Case]) -> list[Case]:
         # A method that only reads a buffer was loaded as one without state.
         if not graph.state and count < order.calls_needed(len(cases)) and written & {p for _, p in graph.stored}:
             samples = order.padded(graph, list(case.samples), order.calls_needed(len(cases)))
-            case, count = replace(case, samples=samples, stand_ins=frozenset(range(count, len(samples)))), len(samples)
+            added, count = frozenset(range(count, len(samples))), len(samples)
+            case = replace(case, samples=samples, stand_ins=added, added_calls=len(added))
         counts[case.recording.method] = count
         padded.append(case)
     # A language model's calls follow from its prompt, so no other method may come between them.

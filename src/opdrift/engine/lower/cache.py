@@ -3,7 +3,6 @@
 A file appears whole or not at all, so runs at the same time need no lock.
 """
 
-import functools
 import hashlib
 import importlib.util
 import itertools
@@ -27,7 +26,7 @@ from torch.utils import _pytree as pytree
 
 import opdrift
 from opdrift.bundle import trust
-from opdrift.core import targets
+from opdrift.core import reads, targets
 from opdrift.core.backports import file_digest
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Reading, Recipe
@@ -74,10 +73,12 @@ def key_of(
     return digest.hexdigest()[:32]
 
 
-def code_of(recipe: Recipe) -> list[str]:
-    """Digests of the packages that lower for its target."""
+def code_of(recipe: Recipe) -> reads.Marks:
+    """The state of the packages that lower for its target."""
     target = targets.find(recipe.target)
-    return [_installed(name) for name in (*_EDITED, *target.modules, target.backend.partition(".")[0])]
+    specs = filter(None, map(importlib.util.find_spec, (*_EDITED, *target.modules, target.backend.partition(".")[0])))
+    places = (place for spec in specs for place in spec.submodule_search_locations or [str(spec.origin)])
+    return {place: marked for place in places if (marked := reads.first_mark(place))}
 
 
 def _program_parts(program: ExportedProgram) -> Iterator[Any]:
@@ -93,21 +94,6 @@ def _program_parts(program: ExportedProgram) -> Iterator[Any]:
             meta = [node.meta.get(name) for name in ("stack_trace", "nn_module_stack", "custom")]
             yield node.name, node.op, str(node.target), repr(node.args), repr(node.kwargs), types_, meta
     yield from {**program.state_dict, **program.constants}.items()
-
-
-@functools.cache
-def _installed(package: str) -> str:
-    """The state of a package's files, as of when this process first asked: it runs the code that it loaded."""
-    spec = importlib.util.find_spec(package)
-    digest = hashlib.sha256()
-    for root in (spec.submodule_search_locations or ()) if spec else ():
-        for folder, children, names in os.walk(root):
-            children[:] = sorted(child for child in children if child != "__pycache__")
-            for name in sorted(names):
-                with suppress(FileNotFoundError):  # a broken link
-                    status = Path(folder, name).stat()
-                    digest.update(f"{folder}/{name} {status.st_size} {status.st_mtime_ns}".encode(errors="replace"))
-    return digest.hexdigest()
 
 
 def is_patched() -> bool:

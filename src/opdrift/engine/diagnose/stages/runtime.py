@@ -64,7 +64,6 @@ class RuntimeStage:
         evidence = (
             f"{agreement}.",
             "Watching hides this fault, so no operator can be named. It may lie in a fusion or in reused memory.",
-            *self._session.doubts,
         )
         summary = f"{which} is wrong as it ships, and better with its inner tensors exposed."
         stage: Stage = "runtime" if watching.partition is None else "backend"
@@ -105,7 +104,7 @@ class RuntimeStage:
         if node.name not in self._graph.state and node.target == CONSTANT:
             path = dict(self._graph.stored).get(node.name, node.name)
             summary = f"Reads the weight {path}, for which the .ptd has other values than the model."
-            why = "A .ptd holds one tensor of each name. If another method has such a weight too, rename one of them."
+            why = "The file may be stale or overwritten. It holds one tensor of each name, so methods can clash too."
             return replace(fault, ids=ids, summary=summary, cause="weights", evidence=(why,))
         if node.name not in self._graph.state:
             summary = f"The runtime reads the input {node.name} in another memory order than the sample has."

@@ -24,6 +24,15 @@ def in_model(recording: Recording, sample: Sample, values: Values) -> Written:
     return [(graph.nodes[name], new) for name, new in after if not new.allclose(given[name], 0, 0, equal_nan=True)]
 
 
+def notes(graph: Graph) -> Iterator[str]:
+    """A caller that goes on passing its own tensor, as it does to the model, may never see the new value."""
+    if names := ", ".join(name for name, value in graph.written if not _is_scratch(graph, name, value)):
+        yield (
+            f"The model writes into its input {names}. The .pte returns the new value before its outputs, so pass that "
+            "to the next call. It changes your own tensor only if it was made with alloc_graph_input=False."
+        )
+
+
 def _is_scratch(graph: Graph, name: str, value: str) -> bool:
     """No caller reads back what `x /= 255` or an in-place activation leaves. A cache takes in something else."""
     sources = {node.name for node in graph.ancestors([value]) if node.target == INPUT}
