@@ -185,7 +185,7 @@ def test_a_kit_finds_it_without_a_connection_and_refuses_what_does_not_fit(cli, 
         shutil.copytree(dumps / "sample-0", dumps / "sample-1", dirs_exist_ok=True)
 
     def swap_plain(dumps):
-        shutil.copytree(dumps / "sample-0/model", dumps / "sample-1/model", dirs_exist_ok=True)
+        np.ones(16, np.float16).tofile(dumps / "sample-1/model/out-0.bin")
 
     def restamp(dumps):
         max((dumps / "sample-0/probes-0").glob("*.bin")).write_bytes(bytes(8))
