@@ -101,7 +101,7 @@ def capture(
     top_k: int | None = None,
     labels: Data | None = None,
     measure: Callable[..., Any] | None = None,
-    recipe: str | os.PathLike[str] | None = None,
+    recipe: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
 ) -> Iterator[list[Report]]:
     """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
@@ -111,7 +111,8 @@ def capture(
     from opdrift.engine.capture.following import Follower
     from opdrift.engine.capture.handover import aimed
 
-    given, tolerances = recipes.for_script(Path(recipe)) if recipe else None, Tolerances(max_lsb=max_lsb, rtol=rtol)
+    files = list(map(Path, [recipe] if isinstance(recipe, str | os.PathLike) else recipe))
+    given, tolerances = list(map(recipes.for_script, files)), Tolerances(max_lsb=max_lsb, rtol=rtol)
     settings = Settings(Recipe(targets.OTHER.name, ""), tolerances, sequence=sequence, modules=_names(modules))
     job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout, budget=budget))
     job = aimed(job, min_sqnr, goal, measures := Measures.of(top_k, labels, measure))
@@ -131,7 +132,7 @@ def capture(
         del recorder
         if not (lowerings := capture_folder.lowerings(root, failed=failure is not None)):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
-        unapplied = given and script.unapplied(given, lowerings)
+        misfits = script.misfits(files, given, lowerings)
         outcomes = script.diagnose(job, lowerings, out, measures, quietly, pipeline.remedies(reduce, fix), decode)
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
     if failure is not None:
@@ -139,11 +140,8 @@ def capture(
             failure, f"opdrift has diagnosed this failure in {out}." if reports else "opdrift could not diagnose it."
         )
         raise failure
-    for _, result in outcomes:
-        if isinstance(result, BadInput):
-            raise result
-    if recipe and unapplied:
-        raise recipes.not_applied(Path(recipe), unapplied)
+    for refusal in (*(result for _, result in outcomes if isinstance(result, BadInput)), *misfits):
+        raise refusal
 
 
 def _names(modules: Iterable[str]) -> tuple[str, ...]:

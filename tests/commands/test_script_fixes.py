@@ -144,6 +144,34 @@ def test_a_recipe_changes_only_its_own_lowering(tmp_path):
     torch.testing.assert_close(outputs[0], Resizing(0.8)(IMAGE), atol=1e-4, rtol=1e-4)
 
 
+def test_each_of_several_lowerings_takes_its_own_recipe(tmp_path):
+    def script():
+        for factor in (0.8, 2.0, 0.7):
+            lowered(torch.export.export(Resizing(factor).eval(), (IMAGE,)))
+
+    with opdrift.capture(tmp_path / "out", fix=True):
+        script()
+    with opdrift.capture(tmp_path / "again", recipe=sorted(tmp_path.glob("out/*/recipe.json"))) as reports:
+        script()
+    assert [(each.verdict, len(each.recipe.overrides)) for each in reports] == [
+        ("clean", 1),
+        ("clean", 0),
+        ("clean", 1),
+    ]
+
+
+def test_a_small_edit_that_the_calls_do_not_repeat_is_not_hidden_by_a_large_fault(tmp_path):
+    model = nn.Sequential(Resizing(0.8), nn.LeakyReLU(0.01)).eval()
+    with opdrift.capture(tmp_path, fix=True) as reports:
+        edge = to_edge(torch.export.export(model, (IMAGE,)))
+        leaky = next(node for node in edge.exported_program().graph.nodes if "leaky" in str(node.target))
+        leaky.args = (leaky.args[0], 0.0)
+        edge.exported_program().graph_module.recompile()
+        edge.to_backend(XnnpackPartitioner()).to_executorch()
+    assert (len(reports[0].findings), reports[0].fix.verified) == (2, False)
+    assert "another program" in reports[0].fix.doubt
+
+
 @pytest.mark.parametrize(
     ("recipe", "says"),
     [

@@ -17,7 +17,9 @@ def read(path: Path) -> Recipe:
         fields = json.loads(path.read_bytes())
         recipe = msgspec.convert(fields, Recipe)
     except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise BadInput(f"{path}: cannot be read as a recipe ({error}). `opdrift fix` writes one.") from None
+        raise BadInput(
+            f"{path}: cannot be read as a recipe ({error}). Give the recipe.json that `opdrift fix` writes."
+        ) from None
     parts = [("a recipe", fields, recipe), ("a recipe's `reading`", fields.get("reading", {}), recipe.reading)]
     parts += [("an override", *pair) for pair in zip(fields.get("overrides", ()), recipe.overrides, strict=True)]
     parts += [("a rule", *pair) for pair in zip(fields.get("rules", ()), recipe.rules, strict=True)]
@@ -33,10 +35,3 @@ def for_script(path: Path) -> Recipe:
     recipe = read(path)
     known = targets.recipe_for(recipe.target, None, recipe.options, running=False)
     return targets.require_quantization(replace(recipe, calibration=None, options=known.options))
-
-
-def not_applied(path: Path, reason: str) -> BadInput:
-    return BadInput(
-        f"{path}: does not fit this script: {reason}. Do not take the script's files for fixed. "
-        "`opdrift run --fix` finds a recipe for the script as it is now."
-    )

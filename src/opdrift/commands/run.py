@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import shlex
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from opdrift.commands import options, output
 from opdrift.core import capture_folder, targets
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import cause_of_death
+from opdrift.core.job import RECIPE
 from opdrift.core.recipe import Reading, Recipe
 from opdrift.core.report import EXIT_STATUS, Report, exit_status, worst_status
 from opdrift.driver import pipeline, script
@@ -25,7 +27,13 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help=f"the bundle's folder; for several lowerings, their parent (default: {options.DEFAULT_OUT}/<script>)",
     )
     parser.add_argument(
-        "--recipe", type=Path, metavar="FILE", help="a recipe.json to apply, so that the script writes its files fixed"
+        "--recipe",
+        dest="recipe_files",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a recipe.json to apply, so that the script writes its files fixed; give one for each lowering",
     )
     parser.add_argument("--inputs", type=Path, metavar="PATH", help="samples, in place of those that the script uses")
     options.add_reading(parser)
@@ -65,15 +73,15 @@ def run(arguments: argparse.Namespace) -> int:
     """Run your own export script unchanged, and diagnose each lowering that it makes."""
     words, name, stem = _command(arguments)
     out, measures = arguments.out or options.DEFAULT_OUT / stem, options.measures(arguments)
-    recipe = arguments.recipe and recipes.for_script(arguments.recipe)
-    reading = options.reading(arguments, recipe.reading if recipe else Reading())
+    given = list(map(recipes.for_script, arguments.recipe_files))
+    reading = options.reading(arguments, given[0].reading if given else Reading())
     job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=reading), name)
     job = goals.with_goal(job, options.goal(arguments), measures).with_workspace(runner=options.runner(arguments))
     script.require_room(out)
     # The script may change the working directory, and its process reads the samples too.
     job = job.with_subject(inputs=job.subject.inputs and job.subject.inputs.resolve())
     command, stdout = [*_lasting_flags(arguments.words[1 : -len(words)]), *words], 2 if arguments.json else None
-    with script.launched(job, words, arguments.max_samples, arguments.tokens, recipe, stdout) as (status, lowerings):
+    with script.launched(job, words, arguments.max_samples, arguments.tokens, given, stdout) as (status, lowerings):
         if status:
             left = "Its lowerings are diagnosed." if lowerings else "It had begun no lowering."
             print(f"opdrift: {name} failed: {cause_of_death(status)}. {left}", file=sys.stderr)
@@ -83,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "`to_backend` and `to_executorch`; give the script the arguments with which it gets there."
             )
         remedies = pipeline.remedies(arguments.reduce, arguments.fix)
-        unapplied = recipe and script.unapplied(recipe, lowerings)
+        misfits = script.misfits(arguments.recipe_files, given, lowerings)
         with output.progress(name) as progress:
             outcomes = script.diagnose(job, lowerings, out, measures, progress, remedies, arguments.tokens, command)
     statuses, reports = [EXIT_STATUS["error"] if status else 0], list[Report]()
@@ -98,9 +106,12 @@ def run(arguments: argparse.Namespace) -> int:
             terminal.show(terminal.console(), result, str(place))
     if arguments.json:
         output.print_json(reports)
-    if unapplied:
-        statuses.append(output.refuse(recipes.not_applied(arguments.recipe, unapplied)))
-    return worst_status(statuses)
+    fixed = [str(place / RECIPE) for place, result in outcomes if isinstance(result, Report) and RECIPE in result.files]
+    if len(fixed) > 1 and any(report.fix for report in reports) and not arguments.json:
+        flags = (word for file in fixed for word in ("--recipe", file))
+        print()
+        terminal.say("For all lowerings at once: ", (shlex.join(["opdrift", "run", *flags, *command]), "cyan"))
+    return worst_status([*statuses, *map(output.refuse, misfits)])
 
 
 def _lasting_flags(flags: list[str]) -> list[str]:

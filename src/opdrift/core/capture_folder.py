@@ -10,7 +10,7 @@ from opdrift.core.report import Stage
 
 RUNNER_MARK = "runner"
 REQUEST = "request.pickle"
-"""For the script's process: the job, the limit on samples, the tokens to decode, and the recipe to apply."""
+"""For the script's process: the job, the limit on samples, the tokens to decode, and the recipes to apply."""
 LEFT_OUT = "left-out.txt"
 """In a folder of calls: how many later ones were not kept."""
 DEFAULT_MAX_SAMPLES = 8
@@ -31,10 +31,10 @@ class Description:
     """Whether the script's metadata says that it is a language model with a KV cache."""
     calls: tuple[int, ...] = ()
     """The numbers of the script's calls that led to it."""
-    applied: bool = False
-    """Whether the user's recipe was applied to it."""
+    applied: int | None = None
+    """Which of the user's recipes was applied to it."""
     unapplied: str = ""
-    """Why not, if the recipe is for this lowering."""
+    """Why none was, though one is for this lowering."""
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,10 @@ class ScriptLowering:
     precision: str
     """That which the script gives it without a recipe."""
 
+    def has(self, calls: Mapping[str, int]) -> bool:
+        """Whether a lowering that has made these calls so far can be this one."""
+        return all(self.calls.get(kind, ordinal) == ordinal for kind, ordinal in calls.items())
+
 
 @dataclass(frozen=True)
 class Recipe:

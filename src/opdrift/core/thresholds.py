@@ -62,8 +62,6 @@ LEAST_COMPARED = 0.9
 COLLAPSED_BY = 0.1
 """An agreement or an accuracy that lies this far below PyTorch's needs a goal, even where no SQNR is too low."""
 
-SAME_PROGRAM_DB = 0.01
-"""Two builds whose bytes differ count as one program only if each output's SQNR is the same but for its last digits."""
 SNIPPET_SLACK_DB = 1.0
 """The lines of a fix may leave this much less than its recipe: a backend's options round in other places."""
 

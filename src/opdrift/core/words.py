@@ -303,7 +303,7 @@ def scope(report: Report) -> list[str]:
             f"{precision(report)}, {counted(report.samples, 'step' if report.steps else 'sample')}."
         )
     if report.interrupted:
-        lines.append("Interrupted: a search did not finish. `opdrift reduce` and `opdrift fix` take this bundle.")
+        lines.append("Interrupted: not all of the work was done. `opdrift reduce` and `opdrift fix` take this bundle.")
     if report.cached:
         lines.append("The lowering came from the cache; OPDRIFT_CACHE=off makes it anew.")
     if coverage.compared < coverage.operators:

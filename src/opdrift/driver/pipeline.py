@@ -69,14 +69,16 @@ def check(
     """Diagnose the job and write its bundle. A failure to lower or run is a report too."""
     if job.workspace.gather:
         packing.refuse_unless_replaceable(packing.beside(out))
-    with staging.staged(out) as folder:
+    with staging.staged(out) as folder, keeping(folder, measures):
         job, summary = job.with_workspace(folder=folder), None
-        with keeping(folder, measures):
-            report = examine(job, route, progress, remedies)
-        if job.workspace.gather:
-            progress("backend", "gathering")
-            summary = gathering.complete(folder, gathering.Provenance.of_file(job.subject.model, not report.findings))
-        report = finish(folder, report, measures, summary)
+        report = examine(job, route, progress, remedies)
+        with having(report):
+            if job.workspace.gather:
+                progress("backend", "gathering")
+                summary = gathering.complete(
+                    folder, gathering.Provenance.of_file(job.subject.model, not report.findings)
+                )
+            report = finish(folder, report, measures, summary)
     if job.workspace.gather:
         packing.pack(out, packing.beside(out))
     return report

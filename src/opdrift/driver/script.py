@@ -44,24 +44,36 @@ def launched(
     words: Sequence[str],
     most_samples: int | None,
     decode: int | None,
-    recipe: Recipe | None,
+    recipes: Sequence[Recipe],
     stdout: int | None,
 ) -> Iterator[tuple[int, list[Captured]]]:
     """Run the script to its end. Gives its exit status and its lowerings. `words` are what follows `python`."""
     with children.scratch() as root:
         if job.workspace.runner:
             (root / capture_folder.RUNNER_MARK).touch()
-        (root / capture_folder.REQUEST).write_bytes(pickle.dumps((job, most_samples, decode, recipe)))
+        (root / capture_folder.REQUEST).write_bytes(pickle.dumps((job, most_samples, decode, recipes)))
         launch = [sys.executable, "-m", "opdrift.engine.capture.launch", str(root), *words]
         with children.started(launch, env=os.environ | _environment(), stdout=stdout) as process:
             status = process.wait()
         yield status, capture_folder.lowerings(root, failed=status != 0)
 
 
-def unapplied(recipe: Recipe, lowerings: Sequence[Captured]) -> str | None:
-    """Why the script's files lack what the recipe asks for, if they do."""
+def misfits(files: Sequence[Path], recipes: Sequence[Recipe], lowerings: Sequence[Captured]) -> list[BadInput]:
+    """An error for each recipe that the script's files lack."""
+    reasons = (_unapplied(number, recipe, lowerings) for number, recipe in enumerate(recipes))
+    way_out = (
+        "Do not take the script's files for fixed. `opdrift run --fix` finds a recipe for the script as it is now."
+    )
+    return [
+        BadInput(f"{f}: does not fit this script: {why}. {way_out}")
+        for f, why in zip(files, reasons, strict=True)
+        if why
+    ]
+
+
+def _unapplied(number: int, recipe: Recipe, lowerings: Sequence[Captured]) -> str | None:
     known = [each.description() for each in lowerings if each.refusal is None]
-    made = [each.recipe for each in known if each.applied]
+    made = [each.recipe for each in known if each.applied == number]
     if not made:
         return next(
             filter(None, (each.unapplied for each in known)), "the script did not make the lowering that it is for"
@@ -101,7 +113,8 @@ def diagnose(
                 own = job.for_lowering(captured, decode).with_workspace(folder=folder)
                 with pipeline.keeping(folder, measures, name):
                     report = _examined(own, captured, progress, remedies, tuple(command))
-                outcomes.append((out / name, finish(folder, report, measures)))
+                    with pipeline.having(report):
+                        outcomes.append((out / name, finish(folder, report, measures)))
             except KeyboardInterrupt as interrupt:
                 stop = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
                 if not stop.bundles:

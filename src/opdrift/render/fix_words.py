@@ -21,7 +21,8 @@ def lines(report: Report) -> list[str]:
     more_time = ["Give the search more seconds with --budget."] * fix.out_of_time
     if fix.after is None:
         tried = fix.attempts or simulated or fix.out_of_time
-        return [f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this.", *more_time]
+        first = f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this."
+        return [first, *filter(None, [fix.doubt]), *more_time]
     kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
     lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]
     if fix.after.findings:

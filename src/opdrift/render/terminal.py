@@ -93,7 +93,7 @@ def show_fix(out: Console, report: Report, bundle: str) -> None:
     if report.fix:
         word, colour = ("FIXED", "green") if report.fix.verified else ("NOT FIXED", "red")
         word, colour = ("GOAL MET", "yellow") if report.fix.meets_limits and not report.fix.verified else (word, colour)
-        word, colour = ("NOT VERIFIED", "yellow") if report.fix.doubt else (word, colour)
+        word, colour = ("NOT VERIFIED", "yellow") if report.fix.doubt and report.fix.recipe else (word, colour)
         recipe = report.fix.recipe or report.recipe
         out.print(line((word, f"bold {colour}"), f"  {report.model} for {recipe.target}, {recipe.precision}"))
         _fix(out, report, bundle)
@@ -113,9 +113,9 @@ def _fix(out: Console, report: Report, bundle: str) -> None:
         rows = fix_words.attempt_rows(report.fix)
         _table(out, fix_words.ATTEMPT_HEADINGS, rows, {"SQNR", "weights", "on CPU", ".pte"})
         out.print(line(fix_words.ATTEMPTS_KEY), end="\n\n")
-    folder = Path(bundle).with_suffix("") if Path(bundle).is_file() else Path(bundle)  # once the zip is unpacked
-    if use := fix_words.use(report, str(folder / RECIPE)):
-        out.print(line(use[0], " ", (use[1], "cyan")))
+    zipped = Path(bundle).is_file()
+    if use := fix_words.use(report, RECIPE if zipped else str(Path(bundle, RECIPE))):
+        out.print(line(f"Take {RECIPE} out of the zip. " if zipped else "", use[0], " ", (use[1], "cyan")))
     if report.fix.snippet:
         out.print(line(f"{'Or put' if use else 'Put'} these lines into your export script:"))
     if len(code := report.fix.snippet.splitlines()) > _MOST_CODE and SNIPPET in report.files:

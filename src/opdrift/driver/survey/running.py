@@ -102,7 +102,7 @@ def _earlier(request: Request, machines: Machines) -> Survey:
             if (column.options, column.tolerances) != (job.recipe.options, job.settings.tolerances):
                 raise _unlike(request, f"of {column.target} with other options or tolerances")
             if column.installation not in machines.installations:
-                raise _unlike(request, f"of {column.target} with other versions of packages")
+                raise _unlike(request, f"of {column.target} with other packages, or another PYTHONPATH")
     return earlier
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import platform
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -57,8 +58,12 @@ class Stamp:
 
 @functools.cache
 def installation() -> str:
-    """A digest of this machine's versions. All packages count, since a model can come from any."""
-    packages = sorted({f"{found.name} {found.version}" for found in metadata.distributions()})
+    """A digest of this machine's versions. All packages count, since a model can come from any.
+
+    So does where they are found: another checkout has the same version.
+    """
+    each = (f"{found.name} {found.version} {found.read_text('direct_url.json')}" for found in metadata.distributions())
+    packages = [os.environ.get("PYTHONPATH"), *sorted(set(each))]
     sdks = [target.notes for target in targets.installed().values()]
     return hashlib.sha256(
         msgspec.json.encode([platform.python_version(), platform.machine(), packages, sdks])

@@ -1,6 +1,6 @@
 """Follows a script's lowering call by call: to repeat it, to look into its failure, and to apply a recipe to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -46,13 +46,13 @@ _STAGES: dict[Kind, Stage] = {
 
 class Follower(ScriptRecorder):
     def __init__(
-        self, root: Path, most_samples: int | None, sequence: bool | None, recipe: Recipe | None = None
+        self, root: Path, most_samples: int | None, sequence: bool | None, recipes: Sequence[Recipe] = ()
     ) -> None:
         super().__init__(root, most_samples, sequence)
-        self._history, self._calibration, self._recipe = CallHistory(), CalibrationWriter(root), recipe
+        self._history, self._calibration, self._recipes = CallHistory(), CalibrationWriter(root), recipes
         self._of_managers: WeakKeyDictionary[Any, Making] = WeakKeyDictionary()
         self._under_way: tuple[Unfinished, Lowering] | None = None
-        self._applying: dict[int, Applying] = {}
+        self._applying: dict[int, tuple[int, Applying]] = {}
         """By the number of the first call that a recipe can change. Lowerings may share that."""
         self._unsaved: Path | None = None
         """The place of the program that is being lowered, until that is known."""
@@ -84,30 +84,40 @@ class Follower(ScriptRecorder):
         return result
 
     def _made(self, call: Call, making: Making) -> Any:
-        """The call's result, under the recipe if that is for this lowering."""
-        recipe, own, making.applied = self._recipe, ordinals(making.chains), None
+        """The call's result, under the recipe that is for this lowering."""
+        own, making.applied = ordinals(making.chains), None
         calls = [each.number for chain in making.chains.values() for each in chain if each.kind in ("prepare", "lower")]
-        wanted = recipe.lowering.calls if recipe and recipe.lowering else {}
-        if not (recipe and calls) or making.unapplied or any(wanted.get(kind, n) != n for kind, n in own.items()):
+        meant = {n: each for n, each in enumerate(self._recipes) if each.lowering is None or each.lowering.has(own)}
+        if not (meant and calls) or making.unapplied:
             return call.run()
         try:
-            if calls[0] not in self._applying:
-                self._applying[calls[0]] = Applying(self._for_model(recipe, call))
             if len(making.chains) > 1:
                 raise NotApplicable("a recipe covers one method")
-            ready = (applying := self._applying[calls[0]]).ready_for(call)
+            if calls[0] not in self._applying:
+                self._applying[calls[0]] = self._first_that_fits(meant, call)
+            number, applying = self._applying[calls[0]]
+            if number not in meant:
+                raise NotApplicable("it shares a call with the lowering of an earlier recipe")
+            ready = applying.ready_for(call)
         except (NotApplicable, BadInput) as reason:
             making.unapplied = str(reason).rstrip(".")
             return call.run()
-        making.applied = applying.recipe
-        return applying.pasted.run(ready)
+        making.applied, self._thread.in_graph = (number, applying.recipe), True  # its runs are not the script's
+        try:
+            return applying.pasted.run(ready)
+        finally:
+            self._thread.in_graph = False
 
-    def _for_model(self, recipe: Recipe, call: Call) -> Recipe:
-        """With its rules as overrides."""
-        if call.kind == "lower" and len(self._making.chains) == 1 and not self._parents(call.subject):
-            call = replace(call, subject=one_program(call)[1])
-        known = [site for each in self._parents(call.subject).values() for site in each.history.sites.values()]
-        return for_operators(recipe, known, [site.id for site in known], "the model")
+    def _first_that_fits(self, recipes: Mapping[int, Recipe], call: Call) -> tuple[int, Applying]:
+        """Its rules become overrides. Raises `BadInput` if each names an operator that the model lacks."""
+        parents = self._parents(call.subject) or (self._parents(one_program(call)[1]) if call.kind == "lower" else {})
+        known = [site for each in parents.values() for site in each.history.sites.values()]
+        for number, recipe in recipes.items():
+            try:
+                return number, Applying(for_operators(recipe, known, [site.id for site in known], "the model"))
+            except BadInput as error:
+                misfit = error
+        raise misfit
 
     def _called(self, module: fx.GraphModule, program: AtenProgram, leaves: Sequence[Any]) -> None:
         super()._called(module, program, leaves)

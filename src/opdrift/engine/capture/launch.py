@@ -16,8 +16,8 @@ def main(root: str, *command: str) -> int:
     from opdrift.engine.capture.following import Follower
     from opdrift.engine.record.sites import as_without_opdrift
 
-    job, most_samples, decode, recipe = pickle.loads(Path(root, capture_folder.REQUEST).read_bytes())
-    recorder = Follower(Path(root), most_samples, job.settings.sequence, recipe)
+    job, most_samples, decode, recipes = pickle.loads(Path(root, capture_folder.REQUEST).read_bytes())
+    recorder = Follower(Path(root), most_samples, job.settings.sequence, recipes)
     try:
         with recorder:
             _run(*command)

@@ -50,7 +50,8 @@ class Making:
     backends: dict[str, dict[str, bytes]] = field(default_factory=dict)
     """The compile specs of its partitioners, by ExecuTorch's name for the backend."""
     is_decoder: bool = False
-    applied: Recipe | None = None
+    applied: tuple[int, Recipe] | None = None
+    """One of the user's recipes, and its place among them."""
     unapplied: str = ""
     """Why the user's recipe, which is for this lowering, could not be applied."""
 
@@ -173,13 +174,12 @@ class Outbox:
         self.kernels.write(custom_operators.used_by(recordings), captured.operators)
         captured.calls.write_bytes(pickle.dumps(dict(making.chains)))
         models = {method: program.root for method, program in lowering.programs.items()}
-        own, recipes = _recipes(recordings, making.backends)
-        recipe = replace(making.applied, target=own.target, options=own.options) if making.applied else own
+        (own, recipes), (applied, given) = _recipes(recordings, making.backends), making.applied or (None, None)
+        recipe = replace(given, target=own.target, options=own.options) if given else own
         precision = recipe.lowering.precision if recipe.lowering else own.precision
         lowering_of = ScriptLowering(ordinals(making.chains), precision)
         recipe = replace(recipe, precision=recipe.precision if recipe.lowering else precision, lowering=lowering_of)
         calls = tuple(sorted({call.number for chain in making.chains.values() for call in chain}))
-        applied = making.applied is not None
         captured.finish(Description(recipe, recipes, models, making.is_decoder, calls, applied, making.unapplied))
 
     def _next(self) -> Captured:

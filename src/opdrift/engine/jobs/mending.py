@@ -66,7 +66,7 @@ def _in_script(
         return noted(report, "No fix was looked for: no call of the script that lowers the model was recorded.")
     trials = ScriptTrials(job, route, lowerer, report, progress)
     found = _by_lines(report, trials.proved, budget, planning)
-    if found.recipe and (doubt := trials.doubt(found.recipe)):
+    if doubt := trials.doubt(found.recipe):
         found = replace(found, verified=False, meets_limits=False, doubt=doubt)
     stopped = found.recipe and route.captured.unfinished and lowerer.calls[-1].kind != "emit"
     return noted(replace(report, fix=found), *[_STOPPED] if stopped else [])

@@ -90,6 +90,8 @@ def _method(
     description, name = captured.description(), recording.method
     evidence, own = Evidence.of(job.workspace, position, name), planned.methods[name]
     notes = list(own.notes)
+    if description.unapplied and not position:
+        notes.append(f"The recipe was not applied to this lowering: {description.unapplied}.")
     calls: Sequence[ScriptCall] = pickle.loads(captured.calls.read_bytes()).get(name, ())
     for call in [call for call in calls if call.trouble][:1]:
         notes.append(

@@ -1,14 +1,17 @@
 """The attempts of a search for a fix. Each is a whole check in a process of its own."""
 
+import hashlib
 import itertools
 import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from opdrift.bundle.measures import pairs_in
 from opdrift.core import limits
 from opdrift.core.errors import one_line
 from opdrift.core.isolation import Died, Progress, isolated
@@ -16,6 +19,7 @@ from opdrift.core.job import Job, Route
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Report
 from opdrift.core.words import size
+from opdrift.engine.graph.ir import Ref, mapped
 from opdrift.engine.jobs import pipeline, script
 from opdrift.engine.lower import lowering
 from opdrift.engine.lower.applying import Applying, Form
@@ -25,13 +29,12 @@ from opdrift.engine.lower.repeating import Repeater, Start
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record.data import Recording
 from opdrift.engine.record.interception import intercepted
-from opdrift.engine.remedy import fix
 from opdrift.engine.remedy.lab import Crash, Lab
 
 T = TypeVar("T")
 
 _ANOTHER = "Repeating the recorded calls of your script gives another program than the script made"
-_NOT_COPIED = "The settings of your script could not be copied, so the attempts took the target's defaults."
+_NOT_HERE = "The settings of your script are not at hand ({}), so the attempts took the target's defaults."
 
 
 class Trials:
@@ -85,15 +88,19 @@ class ScriptTrials(Trials):
 
         return self._attempt(trial)
 
-    def doubt(self, recipe: Recipe) -> str:
-        """Why a clean trial of the recipe proves nothing about the script; empty if it does."""
+    def doubt(self, recipe: Recipe | None) -> str:
+        """Why a trial of the recipe, or else every trial, says nothing about the script; empty if it does."""
+        if recipe is None:
+            return next(iter(self._doubts.values()), "") if all(self._doubts.values()) else ""
         return self._doubts[start] if (start := self._start(recipe)) else ""
 
     def _start(self, recipe: Recipe) -> Start | None:
         starts = self._repeater.starts(recipe.requantizes)[0 if self._lowerer.faithful else -1 :]
         for start in starts:
             if start not in self._doubts:
-                self._doubts[start] = self._doubted(start) if self._lowerer.faithful else _NOT_COPIED
+                self._doubts[start] = (
+                    self._doubted(start) if self._lowerer.faithful else _NOT_HERE.format(self._lowerer.trouble)
+                )
             if not self._doubts[start]:
                 return start
         return starts[0] if starts else None
@@ -119,18 +126,54 @@ class ScriptTrials(Trials):
         if recording.pte is not None and (recording.pte, recording.data) == (own.pte, own.data):
             return ""
         # Some compilers never give the same bytes twice, and a trial writes no debug files.
-        again = self._attempt(partial(_checked, self._job, self._route, again=recording))
-        if fix.behaves_alike(again, self._report):
+        if _operators(recording) == _operators(own) and self._runs_alike(recording):
             return ""
         if start == "export" and self._repeater.lost_calibration:
             return f"{_ANOTHER}: opdrift keeps at most {size(limits.MAX_CALIBRATION_BYTES)} of calibration data."
         return f"{_ANOTHER}. The script may change a graph, its weights or the backend outside those calls."
 
+    def _runs_alike(self, recording: Recording) -> bool:
+        """Whether it gives the very outputs of the script's program on every sample, or fails as that does."""
+
+        def outputs(progress: Progress) -> str:
+            with _checking(self._job, self._route, progress, recording) as (report, folder):
+                return _outputs_digest(folder, report)
+
+        failed = self._report.verdict == "error"
+        return self._attempt(outputs) == (None if failed else _outputs_digest(self._job.folder, self._report))
+
+
+def _operators(recording: Recording) -> list[Counter[str]]:
+    """Those on the CPU, and those of each partition, with their plain arguments."""
+    graphs = (recording.lowered, *(partition.graph for partition in recording.partitions))
+    return [
+        Counter(repr((n.target, mapped((n.args, n.kwargs), _unnamed))) for n in graph.calls if "assert" not in n.target)
+        for graph in graphs
+    ]
+
+
+def _unnamed(argument: object) -> object:
+    return None if isinstance(argument, Ref) else argument
+
+
+def _outputs_digest(folder: Path, report: Report) -> str:
+    digest = hashlib.sha256()
+    for outputs, _ in pairs_in(folder, report.samples) if report.samples else ():
+        for output in outputs:
+            digest.update(output.tobytes())
+    return digest.hexdigest()
+
 
 def _checked(
     job: Job, route: Route, progress: Progress, again: Recording | None = None, pasted: Pasted | None = None
 ) -> Report:
-    """`again` takes the place of the script's own lowering."""
-    with tempfile.TemporaryDirectory() as folder, intercepted(pasted.run) if pasted else nullcontext():
+    with intercepted(pasted.run) if pasted else nullcontext(), _checking(job, route, progress, again) as (report, _):
+        return report
+
+
+@contextmanager
+def _checking(job: Job, route: Route, progress: Progress, again: Recording | None) -> Iterator[tuple[Report, Path]]:
+    """A check, and its folder. `again` takes the place of the script's own lowering."""
+    with tempfile.TemporaryDirectory() as folder:
         own, source = job.with_workspace(folder=Path(folder), gather=False), partial(script.methods, again=again)
-        return pipeline.diagnose(own, replace(route, narrows=False), progress, source if again else None)
+        yield pipeline.diagnose(own, replace(route, narrows=False), progress, source if again else None), Path(folder)

@@ -178,14 +178,21 @@ class ScriptLowerer(Lowerer):
         self.lowers_pieces = self._copied or (recipe.target != targets.OTHER.name and len(recipes) <= 1)
 
     @cached_property
-    def faithful(self) -> bool:
+    def trouble(self) -> str:
+        """Why the script's calls cannot be repeated here; empty if they can."""
+        if not self._copied:
+            return next((call.trouble for call in self.calls if call.trouble), "no call was recorded")
         try:
-            for call in self.calls if self._copied else ():
+            for call in self.calls:
                 pickling.loads(call.arguments or b"")
-        except Exception:  # a module that they need may not import here
+        except Exception as error:  # a module that they need may not import here
             traceback.print_exc()
-            return False
-        return self._copied
+            return one_line(error)
+        return ""
+
+    @cached_property
+    def faithful(self) -> bool:
+        return not self.trouble
 
     @property
     def backends(self) -> dict[str, Backend]:

@@ -7,7 +7,7 @@ from opdrift.core import worker
 from opdrift.core.job import Settings
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, MAX_SQNR, Attempt, Finding, Fix, Price, Report
-from opdrift.core.thresholds import ABOUT_EQUAL_DB, ROUNDING_DB, SAME_GRAPH_DB, SAME_PROGRAM_DB, SNIPPET_SLACK_DB
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.prices import changes, price
@@ -179,21 +179,6 @@ def does_as_well(other: Report | None, best: Report) -> bool:
     own, aim = price(other), price(best)
     exact_enough = min(aim.sqnr_db or 0, SAME_GRAPH_DB) - SNIPPET_SLACK_DB <= (own.sqnr_db or 0)
     return exact_enough and (own.cpu_operators or 0) <= (aim.cpu_operators or 0)
-
-
-def behaves_alike(other: Report | None, report: Report) -> bool:
-    """Whether two checks, of which the first is None if it failed, show the same program."""
-    if other is None or report.verdict == "error":
-        return other is None and report.verdict == "error"
-
-    def facts(each: Report) -> tuple[object, ...]:
-        placed = [(row.id, row.partitions, row.on_cpu) for row in each.operators]
-        # Only the first check has narrowed its findings to single operators.
-        return placed, {finding.stage for finding in each.findings}, len(each.outputs)
-
-    pairs = zip(other.outputs, report.outputs, strict=False)
-    gaps = (abs(min(one.sqnr_db, ROUNDING_DB) - min(two.sqnr_db, ROUNDING_DB)) for one, two in pairs)
-    return facts(other) == facts(report) and max(gaps, default=0) <= SAME_PROGRAM_DB
 
 
 def _key(finding: Finding) -> tuple[object, ...]:
