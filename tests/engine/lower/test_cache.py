@@ -9,7 +9,8 @@ import torch
 from stories import HEALTHY, RESIZE, blamed, marked
 
 import opdrift
-from opdrift.engine.lower.cache import Store, _installed, is_patched
+from opdrift.core import reads
+from opdrift.engine.lower.cache import Store, is_patched
 
 
 @pytest.fixture
@@ -58,10 +59,9 @@ def test_a_line_that_moved_is_named_where_it_now_is(cache, model_file, check):
 def test_an_edited_package_and_a_patched_backend_are_noticed(tmp_path, monkeypatch):
     (tmp_path / "vendor").mkdir()
     (source := tmp_path / "vendor/__init__.py").write_text("steps = 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    before = _installed.__wrapped__("vendor")
+    before = reads.mark(source.parent)
     source.write_text("steps = 22")
-    assert _installed.__wrapped__("vendor") != before
+    assert reads.mark(source.parent) != before
 
     from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 
