@@ -12,7 +12,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from modules import IMAGE, RESIZE_OP, Resizing, found, xnnpack_quantizer
-from stories import RELEASED, RESIZE
+from stories import JOINED_SCALES, RELEASED, RESIZE, TESTS
 from torch import nn
 from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
 
@@ -272,3 +272,9 @@ def test_a_fix_through_qualcomm_s_wrapper(cli, model_file):
         """)
     )
     assert fixed_twice(cli, "export.py") == [("backend", RESIZE_OP)]
+
+
+def test_a_wider_precision_on_qnn_for_a_model_that_joins_tensors(cli, model_file):
+    script = TESTS / "scripts/export_model.py", model_file(JOINED_SCALES), "qnn", "int8"
+    assert fixed_twice(cli, *script) == [("quantize", "aten.cat.default")]
+    assert opdrift.load("opdrift-out/export_model").recipe.precision == "16a8w"

@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -48,9 +49,7 @@ class Workshop:
         self._buffers = set(stored) & dict(prepared.named_buffers()).keys()
 
     def built(self, recipe: Recipe) -> tuple[Bench, Ledger]:
-        # No edit changes a weight in place, so the copies share them.
-        module = copy.deepcopy(self._prepared, {id(weight): weight for weight in self._prepared.parameters()})
-        backend = backend_for(recipe)
+        module, backend = _copy_of(self._prepared), backend_for(recipe)
         calls: list[Arguments] = [(sample, {}) for sample in self._data.calibrating]
         with torch.no_grad():
             backend.before_calibration(module)
@@ -58,3 +57,10 @@ class Workshop:
         graph, groups = prepared_graph(module)
         bench = Bench(graph, groups, self._data.judged, self._on_run, consecutive=self._data.sequence)
         return bench, Ledger(graph, groups)
+
+
+def _copy_of(prepared: fx.GraphModule) -> fx.GraphModule:
+    """No edit changes a weight in place, so the copies share them. An observer may hold nodes, as Qualcomm's do."""
+    graph = copy.deepcopy(prepared.graph)
+    twins: dict[int, Any] = {id(old): new for old, new in zip(prepared.graph.nodes, graph.nodes, strict=True)}
+    return copy.deepcopy(prepared, {id(prepared.graph): graph, **twins, **{id(w): w for w in prepared.parameters()}})
