@@ -15,18 +15,17 @@ from stories import HEALTHY, RESIZE, extended
 
 import opdrift
 from opdrift.bundle import staging
-from opdrift.core import machine
 
-# The search for a fix is the first to lower the model with an operator kept off the backend.
-HANGS_IN_FIX = """
+HANGING = """
 import os, time
-from opdrift.backends.xnnpack import internals
-def withhold(*_):
+def hang(*_):
     open("draft", "w").write(str(os.getpid()))
     os.rename("draft", "pid")
     time.sleep(600)
-internals.withhold = withhold
 """
+# The search for a fix is the first to lower the model with an operator kept off the backend.
+HANGS_IN_FIX = f"{HANGING}from opdrift.backends.xnnpack import internals\ninternals.withhold = hang"
+HANGS_LATE_IN_CHECK = f"{HANGING}from opdrift.engine.diagnose import sizes\nsizes.exercised = hang"
 SLEEPER = "sleep 600 & echo $! > draft; mv draft pid; wait"
 
 
@@ -80,6 +79,16 @@ def test_ctrl_c_in_a_search_keeps_the_finding_its_reproducer_and_the_earlier_bun
     assert not opdrift.load("out.interrupted-1").interrupted
 
 
+@pytest.mark.fault_of("1.6")
+def test_ctrl_c_in_a_check_keeps_a_confirmed_finding(cli, model_file):
+    model = extended(model_file(RESIZE), HANGS_LATE_IN_CHECK)
+    with until_it_hangs("check", model, "--target", "xnnpack", "--out", "out") as (process, _):
+        process.send_signal(signal.SIGINT)
+        assert "upsample_bilinear2d" in process.communicate()[0]
+    kept = opdrift.load("out")
+    assert (kept.interrupted, kept.complete, kept.findings[0].cause) == (True, False, "argument-ignored")
+
+
 @pytest.mark.parametrize("child", ["script", "runner"])
 def test_nothing_outlasts_a_killed_command(cli, model_file, tmp_path, child):
     Path("export.py").write_text(f"import subprocess\nsubprocess.run(['sh', '-c', {SLEEPER!r}])")
@@ -100,10 +109,16 @@ def test_the_draft_of_a_run_that_goes_on_is_left_alone(tmp_path):
         assert draft.is_dir()
 
 
-def test_a_limit_on_cores_counts_for_processes_and_threads():
-    code = "from opdrift.core import machine; from opdrift.engine import startup"
-    code += "; print(machine.lowerings_at_once(), startup.held_threads())"
+COUNTING_THREADS = """
+from executorch.extension.pybindings import portable_lib
+from opdrift.core import machine
+counts = machine.lowerings_at_once(), torch.get_num_threads(), portable_lib._threadpool_get_thread_count()
+print(*counts, file=open("counts", "w"), flush=True)
+"""
+
+
+def test_a_limit_on_cores_counts_for_processes_and_threads(cli, model_file):
     # A test cannot set a container's quota. The library takes this variable for one more limit of that kind.
-    limited = os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=limited, text=True).split() == ["1", "1"]
-    assert machine.cores() <= os.cpu_count()
+    model, limited = extended(model_file(HEALTHY), COUNTING_THREADS), os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
+    subprocess.run([sys.executable, "-m", "opdrift", "check", model, "--target", "xnnpack"], env=limited, check=True)
+    assert Path("counts").read_text().split() == ["1", "1", "1"]

@@ -3,16 +3,19 @@
 import functools
 import gc
 import importlib
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import yaml
 
 from opdrift.core import machine
-from opdrift.engine.hooks import hooked, if_there
+from opdrift.engine.hooks import hooked, if_there, once_imported
 
 LOAD_YAML = "ruamel.yaml:YAML.load"
+BINDINGS = "executorch.extension.pybindings.portable_lib"
 
 
 @functools.cache
@@ -31,6 +34,19 @@ def held_threads() -> int:
     usual = min(torch.get_num_threads(), machine.cores())
     torch.set_num_threads(1)
     return usual
+
+
+def runtime_within_quota() -> AbstractContextManager[None]:
+    """The runtime starts a thread for each core of the machine, whatever a container may use."""
+
+    @contextmanager
+    def limited() -> Iterator[None]:
+        runtime = sys.modules[BINDINGS]
+        if machine.cores() < (os.cpu_count() or 1) and hasattr(runtime, "_unsafe_reset_threadpool"):
+            runtime._unsafe_reset_threadpool(machine.cores())
+        yield
+
+    return once_imported(BINDINGS, limited)
 
 
 def load_quickly(original: Any, parser: Any, stream: Any) -> Any:

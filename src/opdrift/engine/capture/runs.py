@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 
 from opdrift.core.backports import file_digest
 from opdrift.engine.hooks import hooked, once_imported
+from opdrift.engine.startup import BINDINGS
 
-BINDINGS = "executorch.extension.pybindings.portable_lib"
 LOADERS = tuple(
     f"{BINDINGS}:{name}{source}"
     for name in ("_load_program", "_load_for_executorch")

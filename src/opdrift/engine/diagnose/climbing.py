@@ -1,6 +1,6 @@
 """A program's diagnosis: its calls go up their methods' ladders, and what that finds is narrowed and explained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -25,8 +25,12 @@ _MOST_NAMED = 5
 _NOT_WEIGHED = "There is no sensitivity analysis: it needs a graph that `prepare_pt2e` has put observers into."
 
 
-def climb(cases: Sequence[Case], evidences: Sequence[Evidence]) -> list[Diagnosis]:
-    """The methods of one program, with their calls made in turn."""
+def climb(
+    cases: Sequence[Case],
+    evidences: Sequence[Evidence],
+    confirmed: Callable[[list[list[Fault]]], None] = lambda _: None,
+) -> list[Diagnosis]:
+    """The methods of one program, with their calls made in turn. `confirmed` hears of their faults before the rest."""
     gaps = []
     if not all(case.executor.carries_state(case.recording) for case in cases) and any(
         case.turns and case.recording.exported.state for case in cases
@@ -45,7 +49,7 @@ def climb(cases: Sequence[Case], evidences: Sequence[Evidence]) -> list[Diagnosi
             ladders[number].add(index, sample, fresh)
             state.note_changes()
     goals = [_goal(ladder, evidence) for ladder, evidence in zip(ladders, evidences, strict=True)]
-    found = [_examined(ladder, state) for ladder in ladders]
+    confirmed(found := [_examined(ladder, state) for ladder in ladders])
     # Through the buffers, a fault in one method can spoil the outputs of another.
     explained = bool(state.changed) and any(found)
     return [

@@ -10,7 +10,7 @@ from opdrift.core import reads
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Work
 from opdrift.core.recipe import Recipe
-from opdrift.engine.startup import held_threads, import_executorch
+from opdrift.engine.startup import held_threads, import_executorch, runtime_within_quota
 
 _asked: Counter[tuple[str, str]] = Counter()
 
@@ -43,7 +43,7 @@ def do(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress) -> 
 
     spilling.store.limit(job.workspace.max_memory)
     torch.set_num_threads(held_threads())
-    with _noting_reads(job, job.workspace.reads) if job.workspace.reads else nullcontext():
+    with runtime_within_quota(), _noting_reads(job, job.workspace.reads) if job.workspace.reads else nullcontext():
         return _functions()[work](job, *arguments, progress)
 
 

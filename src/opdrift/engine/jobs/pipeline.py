@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from opdrift.core import methods, targets
+from opdrift.core import methods, targets, worker
 from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.failure import Clue
 from opdrift.core.isolation import Progress
@@ -22,7 +22,7 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Gap, Report, lacking, noted
 from opdrift.core.thresholds import PROGRAM_DB
 from opdrift.engine.diagnose import climbing, conclusion, goal
-from opdrift.engine.diagnose.case import Case
+from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.output_judge import Precision
 from opdrift.engine.diagnose.outputs import elsewhere
 from opdrift.engine.diagnose.outputs.elsewhere import Comparison
@@ -104,8 +104,20 @@ def _executed(
     if not ready:
         return reports
     cases = sources.in_turn([case for case, _ in ready.values()])
+
+    def confirmed(faults: list[list[Fault]]) -> None:
+        """What follows can take minutes. A trial, and a check after a failure, tell the user nothing by themselves."""
+        found = [
+            f.finding(c.recording.method, c.recording.sites, None)
+            for c, own in zip(cases, faults, strict=True)
+            for f in own
+        ]
+        if found and route.narrows and route.watched and route.until == "runtime":
+            report = lacking(next(iter(ready.values()))[1], Gap("the check was interrupted", "Run it again."))
+            worker.so_far(replace(report, verdict="diverged", findings=(*report.findings, *found)))
+
     try:
-        diagnoses = climbing.climb(cases, [built[number].method.evidence for number in ready])
+        diagnoses = climbing.climb(cases, [built[number].method.evidence for number in ready], confirmed)
     except DeviceFailed as failure:
         return [conclusion.with_failure(next(iter(ready.values()))[1], failure), *reports[1:]]
     for (number, (_, report)), case, diagnosis in zip(ready.items(), cases, diagnoses, strict=True):
