@@ -1,5 +1,6 @@
 """Imports ExecuTorch in less time than a plain import takes, and keeps Python's collector from idle work."""
 
+import ctypes
 import functools
 import gc
 import importlib
@@ -65,3 +66,10 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def release_memory() -> None:
+    """Hand back what has been freed. glibc keeps it otherwise: gigabytes, after a large model's lowering."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

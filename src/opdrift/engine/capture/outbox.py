@@ -34,8 +34,11 @@ from opdrift.engine.record import custom_operators
 from opdrift.engine.record.data import Recording
 from opdrift.engine.record.programs import AtenProgram, AtenPrograms
 from opdrift.engine.record.recorder import Lowering
+from opdrift.engine.startup import release_memory
 
 _CHANGED = "the script changed the weights in place after lowering. Call `to_executorch` before that, or change a copy."
+_LARGE_PROGRAM = 100_000_000
+"""Bytes of a .pte. For a smaller one, freeing memory before its model runs is not worth the time."""
 _NO_FLOATS = Gap(
     "the script changed the float weights after quantizing, so the program was not compared with the float model",
     "Have it call `to_executorch` before that, or change a copy of the model.",
@@ -129,6 +132,8 @@ class Outbox:
                 for root, recording in zip(roots, recordings, strict=True)
             ]
             calls = ScriptCalls(own, captured, recordings, signatures)
+            if len(recordings[0].pte or b"") > _LARGE_PROGRAM:
+                release_memory()
             try:
                 compare = functools.partial(_silently, original.compared, own, captured, callers, calls)
                 results = isolated(compare, job.workspace.experiment_seconds)
