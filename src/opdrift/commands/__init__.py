@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BadInput as error:
         return output.refuse(error)
     except KeyboardInterrupt as stop:
-        return output.interrupted(stop.bundles if isinstance(stop, Interrupted) else {}, arguments)
+        return output.interrupted(Interrupted.of(stop).bundles, arguments)
     except BrokenPipeError:
         _drop_output()
         return 141

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             statuses.append(output.refuse(error))
             continue
         except KeyboardInterrupt as interrupt:
-            stop = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
+            stop = Interrupted.of(interrupt)
             stop.bundles = reports | stop.bundles
             raise stop from None
         statuses.append(exit_status(report.verdict, report.complete, strict=True))

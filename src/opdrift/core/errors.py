@@ -28,6 +28,11 @@ class Interrupted(KeyboardInterrupt):
         self.bundles: dict[Path, Report] = {}
         """Those that were written of it. Their places are relative until their folder has its own."""
 
+    @staticmethod
+    def of(interrupt: KeyboardInterrupt) -> "Interrupted":
+        """A plain Ctrl-C has found nothing."""
+        return interrupt if isinstance(interrupt, Interrupted) else Interrupted()
+
 
 class DeviceFailed(Exception):
     """The device is there, but the program does not run on it. That is a finding, and not bad input."""

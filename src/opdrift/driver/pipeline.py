@@ -101,7 +101,7 @@ def having(report: Report) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
-        raise Interrupted(getattr(stop, "report", None) or report) from None
+        raise Interrupted(Interrupted.of(stop).report or report) from None
 
 
 def examine(

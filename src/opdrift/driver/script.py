@@ -116,7 +116,7 @@ def diagnose(
                     with pipeline.having(report):
                         outcomes.append((out / name, finish(folder, report, measures)))
             except KeyboardInterrupt as interrupt:
-                stop = interrupt if isinstance(interrupt, Interrupted) else Interrupted()
+                stop = Interrupted.of(interrupt)
                 if not stop.bundles:
                     shutil.rmtree(folder)
                 whole = {place.relative_to(out): each for place, each in outcomes if isinstance(each, Report)}

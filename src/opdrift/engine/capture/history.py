@@ -35,8 +35,7 @@ class CallHistory:
         except Exception as error:  # the user's objects may hold anything
             pickled, trouble = None, one_line(error)
         self._counts[call.kind] += 1
-        given, ordinal = frozenset(call.arguments), self._counts[call.kind]
-        made = ScriptCall(next(self._numbers), call.kind, call.function, pickled, given, trouble, ordinal)
+        made = ScriptCall(next(self._numbers), call.kind, call.function, pickled, trouble, self._counts[call.kind])
         if isinstance(call.subject, EdgeProgramManager):
             earlier = self._by_manager.get(call.subject, {})
             if call.kind == "transform":
@@ -58,8 +57,9 @@ class CallHistory:
 
     def calibrating(self, graph: fx.Graph) -> ScriptCall | None:
         """The call that left this graph, if the graph is prepared and not yet converted."""
-        steps = [call.kind for call in self._before(graph) if call.kind in ("prepare", "convert")]
-        return self._before(graph)[-1] if steps[-1:] == ["prepare"] else None
+        chain = self._before(graph)
+        steps = [call.kind for call in chain if call.kind in ("prepare", "convert")]
+        return chain[-1] if steps[-1:] == ["prepare"] else None
 
     def _before(self, graph: fx.Graph) -> tuple[ScriptCall, ...]:
         tags = (tag for node in graph.nodes for tag in provenance.read_tag(node, _LAST_CALL))

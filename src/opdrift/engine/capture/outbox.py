@@ -179,11 +179,12 @@ class Outbox:
         self.kernels.write(custom_operators.used_by(recordings), captured.operators)
         captured.calls.write_bytes(pickle.dumps(dict(making.chains)))
         models = {method: program.root for method, program in lowering.programs.items()}
-        (own, recipes), (applied, given) = _recipes(recordings, making.backends), making.applied or (None, None)
-        recipe = replace(given, target=own.target, options=own.options) if given else own
-        precision = recipe.lowering.precision if recipe.lowering else own.precision
-        lowering_of = ScriptLowering(ordinals(making.chains), precision)
-        recipe = replace(recipe, precision=recipe.precision if recipe.lowering else precision, lowering=lowering_of)
+        own, recipes = _recipes(recordings, making.backends)
+        applied, given = making.applied or (None, own)
+        # Only a recipe that knows the script's own precision can have changed it.
+        usual, precision = (given.lowering.precision, given.precision) if given.lowering else (own.precision,) * 2
+        place = ScriptLowering(ordinals(making.chains), usual)
+        recipe = replace(given, target=own.target, options=own.options, precision=precision, lowering=place)
         calls = tuple(sorted({call.number for chain in making.chains.values() for call in chain}))
         captured.finish(Description(recipe, recipes, models, making.is_decoder, calls, applied, making.unapplied))
 

@@ -69,14 +69,15 @@ def _listen() -> None:
     """Python cannot remove such a hook, so there is one for all recorders."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        for files in _watching if event in ("open", "os.rename") else ():
+        writes = event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        for files in _watching if writes else ():
             with suppress(TypeError):  # a descriptor
                 first = Path(os.fsdecode(arguments[0])).absolute()
                 if event == "os.rename":
                     second = Path(os.fsdecode(arguments[1])).absolute()
                     now = [second / file.relative_to(first) for file in files if file.is_relative_to(first)] or [second]
                 else:
-                    now = [first] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else []
+                    now = [first]
                 files.update(dict.fromkeys(file for file in now if file.suffix in _SUFFIXES))
 
     sys.addaudithook(audit)

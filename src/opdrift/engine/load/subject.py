@@ -99,7 +99,8 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
         )
     if recipe.rules or recipe.overrides:
         ids = [name for name, _ in sites.calls(program.graph_module)]
-        recipe = for_operators(recipe, sites.of_program(program).values(), ids, subject, subject.method == "forward")
+        known = sites.of_program(program).values() if recipe.rules else ()
+        recipe = for_operators(recipe, known, ids, subject, subject.method == "forward")
     inputs, data = subject.inputs, subject.calibration
     samples = Samples(program, inputs, reading=recipe.reading)
     count = samples.count(calibrating=data is None and job.recipe.quantizes)

@@ -87,8 +87,6 @@ class ScriptCall:
     function: str
     arguments: bytes | None
     """Pickled before the call, without the graph that it works on. None if they do not pickle."""
-    given: frozenset[str] = frozenset()
-    """The names of those arguments."""
     trouble: str = ""
     """Why they do not pickle."""
     ordinal: int = 0
