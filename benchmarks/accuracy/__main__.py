@@ -2,7 +2,7 @@
 
 python -m benchmarks.accuracy [--seed N] [--only resnet.tosa ...] [--out DIR]
 
-The status is 1 if fewer than 98% of the faults are located first, or more than 1% of healthy runs have a finding.
+The status is 1 if fewer than 99% of the faults are located first, or more than 1% of healthy runs have a finding.
 """
 
 import argparse

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .editors import Operator
+from .results import STEADY_BIAS
 
 Random = np.random.Generator
 
@@ -43,6 +44,19 @@ def _wrong_written_zero_point(operator: Operator, random: Random) -> str:
     steps = round(_between(random, 2, 32)) * int(random.choice((-1, 1)))
     operator.offset(steps)
     return f"writes with a zero point {abs(steps)} off"
+
+
+def _steady_bias(operator: Operator, random: Random) -> str:
+    operator.offset(int(random.choice((-1, 1))))
+    return "every element is one step off"
+
+
+def _lost_terms(operator: Operator, random: Random) -> str:
+    """As a kernel does that skips the rest after its last full block."""
+    channels = operator.weight.shape[-1]
+    lost = round(_between(random, 1, channels / 16))
+    operator.weight[..., -lost:] = 0
+    return f"the last {lost} of {channels} input channels are not summed"
 
 
 def _wrong_tensor_zero_point(operator: Operator, random: Random) -> str:
@@ -109,4 +123,6 @@ FAULTS = (
     Fault("axes", lambda o: o.weight is not None and _equal_axes(o.weight.shape), _swapped_weight_axes),
     Fault("axes", lambda o: o.permutation is not None and _equal_axes(o.shape), _swapped_tensor_axes),
     Fault("padding", lambda o: o.shift_padding, _shifted_padding),
+    Fault(STEADY_BIAS, lambda o: o.offset, _steady_bias),
+    Fault("lost terms", lambda o: o.weight is not None and o.weight.shape[-1] >= 32, _lost_terms),
 )

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 PIXELS = 64
+MASK = -1e4
 VIT = "google/vit-base-patch16-224"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -51,6 +52,41 @@ def resnet(max_pool: bool = True) -> Model:
     pool = whole.maxpool if max_pool else nn.AvgPool2d(2)
     module = nn.Sequential(whole.conv1, whole.bn1, whole.act1, pool, whole.layer1, whole.layer2, whole.global_pool)
     return Model(module.eval(), _crops(whole.pretrained_cfg["mean"], whole.pretrained_cfg["std"]))
+
+
+def bottlenecks() -> Model:
+    """ResNet-50's stem, its first two blocks and its final pool."""
+    import timm
+
+    whole = timm.create_model("resnet50.a1_in1k", pretrained=True)
+    module = nn.Sequential(whole.conv1, whole.bn1, whole.act1, whole.maxpool, whole.layer1[:2], whole.global_pool)
+    return Model(module.eval(), _crops(whole.pretrained_cfg["mean"], whole.pretrained_cfg["std"]))
+
+
+class _Masked(nn.Module):
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.head = head
+        head.bias.data[head.out_features // 2 :] = MASK
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        capped = features.clamp(0, 1)
+        gates = (capped > 0, capped <= 0, capped >= 1, capped < 1)
+        return self.head(sum((0.01 * n * gate.to(capped.dtype) for n, gate in enumerate(gates, 1)), capped)).softmax(-1)
+
+
+def masked() -> Model:
+    """ResNet-18's classifier with half of its classes masked, after comparisons that meet exact zeros and ones."""
+    import timm
+
+    whole = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    crop = _crops(whole.pretrained_cfg["mean"], whole.pretrained_cfg["std"])
+
+    def draw(random: np.random.Generator) -> torch.Tensor:
+        with torch.no_grad():
+            return whole.forward_features(crop(random)).flatten(2)[0].T.contiguous()
+
+    return Model(_Masked(whole.fc).eval(), draw)
 
 
 class _Encoder(nn.Module):
@@ -119,6 +155,8 @@ def tiny() -> Model:
 MODELS: dict[str, Callable[[], Model]] = {
     "resnet": resnet,
     "resnet-avg": lambda: resnet(max_pool=False),
+    "masked": masked,
+    "bottlenecks": bottlenecks,
     "vit": vit,
     "minilm": minilm,
     "tiny": tiny,

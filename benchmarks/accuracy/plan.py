@@ -18,7 +18,7 @@ class Configuration:
 
 
 # The HTP emulator needs seconds for a transformer layer, so that gets fewer draws.
-FULL = (
+TUNING = (
     Configuration("resnet", "xnnpack", "int8", peer=True),
     Configuration("resnet", "xnnpack", "fp32"),
     Configuration("resnet", "xnnpack", "fp16"),
@@ -27,14 +27,30 @@ FULL = (
     Configuration("resnet", "qnn", "int8", peer=True),
     Configuration("resnet", "qnn", "fp16"),
     Configuration("resnet-avg", "neutron-ir", "int8", draws=6),
-    Configuration("vit", "xnnpack", "int8", peer=True),
-    Configuration("vit", "tosa", "int8"),
-    Configuration("vit", "qnn", "int8", draws=2),
+    Configuration("masked", "xnnpack", "fp32"),
+    Configuration("masked", "xnnpack", "fp16"),
+    Configuration("masked", "tosa", "fp32"),
     Configuration("minilm", "xnnpack", "fp32"),
     Configuration("minilm", "xnnpack", "fp16"),
     Configuration("minilm", "tosa", "fp32"),
     Configuration("minilm", "qnn", "fp16", draws=3),
 )
+"""Tolerances may be set by these."""
+HELD_OUT = (
+    Configuration("bottlenecks", "xnnpack", "int8"),
+    Configuration("bottlenecks", "xnnpack", "fp16"),
+    Configuration("bottlenecks", "tosa", "int8"),
+    Configuration("bottlenecks", "tosa", "fp32"),
+    Configuration("bottlenecks", "qnn", "int8"),
+    Configuration("bottlenecks", "qnn", "fp16"),
+    Configuration("vit", "xnnpack", "int8", peer=True),
+    Configuration("vit", "xnnpack", "fp32"),
+    Configuration("vit", "xnnpack", "fp16"),
+    Configuration("vit", "tosa", "int8"),
+    Configuration("vit", "qnn", "int8", draws=2),
+)
+"""These only measure."""
+FULL = TUNING + HELD_OUT
 TINY = (
     Configuration("tiny", "xnnpack", "int8", draws=1, peer=True),
     Configuration("tiny", "tosa", "int8", draws=1),

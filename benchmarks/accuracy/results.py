@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 CUMULATIVE = "cumulative error"
+STEADY_BIAS = "steady bias"
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,11 @@ class Injected:
     size: float
     """How far the faulty backend's output of that operator lies from the healthy backend's."""
     unit: str
-    """`LSB`, or `%` of the healthy tensor's largest magnitude."""
+    """`LSB`, or `%` of the healthy tensor's largest magnitude outside a mask."""
 
     @property
     def counts(self) -> bool:
-        return self.size >= (4 if self.unit == "LSB" else 1)
+        return self.size >= (0.5 if self.unit == "%" else 1 if self.kind == STEADY_BIAS else 2)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def cases(
             place, sample = places[random.integers(len(places))], healthy_sample(model, subject, random)
             injected, edited = trials.inject(subject, fault, place, sample, random)
             yield injected, subject.with_partition(edited), sample
+    for draw, (injected, recording) in enumerate(trials.wrong_boundaries(subject.recording)):
+        yield injected, recording, healthy_sample(model, subject, _random(configuration, seed, 0, draw))
 
 
 def _diagnosed(

@@ -3,11 +3,13 @@
 import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from . import plan
 from .results import CUMULATIVE, Injected, Run
 from .scoring import RULES, Score, at_best, first_finding, locates, score
 
-LEAST_LOCATED, MOST_ALARMS = 0.98, 0.01
-_EDGES = {"LSB": (4, 8, 16, 64), "%": (1, 3, 10, 30)}
+LEAST_LOCATED, MOST_ALARMS = 0.99, 0.01
+_HELD_OUT = set(map(str, plan.HELD_OUT))
+_EDGES = {"LSB": (2, 4, 16), "%": (0.5, 1, 10)}
 
 
 def counted(runs: Iterable[Run]) -> list[Run]:
@@ -31,6 +33,7 @@ def report(runs: Sequence[Run]) -> str:
         f"{sum(run.findings[0].operators[0] in run.fault.operators for run in located)} had the operator as their "
         f"main one. A finding named {sum(named) / max(len(named), 1):.1f} operators on average.",
         _table("method", _methods(large)),
+        _table("models", _groups(large, lambda run: "held out" if run.configuration in _HELD_OUT else "tuned on")),
         _table("target", _groups(large, lambda run: " ".join(run.configuration.split(".")[1:]))),
         _table("kind", _groups((run for run in large if run.fault), lambda run: run.fault.kind)),
         _table("size", _groups(moved, lambda run: _size(run.fault))),

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +23,12 @@ from opdrift.engine.record.data import Partition, Recording
 
 from .editors import Editor, Operator
 from .faults import FAULTS, Fault
+from .models import MASK
 from .results import Accusation, Injected, Row
 from .subject import Subject
 
 _ACTIVATIONS = ("relu", "gelu")
+_AT_A_TIE = {"gt": "ge", "ge": "gt", "lt": "le", "le": "lt"}
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,21 @@ def inject(
         _values(editor.read(subject.backend, partition, inputs, editor.operators[last].output), editor.operators[last])
         for editor, partition in ((healthy, healthy.healthy), (broken, edited))
     )
-    moved, grid = float((after - before).abs().max()), healthy.operators[last].grid
-    size = round(moved / grid.scale, 2) if grid else round(100 * moved / float(before.abs().max()), 3)
+    moved, grid = float((after - before).abs()[before > MASK / 2].max()), healthy.operators[last].grid
+    largest = float(before.abs()[before > MASK / 2].max())
+    size = round(moved / grid.scale, 2) if grid else round(100 * moved / largest, 3)
     name = healthy.operators[place.operator].name
     return Injected(fault.kind, what, place.blamed, name, size, "LSB" if grid else "%"), edited
+
+
+def wrong_boundaries(recording: Recording) -> Iterator[tuple[Injected, Recording]]:
+    """For each comparison, a model that asks for its sibling, with the lowering of the model as it is."""
+    for node in recording.exported.calls:
+        if other := _AT_A_TIE.get(own := stem(node.target)):
+            changed = replace(node, target=node.target.replace(own, other, 1))
+            graph = replace(recording.exported, nodes={**recording.exported.nodes, node.name: changed})
+            injected = Injected("boundary", f"{other} computed as {own}", node.origin, own, 100, "%")
+            yield injected, replace(recording, exported=graph, reference=graph)
 
 
 def _inputs(subject: Subject, partition: int, sample: Sample) -> list[torch.Tensor]:

@@ -35,7 +35,7 @@ _KEPT: Mapping[type, str] = {
     "metrics on_cpu",
     report.Source: "line function",
     report.NodeId: "method id",
-    report.Deviation: "unit error sqnr_db tolerance",
+    report.Deviation: "unit error sqnr_db tolerance statistic",
     report.Coverage: "operators compared largest_segment ignored",
     report.StageQuality: "stage sqnr_db own_sqnr_db",
     report.OutputQuality: "index sqnr_db quantized_sqnr_db method unlike worst_sample",

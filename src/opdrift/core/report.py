@@ -11,6 +11,7 @@ FORMAT = 1
 
 Stage = Literal["export", "prepare", "quantize", "backend", "runtime"]
 Verdict = Literal["clean", "diverged", "error"]
+Statistic = Literal["element", "bias", "scale", "total"]
 Unit = Literal["LSB", "relative", "absolute"]
 
 STAGES: tuple[Stage, ...] = ("export", "prepare", "quantize", "backend", "runtime")
@@ -42,13 +43,14 @@ class NodeId:
 
 @dataclass(frozen=True)
 class Deviation:
-    """How far a tensor is from its reference, at its worst element and as a whole."""
+    """How far a tensor is from its reference: by one measure, usually its worst element, and as an SQNR."""
 
     unit: Unit
     error: float | None
     """None where a finite value became NaN or infinite."""
     sqnr_db: float
     tolerance: float | None = None
+    statistic: Statistic = "element"
 
 
 @dataclass(frozen=True)

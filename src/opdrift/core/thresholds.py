@@ -18,12 +18,14 @@ NEVER_ROUNDING_DB = 40.0
 JITTER_MARGIN_DB = 20.0
 """A kernel's sums are off by several last bits, while a jittered run moves each result by about one."""
 
-SLACK_FLOAT32 = 1024
-"""Units of roundoff that one operator may be off by: float32 kernels approximate functions to about 14 bits."""
-SLACK_NARROW = 8
-"""Narrower floats are computed in wider registers, and rounded only a few times."""
-LARGE_PARTIAL_SUMS = 0.05
-"""The share of a sum's elements that may use the allowance for partial sums. In a healthy one, only a few need it."""
+ROUNDINGS = 4
+"""The multiple of one rounding that a step of a kernel may be off by. Some kernels truncate, and round twice."""
+KERNEL_ERROR = 2**-13
+"""The least relative error allowed for a result. Float32 kernels approximate functions to about 14 bits."""
+LEAST_BIAS = 0.8
+"""In LSB. A smaller bias is no finding, however many samples show it: truncating in place of rounding gives 0.5."""
+TYPICAL_SHARE = 0.25
+"""The floor is a bound that noise almost never reaches. Its root mean square stays under this share of it."""
 
 ABOUT_EQUAL_DB = 3.0
 """Twice the noise power. Two errors nearer than this count as one size."""

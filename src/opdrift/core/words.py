@@ -27,6 +27,12 @@ from opdrift.core.report import (
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PLACES = 6
+_STATISTICS = {
+    "element": "up to {}",
+    "bias": "{} in one direction",
+    "scale": "{} in scale",
+    "total": "{} at an average element",
+}
 _MOST_ZEROS = 6
 
 COSINE = "cosine similarity"
@@ -82,15 +88,12 @@ def percent(share: float) -> str:
     return f"{rounded:f}%" if abs(rounded.adjusted()) <= _MOST_ZEROS else f"{rounded:.2e}%"
 
 
-def off_by(deviation: Deviation, as_a_whole: bool = False) -> str:
-    error, tolerance = deviation.error, deviation.tolerance or 0
-    if error is None:
+def off_by(deviation: Deviation) -> str:
+    if deviation.error is None:
         return "Differs from the reference, on the same inputs, without bound."
-    if deviation.unit == "relative":
-        amount = f"{percent(error)} in scale" if as_a_whole else f"up to {percent(error)}"
-        return f"Off by {amount} on its own inputs (rounding explains {percent(tolerance)})."
-    unit = " LSB" if deviation.unit == "LSB" else ""
-    return f"Off by up to {error:g}{unit} on its own inputs (rounding explains {tolerance:g})."
+    amount, explained = _STATISTICS[deviation.statistic].format(error(deviation)), deviation.tolerance or 0
+    limit = percent(explained) if deviation.unit == "relative" else f"{explained:g}"
+    return f"Off by {amount} on its own inputs (rounding explains {limit})."
 
 
 def tolerance(deviation: Deviation | None) -> str:

@@ -37,16 +37,20 @@ class Arithmetic:
     default_steps: float = 2
     fuses_pointwise: bool = False
     """Whether a pointwise operator may work on its producer's accumulator, and not on the rounded tensor shown."""
-    partial_sums: float = 1
-    """How many times larger than its result a sum may be on the way, where it is kept in 16-bit floats."""
+    sums: torch.dtype | None = None
+    """The dtype that sums are kept in, where it is known to be wider than their terms."""
+    specified: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
+    """By an operator's name, such as `sin`: the further error that it may make, given its first argument."""
 
     @staticmethod
     def loosest(each: Sequence["Arithmetic"]) -> "Arithmetic":
         """The most that any of them needs."""
         floats = max(filter(None, (a.floats for a in each)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
         steps = {key: max(a.steps.get(key, a.default_steps) for a in each) for one in each for key in one.steps}
-        default_steps, partial_sums = max(a.default_steps for a in each), max(a.partial_sums for a in each)
-        return Arithmetic(floats, steps, default_steps, any(a.fuses_pointwise for a in each), partial_sums)
+        default_steps, fuses = max(a.default_steps for a in each), any(a.fuses_pointwise for a in each)
+        sums = each[0].sums if len({a.sums for a in each}) == 1 else None
+        specified = {name: limit for a in each for name, limit in a.specified.items()}
+        return Arithmetic(floats, steps, default_steps, fuses, sums, specified)
 
 
 @dataclass(frozen=True)

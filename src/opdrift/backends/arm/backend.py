@@ -37,14 +37,23 @@ from opdrift.backends.arm.interior import compiled
 EDGE_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
 
 # docs/arm.md derives these. At 16 bits a function is a table of 513 entries, and a scale may have only 15 bits.
-_STEPS_16: dict[operators.Kind, float] = {
-    "function": 256,
-    "softmax": 256,
-    "norm": 256,
-    "linear": 8,
-    "reduce": 8,
-    "resize": 8,
+_STEPS_16: dict[tuple[int, operators.Kind], float] = {
+    (16, "function"): 256,
+    (16, "softmax"): 256,
+    (16, "norm"): 256,
+    (16, "linear"): 8,
+    (16, "reduce"): 8,
+    (16, "resize"): 8,
 }
+HARDWARE = Arithmetic(
+    steps=_STEPS_16,
+    # The error bounds of COS, SIN and RESIZE in the TOSA specification 1.0.2.
+    specified={
+        "cos": lambda x: 3.5e-4 * (1 + x.abs()),
+        "sin": lambda x: 7e-4 * x.abs(),
+        "upsample_bilinear2d": lambda x: 0.006 * x.abs().max(),
+    },
+)
 _DTYPES = {"BOOL": torch.bool, "INT8": torch.int8, "INT16": torch.int16, "INT32": torch.int32, "FP32": torch.float32}
 _CONFIGS = {"int8": "get_symmetric_quantization_config", "16a8w": "get_symmetric_a16w8_quantization_config"}
 _IMPORTS = """\
@@ -106,7 +115,8 @@ class TosaBackend(Backend):
     entry: ClassVar[str] = internals.TOSA
     partitioner_class: ClassVar[Any] = TOSAPartitioner
     quantizer_class: ClassVar[str] = "TOSAQuantizer"
-    arithmetic = Arithmetic(steps={(16, family): steps for family, steps in _STEPS_16.items()})
+    arithmetic = Arithmetic(steps={**_STEPS_16, (8, "linear"): 1, (8, "move"): 1})
+    on_devices = HARDWARE
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)

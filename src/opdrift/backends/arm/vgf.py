@@ -12,7 +12,7 @@ from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
 
 from opdrift.backend import BackendFailed, Dump, Partition, Runner, Site, cause_of_death, children
 from opdrift.backends.arm import flatbuffer, internals, vulkan
-from opdrift.backends.arm.backend import TosaBackend
+from opdrift.backends.arm.backend import HARDWARE, TosaBackend
 from opdrift.backends.arm.interior import compiled
 from opdrift.backends.arm.reference_model import from_memory_order, in_memory_order
 
@@ -24,6 +24,7 @@ class VgfBackend(TosaBackend):
     entry = internals.VGF
     partitioner_class = VgfPartitioner
     quantizer_class = "VgfQuantizer"
+    arithmetic = HARDWARE
 
     def compile_spec(self) -> Any:
         return VgfCompileSpec(self.specification)

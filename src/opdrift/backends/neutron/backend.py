@@ -11,6 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.backend import (
+    Arithmetic,
     Backend,
     Choice,
     Device,
@@ -36,6 +37,8 @@ _FUSED = ("tanh", "sigmoid")
 
 class IrBackend(Backend):
     ships: ClassVar[bool] = False
+    arithmetic = Arithmetic(steps={(8, "linear"): 1, (8, "move"): 1})
+    on_devices = Arithmetic()
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
@@ -55,10 +56,15 @@ class Sparing:
 partitioner.target_partitioner_configs = {n: Sparing(c) for n, c in partitioner.target_partitioner_configs.items()}"""
 
 
+# XNNPACK keeps sums in half precision on every CPU that has such arithmetic.
+_SUMS_IN_HALF = torch.cpu.get_capabilities().get("avx512_fp16", True)
+
+
 class XnnpackBackend(Backend):
     runs_pte = True
     mixes_floats = True
-    on_devices = Arithmetic(partial_sums=3)  # docs/tolerances.md derives it
+    arithmetic = Arithmetic(steps={(8, "linear"): 1, (8, "move"): 1}, sums=None if _SUMS_IN_HALF else torch.float32)
+    on_devices = Arithmetic()
 
     def quantizer(self) -> Any | None:
         if self.recipe.precision != "int8":

@@ -9,7 +9,7 @@ from opdrift.core.words import off_by
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.graph import metrics, operators, sums
-from opdrift.engine.graph.ir import Graph, Ref, mapped
+from opdrift.engine.graph.ir import Graph, Node, Ref, mapped
 from opdrift.engine.record.data import Recording
 
 _MOST_TESTED = 8
@@ -42,13 +42,22 @@ def to_blame(recording: Recording, ids: Iterable[str]) -> tuple[str, ...]:
     known = [name for name in ids if name in recording.sites]
     chosen = [name for name in known if recording.sites[name].computing] or known
     graph = recording.exported
-    weight: Mapping[str, tuple[bool, bool, int]] = {
-        origin: (node.name in graph.varying, not operators.is_move(node.target), sums.terms(node, graph))
+    weight: Mapping[str, tuple[bool, bool, int, bool]] = {
+        origin: (
+            node.name in graph.varying,
+            not operators.is_move(node.target),
+            sums.terms(node, graph),
+            _adds_up(node),
+        )
         for node in graph.calls
         for origin in node.origin
         if origin in chosen
     }
-    return tuple(sorted(chosen, key=lambda name: weight.get(name, (False, False, 0)), reverse=True))
+    return tuple(sorted(chosen, key=lambda name: weight.get(name, (False, False, 0, False)), reverse=True))
+
+
+def _adds_up(node: Node) -> bool:
+    return operators.kind(node.target) in ("reduce", "softmax", "norm") and "batch" not in node.target
 
 
 def faults_of(replay: Replay, stage: Stage, recording: Recording) -> list[Fault]:
@@ -57,7 +66,7 @@ def faults_of(replay: Replay, stage: Stage, recording: Recording) -> list[Fault]
         if outcome.mismatch is not None:
             ids = origins(replay.graph, outcome.segment.nodes) or nearest_origin(replay.graph, outcome.segment.end)
             mismatch, spec = outcome.mismatch, replay.graph.nodes[outcome.segment.end].spec
-            summary, cause = off_by(outcome.deviation, outcome.as_a_whole), None
+            summary, cause = off_by(outcome.deviation), None
             if found := outcome.deviation.error is None and metrics.unlike(mismatch.expected, mismatch.actual, spec):
                 summary, cause = (
                     f"Gives {found.actual} where the reference, on the same inputs, {found.expected}.",
@@ -77,11 +86,16 @@ def undefined(replay: Replay, recording: Recording) -> list[str]:
 
 
 def distinct(faults: Iterable[Fault]) -> list[Fault]:
-    """One fault for each stage and set of operators, the worst first."""
+    """One fault for each stage and set of operators, the most harmful first."""
     kept: dict[object, Fault] = {}
-    for fault in sorted(faults, key=lambda fault: fault.deviation.sqnr_db if fault.deviation else 0):
+    for fault in sorted(faults, key=_kept_db):
         kept.setdefault((fault.stage, frozenset(fault.ids), fault.source), fault)
     return list(kept.values())
+
+
+def _kept_db(fault: Fault) -> tuple[float, float]:
+    own = fault.deviation.sqnr_db if fault.deviation else 0
+    return own if fault.alone_db is None else fault.alone_db, own
 
 
 def merged(recording: Recording, faults: list[Fault]) -> list[Fault]:

@@ -112,6 +112,8 @@ class Mismatch:
     inputs: Mapping[str, torch.Tensor] = field(default_factory=dict)
     grid: Grid | None = None
     segment: Segment | None = None
+    noise: float = 0
+    """The error that rounding explains at an average element."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,10 @@ class Fault:
     """The same fault in other places."""
     pinned: bool = False
     prediction: str | None = None
+    right_alone: bool = False
+    """Whether its operators were lowered on their own, and were right."""
+    alone_db: float | None = None
+    """The SQNR that the outputs keep with this fault and no other, where that was measured."""
 
     def finding(self, method: str, sites: Mapping[str, Site], tensors: str | None) -> Finding:
         blamed = [sites[name] for name in self.ids if name in sites]

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from opdrift.core.report import Gap, Limit, Stage
-from opdrift.engine.diagnose import blame, branches, coverage, focus, goal, narrowing, sizes
+from opdrift.engine.diagnose import blame, branches, coverage, focus, goal, harm, narrowing, sizes
 from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.followers import without_followers
@@ -161,7 +161,7 @@ def _listed(ids: Sequence[str]) -> str:
 def _examined(ladder: Ladder, state: State) -> list[Fault]:
     """The root causes, narrowed and explained."""
     case = ladder.case
-    faults = blame.merged(case.recording, ladder.faults())
+    faults = blame.distinct(harm.weighed(case, blame.merged(case.recording, ladder.faults())))
     local = [fault for fault in faults if fault.stage in ("prepare", "backend")][:_MOST_NARROWED]
     narrowed = dict(zip(map(id, local), narrowing.all_narrowed(case, local), strict=True))
     faults = blame.distinct(blame.narrowed_alike(f, narrowed[id(f)]) if id(f) in narrowed else f for f in faults)

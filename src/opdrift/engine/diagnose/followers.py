@@ -13,7 +13,28 @@ _NOT_CONTIGUOUS = (
 
 
 def without_followers(recording: Recording, faults: list[Fault]) -> list[Fault]:
-    return _without_followers_of_layout(recording, _without_followers_of_state(recording, faults))
+    return _without_repeats(_without_followers_of_layout(recording, _without_followers_of_state(recording, faults)))
+
+
+def _without_repeats(faults: list[Fault]) -> list[Fault]:
+    """One fault can make two segments wrong. The finding that stays takes the earlier place of the two."""
+    kept: dict[object, Fault] = {}
+    for fault in faults:
+        root = fault
+        while source := next((other for other in faults if root.right_alone and _reads(root, other)), None):
+            root = source
+        # An operator whose own result is not seen lies in the segment of each of its readers.
+        key = (root.stage, root.ids[:1], root.cause) if root.mismatch and root.mismatch.segment else id(root)
+        known = kept.setdefault(key, root)
+        if root is not fault:
+            also = f"{fault.ids[0]}, which reads its result, is wrong too, but right when lowered on its own."
+            kept[key] = replace(known, evidence=(*known.evidence, also))
+    return list(kept.values())
+
+
+def _reads(reader: Fault, writer: Fault) -> bool:
+    own, other = (fault.mismatch and fault.mismatch.segment for fault in (reader, writer))
+    return bool(own and other and reader.stage == writer.stage and own is not other and other.end in own.inputs)
 
 
 def _without_followers_of_state(recording: Recording, faults: list[Fault]) -> list[Fault]:

@@ -82,6 +82,7 @@ def narrowed(case: Case, fault: Fault) -> Fault:
         return _noted(fault, "It could not be lowered on its own to confirm this.")
     if not joined.faults and fault.stage == "backend" and not recording.delegated & set(fault.ids) <= joined.delegated:
         return _noted(fault, "On its own the backend does not take it, so it could not be confirmed that way.")
+    fault = replace(fault, right_alone=not joined.faults)
     if not joined.faults and not case.lowerer.faithful:
         return _noted(
             fault, "Lowered on its own with the target's defaults it is right: look at your own settings too."

@@ -10,6 +10,7 @@ import torch
 from opdrift.core.report import Deviation
 from opdrift.core.thresholds import CLEARLY_BETTER_DB, DECISIVE_DB
 from opdrift.engine.diagnose.case import Mismatch, Segment
+from opdrift.engine.diagnose.tally import Tally
 from opdrift.engine.diagnose.tolerance import Judge, Judgement
 from opdrift.engine.graph import spilling
 from opdrift.engine.graph.ir import DELEGATE, INPUT, Graph, Node, Sample
@@ -27,7 +28,6 @@ class Outcome:
     sample: int
     mismatch: Mismatch | None
     """None when rounding explains the deviation."""
-    as_a_whole: bool = False
 
     @property
     def severity(self) -> tuple[bool, float, float]:
@@ -40,19 +40,25 @@ class Replay:
         self.graph: Graph = judge.graph
         self.judge = judge
         self._outcomes: dict[Segment, Outcome] = {}
+        self._tallies: dict[Segment, Tally] = {}
+        self._doubtful: dict[Segment, tuple[float, Outcome]] = {}
+        """The sample that would show a fault best, if all samples together prove one."""
         self.misread: set[str] = set()
-        """Values whose tensors turned out to hold something else. They are left out from then on."""
+        """Values whose tensors, in some sample, turned out to hold something else."""
         self.undefined: dict[Segment, None] = {}
         """The segments in which the reference is NaN for some elements."""
 
     @property
     def outcomes(self) -> list[Outcome]:
-        valid = (o for o in self._outcomes.values() if self.misread.isdisjoint((o.segment.end, *o.segment.inputs)))
-        return sorted(valid, key=lambda outcome: self.graph.position[outcome.segment.end])
+        found = dict(self._outcomes)
+        for segment, (_, shown) in self._doubtful.items():
+            if not found[segment].mismatch and (pooled := self._tallies[segment].deviation(shown.deviation.sqnr_db)):
+                found[segment] = replace(shown, deviation=pooled)
+        return sorted(found.values(), key=lambda outcome: self.graph.position[outcome.segment.end])
 
     def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
-        run = SampleReplay(self.judge, sample, observed)
-        seen = {name for name in observed if name not in self.misread}
+        """Each sample is judged without regard to the others, so their order does not matter."""
+        run, seen = SampleReplay(self.judge, sample, observed), set(observed)
         for name in spilling.store.releasing(sorted(seen, key=self.graph.position.__getitem__)):
             if name in seen and run.fails(name, seen) and (misread := run.misread(name, seen)):
                 self.misread |= misread
@@ -63,11 +69,15 @@ class Replay:
                 continue
             if judgement.undefined:
                 self.undefined[segment] = None
-            mismatch = None
-            if judgement.failed:
-                mismatch = Mismatch(judgement.expected, observed[name], run.inputs(segment), judgement.grid, segment)
-            outcome = Outcome(segment, judgement.deviation, index, mismatch, judgement.as_a_whole)
+            tensors = judgement.expected, observed[name], run.inputs(segment)
+            shown = Outcome(
+                segment, judgement.deviation, index, Mismatch(*tensors, judgement.grid, segment, judgement.noise)
+            )
+            outcome = shown if judgement.failed else replace(shown, mismatch=None)
             self._outcomes[segment] = max(self._outcomes.get(segment, outcome), outcome, key=lambda o: o.severity)
+            self._tallies[segment] = self._tallies.get(segment, Tally()) + judgement.tally
+            if judgement.tally.doubtful > self._doubtful.get(segment, (0,))[0]:
+                self._doubtful[segment] = judgement.tally.doubtful, shown
 
 
 class SampleReplay:
@@ -94,7 +104,8 @@ class SampleReplay:
             actual = self._observed[holder or end]
             found = None if opaque else self._judge.judge(segment, self.inputs(segment), actual)
             # Kept for every segment, the expected tensors would be a copy of the whole model in float64.
-            self._judgements[key] = replace(found, expected=actual) if found and not found.failed else found
+            spare = found and not (found.failed or found.tally.doubtful)
+            self._judgements[key] = replace(found, expected=actual) if found and spare else found
         return segment, self._judgements[key]
 
     def inputs(self, segment: Segment) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.made_up import Further
 from opdrift.engine.graph import extract
 from opdrift.engine.graph.ir import Axis, Graph, Sample
+from opdrift.engine.lower.lowerer import AxisFrozen
 from opdrift.engine.record import pte
 from opdrift.engine.record.data import Recording
 
@@ -142,13 +143,18 @@ def _located(case: Case, fault: Fault, example: Sample, shows: Callable[[Case], 
     if lowerer is None:
         return fault
 
+    def lowered(graph: Graph) -> bool:
+        try:
+            return shows(Case.of_piece(lowerer.piece(graph, example, dynamic=True), example, case.tolerances))
+        except AxisFrozen:  # a script can keep that from its own export, and then meets it in the lowering
+            if fault.cause != "frozen-axis":
+                raise
+            return True
+
     def tried(graph: Graph) -> bool | None:
         case.progress(fault.stage, f"lowering the first {len(graph.calls)} operator(s) with their dynamic axes")
         with suppress(Died):
-            return isolated(
-                lambda: shows(Case.of_piece(lowerer.piece(graph, example, dynamic=True), example, case.tolerances)),
-                case.experiment_seconds,
-            )
+            return isolated(lambda: lowered(graph), case.experiment_seconds)
         return None
 
     if (node := extract.first_showing(case.recording.exported, tried)) is None:

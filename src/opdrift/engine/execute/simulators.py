@@ -55,7 +55,7 @@ class Simulators:
                 backend = self.backend_of(partition)
                 found[name].append((backend.on_devices if self.as_devices else None) or backend.arithmetic)
         # A delegate may be the one that quantizes the result of an operator on the CPU.
-        on_cpu = replace(loosest, floats=None)
+        on_cpu = replace(loosest, floats=None, sums=None)
         for node in recording.lowered.calls:
             for name in node.origin if node.target != GETITEM else ():
                 found[name].append(loosest if node.target.startswith("higher_order.") else on_cpu)

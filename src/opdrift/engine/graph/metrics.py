@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from opdrift.core.report import MAX_SQNR, Deviation, Unit
@@ -25,14 +26,14 @@ def as_tensor(value: Any) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else torch.tensor(value if isinstance(value, int | float) else 0)
 
 
-def difference(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+def difference(expected: torch.Tensor, actual: torch.Tensor, dtype: torch.dtype = torch.float64) -> torch.Tensor:
     """The absolute error: zero where both are NaN or the same infinity, infinite where only one is.
 
     Hardware without infinity holds its largest number in that place, which is no error.
     """
-    expected, actual = expected.double(), actual.double()
-    error = (expected - actual).abs()
-    if (error < _AS_INFINITE / 2).all():
+    expected, actual = (each.to(dtype if dtype == torch.float32 else torch.float64) for each in (expected, actual))
+    error = (expected - actual).abs_()
+    if not error.numel() or error.max() < _AS_INFINITE / 2:
         return error
     saturated = (expected.abs() > _AS_INFINITE) & (actual * expected.sign() >= HALF_MAX) & actual.isfinite()
     alike = (expected == actual) | (expected.isnan() & actual.isnan()) | saturated
@@ -121,45 +122,40 @@ def worst_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
 
 def magnitudes(expected: torch.Tensor) -> torch.Tensor:
     """What a float's error is relative to: the element plus the tensor's mean size, since sums cancel."""
-    return _sizes(expected) + _mean_size(expected)
-
-
-def _sizes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double().abs().nan_to_num_(0, 0, 0)
-
-
-def _mean_size(tensor: torch.Tensor) -> float:
-    sizes = (_sizes(piece) for (piece,) in _pieces(tensor))
+    sizes = expected.to(torch.promote_types(expected.dtype, torch.float32)).abs().nan_to_num_(0, 0, 0)
     # A mask's stand-in for minus infinity says nothing about the other elements.
-    return sum(float(each.masked_fill_(each > _AS_INFINITE, 0).sum()) for each in sizes) / max(tensor.numel(), 1)
-
-
-def largest_relative(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """The worst error of a float tensor, as a share of its `magnitudes`."""
-    mean = _mean_size(expected)
-    pieces = _pieces(expected, actual) if expected.numel() else ()
-    errors = (difference(right, seen).div_(_sizes(right).add_(mean).clamp_(min=_TINY)) for right, seen in pieces)
-    return max((float(error.max()) for error in errors), default=0.0)
+    usual = sizes if not sizes.numel() or sizes.max() <= _AS_INFINITE else sizes.masked_fill(sizes > _AS_INFINITE, 0)
+    return sizes.add_(usual.mean()).clamp_(min=_TINY)
 
 
 def distance(expected: torch.Tensor, actual: torch.Tensor, grid: Grid | None = None) -> Deviation:
     """A deviation that is reported but not judged."""
     if expected.shape != actual.shape:
         return Deviation("absolute", None, -MAX_SQNR)
-    if grid is None and expected.is_floating_point():
-        return Deviation("relative", finite(largest_relative(expected, actual)), sqnr(expected, actual))
-    unit, size = unit_of(expected, grid)
-    error = difference(expected, actual) / size
-    largest = float((error.round() if grid else error).max()) if error.numel() else 0.0
-    return Deviation(unit, finite(largest), sqnr(expected, actual))
+    error = difference(expected, actual, expected.dtype)
+    return replace(at_worst(expected, error, error, None, grid, sqnr(expected, actual)), tolerance=None)
 
 
-def unit_of(expected: torch.Tensor, grid: Grid | None) -> tuple[Unit, torch.Tensor]:
-    """The unit of this tensor's errors, and its size at each element."""
-    if grid is None and expected.is_floating_point():
-        return "relative", magnitudes(expected).clamp(min=_TINY)
-    size = torch.tensor(grid.scale if grid else 1.0, dtype=torch.float64).expand(expected.shape)
-    return "LSB" if grid else "absolute", size
+def at_worst(
+    expected: torch.Tensor,
+    error: torch.Tensor,
+    allowed: torch.Tensor,
+    among: torch.Tensor | None,
+    grid: Grid | None,
+    sqnr_db: float,
+) -> Deviation:
+    """The largest error, or the largest among some elements, with what is allowed there."""
+    unit: Unit = "LSB" if grid else "relative" if expected.is_floating_point() else "absolute"
+    if not error.numel():
+        return Deviation(unit, 0, sqnr_db, 0)
+    if among is not None:
+        expected, error, allowed = expected[among], error[among], allowed[among]
+    sizes = magnitudes(expected) if unit == "relative" else torch.tensor(grid.scale if grid else 1).expand(error.shape)
+    worst = torch.tensor((error / sizes).numpy().argmax())
+    size = float(sizes.take(worst))
+    found, limit = float(error.take(worst)) / size, float(allowed.take(worst)) / size
+    found, limit = (float(np.rint(found)), float(np.floor(limit))) if grid else (found, limit)
+    return Deviation(unit, finite(found), sqnr_db, finite(limit))
 
 
 def finite(value: float) -> float | None:

@@ -1,4 +1,4 @@
-"""How many numbers an operator adds up for one element of its result. Rounding grows with that."""
+"""How many products an operator adds up for one element of its result."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,17 +20,10 @@ def terms(node: Node, graph: Graph) -> int:
         spec = graph.nodes[item.name].spec if isinstance(item, Ref) else None
         return spec.shape if spec else item
 
-    family, words = operators.kind(node.target), operators.words(node.target)
-    if family not in ("linear", "reduce", "softmax", "norm") or not node.target.startswith("aten."):
+    if operators.kind(node.target) != "linear" or not node.target.startswith("aten."):
         return 1
-    given = mapped(operators.named_arguments(node), shaped)
-    result = node.spec.shape if node.spec else ()
-    if not given:
-        return 1
-    count = (
-        _of_product(operators.stem(node.target), given, result) if family == "linear" else _of_sum(words, given, result)
-    )
-    return max(count, 1)
+    given, result = mapped(operators.named_arguments(node), shaped), node.spec.shape if node.spec else ()
+    return max(_of_product(operators.stem(node.target), given, result), 1) if given else 1
 
 
 def _of_product(name: str, given: Mapping[str, Any], result: Shape) -> int:
@@ -60,26 +53,3 @@ def _of_einsum(equation: str, shapes: Sequence[Shape]) -> int:
     return math.prod(
         size for letter, size in sizes.items() if (letter not in kept if arrow else left.count(letter) > 1)
     )
-
-
-def _of_sum(words: frozenset[str], given: Mapping[str, Any], result: Shape) -> int:
-    shape: Shape = next(iter(given.values()))
-    # In eval mode, a batch norm only scales and shifts. `cartesian_prod` takes a list, and adds nothing.
-    if not shape or "batch" in words or not isinstance(shape, tuple) or not isinstance(shape[0], int):
-        return 1
-    if "attention" in words:
-        return int(max(shape[-1], *given.get("key", shape)[-2:]))
-    if "normalized_shape" in given:
-        return math.prod(size if isinstance(size, int) else 1 for size in given["normalized_shape"])
-    if "group" in words:
-        return int(math.prod(shape[1:]) // given.get("num_groups", given.get("group", 1)))
-    if "instance" in words:
-        return math.prod(shape[2:])
-    if "kernel_size" in given:
-        # One size stands for all pooled axes.
-        sides = [size for size in given["kernel_size"] if isinstance(size, int)]
-        return math.prod(sides * max(len(shape) - 2, 1) if len(sides) == 1 else sides)
-    if "pool" in words:
-        return math.prod(-(-size // max(made, 1)) for size, made in zip(shape, result, strict=False))
-    axes = given.get("dim")
-    return math.prod(shape[axis] for axis in ([axes] if isinstance(axes, int) else axes or range(len(shape))))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 
 from opdrift.core import targets
@@ -31,6 +32,10 @@ from opdrift.engine.record.interception import Call, intercepted
 
 class NotExported(Exception):
     """A piece could not be made a program, so nothing was asked of the backend."""
+
+
+class AxisFrozen(NotExported):
+    """Tracing it gave a dynamic axis a fixed size."""
 
 
 class _Prepared(Exception):
@@ -80,7 +85,8 @@ class Lowerer:
             with torch.no_grad():
                 program = torch.export.export(snapshot.to_module(graph), copied(sample), dynamic_shapes=shapes)
         except Exception as error:
-            raise NotExported(one_line(error)) from None
+            frozen = isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
+            raise (AxisFrozen if frozen else NotExported)(one_line(error)) from None
         return self._piece(program, sample, until)
 
     def prepared(self, graph: Graph, sample: Sample, lines: str = "") -> fx.GraphModule | None:

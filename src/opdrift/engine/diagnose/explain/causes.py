@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import torch
 
-from opdrift.core.thresholds import MOST_MISPREDICTED, PREDICTS_DB
+from opdrift.core.thresholds import KERNEL_ERROR, MOST_MISPREDICTED, PREDICTS_DB
 from opdrift.core.words import decibels
 from opdrift.engine.diagnose.case import Fault, Mismatch
 from opdrift.engine.diagnose.explain import arguments, tensors
 from opdrift.engine.diagnose.explain.suspect import Hypothesis, Suspect
+from opdrift.engine.diagnose.noise_floor import roundoff
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.graph import metrics
 
@@ -73,7 +74,12 @@ def _agreement(suspect: Suspect, hypothesis: Hypothesis) -> float | None:
     sqnr = metrics.sqnr(predicted, actual)
     if sqnr < max(metrics.sqnr(expected, actual), 0) + PREDICTS_DB:
         return None
-    missed = metrics.difference(predicted, actual) > 2 * suspect.judge.allowance(suspect.segment, predicted)
+    allowed = torch.tensor(suspect.mismatch.noise)
+    if grid is None and predicted.is_floating_point():
+        allowed = allowed + metrics.magnitudes(predicted) * roundoff(
+            suspect.judge.narrowest(suspect.segment), KERNEL_ERROR
+        )
+    missed = metrics.difference(predicted, actual) > 2 * allowed
     return sqnr if missed.double().mean() <= MOST_MISPREDICTED else None
 
 

@@ -45,12 +45,12 @@ class _Narrow(Interpreter):
 
 
 def overflow(suspect: Suspect) -> Iterator[Hypothesis]:
-    half = suspect.judge.narrowest(suspect.segment).bits == 16
+    half = suspect.judge.narrowest(suspect.segment).itemsize == 2
     for floats, fits in ((True, _HALF_FITS if half else {}), (False, _INT32_FITS)):
         for claim, fit in fits.items():
             yield Hypothesis("overflow", claim, partial(suspect.run, _Narrow(suspect, fit, floats)))
     for node in suspect.nodes if half and not suspect.mismatch.actual.isfinite().all() else ():
-        if operators.kind(node.target) == "linear" and sums.terms(node, suspect.graph) > 1:
+        if sums.terms(node, suspect.graph) > 1:
             claim = f"with sums in float16, which pass {HALF_MAX:,.0f} on the way to a result that fits"
             yield Hypothesis("overflow", claim, partial(_with_infinite_sums, suspect, node), node.origin)
     if grid := suspect.mismatch.grid:

@@ -35,7 +35,7 @@ def macs(node: Node, graph: Graph) -> int:
     elements = math.prod(node.spec.shape) if node.spec else 0
     if "attention" in operators.words(node.target) and (key := graph.nodes[node.reads[:2][-1]].spec):
         return 2 * elements * key.shape[-2]
-    terms = sums.terms(node, graph) if node.target != OBSERVER and operators.kind(node.target) == "linear" else 1
+    terms = sums.terms(node, graph)
     return elements * terms if terms > 1 else 0
 
 

@@ -32,7 +32,7 @@ class PrepareStage:
         outputs = [prepared[output.name] if isinstance(output, Ref) else output for output in graph.outputs]
         if min(map(parts.least_sqnr, before, outputs), default=MAX_SQNR) >= HARMLESS_REWRITE_DB:
             return
-        self.replay.judge.minds_nan |= metrics.drops_nan(before, outputs)
+        self.replay.judge.minds_nan = metrics.drops_nan(before, outputs)
         held = {name: prepared.get(node.name) for name, node in graph.holders.items() if name in exported.nodes}
         held |= {ref.name: value for ref, value in zip(exported.outputs, outputs, strict=True) if isinstance(ref, Ref)}
         observed = {
@@ -58,7 +58,7 @@ class BackendStage:
 
     def add(self, index: int, sample: Sample, reference: Values, trace: Trace) -> None:
         observed, graph = trace.observed, self._recording.reference
-        self.replay.judge.minds_nan |= metrics.drops_nan(resolved(graph.outputs, reference), trace.outputs)
+        self.replay.judge.minds_nan = metrics.drops_nan(resolved(graph.outputs, reference), trace.outputs)
         self.replay.add(index, sample, observed)
         for name, actual in spilling.store.releasing(observed.items()):
             if reference.get(name) is not None and reference[name].shape == actual.shape and not actual.is_complex():

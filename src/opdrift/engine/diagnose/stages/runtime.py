@@ -41,8 +41,8 @@ class RuntimeStage:
         differ = metrics.worst_sqnr(trace.outputs, trace.shipped) < ROUNDING_DB
         self._outputs_differ |= differ
         self._later.update(() if fresh else [index])
-        self.replay.judge.minds_nan |= metrics.drops_nan(trace.outputs, trace.shipped)
-        self.replay.judge.minds_shapes |= metrics.misshapen(trace.outputs, trace.shipped)
+        self.replay.judge.minds_nan = metrics.drops_nan(trace.outputs, trace.shipped)
+        self.replay.judge.minds_shapes = metrics.misshapen(trace.outputs, trace.shipped)
         overlap = self._aliasing(index, trace.outputs, trace.shipped) if differ and fresh else None
         self._overlaps = blame.distinct([*self._overlaps, *filter(None, [overlap])])
         if observed := {} if overlap else self._session.on_runtime(trace):

@@ -70,11 +70,17 @@ class ScaleSearch:
             cause = self._cause(group)
             blamed[group], victim, summary = self._explain(group, cause, blamed)
             ids = blame.to_blame(self._case.recording, blame.nearest_origin(self._graph, blamed[group].name))
-            alone = f"Quantizing nothing but this scale's tensors leaves {self._quality([group]):.1f} dB."
+            alone_db = self._quality([group])
+            alone = f"Quantizing nothing but this scale's tensors leaves {alone_db:.1f} dB."
             mismatch = self._mismatch(group, victim)
             fault = Fault("quantize", ids[:1], summary, deviation, harm.index, mismatch, cause, (evidence, alone))
-            known = faults.get("".join(ids[:1]), replace(fault, output=part, pinned=self._is_pinned(group)))
-            faults["".join(ids[:1])] = replace(known, group=tuple(dict.fromkeys(known.group + self._touching(group))))
+            fault = replace(fault, output=part, pinned=self._is_pinned(group), alone_db=alone_db)
+            known = faults.setdefault("".join(ids[:1]), fault)
+            touched, least = (
+                tuple(dict.fromkeys(known.group + self._touching(group))),
+                min(alone_db, known.alone_db or 0),
+            )
+            faults["".join(ids[:1])] = replace(known, group=touched, alone_db=least)
         return self._miscalibrated(list(faults.values()))
 
     def _miscalibrated(self, faults: list[Fault]) -> list[Fault]:
@@ -91,7 +97,7 @@ class ScaleSearch:
             )
             return [replace(fault, evidence=(*fault.evidence, proof)) for fault in faults]
         proof = f"With all ranges taken from this sample it keeps {quality:.1f} dB: the calibration data is unlike it."
-        return [replace(faults[0], cause="calibration", evidence=(faults[0].evidence[0], proof))]
+        return [replace(faults[0], cause="calibration", alone_db=None, evidence=(faults[0].evidence[0], proof))]
 
     def _with_ranges_of(self, samples: Iterable[Sample]) -> float:
         free = {

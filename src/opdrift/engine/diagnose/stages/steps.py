@@ -4,20 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from opdrift.core.report import NodeId, Stage, Step, TokenChange
 from opdrift.core.words import place
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.harm import WithErrors
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.simulation import Simulation
 from opdrift.engine.diagnose.stages.layers import Layers
 from opdrift.engine.diagnose.stages.scales import most_harmful
 from opdrift.engine.diagnose.state import Carried
 from opdrift.engine.graph import metrics
-from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Sample
+from opdrift.engine.graph.interpreter import Values
+from opdrift.engine.graph.ir import OBSERVER, Graph, Sample
 from opdrift.engine.load.decoding import last_logits
 
 
@@ -72,7 +71,7 @@ class Steps:
                 expected = judge.expected(segment, {name: seen[name] for name in segment.inputs})
                 errors[segment.end] = seen[segment.end] - expected.to(seen[segment.end].dtype)
         self._faulty |= bool(errors)
-        twin = _WithErrors(judge.graph, errors)
+        twin = WithErrors(judge.graph, errors)
         values = twin.run(self._twin.given(sample), wanted=()) if self._faulty else reference
         self._twin.keep(values)
         self._twin_token = _token(twin.outputs(values))
@@ -117,15 +116,6 @@ class Steps:
     def _named(self, name: str) -> str:
         site = self._case.recording.sites[name]
         return f"{site.op} ({', '.join(filter(None, (site.module, place(site.source))))})"
-
-
-class _WithErrors(Interpreter):
-    def __init__(self, graph: Graph, errors: Mapping[str, torch.Tensor]) -> None:
-        super().__init__(graph)
-        self._errors = errors
-
-    def keep(self, node: Node, value: Any) -> Any:
-        return value + self._errors[node.name].to(value.dtype) if node.name in self._errors else value
 
 
 def _token(outputs: Sequence[Any]) -> int:

@@ -1,0 +1,220 @@
+"""How far a correct backend can be from the exact result, at each element. docs/tolerances.md gives the reasoning.
+
+A segment runs step by step, and each tensor carries a spread: how far rounding so far can have moved it. Each step is
+run again with its operands at both ends of their spread, so a jump, a pole or a mask needs no rule of its own.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opdrift.core.thresholds import KERNEL_ERROR, ROUNDINGS
+from opdrift.engine.graph import operators
+from opdrift.engine.graph.interpreter import Interpreter
+from opdrift.engine.graph.ir import Graph, Node, copied
+from opdrift.engine.graph.quantization import grid_after, grid_of, is_conversion, is_dequantize
+from opdrift.engine.protocol import Arithmetic
+
+Rerun = Callable[[Mapping[int, Any]], list[Any]]
+"""Gives a step's results with other values for some of its operands, by their places."""
+
+# The place of the first factor among the operands.
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "convolution": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+# Kernels compute these by way of a value near 1, so their error does not shrink with their result.
+_NEAR_ONE = frozenset({"expm1", "log1p", "tanh", "sigmoid", "erf", "sinh", "asinh", "atanh"})
+# Their steps can cancel, as 1 + erf(x) does in GELU, so PyTorch's decomposition is followed.
+_COMPOSED = frozenset({"softmax", "norm", "attention", "logsumexp", "lerp", "addcmul", "addcdiv", "logit", "softplus"})
+_COMPOSED |= {"gelu", "silu", "mish", "elu", "celu", "glu", "hardswish", "hardsigmoid"}
+# PyTorch does not say which of several equal elements these choose.
+_UNORDERED = frozenset({"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode", "pool"})
+
+
+def roundoff(floats: torch.dtype, least: float = 0) -> float:
+    """The relative error that one step may make."""
+    return max(torch.finfo(floats).eps / 2 * ROUNDINGS, least)
+
+
+class NoiseFloor(Interpreter, TorchDispatchMode):
+    packs = supports_higher_order_operators = True
+
+    def __init__(self, graph: Graph, wide: torch.dtype, floats: torch.dtype, backend: Arithmetic, steady: bool) -> None:
+        """`floats` is the type that the backend rounds to. `steady` leaves out the noise that averages out."""
+        Interpreter.__init__(self, graph, wide)
+        TorchDispatchMode.__init__(self)
+        self.spreads: Any = WeakIdKeyDictionary()
+        self._floats, self._backend, self._steady, self._sums = floats, backend, steady, backend.sums or floats
+        self._quantized: dict[str, Tensor] = {}
+        self._terms, self._selects = 1, False
+
+    def given(self, nodes: Sequence[str], inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Inputs are exact, unless the backend may feed pointwise operators from an accumulator that it never shows."""
+        targets = [n.target for name in nodes if (n := self.graph.nodes[name]).is_call and not is_conversion(n.target)]
+        for name, value in inputs.items() if self._backend.fuses_pointwise and targets else ():
+            if (
+                all(map(operators.is_pointwise, targets))
+                and self.graph.nodes[name].is_call
+                and value.is_floating_point()
+            ):
+                grid = grid_after(self.graph, name)
+                self.spreads[value] = torch.tensor(grid.scale) if grid else value.abs() * roundoff(self._floats)
+        return inputs
+
+    def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_conversion(node.target):
+            self.spreads.update({t: self.spreads.get(t) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)})
+            self._selects = not (node.spec and node.spec.dtype.is_floating_point)
+            with self:
+                return super().call(node, args, kwargs)
+        value = super().call(node, args, kwargs)
+        if not is_dequantize(node.target):
+            self._quantized[node.name] = args[0]
+        elif (before := self._quantized.get(node.reads[0])) is not None and node.name in self.graph.varying:
+            # The backend may round to another step, by another dynamic scale, or not at all.
+            other = torch.where(args[0] > 0, args[0] - 1, args[0] + 1)
+            step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
+            inexact = ((value - before).abs() > step / 1024) | (grid_of(node) is None)
+            own = step * inexact * (0 if self._steady else self._backend.default_steps + 0.5)
+            self.spreads[value] = _together(own, self.spreads.get(before))
+        return value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, (operands, structure) = operators.name_of(func), tree_flatten((args, kwargs := kwargs or {}))
+        if not any(torch.is_tensor(each) and each in self.spreads for each in operands):
+            return func(*args, **kwargs)
+        if operators.words(name) & _COMPOSED and func in decomposition_table:
+            with self:
+                if (result := decomposition_table[func](*args, **kwargs)) is not NotImplemented:
+                    return result
+        spreads = [self.spreads.get(each) if torch.is_tensor(each) else None for each in operands]
+        writes = not operators.schema(name) or operators.schema(name).is_mutable
+        operands = copied(operands) if writes else operands
+
+        def rerun(changed: Mapping[int, Any]) -> list[Any]:
+            given = [changed.get(place, each) for place, each in enumerate(operands)]
+            own, named = tree_unflatten(copied(given) if writes else given, structure)
+            return tree_leaves(func(*own, **named))
+
+        result = func(*args, **kwargs)
+        if "empty" in name:
+            return result.zero_()
+        for number, own in enumerate(tree_leaves(result)):
+            if torch.is_tensor(own) and own.numel():
+                product = operators.stem(name) in _PRODUCTS and own.is_floating_point()
+                parts = (self._of_product if product else self._of_step)(name, operands, spreads, rerun, own, number)
+                spread = functools.reduce(_together, parts, None)
+                self.spreads[own] = spread if spread is None else spread.nan_to_num(0, math.inf).expand(own.shape)
+        return result
+
+    def _of_step(
+        self, name: str, operands: list[Any], spreads: list[Any], rerun: Rerun, result: Tensor, number: int
+    ) -> Iterator[Tensor]:
+        """The parts of a result's spread: one for each operand, and what the step adds itself."""
+        stem, first, pointwise = operators.stem(name), operands[0], operators.is_pointwise(name)
+        computes = not (operators.is_move(name) or operators.is_view(name))
+        rounds = computes and result.is_floating_point() and (result.dtype != self.wide or self._inexact(result).any())
+        # A kernel reduces a function's argument, so even an exact one is rounded.
+        function = pointwise and rounds and operators.kind(name) == "function"
+        selects = self._selects and computes and not pointwise and result.dtype == torch.int64
+        tie, rounded = selects and bool(operators.words(name) & _UNORDERED), {}
+        change = functools.partial(_change, rerun, operands, result, number)
+        for place, (operand, spread) in enumerate(zip(operands, spreads, strict=True)):
+            value = torch.tensor(operand, dtype=self.wide) if pointwise and isinstance(operand, float) else operand
+            if computes and torch.is_tensor(value) and value.is_floating_point():
+                moved = self._inexact(value) | tie | (function and value is operand)
+                if moved.any():
+                    spread = _together(moved * (value.abs() * roundoff(self._floats) + 1e-37 * tie), spread)
+                    rounded[place] = torch.where((own := value.to(self._floats)).isinf(), value, own)
+            if spread is not None:
+                yield functools.reduce(
+                    torch.maximum, (change({place: value + spread * s}) for s in _signs(value, selects))
+                )
+        if rounded:  # the ends miss what lies between them, such as two values that become equal
+            yield change(rounded)
+        if not result.is_floating_point():
+            return
+        if specified := self._backend.specified.get(stem):
+            yield specified(first)
+        if stem in _NEAR_ONE:
+            yield torch.tensor(roundoff(self._floats))
+        if stem in ("add", "sub", "rsub"):  # a kernel may start a sum from its bias, so this can be part of the last
+            larger = torch.maximum(*(torch.as_tensor(each, dtype=result.dtype).abs() for each in operands[:2]))
+            yield larger * (roundoff(self._floats) + self._growth(self._terms))
+        elif operators.words(name) & {"sum", "mean", "cumsum", "avg"} and first.is_floating_point():
+            terms = max(first.numel() // result.numel(), 1) if stem != "cumsum" else max(first.shape, default=1)
+            yield rerun({0: first.abs()})[number].abs() / math.sqrt(terms) * (self._error + self._growth(terms))
+            # Terms of one sign can all be rounded the same way, so this does not average out.
+            yield result.abs() * roundoff(self._sums) * math.sqrt(terms - 1)
+        elif rounds and operators.kind(name) == "resize":  # its weights are rounded, however small they are
+            yield first.abs().max() * self._error
+        elif rounds and (function or not pointwise):  # its steps are not known, and may cancel
+            sizes = result.abs().nan_to_num_(0, 0, 0)
+            yield (sizes + (sizes.clamp(max=1) if pointwise else sizes).mean()) * self._error
+
+    def _of_product(
+        self, name: str, operands: list[Any], spreads: list[Any], rerun: Rerun, result: Tensor, number: int
+    ) -> Iterator[Tensor]:
+        """The errors of its terms are independent, so their squares add up."""
+        weight = operands[right := (left := _PRODUCTS[operators.stem(name)]) + 1]
+        axes = range(1, weight.dim()) if "convolution" in name else [max(weight.dim() - 2, 0)]
+        self._terms = max(terms := math.prod(weight.shape[axis] for axis in axes), self._terms)
+        share, squares = self._error + self._growth(terms), weight * weight
+        tensors = (n for n, each in enumerate(operands) if torch.is_tensor(each) and n != right)
+        errors = {n: _together(operands[n] * share, spreads[n]).square() for n in tensors}
+        yield rerun(errors | {right: squares})[0].abs_().sqrt_()
+        if spreads[right] is not None:
+            yield rerun(errors | {left: operands[left].square(), right: spreads[right].square()})[0].abs_().sqrt_()
+        # A sum is rounded by its size on the way, which in an edge filter is many times the result's.
+        largest = result.abs()
+        for axis in axes if self._sums.itemsize < 4 and not self._steady else ():
+            index = torch.arange(size := weight.shape[axis]).reshape(-1, *[1] * (weight.dim() - axis - 1))
+            for end in {size // 3, 2 * size // 3} - {0}:
+                largest = largest.maximum(rerun({right: weight * (index < end)})[0].abs_())
+        yield largest.mul_(self._growth(terms))
+
+    @property
+    def _error(self) -> float:
+        return roundoff(self._floats, KERNEL_ERROR)
+
+    def _inexact(self, tensor: Tensor) -> Tensor:
+        """What the backend's type holds exactly is not moved."""
+        return torch.tensor(False) if tensor.dtype == self._floats else tensor.to(self._floats) != tensor
+
+    def _growth(self, terms: int) -> float:
+        """The relative error from rounding a sum after each of its terms."""
+        return 0 if self._steady else roundoff(self._sums) * math.sqrt(max(terms - 1, 0))
+
+
+def _together(one: Any, other: Any) -> Any:
+    """Two roundings seldom push the same way, and each spread is a multiple of the worst that one can do."""
+    return other if one is None else one if other is None else torch.hypot(one, other)
+
+
+def _signs(value: Tensor, pairs: bool) -> Iterator[Any]:
+    """Up and down. With `pairs`, any two elements are also moved apart, since their places differ in some bit."""
+    index = torch.arange(value.numel() * pairs)
+    bits = ((index >> bit & 1).reshape(value.shape) * 2 - 1 for bit in range(len(index).bit_length()))
+    return (pattern * sign for pattern in [torch.tensor(1), *bits] for sign in (1, -1))
+
+
+def _change(rerun: Rerun, operands: list[Any], result: Tensor, number: int, moved: Mapping[int, Tensor]) -> Any:
+    """How far the result moves with these operands. A NaN there excuses nothing."""
+
+    def like(operand: Any, value: Tensor) -> Any:
+        if not torch.is_tensor(operand):
+            return float(value)
+        return value > 0.5 if operand.dtype == torch.bool else value.to(operand.dtype)
+
+    with suppress(RuntimeError, IndexError):  # it was an index or a size
+        other = rerun({place: like(operands[place], value) for place, value in moved.items()})[number]
+        wide = torch.promote_types(result.dtype, torch.float32)
+        return (other.to(wide).reshape(result.shape) - result.to(wide)).abs().nan_to_num_(0, math.inf)
+    return torch.zeros(())
