@@ -108,6 +108,11 @@ def _shifted_padding(operator: Operator, random: Random) -> str:
     return f"padding shifted by one {('row', 'column')[axis]}"
 
 
+def _can_lose_activation(operator: Operator) -> bool:
+    """A range that starts at zero does a ReLU's work, so there its loss is no fault."""
+    return bool(operator.drop_activation) and not (operator.grid and operator.grid.range[0] == 0)
+
+
 def _has_float_weight(operator: Operator) -> bool:
     return operator.weight is not None and operator.weight.dtype.kind == "f"
 
@@ -119,7 +124,7 @@ FAULTS = (
     Fault("zero point", lambda o: o.encode, _wrong_tensor_zero_point),
     Fault("weight", lambda o: o.weight is not None, _changed_weights),
     Fault("bias", lambda o: o.bias is not None, _dropped_bias),
-    Fault("activation", lambda o: o.drop_activation, _dropped_activation),
+    Fault("activation", _can_lose_activation, _dropped_activation),
     Fault("axes", lambda o: o.weight is not None and _equal_axes(o.weight.shape), _swapped_weight_axes),
     Fault("axes", lambda o: o.permutation is not None and _equal_axes(o.shape), _swapped_tensor_axes),
     Fault("padding", lambda o: o.shift_padding, _shifted_padding),

@@ -35,8 +35,9 @@ from opdrift.backend import (
 from opdrift.backends.qnn import fixes, internals
 
 _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
-# The HTP computes 16-bit results to fewer than 16 bits. docs/measurements.md has the measurements behind these.
+# The HTP computes some results to fewer bits than they have. docs/measurements.md has the measurements.
 _STEPS: dict[tuple[int, operators.Kind], float] = {
+    (8, "softmax"): 4,
     (16, "move"): 32,
     (16, "reduce"): 128,
     (16, "resize"): 128,

@@ -6,7 +6,7 @@ run again with its operands at both ends of their spread, so a jump, a pole or a
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,15 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdrift.core.thresholds import KERNEL_ERROR, ROUNDINGS
+from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, ROUNDINGS
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Node, copied
 from opdrift.engine.graph.quantization import grid_after, grid_of, is_conversion, is_dequantize
 from opdrift.engine.protocol import Arithmetic
-
-Rerun = Callable[[Mapping[int, Any]], list[Any]]
-"""Gives a step's results with other values for some of its operands, by their places."""
 
 # The place of the first factor among the operands.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "convolution": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
@@ -43,6 +40,32 @@ def roundoff(floats: torch.dtype, least: float = 0) -> float:
     return max(torch.finfo(floats).eps / 2 * ROUNDINGS, least)
 
 
+class _Step:
+    """One call of an ATen operator, which can be made again with other operands."""
+
+    def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.func, self.name = func, operators.name_of(func)
+        widens = operators.is_cast(self.name) and kwargs.get("dtype", torch.float32).is_floating_point
+        self.computes = not (widens or operators.is_move(self.name) or operators.is_view(self.name))
+        self._own = copied if getattr(operators.schema(self.name), "is_mutable", True) else list
+        operands, self._structure = tree_flatten((args, kwargs))
+        self.operands: list[Any] = self._own(operands)
+
+    def __call__(self, changed: Mapping[int, Any], number: int = 0) -> Any:
+        """Its result of this number, with other values at some places among the operands."""
+        given = [changed.get(place, each) for place, each in enumerate(self.operands)]
+        args, kwargs = tree_unflatten(self._own(given), self._structure)
+        return tree_leaves(self.func(*args, **kwargs))[number]
+
+    def change(self, result: Tensor, number: int, moved: Mapping[int, Tensor]) -> Any:
+        """How far the result moves with these operands. A NaN there excuses nothing."""
+        given = {n: _like(self.operands[n], value) for n, value in moved.items()}
+        with suppress(RuntimeError, IndexError):  # it was an index or a size
+            wide = torch.promote_types(result.dtype, torch.float32)
+            return (self(given, number).to(wide).reshape(result.shape) - result.to(wide)).abs().nan_to_num_(0, math.inf)
+        return torch.zeros(())
+
+
 class NoiseFloor(Interpreter, TorchDispatchMode):
     packs = supports_higher_order_operators = True
 
@@ -51,6 +74,8 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         Interpreter.__init__(self, graph, wide)
         TorchDispatchMode.__init__(self)
         self.spreads: Any = WeakIdKeyDictionary()
+        # Many elements are never all off by the most that one can be.
+        self._roundoff, self._error = (roundoff(floats, least) / (1 + steady) for least in (0, KERNEL_ERROR))
         self._floats, self._backend, self._steady, self._sums = floats, backend, steady, backend.sums or floats
         self._quantized: dict[str, Tensor] = {}
         self._terms, self._selects = 1, False
@@ -65,7 +90,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
                 and value.is_floating_point()
             ):
                 grid = grid_after(self.graph, name)
-                self.spreads[value] = torch.tensor(grid.scale) if grid else value.abs() * roundoff(self._floats)
+                self.spreads[value] = torch.tensor(grid.scale) if grid else value.abs() * self._roundoff
         return inputs
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,108 +106,92 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             # The backend may round to another step, by another dynamic scale, or not at all.
             other = torch.where(args[0] > 0, args[0] - 1, args[0] + 1)
             step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
-            inexact = ((value - before).abs() > step / 1024) | (grid_of(node) is None)
-            own = step * inexact * (0 if self._steady else self._backend.default_steps + 0.5)
+            inexact = ((value - before).abs() > step / 1024) | (not (static := grid_of(node) is not None))
+            own = step * inexact * (LEAST_BIAS * static if self._steady else self._backend.default_steps + 0.5)
             self.spreads[value] = _together(own, self.spreads.get(before))
         return value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, (operands, structure) = operators.name_of(func), tree_flatten((args, kwargs := kwargs or {}))
-        if not any(torch.is_tensor(each) and each in self.spreads for each in operands):
+        given = tree_leaves((args, kwargs := kwargs or {}))
+        if not any(torch.is_tensor(each) and each in self.spreads for each in given):
             return func(*args, **kwargs)
-        if operators.words(name) & _COMPOSED and func in decomposition_table:
+        step = _Step(func, args, kwargs)
+        if operators.words(step.name) & _COMPOSED:
             with self:
-                if (result := decomposition_table[func](*args, **kwargs)) is not NotImplemented:
+                if (result := decomposition_table.get(func, func.decompose)(*args, **kwargs)) is not NotImplemented:
                     return result
-        spreads = [self.spreads.get(each) if torch.is_tensor(each) else None for each in operands]
-        writes = not operators.schema(name) or operators.schema(name).is_mutable
-        operands = copied(operands) if writes else operands
-
-        def rerun(changed: Mapping[int, Any]) -> list[Any]:
-            given = [changed.get(place, each) for place, each in enumerate(operands)]
-            own, named = tree_unflatten(copied(given) if writes else given, structure)
-            return tree_leaves(func(*own, **named))
-
+        spreads = [self._spread(each, step.computes) if torch.is_tensor(each) else None for each in given]
         result = func(*args, **kwargs)
-        if "empty" in name:
-            return result.zero_()
-        for number, own in enumerate(tree_leaves(result)):
+        for number, own in enumerate(tree_leaves(result.zero_() if "empty" in step.name else result)):
             if torch.is_tensor(own) and own.numel():
-                product = operators.stem(name) in _PRODUCTS and own.is_floating_point()
-                parts = (self._of_product if product else self._of_step)(name, operands, spreads, rerun, own, number)
+                product = operators.stem(step.name) in _PRODUCTS and own.is_floating_point()
+                parts = self._of_product(step, spreads, own) if product else self._of_step(step, spreads, own, number)
                 spread = functools.reduce(_together, parts, None)
                 self.spreads[own] = spread if spread is None else spread.nan_to_num(0, math.inf).expand(own.shape)
         return result
 
-    def _of_step(
-        self, name: str, operands: list[Any], spreads: list[Any], rerun: Rerun, result: Tensor, number: int
-    ) -> Iterator[Tensor]:
+    def _of_step(self, step: _Step, spreads: list[Any], result: Tensor, number: int) -> Iterator[Tensor]:
         """The parts of a result's spread: one for each operand, and what the step adds itself."""
-        stem, first, pointwise = operators.stem(name), operands[0], operators.is_pointwise(name)
-        computes = not (operators.is_move(name) or operators.is_view(name))
-        rounds = computes and result.is_floating_point() and (result.dtype != self.wide or self._inexact(result).any())
+        stem, words, kind = operators.stem(step.name), operators.words(step.name), operators.kind(step.name)
+        first, pointwise, floats = step.operands[0], operators.is_pointwise(step.name), result.is_floating_point()
+        rounds = step.computes and floats and (result.dtype != self.wide or bool(self._inexact(result).any()))
         # A kernel reduces a function's argument, so even an exact one is rounded.
-        function = pointwise and rounds and operators.kind(name) == "function"
-        selects = self._selects and computes and not pointwise and result.dtype == torch.int64
-        tie, rounded = selects and bool(operators.words(name) & _UNORDERED), {}
-        change = functools.partial(_change, rerun, operands, result, number)
-        for place, (operand, spread) in enumerate(zip(operands, spreads, strict=True)):
+        function = pointwise and rounds and kind == "function"
+        selects = self._selects and step.computes and not pointwise and result.dtype == torch.int64
+        tie, rounded = selects and bool(words & _UNORDERED), {}
+        for place, (operand, spread) in enumerate(zip(step.operands, spreads, strict=True)):
             value = torch.tensor(operand, dtype=self.wide) if pointwise and isinstance(operand, float) else operand
-            if computes and torch.is_tensor(value) and value.is_floating_point():
-                moved = self._inexact(value) | tie | (function and value is operand)
-                if moved.any():
-                    spread = _together(moved * (value.abs() * roundoff(self._floats) + 1e-37 * tie), spread)
-                    rounded[place] = torch.where((own := value.to(self._floats)).isinf(), value, own)
+            is_float = step.computes and torch.is_tensor(value) and value.is_floating_point()
+            if is_float and (moved := self._inexact(value) | (tie or (function and value is operand))).any():
+                spread = _together(moved * (value.abs() * self._roundoff + 1e-37 * tie), spread)
+                rounded[place] = torch.where((own := value.to(self._floats)).isinf(), value, own)
             if spread is not None:
-                yield functools.reduce(
-                    torch.maximum, (change({place: value + spread * s}) for s in _signs(value, selects))
-                )
+                ends = ({place: value + spread * sign} for sign in _signs(value, selects))
+                yield functools.reduce(torch.maximum, (step.change(result, number, end) for end in ends))
         if rounded:  # the ends miss what lies between them, such as two values that become equal
-            yield change(rounded)
-        if not result.is_floating_point():
-            return
-        if specified := self._backend.specified.get(stem):
-            yield specified(first)
+            yield step.change(result, number, rounded)
+        if floats and stem in self._backend.specified:
+            yield self._backend.specified[stem](first)
         if stem in _NEAR_ONE:
-            yield torch.tensor(roundoff(self._floats))
-        if stem in ("add", "sub", "rsub"):  # a kernel may start a sum from its bias, so this can be part of the last
-            larger = torch.maximum(*(torch.as_tensor(each, dtype=result.dtype).abs() for each in operands[:2]))
-            yield larger * (roundoff(self._floats) + self._growth(self._terms))
-        elif operators.words(name) & {"sum", "mean", "cumsum", "avg"} and first.is_floating_point():
-            terms = max(first.numel() // result.numel(), 1) if stem != "cumsum" else max(first.shape, default=1)
-            yield rerun({0: first.abs()})[number].abs() / math.sqrt(terms) * (self._error + self._growth(terms))
+            yield torch.tensor(self._roundoff)
+        if floats and stem in ("add", "sub", "rsub"):  # a kernel may start the sum before this from its bias
+            larger = torch.maximum(*(torch.as_tensor(each, dtype=result.dtype).abs() for each in step.operands[:2]))
+            yield larger * (self._roundoff + self._growth(self._terms))
+        elif words & {"sum", "mean", "cumsum", "avg"} and floats and first.is_floating_point():
+            terms = max(first.shape, default=1) if stem == "cumsum" else max(first.numel() // result.numel(), 1)
+            yield step({0: first.abs()}, number).abs() / math.sqrt(terms) * (self._error + self._growth(terms))
             # Terms of one sign can all be rounded the same way, so this does not average out.
             yield result.abs() * roundoff(self._sums) * math.sqrt(terms - 1)
-        elif rounds and operators.kind(name) == "resize":  # its weights are rounded, however small they are
+        elif rounds and kind == "resize":  # its weights are rounded, however small they are
             yield first.abs().max() * self._error
         elif rounds and (function or not pointwise):  # its steps are not known, and may cancel
             sizes = result.abs().nan_to_num_(0, 0, 0)
             yield (sizes + (sizes.clamp(max=1) if pointwise else sizes).mean()) * self._error
 
-    def _of_product(
-        self, name: str, operands: list[Any], spreads: list[Any], rerun: Rerun, result: Tensor, number: int
-    ) -> Iterator[Tensor]:
+    def _of_product(self, step: _Step, spreads: list[Any], result: Tensor) -> Iterator[Tensor]:
         """The errors of its terms are independent, so their squares add up."""
-        weight = operands[right := (left := _PRODUCTS[operators.stem(name)]) + 1]
-        axes = range(1, weight.dim()) if "convolution" in name else [max(weight.dim() - 2, 0)]
+        weight = step.operands[right := (left := _PRODUCTS[operators.stem(step.name)]) + 1]
+        axes = range(1, weight.dim()) if "convolution" in step.name else [max(weight.dim() - 2, 0)]
         self._terms = max(terms := math.prod(weight.shape[axis] for axis in axes), self._terms)
-        share, squares = self._error + self._growth(terms), weight * weight
-        tensors = (n for n, each in enumerate(operands) if torch.is_tensor(each) and n != right)
-        errors = {n: _together(operands[n] * share, spreads[n]).square() for n in tensors}
-        yield rerun(errors | {right: squares})[0].abs_().sqrt_()
+        others = ((n, each) for n, each in enumerate(step.operands) if torch.is_tensor(each) and n != right)
+        errors = {n: _together(each * (self._error + self._growth(terms)), spreads[n]).square() for n, each in others}
+        yield step(errors | {right: weight.square()}).abs_().sqrt_()
         if spreads[right] is not None:
-            yield rerun(errors | {left: operands[left].square(), right: spreads[right].square()})[0].abs_().sqrt_()
+            yield step(errors | {left: step.operands[left].square(), right: spreads[right].square()}).abs_().sqrt_()
         # A sum is rounded by its size on the way, which in an edge filter is many times the result's.
         largest = result.abs()
         for axis in axes if self._sums.itemsize < 4 and not self._steady else ():
             index = torch.arange(size := weight.shape[axis]).reshape(-1, *[1] * (weight.dim() - axis - 1))
             for end in {size // 3, 2 * size // 3} - {0}:
-                largest = largest.maximum(rerun({right: weight * (index < end)})[0].abs_())
+                largest = largest.maximum(step({right: weight * (index < end)}).abs_())
         yield largest.mul_(self._growth(terms))
 
-    @property
-    def _error(self) -> float:
-        return roundoff(self._floats, KERNEL_ERROR)
+    def _spread(self, operand: Tensor, computes: bool) -> Any:
+        """With the elements that are so small that a step in half precision may take them for zero."""
+        if not (computes and self._floats == torch.float16 and operand.is_floating_point()):
+            return self.spreads.get(operand)
+        flushed = (sizes := operand.abs()).mul_(sizes < torch.finfo(torch.float16).tiny).nan_to_num_(0)
+        return _together(flushed if flushed.any() else None, self.spreads.get(operand))
 
     def _inexact(self, tensor: Tensor) -> Tensor:
         """What the backend's type holds exactly is not moved."""
@@ -198,23 +207,16 @@ def _together(one: Any, other: Any) -> Any:
     return other if one is None else one if other is None else torch.hypot(one, other)
 
 
-def _signs(value: Tensor, pairs: bool) -> Iterator[Any]:
+def _signs(value: Tensor, pairs: bool) -> Iterator[Tensor]:
     """Up and down. With `pairs`, any two elements are also moved apart, since their places differ in some bit."""
     index = torch.arange(value.numel() * pairs)
     bits = ((index >> bit & 1).reshape(value.shape) * 2 - 1 for bit in range(len(index).bit_length()))
     return (pattern * sign for pattern in [torch.tensor(1), *bits] for sign in (1, -1))
 
 
-def _change(rerun: Rerun, operands: list[Any], result: Tensor, number: int, moved: Mapping[int, Tensor]) -> Any:
-    """How far the result moves with these operands. A NaN there excuses nothing."""
-
-    def like(operand: Any, value: Tensor) -> Any:
-        if not torch.is_tensor(operand):
-            return float(value)
-        return value > 0.5 if operand.dtype == torch.bool else value.to(operand.dtype)
-
-    with suppress(RuntimeError, IndexError):  # it was an index or a size
-        other = rerun({place: like(operands[place], value) for place, value in moved.items()})[number]
-        wide = torch.promote_types(result.dtype, torch.float32)
-        return (other.to(wide).reshape(result.shape) - result.to(wide)).abs().nan_to_num_(0, math.inf)
-    return torch.zeros(())
+def _like(operand: Any, value: Tensor) -> Any:
+    return (
+        (value > 0.5 if operand.dtype == torch.bool else value.to(operand.dtype))
+        if torch.is_tensor(operand)
+        else float(value)
+    )

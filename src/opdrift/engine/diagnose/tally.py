@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from opdrift.core.report import Deviation, Statistic, Unit
 from opdrift.core.thresholds import TYPICAL_SHARE
@@ -27,16 +28,9 @@ class Tally:
     """For each statistic: the error, what steady rounding explains, the square of what chance does, and one unit."""
 
     @staticmethod
-    def of(
-        exact: torch.Tensor,
-        actual: torch.Tensor,
-        allowed: torch.Tensor,
-        steady: torch.Tensor | float,
-        grid: Grid | None,
-    ) -> "Tally":
+    def of(exact: Tensor, actual: Tensor, allowed: Tensor, steady: Tensor, grid: Grid | None) -> "Tally":
         chosen = _chosen(exact.numel())
-        each = (torch.as_tensor(t).expand(exact.shape).take(chosen).double() for t in (exact, actual, allowed, steady))
-        columns = torch.stack(list(each))
+        columns = torch.stack([t.expand(exact.shape).take(chosen).double() for t in (exact, actual, allowed, steady)])
         # A clamp or a mask hides the error, and elements of one value tell no more than one of them does.
         shown = columns.isfinite().all(0) & (columns[0] != 0)
         if grid:

@@ -119,7 +119,7 @@ class Judge:
         elif exact.is_floating_point():
             size = exact.abs().add_(spread) if limit is None else metrics.magnitudes(exact)
             share = roundoff(floats, KERNEL_ERROR) if limit is None else limit
-            own = least = size.mul_(share).nan_to_num_(0, 0).add_(torch.finfo(floats).tiny)  # that is flushed to zero
+            own = size.mul_(share).nan_to_num_(0, 0).add_(torch.finfo(floats).tiny)  # that is flushed to zero
         error, undefined = metrics.difference(expected, actual, exact.dtype), False
         if error.numel() and error.max().isinf():
             nan, overflows = expected.isnan() & (not self.minds_nan), expected.float().isinf() & (expected * actual > 0)
@@ -128,7 +128,7 @@ class Judge:
         allowed, sqnr = (own + spread).expand(error.shape), metrics.sqnr(expected, actual)
         failed = bool((beyond := error > allowed).any())
         counts = exact.is_floating_point() and limit is None and not failed
-        tally = Tally.of(exact, actual, allowed, least + steady, grid) if counts else Tally()
+        tally = Tally.of(exact, actual, allowed, (least if grid else own / 2) + steady, grid) if counts else Tally()
         whole = tally.deviation(sqnr)
         deviation = whole or metrics.at_worst(expected, error, allowed, beyond if failed else None, grid, sqnr)
         noise = float(allowed.nan_to_num(0, 0).mean()) if failed or tally.doubtful else 0
