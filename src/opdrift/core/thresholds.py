@@ -24,8 +24,8 @@ KERNEL_ERROR = 2**-13
 """The least relative error allowed for a result. Float32 kernels approximate functions to about 14 bits."""
 LEAST_BIAS = 0.8
 """In LSB. A smaller bias is no finding, however many samples show it: truncating in place of rounding gives 0.5."""
-TYPICAL_SHARE = 0.25
-"""The floor is a bound that noise almost never reaches. Its root mean square stays under this share of it."""
+TYPICAL_SHARE = 0.15
+"""The floor lies 6.5 standard deviations out, where noise almost never goes. So one deviation is this share of it."""
 
 ABOUT_EQUAL_DB = 3.0
 """Twice the noise power. Two errors nearer than this count as one size."""

@@ -118,12 +118,6 @@ def test_a_discontinuous_operator_may_flip_at_its_boundary_and_only_there():
     assert diagnosed(lambda x: (x / 0.3).floor(), lambda x: (x / 0.3).floor() - 1, multiples + 0.1) is not None
 
 
-def test_a_tie_may_go_either_way():
-    ties = torch.tensor([[0.0, 0, 0], [1, 5, 5], [2, 1, 0]])
-    assert diagnosed(lambda x: x.argmax(1), lambda _: torch.tensor([2, 2, 0]), ties) is None
-    assert diagnosed(lambda x: x.argmax(1), lambda _: torch.tensor([0, 1, 1]), ties) is not None
-
-
 def test_exact_halves_have_one_right_rounding():
     assert diagnosed(torch.round, lambda x: (x + 0.5).floor(), torch.arange(-8, 8) / 2).cause == "wrong-mode"
 

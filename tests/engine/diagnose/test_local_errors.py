@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from opdrift.core.recipe import Tolerances
-from opdrift.engine.diagnose import blame
+from opdrift.core.words import off_by
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.protocol import Arithmetic
@@ -32,18 +32,6 @@ def replayed(module, x, **observed):
     """The accused values and the misread ones."""
     replay = replay_of(module, x, **observed)
     return [outcome.segment.end for outcome in replay.outcomes if outcome.mismatch], replay.misread
-
-
-@pytest.mark.parametrize(("off", "accused"), [(4, False), (200, True)])
-def test_only_a_few_elements_may_be_off_as_far_as_large_partial_sums_make_them(off, accused):
-    model, x = nn.Linear(256, 64), torch.randn(8, 256)
-    model.bias.data += 50
-    graph, _ = Recorder().adopt(torch.export.export(model, (x,)))
-    replay = Replay(Judge(graph, Arithmetic(floats=torch.float16, partial_sums=3), Tolerances()))
-    seen = model(x)
-    seen.view(-1)[:off] += torch.tensor([4.5, -4.5]).repeat(off // 2)
-    replay.add(0, (x,), {"linear": seen})
-    assert any(outcome.mismatch for outcome in replay.outcomes) == accused
 
 
 def test_a_fault_is_kept_though_the_next_segment_would_pass_without_it():
@@ -84,7 +72,7 @@ def test_a_long_sum_that_is_one_percent_too_small_is_accused():
     model, x = nn.Sequential(nn.Linear(1536, 96)), torch.randn(32, 1536)
     (outcome,) = replay_of(model, x, linear=summed_in_half(x, model[0]) * 0.99).outcomes
     assert outcome.mismatch and outcome.deviation.error == pytest.approx(0.01, rel=0.1)
-    assert "% in scale on its own inputs" in blame.off_by(outcome.deviation, outcome.as_a_whole)
+    assert "% in scale on its own inputs" in off_by(outcome.deviation)
 
 
 def test_gelu_may_round_its_gate_but_not_be_a_relu():

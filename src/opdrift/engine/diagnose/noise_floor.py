@@ -6,7 +6,7 @@ run again with its operands at both ends of their spread, so a jump, a pole or a
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -57,13 +57,21 @@ class _Step:
         args, kwargs = tree_unflatten(self._own(given), self._structure)
         return tree_leaves(self.func(*args, **kwargs))[number]
 
-    def change(self, result: Tensor, number: int, moved: Mapping[int, Tensor]) -> Any:
-        """How far the result moves with these operands. A NaN there excuses nothing."""
-        given = {n: _like(self.operands[n], value) for n, value in moved.items()}
-        with suppress(RuntimeError, IndexError):  # it was an index or a size
-            wide = torch.promote_types(result.dtype, torch.float32)
-            return (self(given, number).to(wide).reshape(result.shape) - result.to(wide)).abs().nan_to_num_(0, math.inf)
-        return torch.zeros(())
+    def spread(self, result: Tensor, number: int, place: int, ends: Iterable[Tensor]) -> Tensor:
+        """How far the result moves while one operand goes to these ends. A NaN there excuses nothing."""
+        exact, changes = result.to(torch.promote_types(result.dtype, torch.float32)), []
+        for end in ends:
+            with suppress(RuntimeError, IndexError):  # it was an index or a size
+                moved = self({place: _like(self.operands[place], end)}, number).to(exact.dtype).reshape(exact.shape)
+                changes.append(moved.sub(exact).nan_to_num_(0, math.inf, -math.inf))
+        found = functools.reduce(torch.maximum, map(torch.abs, changes), torch.zeros(()))
+        if len(changes) == 2 and operators.is_pointwise(self.name) and not result.is_complex():
+            # If both ends move it the same way, a jump lies between them or, where the sign changes, a pole.
+            (up, down), turns = changes, changes[0] * changes[1] > 0
+            found = torch.where(
+                turns, (up + down).abs().masked_fill((exact + up) * (exact + down) < 0, math.inf), found
+            )
+        return found
 
 
 class NoiseFloor(Interpreter, TorchDispatchMode):
@@ -138,18 +146,20 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         # A kernel reduces a function's argument, so even an exact one is rounded.
         function = pointwise and rounds and kind == "function"
         selects = self._selects and step.computes and not pointwise and result.dtype == torch.int64
-        tie, rounded = selects and bool(words & _UNORDERED), {}
+        tie = selects and bool(words & _UNORDERED)
         for place, (operand, spread) in enumerate(zip(step.operands, spreads, strict=True)):
             value = torch.tensor(operand, dtype=self.wide) if pointwise and isinstance(operand, float) else operand
             is_float = step.computes and torch.is_tensor(value) and value.is_floating_point()
             if is_float and (moved := self._inexact(value) | (tie or (function and value is operand))).any():
                 spread = _together(moved * (value.abs() * self._roundoff + 1e-37 * tie), spread)
-                rounded[place] = torch.where((own := value.to(self._floats)).isinf(), value, own)
             if spread is not None:
-                ends = ({place: value + spread * sign} for sign in _signs(value, selects))
-                yield functools.reduce(torch.maximum, (step.change(result, number, end) for end in ends))
-        if rounded:  # the ends miss what lies between them, such as two values that become equal
-            yield step.change(result, number, rounded)
+                ends = [value + spread * sign for sign in _signs(value, selects)]
+                if stem in ("eq", "ne"):  # they change only where the two sides meet
+                    ends = [torch.as_tensor(step.operands[1 - place]).clamp(ends[1], ends[0])]
+                elif is_float and not pointwise:  # moving all elements alike may change nothing
+                    ends.append(value.to(self._floats).to(value.dtype).clamp(ends[1], ends[0]))
+                found = step.spread(result, number, place, ends)
+                yield found.masked_fill(found > 0, math.inf) if selects else found
         if floats and stem in self._backend.specified:
             yield self._backend.specified[stem](first)
         if stem in _NEAR_ONE:

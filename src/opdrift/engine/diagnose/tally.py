@@ -59,7 +59,7 @@ class Tally:
         """The first statistic that neither steady rounding nor chance explains."""
         for number, statistic in enumerate(_STATISTICS):
             error, least, chance, unit = self.sums[4 * number : 4 * number + 4]
-            limit = least + math.sqrt(chance) * 2 + 1 if statistic == "total" else max(least, math.sqrt(chance))
+            limit = least + math.sqrt(chance) + 1 if statistic == "total" else max(least, math.sqrt(chance))
             if abs(error) > limit:
                 found, limit = ((each / unit) ** (0.5 if statistic == "total" else 1) for each in (abs(error), limit))
                 named = "relative" if statistic == "scale" else self.unit
