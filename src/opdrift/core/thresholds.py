@@ -22,6 +22,8 @@ ROUNDINGS = 4
 """The multiple of one rounding that a step of a kernel may be off by. Some kernels truncate, and round twice."""
 KERNEL_ERROR = 2**-13
 """The least relative error allowed for a result. Float32 kernels approximate functions to about 14 bits."""
+USUAL_SIZE = 4.0
+"""That share is of an element plus the mean size of those up to this. A mask or an outlier widens no other's limit."""
 LEAST_BIAS = 0.8
 """In LSB. A smaller bias is no finding, however many samples show it: truncating in place of rounding gives 0.5."""
 TYPICAL_SHARE = 0.15

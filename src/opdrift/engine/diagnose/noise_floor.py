@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, ROUNDINGS
-from opdrift.engine.graph import operators
+from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, ROUNDINGS, USUAL_SIZE
+from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Node, copied
 from opdrift.engine.graph.quantization import grid_after, grid_of, is_conversion, is_dequantize
@@ -65,9 +65,9 @@ class _Step:
                 moved = self({place: _like(self.operands[place], end)}, number).to(exact.dtype).reshape(exact.shape)
                 changes.append(moved.sub(exact).nan_to_num_(0, math.inf, -math.inf))
         found = functools.reduce(torch.maximum, map(torch.abs, changes), torch.zeros(()))
-        if len(changes) == 2 and operators.is_pointwise(self.name) and not result.is_complex():
+        if len(changes) == 2 and result.is_floating_point() and (turns := changes[0] * changes[1] > 0).any():
             # If both ends move it the same way, a jump lies between them or, where the sign changes, a pole.
-            (up, down), turns = changes, changes[0] * changes[1] > 0
+            up, down = changes
             found = torch.where(
                 turns, (up + down).abs().masked_fill((exact + up) * (exact + down) < 0, math.inf), found
             )
@@ -175,8 +175,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         elif rounds and kind == "resize":  # its weights are rounded, however small they are
             yield first.abs().max() * self._error
         elif rounds and (function or not pointwise):  # its steps are not known, and may cancel
-            sizes = result.abs().nan_to_num_(0, 0, 0)
-            yield (sizes + (sizes.clamp(max=1) if pointwise else sizes).mean()) * self._error
+            yield (metrics.magnitudes(result, USUAL_SIZE) if pointwise else metrics.magnitudes(result)) * self._error
 
     def _of_product(self, step: _Step, spreads: list[Any], result: Tensor) -> Iterator[Tensor]:
         """The errors of its terms are independent, so their squares add up."""

@@ -1,6 +1,5 @@
 """Errors that are small at each element and still too one-sided, or too many, for rounding."""
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -14,8 +13,6 @@ from opdrift.engine.diagnose.parts import outliers
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.quantization import Grid
 
-# So many elements leave little to chance.
-_MOST_COUNTED = 8192
 _STATISTICS: tuple[Statistic, ...] = ("bias", "scale", "total")
 
 
@@ -29,16 +26,17 @@ class Tally:
 
     @staticmethod
     def of(exact: Tensor, actual: Tensor, allowed: Tensor, steady: Tensor, grid: Grid | None) -> "Tally":
-        chosen = _chosen(exact.numel())
+        chosen = metrics.some_places(exact.numel())
         columns = torch.stack([t.expand(exact.shape).take(chosen).double() for t in (exact, actual, allowed, steady)])
+        kept = columns.numpy()
         # A clamp or a mask hides the error, and elements of one value tell no more than one of them does.
-        shown = columns.isfinite().all(0) & (columns[0] != 0)
+        shown = np.isfinite(kept).all(0) & (kept[0] != 0)
         if grid:
-            shown &= (columns[0] - sum(grid.range) / 2).abs() < (grid.high - grid.low - 1) * grid.scale / 2
+            shown &= np.abs(kept[0] - sum(grid.range) / 2) < (grid.high - grid.low - 1) * grid.scale / 2
         elif (far := outliers(columns[0])) is not None:
-            shown &= ~far
-        kept = columns[:, shown].numpy()
-        right, seen, floor, least = kept[:, np.unique(kept[0] + 1j * kept[1], return_index=True)[1]]
+            shown &= ~far.numpy()
+        kept = kept[:, shown]
+        right, seen, floor, least = kept[:, np.unique(kept[0] + kept[1] * math.pi, return_index=True)[1]]
         size = grid.scale if grid else np.abs(right).sum() / max(len(right), 1)
         error, least, value, unit = (seen - right) / floor, least / floor, right / floor, size / floor
         bias = error.sum(), least.sum(), len(error), unit.sum()
@@ -65,10 +63,3 @@ class Tally:
                 named = "relative" if statistic == "scale" else self.unit
                 return Deviation(named, metrics.finite(found), sqnr_db, metrics.finite(limit), statistic)
         return None
-
-
-@functools.lru_cache(maxsize=256)
-def _chosen(count: int) -> torch.Tensor:
-    if count <= _MOST_COUNTED:
-        return torch.arange(count)
-    return torch.randint(count, (_MOST_COUNTED,), generator=torch.Generator().manual_seed(0))

@@ -8,7 +8,7 @@ import torch
 
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Deviation
-from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS
+from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, USUAL_SIZE
 from opdrift.engine.diagnose.case import Segment
 from opdrift.engine.diagnose.noise_floor import NoiseFloor, roundoff
 from opdrift.engine.diagnose.tally import Tally
@@ -93,12 +93,10 @@ class Judge:
             return exact, torch.as_tensor(0.0 if (spread := floor.spreads.get(exact)) is None else spread)
 
         wide, given = self.wide(segment), self._users_limit(segment) is not None
-        if given or grid_after(self.graph, segment.end):
-            yield self._run(segment, inputs, Interpreter(self.graph, wide)), 0, 0
-        else:  # a spread can overflow float32
-            exact, spread = measured(torch.float32)
-            yield exact, spread.nan_to_num(0, 0), 0
+        yield self._run(segment, inputs, Interpreter(self.graph, wide if given else torch.float32)), 0, 0
         if not given:
+            exact, spread = measured(torch.float32)
+            yield exact, spread.nan_to_num(0, 0), 0  # it may have overflowed
             yield *measured(wide), measured(wide, steady=True)[1]
 
     def _run(self, segment: Segment, inputs: Mapping[str, Any], interpreter: Interpreter) -> Any:
@@ -117,7 +115,7 @@ class Judge:
             steps = self._steps(segment, grid.bits) if limit is None else limit
             own, least = own + grid.scale * (steps + 0.5), least + grid.scale * LEAST_BIAS * max(steps / 2, 1)
         elif exact.is_floating_point():
-            size = exact.abs().add_(spread) if limit is None else metrics.magnitudes(exact)
+            size = metrics.magnitudes(exact, USUAL_SIZE).add_(spread) if limit is None else metrics.magnitudes(exact)
             share = roundoff(floats, KERNEL_ERROR) if limit is None else limit
             own = size.mul_(share).nan_to_num_(0, 0).add_(torch.finfo(floats).tiny)  # that is flushed to zero
         error, undefined = metrics.difference(expected, actual, exact.dtype), False
@@ -127,7 +125,9 @@ class Judge:
             error, actual = error.masked_fill(passed, 0), torch.where(passed, expected, actual)
         allowed, sqnr = (own + spread).expand(error.shape), metrics.sqnr(expected, actual)
         failed = bool((beyond := error > allowed).any())
-        counts = exact.is_floating_point() and limit is None and not failed
+        # What float32 alone explains is too small to add up to anything.
+        coarse = grid or floats != torch.float32 or torch.is_tensor(spread)
+        counts = coarse and exact.is_floating_point() and limit is None and not failed
         tally = Tally.of(exact, actual, allowed, (least if grid else own / 2) + steady, grid) if counts else Tally()
         whole = tally.deviation(sqnr)
         deviation = whole or metrics.at_worst(expected, error, allowed, beyond if failed else None, grid, sqnr)

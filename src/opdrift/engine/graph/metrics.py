@@ -1,5 +1,6 @@
 """Measures of the distance between two tensors."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from opdrift.engine.graph.quantization import Grid
 
 _PIECE = 1 << 18
 """Elements that are widened at a time. Whole copies of a large tensor cost more in page faults than in arithmetic."""
+_ENOUGH = 2048
+"""So many elements of a tensor leave little to chance."""
 _SAFE_ENERGIES = (1e-20, 1e30)
 _TINY = torch.finfo(torch.float32).tiny
 HALF_MAX = torch.finfo(torch.float16).max
@@ -120,12 +123,18 @@ def worst_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
     return min(map(sqnr, expected, actual), default=MAX_SQNR)
 
 
-def magnitudes(expected: torch.Tensor) -> torch.Tensor:
-    """What a float's error is relative to: the element plus the tensor's mean size, since sums cancel."""
+def magnitudes(expected: torch.Tensor, most: float = _AS_INFINITE) -> torch.Tensor:
+    """What a float's error is relative to: the element plus the mean size of those up to `most`, since sums cancel."""
     sizes = expected.to(torch.promote_types(expected.dtype, torch.float32)).abs().nan_to_num_(0, 0, 0)
-    # A mask's stand-in for minus infinity says nothing about the other elements.
-    usual = sizes if not sizes.numel() or sizes.max() <= _AS_INFINITE else sizes.masked_fill(sizes > _AS_INFINITE, 0)
-    return sizes.add_(usual.mean()).clamp_(min=_TINY)
+    some = sizes.take(some_places(sizes.numel()))
+    return sizes.add_(float(some[some <= most].double().mean().nan_to_num(0))).clamp_(min=_TINY)
+
+
+@functools.lru_cache(maxsize=1024)
+def some_places(count: int) -> torch.Tensor:
+    """Among so many elements. They are drawn, since every n-th may all lie in one channel."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.arange(count) if count <= _ENOUGH else torch.randint(count, (_ENOUGH,), generator=generator)
 
 
 def distance(expected: torch.Tensor, actual: torch.Tensor, grid: Grid | None = None) -> Deviation:

@@ -73,11 +73,13 @@ def arguments(node: Node, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], d
     return mapped(node.args, real), mapped(dict(node.kwargs), real)
 
 
+@functools.cache
 def schema(target: str) -> Any:
     """The operator's schema, or None for anything that is not an operator overload."""
     return getattr(function(target), "_schema", None) if target.count(".") == 2 and ":" not in target else None
 
 
+@functools.cache
 def stem(target: str) -> str:
     """`aten.view_copy.default` and `aten.relu_.default` as `view` and `relu`."""
     return target.split(".")[1].removesuffix("_").removesuffix("_copy") if "." in target else target
@@ -117,11 +119,13 @@ def is_foreign(target: str) -> bool:
     )
 
 
+@functools.cache
 def is_view(target: str) -> bool:
     signature = schema(target)
     return target == GETITEM or bool(signature and any(value.alias_info for value in signature.returns))
 
 
+@functools.cache
 def is_pointwise(target: str) -> bool:
     return schema(target) is not None and torch.Tag.pointwise in function(target).tags  # type: ignore[attr-defined]
 
@@ -156,6 +160,7 @@ def is_computing(node: Node, graph: Graph) -> bool:
     return name not in _RESHAPES or in_training_mode(node)
 
 
+@functools.cache
 def words(target: str) -> frozenset[str]:
     return frozenset(re.sub(r"\dd$", "", word) for word in stem(target).split("_"))
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torchao
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -30,7 +31,7 @@ FILTER_FRAMES = "torch.fx.proxy:TracerBase._filter_traceback_frames"
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in (?P<function>.*)(?:\n(?!\s*File ")(?P<text>.*))?')
 _VENDORS = ("torch", "torchao", "executorch")
-_OWN_PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, opdrift.__file__))
+_OWN_PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, opdrift.__file__, torchao.__file__))
 # A .pt2 names the files of the machine that exported it.
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]torch(ao)?[/\\]")
 
