@@ -58,7 +58,9 @@ def after_failure(
         with suppress(WorkerFailed):
             rest = diagnosed(way)
             notes = tuple(dict.fromkeys((*report.notes, *rest.notes)))
-            return replace(rest, verdict="error", findings=(finding, *rest.findings), notes=notes, killed=report.killed)
+            # A failure that does not recur may follow from a fault that was located.
+            found = sorted((finding, *rest.findings), key=lambda each: located is None and not each.nodes)
+            return replace(rest, verdict="error", findings=tuple(found), notes=notes, killed=report.killed)
     return replace(report, findings=(finding,))
 
 

@@ -15,7 +15,7 @@ from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.made_up import Further
 from opdrift.engine.graph import extract
 from opdrift.engine.graph.ir import Axis, Graph, Sample
-from opdrift.engine.lower.lowerer import AxisFrozen
+from opdrift.engine.lower.lowerer import AxisFrozen, exported
 from opdrift.engine.record import pte
 from opdrift.engine.record.data import Recording
 
@@ -140,11 +140,14 @@ def _faults_at(
 def _located(case: Case, fault: Fault, example: Sample, shows: Callable[[Case], bool]) -> Fault:
     """Lower ever shorter beginnings of the model, with its dynamic axes."""
     lowerer = case.lowerer
-    if lowerer is None:
+    if lowerer is None and fault.cause != "frozen-axis":
         return fault
 
     def lowered(graph: Graph) -> bool:
         try:
+            if lowerer is None:
+                exported(graph, example, dynamic=True)
+                return False
             return shows(Case.of_piece(lowerer.piece(graph, example, dynamic=True), example, case.tolerances))
         except AxisFrozen:  # a script can keep that from its own export, and then meets it in the lowering
             if fault.cause != "frozen-axis":

@@ -38,6 +38,16 @@ class AxisFrozen(NotExported):
     """Tracing it gave a dynamic axis a fixed size."""
 
 
+def exported(graph: Graph, sample: Sample, dynamic: bool) -> ExportedProgram:
+    shapes = snapshot.dynamic_shapes(graph) if dynamic else None
+    try:
+        with torch.no_grad():
+            return torch.export.export(snapshot.to_module(graph), copied(sample), dynamic_shapes=shapes)
+    except Exception as error:
+        frozen = isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
+        raise (AxisFrozen if frozen else NotExported)(one_line(error)) from None
+
+
 class _Prepared(Exception):
     """Ends a lowering early, and carries the prepared module out of it."""
 
@@ -80,14 +90,7 @@ class Lowerer:
 
     def piece(self, graph: Graph, sample: Sample, until: Stage = "runtime", dynamic: bool = False) -> Lowered:
         """Lower a graph from the start, calibrated on the one sample. With `dynamic`, its inputs keep their axes."""
-        shapes = snapshot.dynamic_shapes(graph) if dynamic else None
-        try:
-            with torch.no_grad():
-                program = torch.export.export(snapshot.to_module(graph), copied(sample), dynamic_shapes=shapes)
-        except Exception as error:
-            frozen = isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
-            raise (AxisFrozen if frozen else NotExported)(one_line(error)) from None
-        return self._piece(program, sample, until)
+        return self._piece(exported(graph, sample, dynamic), sample, until)
 
     def prepared(self, graph: Graph, sample: Sample, lines: str = "") -> fx.GraphModule | None:
         """The graph as `prepare_pt2e` leaves it, with these lines run before; None if the lowering has no such call."""
