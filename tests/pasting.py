@@ -5,16 +5,15 @@ import re
 # What each part's comment begins with, and the line of a script that it then goes before.
 PLACES = {
     "Before prepare_pt2e": r"prepared = prepare_pt2e",
-    "After prepared = ": r"prepared\(\*",
-    "After calibrating": r"program = torch.export.export\(convert_pt2e",
-    "Before lowering": r"lowered = (qnn\.)?to_edge",
     "After making each partitioner": r"lowered = to_edge",
     "Before to_edge_transform_and_lower_to_qnn": r"lowered = qnn\.",
     "Before to_executorch": r".*to_executorch\(",
 }
 
 
-def pasted(script, snippet):
+def pasted(script, snippet, recipe="out/recipe.json"):
+    if snippet.startswith("# At the top"):
+        return snippet.replace('"recipe.json"', repr(str(recipe))) + "\n" + script
     for part in re.split(r"(?m)^(?=# (?:Before|After) .*:$)", snippet)[1:]:
         heading = part.splitlines()[0]
         (place,) = (line for start, line in PLACES.items() if heading.startswith(f"# {start}"))

@@ -7,18 +7,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opdrift.api import capture, check
+    from opdrift.api import apply_recipe, capture, check
     from opdrift.bundle import load
     from opdrift.core.errors import BadInput
     from opdrift.core.report import Finding, Report
 
-__all__ = ["BadInput", "Finding", "Report", "capture", "check", "load"]
+__all__ = ["BadInput", "Finding", "Report", "apply_recipe", "capture", "check", "load"]
 
 # Every pytest run imports this package for its plugin, so each name is loaded on first use.
 _HOMES = {
     "BadInput": "core.errors",
     "Finding": "core.report",
     "Report": "core.report",
+    "apply_recipe": "api",
     "capture": "api",
     "check": "api",
     "load": "bundle",

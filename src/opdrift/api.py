@@ -1,8 +1,8 @@
-"""`opdrift.check` and `opdrift.capture`: they record in the caller's process, and leave the rest to a worker."""
+"""The functions for Python. `check` and `capture` record in the caller's process, and leave the rest to a worker."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -142,6 +142,16 @@ def capture(
         raise failure
     for refusal in (*(result for _, result in outcomes if isinstance(result, BadInput)), *misfits):
         raise refusal
+
+
+def apply_recipe(recipe: str | os.PathLike[str]) -> AbstractContextManager[Any]:
+    """Make the changes of a fix's recipe in this process, from the export of the model to `to_executorch`.
+
+    Call it before the export. Nothing is recorded or checked. In a `with` statement, it holds only for the block.
+    """
+    from opdrift.engine.lower import standalone
+
+    return standalone.applied(recipes.for_script(Path(recipe)), recipe)
 
 
 def _names(modules: Iterable[str]) -> tuple[str, ...]:

@@ -253,7 +253,7 @@ def test_a_quantizer_given_to_check_keeps_its_settings_for_a_module_in_the_exper
     out = tmp_path / "out"
     report = opdrift.check(model, (IMAGE,), target="xnnpack", quantizer=quantizer, reduce=True, fix=True, out=out)
     assert ({finding.stage for finding in report.findings}, report.fix.verified) == ({"quantize"}, True)
-    assert "'2', torch.ops.aten.linear.default" in report.fix.snippet
+    assert {each.node for each in report.fix.recipe.overrides} <= {"linear_2"}
     assert 'settings["quantizer"]' in reproduced(out, report.findings[0], tmp_path)
 
 

@@ -27,7 +27,7 @@ REMAINS = (
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage not_checked recipe tolerances samples watching outputs stages "
     "noisiest operators partitions size_bytes fix versions measures steps cached scripted on_device no_pte killed "
-    "dtype complete goal cost sensitivity missing added_calls interrupted",
+    "dtype complete goal cost sensitivity missing added_calls interrupted cpu_work",
     report.Gap: "",
     report.Finding: "stage op nodes module source cause deviation sample quantization_range faulty_pass group step "
     "instances pinned prediction pass_source",
@@ -52,9 +52,9 @@ _KEPT: Mapping[type, str] = {
     report.Forecast: "remedy sqnr_db",
     report.Attempt: "changes lowered price chosen",
     report.Fix: "verified recipe changes before after attempts out_of_time tried flattered meets_limits left",
-    report.Price: "sqnr_db findings cpu_operators partitions size_bytes goal cost cycles",
+    report.Price: "sqnr_db findings cpu_operators partitions size_bytes goal cost cycles cpu_work",
     recipe.Recipe: "target precision overrides initialize_state reading quantization",
-    recipe.Quantization: "scheme observer weight_ranges finite_masks equalize bias_correction",
+    recipe.Quantization: "scheme observer weight_ranges finite_masks equalize bias_correction trim_ranges gptq",
     recipe.Reading: "layout raw_dtype resize mean std",
     recipe.Override: "node change",
     recipe.Tolerances: "min_sqnr max_lsb rtol min_sqnr_given",

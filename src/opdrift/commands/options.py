@@ -94,6 +94,8 @@ def _add_quantization(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--weight-ranges", choices=get_args(WeightRanges), help="how those of weights are chosen")
     for name, text in (
         ("finite-masks", "keep an attention mask's huge values out of the ranges"),
+        ("trim-ranges", "leave out of a range the values that the next operator does not tell apart"),
+        ("gptq", "round each weight so that it makes up for the errors of the others"),
         ("equalize", "even out a layer's input channels, at the expense of its weights"),
         ("bias-correction", "take the mean error of each rounded weight out of its bias"),
     ):

@@ -25,6 +25,7 @@ LOG = "artifacts/worker.log"
 PROGRAM = "artifacts/exported_program.pt2"
 RECIPE = "recipe.json"
 SNIPPET = "fix.txt"
+FIXED = "fixed.pte"
 
 Work = Literal[
     "diagnose",
@@ -292,3 +293,8 @@ def blank_report(job: Job) -> Report:
         notes=(*target.notes, *caveats, *targets.untested(versions["executorch"])),
         versions=versions,
     )
+
+
+def fixed_files(bundle: Path) -> list[Path]:
+    """The program that a search has proved, and its weight files."""
+    return [*bundle.glob(FIXED), *bundle.glob("*.ptd")]

@@ -1,5 +1,6 @@
 """One report for the several methods of a program."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,14 +20,16 @@ _WATCHING = ("unchanged", "not-checked", "changed")
 def merged(reports: Sequence[Report]) -> Report:
     if len(reports) == 1:
         return reports[0]
-    findings = [finding for report in reports for finding in report.findings]
+    # Each method's findings stay in their order, which is that of their harm.
+    findings = heapq.merge(*(r.findings for r in reports), key=lambda f: f.deviation.sqnr_db if f.deviation else 0)
     listed = sorted((tensor for report in reports for tensor in report.noisiest), key=lambda tensor: -tensor.sqnr_db)
     noisy = sorted({(t.op, t.module, t.source): t for t in listed}.values(), key=lambda tensor: tensor.sqnr_db)
     coverages = [report.coverage for report in reports]
     return replace(
         reports[0],
         verdict=max((report.verdict for report in reports), key=EXIT_STATUS.__getitem__),
-        findings=tuple(sorted(findings, key=lambda finding: finding.deviation.sqnr_db if finding.deviation else 0)),
+        findings=tuple(findings),
+        cpu_work=sum(report.cpu_work or 0 for report in reports),
         coverage=Coverage(
             sum(each.operators for each in coverages),
             sum(each.compared for each in coverages),

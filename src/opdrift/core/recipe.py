@@ -51,6 +51,8 @@ class Quantization:
     finite_masks: bool = False
     equalize: bool = False
     bias_correction: bool = False
+    trim_ranges: bool = False
+    gptq: bool = False
 
     @staticmethod
     def of(flags: Mapping[str, Any]) -> "Quantization":

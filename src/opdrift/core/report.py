@@ -327,7 +327,9 @@ class Price:
     goal: tuple[Limit, ...] = ()
     cost: Cost | None = None
     cycles: float | None = None
-    """The vendor compiler's estimate."""
+    """The vendor compiler's estimate, for the NPU alone."""
+    cpu_work: int | None = None
+    """As in `Report`."""
 
 
 @dataclass(frozen=True)
@@ -340,6 +342,8 @@ class Attempt:
     price: Price
     """A simulation gives only its `sqnr_db` and `cost`."""
     chosen: bool = False
+    shortfall: str = ""
+    """Why one that was lowered is no whole fix: how it failed, or its first finding."""
 
 
 @dataclass(frozen=True)
@@ -393,6 +397,8 @@ class Report:
     partitions: int = 0
     size_bytes: int | None = None
     """Of the .pte."""
+    cpu_work: int | None = None
+    """The multiply-accumulates and the elements written, in one call, by the operators outside the delegates."""
     on_device: bool = False
     """Whether the tensors came from a device's dump, and not from a run on the checking machine."""
     fix: Fix | None = None

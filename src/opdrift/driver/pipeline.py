@@ -16,7 +16,7 @@ from opdrift.core import targets, words, worker
 from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import LOG, RECIPE, SNIPPET, Job, Route, Work
+from opdrift.core.job import LOG, RECIPE, SNIPPET, Job, Route, Work, fixed_files
 from opdrift.core.report import Finding, Report, noted, without_idle_stages
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.driver import finishing, gathering, packing, salvage
@@ -151,7 +151,12 @@ def checked_again(job: Job, report: Report, route: Route, progress: Progress = q
     """A bundle's report under the job's other limits. Its files for the old findings go."""
     shutil.rmtree(job.folder / "repro", ignore_errors=True)
     exported = tuple(replace(finding, tensors=None) for finding in report.findings if finding.stage == "export")
-    for stale in [*job.folder.glob("tensors/*finding-*"), job.folder / SNIPPET, job.folder / RECIPE]:
+    for stale in [
+        *job.folder.glob("tensors/*finding-*"),
+        *fixed_files(job.folder),
+        job.folder / SNIPPET,
+        job.folder / RECIPE,
+    ]:
         stale.unlink(missing_ok=True)
     again = examine(job, route, progress)
     if route.captured:

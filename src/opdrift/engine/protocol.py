@@ -117,7 +117,7 @@ _FLAGGING = """
 class Choice:
     """The operators that a fix changes in one way, in the terms that a backend's options take.
 
-    If it has neither `operators` nor `modules`, the script's function `marked(node, change)` tells them.
+    If it has neither `operators` nor `modules`, the lines tell them by opdrift's function `marked(node, change)`.
     """
 
     change: Change

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from opdrift.core import words
-from opdrift.core.job import RECIPE
+from opdrift.core.job import FIXED, RECIPE
 from opdrift.core.report import Cost, Fix, Price, Report
 
 _MOST_LEFT = 6
@@ -22,7 +22,7 @@ def lines(report: Report) -> list[str]:
     if fix.after is None:
         tried = fix.attempts or simulated or fix.out_of_time
         first = f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this."
-        return [first, *filter(None, [fix.doubt]), *more_time]
+        return [first, *filter(None, [fix.doubt]), *_failed(fix), *more_time]
     kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
     lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]
     if fix.after.findings:
@@ -38,10 +38,15 @@ def lines(report: Report) -> list[str]:
         "operators on the CPU": [side.cpu_operators for side in sides],
         "partitions": [side.partitions for side in sides],
         ".pte": [side.size_bytes and words.size(side.size_bytes) for side in sides],
-        "estimated cycles": [side.cycles and f"{side.cycles:,.0f}" for side in sides],
     }
     shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
     lines.append(", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + ".")
+    if any(side.cycles for side in sides):
+        known = [side for side in sides if side.sqnr_db is not None]
+        cycles, work = (" -> ".join(f"{getattr(s, name) or 0:,.0f}" for s in known) for name in ("cycles", "cpu_work"))
+        counted = all(side.cpu_work is not None for side in known)
+        beside = f"multiply-accumulates and elements written {work}" if counted else "it was not counted"
+        lines.append(f"Estimated NPU cycles {cycles}. They leave out the work on the CPU: {beside}.")
     before = {(each.measure.name, each.at_most): each.measure.target for each in fix.before.goal}
     for each in fix.after.goal:
         was = before.get((each.measure.name, each.at_most))
@@ -56,7 +61,15 @@ def lines(report: Report) -> list[str]:
         lines.append(
             f"The proof is flattered: the search was tuned on samples of the proof. Give other data with {way}."
         )
-    return lines + more_time
+    if FIXED in report.files:
+        weights = " It needs the .ptd files beside it." * any("/" not in n and n.endswith(".ptd") for n in report.files)
+        lines.append(f"The program that was proved is {FIXED} in the bundle.{weights}")
+    return [*lines, *(() if fix.verified or fix.meets_limits else _failed(fix)), *more_time]
+
+
+def _failed(fix: Fix) -> list[str]:
+    failed = [each for each in fix.tried if each.shortfall and not each.chosen]
+    return [f"Tried: {'; '.join(each.changes)}. {each.shortfall}" for each in failed[:_MOST_LEFT]]
 
 
 def use(report: Report, recipe: str) -> tuple[str, str] | None:

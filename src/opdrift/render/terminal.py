@@ -1,5 +1,6 @@
 """The report in a terminal."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opdrift.core import words
-from opdrift.core.job import RECIPE, SNIPPET
+from opdrift.core.job import RECIPE
 from opdrift.core.report import NOISIEST_LISTED, NodeId, Operator, Report
 from opdrift.render import fix_words
 
@@ -17,7 +18,6 @@ _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "incomplete"
 _MOST_SHOWN = 10
 _MOST_PLACED = 5
 _MOST_WEIGHED = 15
-_MOST_CODE = 60
 
 _HEADINGS = {"cycles": "cycles", "peak_sram_bytes": "peak SRAM", "weight_bytes": "weights"}
 
@@ -118,9 +118,8 @@ def _fix(out: Console, report: Report, bundle: str) -> None:
         out.print(line(f"Take {RECIPE} out of the zip. " if zipped else "", use[0], " ", (use[1], "cyan")))
     if report.fix.snippet:
         out.print(line(f"{'Or put' if use else 'Put'} these lines into your export script:"))
-    if len(code := report.fix.snippet.splitlines()) > _MOST_CODE and SNIPPET in report.files:
-        code = [f"see the {len(code)} lines of {bundle}/{SNIPPET}"]
-    for text in code:
+    path = RECIPE if zipped else str(Path(bundle, RECIPE))
+    for text in report.fix.snippet.replace(f'"{RECIPE}"', json.dumps(path, ensure_ascii=False)).splitlines():
         out.print(line("   ", (text, "cyan")))
 
 

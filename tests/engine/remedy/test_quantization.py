@@ -259,4 +259,4 @@ def test_a_script_gets_lines_that_were_searched_on_its_own_calibration(cli, mode
         "int8",
     )
     fix = opdrift.load("out").fix
-    assert (fix.verified, fix.flattered, "equalize_channels(prepared" in fix.snippet) == (True, False, True), result.out
+    assert (fix.verified, fix.flattered, fix.recipe.quantization.equalize) == (True, False, True), result.out

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from symtable import symtable
 
 import pytest
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -47,14 +46,14 @@ def slow(*values):
     ("target", "precision", "story", "says"),
     [
         ("xnnpack", "fp32", {"forward": RESIZE}, "target_partitioner_configs.pop"),
-        ("xnnpack", "int8", {"forward": JOINED_SCALES}, "leave_in_float"),
+        ("xnnpack", "int8", {"forward": JOINED_SCALES}, "apply_recipe"),
         ("xnnpack", "fp32", RUNNING_SUM, "InitializedMutableBufferPass"),
         ("tosa", "int8", IN_A_MODULE, "DontPartitionModule(instance_name='shrink')"),
-        ("tosa", "int8", {"forward": JOINED_SCALES}, "+int16"),
-        ("qnn", "fp16", {"forward": TWO_RESIZES}, "only=[1]"),
-        ("neutron-ir", "int8", {"forward": CONV_AND_TANH}, "NXP_DO_NOT_DELEGATE"),
-        slow("xnnpack", "fp32", {"forward": TWO_RESIZES}, "only=[1]"),
-        slow("tosa", "fp32", {"forward": TWO_RESIZES}, "only=[1]"),
+        ("tosa", "int8", {"forward": JOINED_SCALES}, "apply_recipe"),
+        ("qnn", "fp16", {"forward": TWO_RESIZES}, "apply_recipe"),
+        ("neutron-ir", "int8", {"forward": CONV_AND_TANH}, "apply_recipe"),
+        slow("xnnpack", "fp32", {"forward": TWO_RESIZES}, "apply_recipe"),
+        slow("tosa", "fp32", {"forward": TWO_RESIZES}, "apply_recipe"),
         slow("tosa", "fp32", {"forward": RESIZE}, "DontPartition("),
         slow("qnn", "int8", {"forward": RESIZE}, "skip_node_op_set = {'aten.upsample_bilinear2d.vec'}"),
     ],
@@ -63,18 +62,10 @@ def test_the_lines_reach_the_stated_sqnr_in_a_plain_script(check, model_file, ta
     model = model_file(**story)
     fix = check(model, target, precision, "--fix").fix
     assert (fix.verified, says in fix.snippet) == (True, True), fix
+    assert len(fix.snippet.splitlines()) <= 10
     # No line goes by a name that export has generated, or puts a function in the place of a vendor's.
     assert not re.search(r"node\.name|\.\w+ = lambda", fix.snippet)
-    # Nor does it take a plain word, such as `name`, that the script may be using.
-    bound = (each.get_name() for each in symtable(fix.snippet, "fix", "exec").get_symbols() if each.is_local())
-    assert set(filter(str.isalpha, filter(str.islower, bound))) <= {
-        "partitioner",
-        "program",
-        "mark",
-        "marked",
-        "widen",
-        "torch",
-    }
+    assert Path("out/fixed.pte").exists() == (target != "neutron-ir")
     assert sqnr_with(fix.snippet, model, target, precision) >= min(fix.after.sqnr_db, 100) - 1
 
 

@@ -104,7 +104,7 @@ class Follower(ScriptRecorder):
             return call.run()
         making.applied, self._thread.in_graph = (number, applying.recipe), True  # its runs are not the script's
         try:
-            return applying.pasted.run(ready)
+            return applying.made(ready)
         finally:
             self._thread.in_graph = False
 

@@ -10,6 +10,7 @@ from opdrift.core.errors import DeviceFailed
 from opdrift.core.report import STAGES, Finding, Report, StageQuality
 from opdrift.engine.diagnose.case import Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.noise import cost
 from opdrift.engine.diagnose.stages.export import ExportResult
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.record.data import Recording, Site
@@ -52,6 +53,7 @@ def with_diagnosis(report: Report, diagnosis: Diagnosis, recording: Recording, e
         operators=diagnosis.operators,
         partitions=len(recording.partitions),
         size_bytes=None if recording.pte is None else len(recording.pte),
+        cpu_work=cost.on_cpu(recording.lowered),
         no_pte=recording.no_pte,
         dtype=_own_floats(recording.exported) if report.recipe.precision == "fp32" else None,
         steps=diagnosis.steps,

@@ -86,19 +86,17 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         self._roundoff, self._error = (roundoff(floats, least) / (1 + steady) for least in (0, KERNEL_ERROR))
         self._floats, self._backend, self._steady, self._sums = floats, backend, steady, backend.sums or floats
         self._quantized: dict[str, Tensor] = {}
-        self._terms, self._selects = 1, False
+        self._terms, self._selects, self._seen = 1, False, list[Tensor]()
 
     def given(self, nodes: Sequence[str], inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Inputs are exact, unless the backend may feed pointwise operators from an accumulator that it never shows."""
         targets = [n.target for name in nodes if (n := self.graph.nodes[name]).is_call and not is_conversion(n.target)]
-        for name, value in inputs.items() if self._backend.fuses_pointwise and targets else ():
-            if (
-                all(map(operators.is_pointwise, targets))
-                and self.graph.nodes[name].is_call
-                and value.is_floating_point()
-            ):
-                grid = grid_after(self.graph, name)
-                self.spreads[value] = torch.tensor(grid.scale) if grid else value.abs() * self._roundoff
+        results = {name: v for name, v in inputs.items() if self.graph.nodes[name].is_call and v.is_floating_point()}
+        self._seen += results.values()
+        fused = self._backend.fuses_pointwise and targets and all(map(operators.is_pointwise, targets))
+        for name, value in results.items() if fused else ():
+            grid = grid_after(self.graph, name)
+            self.spreads[value] = torch.tensor(grid.scale) if grid else value.abs() * self._roundoff
         return inputs
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,6 +114,8 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
             inexact = ((value - before).abs() > step / 1024) | (not (static := grid_of(node) is not None))
             own = step * inexact * (LEAST_BIAS * static if self._steady else self._backend.default_steps + 0.5)
+            if any(before is each for each in self._seen):  # nor need it clip what it has shown unclipped
+                own = own.maximum((value - before).abs())
             self.spreads[value] = _together(own, self.spreads.get(before))
         return value
 

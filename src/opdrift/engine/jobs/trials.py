@@ -2,10 +2,11 @@
 
 import hashlib
 import itertools
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,20 +16,20 @@ from opdrift.bundle.measures import pairs_in
 from opdrift.core import limits
 from opdrift.core.errors import one_line
 from opdrift.core.isolation import Died, Progress, isolated
-from opdrift.core.job import Job, Route
-from opdrift.core.recipe import Recipe
+from opdrift.core.job import FIXED, Job, Route
+from opdrift.core.recipe import Recipe, ScriptLowering
 from opdrift.core.report import Report
 from opdrift.core.words import size
 from opdrift.engine.graph.ir import Ref, mapped
 from opdrift.engine.jobs import pipeline, script
 from opdrift.engine.lower import lowering
-from opdrift.engine.lower.applying import Applying, Form
+from opdrift.engine.lower.applying import Applying
 from opdrift.engine.lower.lowerer import ScriptLowerer
-from opdrift.engine.lower.pasting import Pasted, Snippet
 from opdrift.engine.lower.repeating import Repeater, Start
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record.data import Recording
 from opdrift.engine.record.interception import intercepted
+from opdrift.engine.remedy.fix import Trial
 from opdrift.engine.remedy.lab import Crash, Lab
 
 T = TypeVar("T")
@@ -40,20 +41,34 @@ _NOT_HERE = "The settings of your script are not at hand ({}), so the attempts t
 class Trials:
     """In opdrift's own lowering."""
 
-    def __init__(self, job: Job, progress: Progress) -> None:
-        self._job, self._progress, self._numbers = job, progress, itertools.count(1)
+    def __init__(self, job: Job, progress: Progress, shelf: Path) -> None:
+        """The program of each attempt is kept in a folder of the shelf."""
+        self._job, self._progress, self._numbers, self._shelf = job, progress, itertools.count(1), shelf
 
-    def under(self, recipe: Recipe) -> Report | None:
-        return self._attempt(partial(_checked, self._job.with_settings(recipe=recipe), Route()))
+    def under(self, recipe: Recipe) -> Trial:
+        def work(progress: Progress, kept: Path) -> Trial:
+            return Trial(_checked(self._job.with_settings(recipe=recipe), Route(), progress, kept), kept)
 
-    def pasted(self, snippet: Snippet) -> Report | None:
-        """With the lines in place of a recipe's changes."""
+        return self._trial(work)
+
+    def applied(self, recipe: Recipe, by_options: bool = False) -> Trial:
+        """With the recipe applied at the calls of the lowering, as in a script."""
         given = self._job.recipe
         unchanged = Recipe(given.target, given.precision, given.calibration, (), given.options, reading=given.reading)
         job = self._job.with_settings(recipe=unchanged).with_subject(quantized=None).with_workspace(cache=False)
-        return self._attempt(partial(_checked, job, Route(), pasted=Pasted(snippet)))
 
-    def _attempt(self, work: Callable[[Progress], T]) -> T | None:
+        def work(progress: Progress, kept: Path) -> Trial:
+            applying = Applying(replace(recipe, lowering=ScriptLowering({}, given.precision)), by_options)
+            with intercepted(applying.run):
+                return _of(recipe, _checked(job, Route(), progress, kept), kept, applying)
+
+        return self._trial(work)
+
+    def _trial(self, work: Callable[[Progress, Path], Trial]) -> Trial:
+        found = self._attempt(partial(work, kept=Path(tempfile.mkdtemp(dir=self._shelf))))  # type: ignore[call-arg]
+        return found if isinstance(found, Trial) else Trial(None, failure=str(found))
+
+    def _attempt(self, work: Callable[[Progress], T]) -> T | Died:
         number, workspace = next(self._numbers), self._job.workspace
 
         def told() -> T:
@@ -63,30 +78,31 @@ class Trials:
             return isolated(told, workspace.experiment_seconds + workspace.budget)
         except Died as death:
             print(f"Attempt {number} failed: {death}")
-        return None
+            return death
 
 
 class ScriptTrials(Trials):
     """In a script's recorded calls. A trial says something of the script only if those give its program unchanged."""
 
-    def __init__(self, job: Job, route: Route, lowerer: ScriptLowerer, report: Report, progress: Progress) -> None:
-        super().__init__(job, progress)
+    def __init__(
+        self, job: Job, route: Route, lowerer: ScriptLowerer, report: Report, progress: Progress, shelf: Path
+    ) -> None:
+        super().__init__(job, progress, shelf)
         assert route.captured is not None
         self._route, self._lowerer, self._report = route, lowerer, report
         self._repeater, self._unfinished = Repeater(route.captured, lowerer), route.captured.unfinished
         self._doubts: dict[Start, str] = {}
 
-    def proved(self, recipe: Recipe, form: Form) -> tuple[Report, str] | None:
-        """The check under the recipe in this form, and the lines that were run."""
+    def applied(self, recipe: Recipe, by_options: bool = False) -> Trial:
         if (start := self._start(recipe)) is None:
-            return None
+            return Trial(None, failure="the script's calls allow no such change")
 
-        def trial(progress: Progress) -> tuple[Report, str]:
+        def work(progress: Progress, kept: Path) -> Trial:
             progress("backend", "lowering")
-            recording = self._lowered(start, applying := Applying(recipe, form))
-            return _checked(self._job, self._route, progress, recording), applying.pasted.snippet.text
+            recording = self._lowered(start, applying := Applying(recipe, by_options))
+            return _of(recipe, _checked(self._job, self._route, progress, kept, recording), kept, applying)
 
-        return self._attempt(trial)
+        return self._trial(work)
 
     def doubt(self, recipe: Recipe | None) -> str:
         """Why a trial of the recipe, or else every trial, says nothing about the script; empty if it does."""
@@ -140,7 +156,8 @@ class ScriptTrials(Trials):
                 return _outputs_digest(folder, report)
 
         failed = self._report.verdict == "error"
-        return self._attempt(outputs) == (None if failed else _outputs_digest(self._job.folder, self._report))
+        found = self._attempt(outputs)
+        return isinstance(found, Died) if failed else found == _outputs_digest(self._job.folder, self._report)
 
 
 def _operators(recording: Recording) -> list[Counter[str]]:
@@ -164,10 +181,14 @@ def _outputs_digest(folder: Path, report: Report) -> str:
     return digest.hexdigest()
 
 
-def _checked(
-    job: Job, route: Route, progress: Progress, again: Recording | None = None, pasted: Pasted | None = None
-) -> Report:
-    with intercepted(pasted.run) if pasted else nullcontext(), _checking(job, route, progress, again) as (report, _):
+def _of(recipe: Recipe, report: Report, kept: Path, applying: Applying) -> Trial:
+    return Trial(replace(report, recipe=recipe), kept, applying.pasted.snippet.text)
+
+
+def _checked(job: Job, route: Route, progress: Progress, kept: Path, again: Recording | None = None) -> Report:
+    with _checking(job, route, progress, again) as (report, folder):
+        for file in (*folder.glob("artifacts/model.pte"), *folder.glob("artifacts/*.ptd")):
+            shutil.move(file, kept / (FIXED if file.suffix == ".pte" else file.name))
         return report
 
 

@@ -91,12 +91,6 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     subject, settings, recipe = job.subject, job.settings, job.recipe
     if any(map(provenance.converts, program.graph.nodes)):
         recipe = targets.at_precision(recipe, precision_of(snapshot.of_program(program)))
-    whole = recipe.quantization
-    if (whole.equalize or whole.bias_correction or whole.weight_ranges == "mse") and snapshot.of_program(program).state:
-        raise BadInput(
-            f"{subject}: has mutable buffers, and --equalize, --bias-correction and --weight-ranges mse run the "
-            "calibration data again, from the state that it has left. Leave them out."
-        )
     if recipe.rules or recipe.overrides:
         ids = [name for name, _ in sites.calls(program.graph_module)]
         known = sites.of_program(program).values() if recipe.rules else ()

@@ -1,6 +1,6 @@
-"""The edits of a prepared graph that a recipe asks for. Lowering makes these calls, and a fix's lines print them."""
+"""The edits of a prepared graph that a recipe asks for."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import fx
 
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Change
-from opdrift.engine.lower import overrides, ranges, rewrites
-from opdrift.engine.lower.rewrites import Arguments
+from opdrift.engine.lower import equalizing, gptq, overrides, ranges, rewrites
+from opdrift.engine.lower.calibration import Calibration
 from opdrift.engine.protocol import Backend, Place
 from opdrift.engine.record import provenance
 
@@ -27,22 +27,6 @@ class Edit:
     takes_calls: bool = False
     """Whether the next argument is the calibration data."""
     arguments: tuple[Any, ...] = ()
-    """The rest. Each one's `repr` is its source text."""
-
-
-@dataclass(frozen=True)
-class WideObserver:
-    """Makes the backend's 16-bit observer."""
-
-    backend: Backend
-
-    def __call__(self) -> Any:
-        return self.backend.wide_observer()
-
-    def __repr__(self) -> str:
-        wide = self()
-        settings = ", ".join(f"{n}={getattr(wide, n)}" for n in ("dtype", "qscheme", "quant_min", "quant_max"))
-        return f"lambda: {type(wide).__name__}({settings}, eps={float(wide.eps)!r})"
 
 
 def edits(backend: Backend) -> Iterator[Edit]:
@@ -58,13 +42,15 @@ def edits(backend: Backend) -> Iterator[Edit]:
     if recipe.widened:
         if backend.wide_observer() is None:
             raise BadInput(f"The target {recipe.target} cannot give single operators 16 bits. Use `float` instead.")
-        yield Edit("calibrate", overrides.widen, ("16bit", "16bit-result"), arguments=(WideObserver(backend),))
+        yield Edit("calibrate", overrides.widen, ("16bit", "16bit-result"), arguments=(backend.wide_observer,))
     if recipe.nodes("float"):
         yield Edit("calibrate", overrides.leave_in_float, ("float",))
     if whole.finite_masks:
         yield Edit("calibrate", ranges.bound_masks)
+    if whole.trim_ranges:
+        yield Edit("calibrate", ranges.trim_to_readers)
     if whole.equalize:
-        yield Edit("convert", rewrites.equalize_channels, takes_calls=True)
+        yield Edit("convert", equalizing.equalize_channels, takes_calls=True)
     if recipe.widened or (whole.observer == "minmax" and recipe.precision.startswith("16")):
         yield Edit("convert", ranges.add_headroom)
     if recipe.nodes("clip"):
@@ -75,11 +61,13 @@ def edits(backend: Backend) -> Iterator[Edit]:
         yield Edit("convert", rewrites.clip_weights, takes_calls=True)
     if whole.observer or whole.weight_ranges or recipe.widened:  # each allows finer steps
         yield Edit("convert", ranges.fit_biases)
+    if whole.gptq:
+        yield Edit("convert", gptq.round_weights, takes_calls=True)
     if whole.bias_correction:
         yield Edit("convert", rewrites.correct_biases, takes_calls=True)
 
 
-def apply(place: Place, prepared: fx.GraphModule, backend: Backend, calls: Iterable[Arguments]) -> None:
+def apply(place: Place, prepared: fx.GraphModule, backend: Backend, calls: Calibration) -> None:
     origins = provenance.origins(prepared.graph)
     for edit in (edit for edit in edits(backend) if edit.place == place):
         given: list[Any] = [calls] * edit.takes_calls

@@ -1,6 +1,6 @@
 """opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,9 +16,9 @@ from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.operators import name_of
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.hooks import hooked, if_there
-from opdrift.engine.load.model import arguments, state_keeper
+from opdrift.engine.load.model import arguments
 from opdrift.engine.lower import edits
-from opdrift.engine.lower.rewrites import Arguments, fresh_copy
+from opdrift.engine.lower.calibration import Arguments, Calibration
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record import provenance
 from opdrift.engine.record.data import History, Recording
@@ -128,7 +128,7 @@ def calibrated(
     prepared: fx.GraphModule = prepare_pt2e(module, quantizer)
     if backend is not None:
         backend.before_calibration(prepared)
-    calibrate(prepared, buffers, _Calls(program, calibration), progress, backend, sequence)
+    calibrate(prepared, Calibration.of(prepared, buffers, _Calls(program, calibration), sequence), progress, backend)
     return prepared
 
 
@@ -143,27 +143,17 @@ class _Calls:
         return (arguments(self.program, sample) for sample in self.samples)
 
 
-def calibrate(
-    prepared: fx.GraphModule,
-    buffers: Collection[str],
-    calls: Iterable[Arguments],
-    progress: Progress,
-    backend: Backend | None,
-    sequence: bool,
-) -> None:
-    """Run the prepared graph on the data, between the edits of the backend's recipe. `buffers` are the model's own."""
+def calibrate(prepared: fx.GraphModule, calls: Calibration, progress: Progress, backend: Backend | None) -> None:
+    """Run the prepared graph on the data, between the edits of the backend's recipe."""
     if backend is not None:
         edits.apply("calibrate", prepared, backend, calls)
-    reset = state_keeper({name: buffer for name, buffer in prepared.named_buffers() if name in buffers})
     for index, (args, kwargs) in enumerate(calls):
         progress("quantize", f"calibrating on sample {index}")
-        prepared(*fresh_copy(args), **fresh_copy(kwargs))
-        if not sequence:
-            reset()
+        prepared(*args, **kwargs)
     if backend is not None:
         progress("quantize", "tuning the weights")
         edits.apply("convert", prepared, backend, calls)
-    reset()
+    calls.reset()
 
 
 def _name_as_in_the_model(module: fx.GraphModule) -> None:

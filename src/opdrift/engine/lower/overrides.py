@@ -1,6 +1,6 @@
 """Edits for single operators of a prepared graph. They change its observers, which works for any quantizer.
 
-They are printed for users' own scripts, so each needs only torch and torchao. Only observers are called as modules.
+Only observers are called as modules.
 """
 
 from collections.abc import Callable

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from executorch.exir import ExecutorchBackendConfig
+from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.engine.protocol import Place
@@ -45,12 +46,17 @@ class Snippet:
         return "\n\n".join(f"# {text}:\n{self.parts[place]}" for place, text in headings.items() if place in self.parts)
 
 
+def marked(node: fx.Node, change: str) -> bool:
+    computes = node.op == "call_function" and "quantize" not in str(node.target)
+    return computes and f"fix_{change}" in node.meta.get("custom", {})
+
+
 class Pasted:
     """Makes the calls of a lowering, with the snippet's parts between them."""
 
     def __init__(self, snippet: Snippet) -> None:
         self.snippet = snippet
-        self._names: dict[str, Any] = {"__name__": "__main__", "torch": torch}
+        self._names: dict[str, Any] = {"__name__": "__main__", "torch": torch, "marked": marked}
 
     def run(self, call: Call) -> Any:
         if call.kind == "prepare":

@@ -1,13 +1,26 @@
-"""Edits that change how a prepared graph's ranges are chosen. They leave its arithmetic as it is.
+"""Edits that change how a prepared graph's ranges are chosen. They leave its arithmetic as it is."""
 
-They are printed for users' own scripts, so each needs only torch, torchao and the functions of this file.
-"""
-
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
+
+from opdrift.engine.graph import operators
+
+# Outside these, each function is within 1e-4 of a constant.
+TOLD_APART = {
+    "relu": (0, math.inf),
+    "relu6": (0, 6),
+    "hardswish": (-3, math.inf),
+    "hardsigmoid": (-3, 3),
+    "gelu": (-4.2, math.inf),
+    "silu": (-12, math.inf),
+    "mish": (-12, math.inf),
+    "sigmoid": (-9.3, 9.3),
+    "tanh": (-5, 5),
+}
 
 
 def swap_observers(prepared: fx.GraphModule, new: dict[Any, Any]) -> None:
@@ -105,6 +118,31 @@ def bound_masks(prepared: fx.GraphModule) -> None:
             observers[getattr(prepared, node.target)] = all(kind(user) == "exp" for user in node.users)
     for observer, only_for_exp in observers.items():
         observer.register_forward_pre_hook(without_tail if only_for_exp else without_mask)
+
+
+def trim_to_readers(prepared: fx.GraphModule) -> None:
+    """Keep the values that no reader tells apart out of a range, such as those below -3 before a hard swish."""
+    spans: dict[Any, list[tuple[float, float]]] = {}
+    for node in prepared.graph.find_nodes(op="call_module"):
+        # An observer that only hands its tensor to another one, of other bits, has that one's readers.
+        spans.setdefault(getattr(prepared, node.target), []).extend(map(_told_apart, readers_of(node)))
+    for observer, each in spans.items():
+        low, high = min((low for low, _ in each), default=-math.inf), max((high for _, high in each), default=math.inf)
+        if (low, high) != (-math.inf, math.inf) and hasattr(observer, "min_val") and not observer.is_dynamic:
+            observer.register_forward_pre_hook(lambda _, args, low=low, high=high: args[0].clamp(low, high))
+
+
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    found = (readers_of(user) if user.op == "call_module" else [user] for user in node.users)
+    return [reader for each in found for reader in each if "assert" not in str(reader.target)]
+
+
+def _told_apart(reader: fx.Node) -> tuple[float, float]:
+    stem = operators.stem(operators.name_of(reader.target)) if reader.op == "call_function" else ""
+    if stem in ("hardtanh", "clamp") and not reader.kwargs and len(reader.all_input_nodes) == 1:
+        given: Any = (*reader.args[1:], *((-1, 1) if stem == "hardtanh" else (None, None))[len(reader.args) - 1 :])
+        return -math.inf if given[0] is None else given[0], math.inf if given[1] is None else given[1]
+    return TOLD_APART.get(stem, (-math.inf, math.inf))
 
 
 def add_headroom(prepared: fx.GraphModule) -> None:

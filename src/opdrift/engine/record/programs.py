@@ -62,7 +62,7 @@ class AtenPrograms:
         if (history := self._history(module.graph)) is None or history.exported is None:
             return
         graph, groups = prepared_graph(module)
-        # A corrected bias makes up for rounding, so the float graph is right only with the old one.
+        # A corrected bias or weight makes up for rounding, so the float graph is right only with the old one.
         old = {node.name: node.meta["uncorrected"] for node in module.graph.nodes if "uncorrected" in node.meta}
         graph, exported = replace(graph, constants={**graph.constants, **old}), history.exported
         if was_trained(module):

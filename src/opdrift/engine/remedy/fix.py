@@ -1,13 +1,15 @@
 """Searches for the smallest change of the recipe that makes a check clean."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from opdrift.core import worker
 from opdrift.core.job import Settings
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, MAX_SQNR, Attempt, Finding, Fix, Price, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
+from opdrift.core.words import counted, title
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.prices import changes, price
@@ -15,10 +17,22 @@ from opdrift.engine.remedy.requantizing.planner import Planner
 from opdrift.engine.remedy.requantizing.simulator import Plan
 from opdrift.engine.remedy.search import Budget
 
-Check = Callable[[Recipe], Report | None]
-"""A whole check under a recipe; None if it fails."""
-Write = Callable[[Report], tuple[Report, str]]
-"""From the best check: the one whose figures count, and proved lines for a script."""
+
+@dataclass(frozen=True)
+class Trial:
+    """A whole check under a recipe."""
+
+    report: Report | None
+    files: Path | None = None
+    """The folder with the program that it checked."""
+    lines: str = ""
+    failure: str = ""
+    """Why it has no report."""
+
+
+Check = Callable[[Recipe], Trial]
+Finish = Callable[[Trial, bool], Trial]
+"""Hands the best trial's files to the user. If it is the last, it gives the trial with the lines for a script."""
 Planning = Callable[[Report], Planner | None]
 """The planner that starts from this check's recipe; None where quantization cannot be changed."""
 
@@ -32,32 +46,45 @@ class _Log:
 
     def __init__(self, report: Report, check: Check) -> None:
         self._report, self._check = report, check
-        self._rows: list[tuple[Recipe, bool, Price]] = []
+        self._rows: list[tuple[Recipe, Attempt]] = []
+        self._trials: list[Trial] = []
 
     @property
     def lowered(self) -> list[Recipe]:
-        return [recipe for recipe, lowered, _ in self._rows if lowered]
+        return [recipe for recipe, attempt in self._rows if attempt.lowered]
 
     def check(self, recipe: Recipe) -> Report | None:
-        after = self._check(recipe)
-        self._rows.append((recipe, True, price(after) if after else Price(None, 1, None, None, None)))
-        return after
+        self._trials.append(trial := self._check(recipe))
+        own = price(trial.report) if trial.report else Price(None, 1, None, None, None)
+        self._add(recipe, True, own, _shortfall(trial))
+        return trial.report
+
+    def trial_of(self, report: Report) -> Trial:
+        return next(trial for trial in self._trials if trial.report is report)
 
     def simulated(self, planner: Planner) -> None:
-        known = [recipe for recipe, lowered, _ in self._rows if not lowered]
+        known = [recipe for recipe, attempt in self._rows if not attempt.lowered]
         for plan in (plan for plan in planner.plans.values() if plan and plan.recipe not in known):
-            self._rows.append((plan.recipe, False, Price(plan.score.whole_db, 0, None, None, None, cost=plan.cost)))
+            self._add(plan.recipe, False, Price(plan.score.whole_db, 0, None, None, None, cost=plan.cost))
 
     def attempts(self, chosen: Recipe | None) -> tuple[Attempt, ...]:
-        return tuple(
-            Attempt(tuple(changes(self._report.recipe, r, self._report, 1)), lowered, own, lowered and r == chosen)
-            for r, lowered, own in self._rows
-        )
+        return tuple(replace(attempt, chosen=attempt.lowered and recipe == chosen) for recipe, attempt in self._rows)
+
+    def _add(self, recipe: Recipe, lowered: bool, own: Price, shortfall: str = "") -> None:
+        done = tuple(changes(self._report.recipe, recipe, self._report, 1))
+        self._rows.append((recipe, Attempt(done, lowered, own, shortfall=shortfall)))
 
 
-def search(
-    report: Report, check: Check, budget: Budget, write: Write | None = None, planning: Planning | None = None
-) -> Fix:
+def _shortfall(trial: Trial) -> str:
+    if trial.report is None:
+        return f"It fails: {trial.failure.rstrip('.')}."
+    if trial.report.findings:
+        first, count = trial.report.findings[0], counted(len(trial.report.findings), "finding")
+        return f"It leaves {count}, first {first.stage}, {' '.join(title(first).split())}. {first.summary}"
+    return "No .pte can be written with it." if trial.report.no_pte else ""
+
+
+def search(report: Report, check: Check, budget: Budget, finish: Finish, planning: Planning | None = None) -> Fix:
     """Mend the worst finding that can be mended, check again, and go on from there.
 
     Quantization comes after the backend's faults, which would spoil its proof, and all its findings are taken at once.
@@ -82,25 +109,25 @@ def search(
         else:
             break
         if best is not report:
-            so_far = replace(
-                _fix(report, best, "", log, budget), verified=False, meets_limits=False, doubt=_INTERRUPTED
-            )
-            worker.so_far(replace(report, fix=so_far))
+            so_far = _fix(report, finish(log.trial_of(best), False), log, budget)
+            worker.so_far(replace(report, fix=replace(so_far, verified=False, meets_limits=False, doubt=_INTERRUPTED)))
     # New scales may have brought on a fault of the backend that nothing mends.
     if fallback and best.findings and _sqnr(best) < _sqnr(fallback):
         best = fallback
     if best is report:
+        finish(Trial(None), False)
         return Fix(False, None, (), price(report), None, len(log.lowered), budget.ran_out, tried=log.attempts(None))
-    return _fix(report, *(write(best) if write else (best, "")), log, budget)
+    return _fix(report, finish(log.trial_of(best), True), log, budget)
 
 
-def _fix(report: Report, best: Report, code: str, log: _Log, budget: Budget) -> Fix:
+def _fix(report: Report, trial: Trial, log: _Log, budget: Budget) -> Fix:
+    best = trial.report or report
     # A check of a bundle's program has no eager module to show an `export` finding again.
     left = {_key(f) for f in best.findings} | {_key(f) for f in report.findings if f.stage == "export"}
     prices = price(report), replace(price(best), findings=len(left))
     done = tuple(changes(report.recipe, best.recipe, best))
     verified, tried = not (left or best.no_pte), log.attempts(best.recipe)
-    found = Fix(verified, best.recipe, done, *prices, len(log.lowered), budget.ran_out, code, tried)
+    found = Fix(verified, best.recipe, done, *prices, len(log.lowered), budget.ran_out, trial.lines, tried)
     rest = tuple(replace(finding, tensors=None) for finding in best.findings)
     return replace(found, meets_limits=bool(best.cost) and _meets_limits(best) and not _meets_limits(report), left=rest)
 

@@ -24,9 +24,8 @@ def price(report: Report) -> Price:
     on_cpu = sum(operator.on_cpu for operator in report.operators)
     sqnr = min(output.sqnr_db for output in report.outputs)
     cycles = sum(operator.metrics.get("cycles", 0) for operator in report.operators) or None
-    return Price(
-        sqnr, len(report.findings), on_cpu, report.partitions, report.size_bytes, report.goal, report.cost, cycles
-    )
+    counts = len(report.findings), on_cpu, report.partitions, report.size_bytes
+    return Price(sqnr, *counts, report.goal, report.cost, cycles, report.cpu_work)
 
 
 def changes(original: Recipe, recipe: Recipe, report: Report, most_named: int = _MOST_NAMED) -> Iterator[str]:

@@ -143,7 +143,8 @@ def _costs(price: Price, first: Price) -> dict[str, float]:
         "operators on the CPU": price.cpu_operators,
         f"weights in {unit}": price.cost.weight_bytes / size if price.cost else None,
         f".pte in {unit}": price.size_bytes and price.size_bytes / size,
-        "estimated cycles": price.cycles,
+        "estimated NPU cycles, without the CPU's work": price.cycles,
+        "work on the CPU": price.cpu_work,
     }
     return {name: cost for name, cost in costs.items() if cost is not None}
 

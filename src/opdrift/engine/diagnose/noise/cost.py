@@ -9,7 +9,7 @@ import torch
 
 from opdrift.core.report import Cost
 from opdrift.engine.graph import operators, sums
-from opdrift.engine.graph.ir import CONSTANT, OBSERVER, Graph, Node
+from opdrift.engine.graph.ir import CONSTANT, DELEGATE, OBSERVER, Graph, Node
 from opdrift.engine.graph.quantization import is_conversion, is_dequantize
 from opdrift.engine.record.data import ScaleGroup
 
@@ -37,6 +37,14 @@ def macs(node: Node, graph: Graph) -> int:
         return 2 * elements * key.shape[-2]
     terms = sums.terms(node, graph)
     return elements * terms if terms > 1 else 0
+
+
+def on_cpu(lowered: Graph) -> int:
+    """The multiply-accumulates and the elements written outside the delegates, quantizing included."""
+    own = (n for n in lowered.calls if n.name in lowered.varying and operators.is_computing(n, lowered))
+    return sum(
+        macs(node, lowered) + math.prod(node.spec.shape) for node in own if node.spec and node.target != DELEGATE
+    )
 
 
 class Ledger:

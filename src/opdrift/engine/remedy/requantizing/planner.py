@@ -17,6 +17,7 @@ from opdrift.core.recipe import Change, Override, Recipe
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, DECISIVE_DB
 from opdrift.engine.diagnose.noise.bench import Score
 from opdrift.engine.graph import operators
+from opdrift.engine.lower import ranges
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.remedy.requantizing import raising
 from opdrift.engine.remedy.requantizing.aim import Aim
@@ -25,6 +26,7 @@ from opdrift.engine.remedy.requantizing.simulator import OutOfTime, Plan, Simula
 # A smaller gain is chance, on so few samples.
 _WORTH_DB = 0.3
 _CLIPPING_WORTH_DB = 0.5
+_NEGLIGIBLE_DB = 10.0
 _SAME_PRICE = 1.03
 _MOST_ROUNDS = 5
 
@@ -129,31 +131,38 @@ class Planner:
         best, graph = start, self._simulator.built(start.recipe)[0].graph
         calibrated = start.recipe.quantization.scheme == "static"
 
-        def keep(by_weights: bool = False, **changes: Any) -> None:
+        def keep(by_weights: bool = False, least_gain: float = _WORTH_DB, **changes: Any) -> None:
             nonlocal best
             recipe = best.recipe.quantized(**changes)
             # Weights that are far better than the best that the rest allows can gain nothing.
-            needless = by_weights and best.weights_db >= self._enough(best) + DECISIVE_DB
-            if recipe == best.recipe or needless or self._meets(best) or (plan := self._simulated(recipe)) is None:
+            needless = by_weights and best.weights_db >= self._enough(best) + _NEGLIGIBLE_DB
+            # These cost nothing, so they are also worth having as a margin against other data.
+            ample = (
+                self._meets(best) and best.score.by_sample[0] >= (self._aim.min_sqnr or DECISIVE_DB) + ABOUT_EQUAL_DB
+            )
+            if recipe == best.recipe or needless or ample or (plan := self._simulated(recipe)) is None:
                 return
             gain = plan.weights_db - best.weights_db if by_weights else plan.score.mean_db - best.score.mean_db
-            best = plan if gain >= _WORTH_DB or self._meets(plan) else best
+            best = plan if (self._meets(plan), gain) >= (self._meets(best), least_gain) else best
 
+        stems = {operators.stem(node.target) for node in graph.calls}
         if calibrated:
             keep(observer="minmax")
             if any(operators.kind(node.target) == "softmax" or ".exp." in node.target for node in graph.calls):
                 keep(observer="minmax", finite_masks=True)
-            if best.score.mean_db < self._enough(best) - CLEARLY_BETTER_DB:
+            if drowned := best.score.mean_db < self._enough(best) - CLEARLY_BETTER_DB:
                 best = self._unclipped(best, start)
+            if not stems.isdisjoint(ranges.TOLD_APART.keys() - {"relu"}):
+                # It takes nothing away, and while other noise drowns all, no gain shows.
+                keep(least_gain=-math.inf if drowned else _WORTH_DB, trim_ranges=True)
         keep(by_weights=True, weight_ranges="minmax")
+        keep(by_weights=True, gptq=True)
+        keep(equalize=True)
         if calibrated:
             keep(observer="mse")
             keep(observer="percentile")
-        # These run the calibration data once more, which would leave its traces in a script's buffers.
-        if not graph.state:
-            keep(equalize=True)
-            keep(by_weights=True, weight_ranges="mse")
-            keep(by_weights=True, bias_correction=True)
+        keep(by_weights=True, weight_ranges="mse")
+        keep(by_weights=True, bias_correction=True)
         return best
 
     def _enough(self, plan: Plan) -> float:

@@ -62,7 +62,7 @@ class Simulator:
 
     @cached_property
     def yardstick(self) -> Yardstick:
-        return Yardstick(self.built(self.recipe.quantized(bias_correction=False))[0], self._min_sqnr)
+        return Yardstick(self.built(self.recipe.quantized(bias_correction=False, gptq=False))[0], self._min_sqnr)
 
     @cached_property
     def tariff(self) -> Tariff:
@@ -70,8 +70,8 @@ class Simulator:
 
     def noise(self, plan: Plan, negligible_db: float) -> dict[int, float]:
         """Of each group of the plan's bench `by_reader`."""
-        # A corrected bias is noise to a graph whose weights are in float. The groups are the same without it.
-        recipe = plan.recipe.quantized(bias_correction=False)
+        # A corrected bias or weight is noise to a graph whose weights are in float. The groups are the same without it.
+        recipe = plan.recipe.quantized(bias_correction=False, gptq=False)
         if repr(recipe) not in self._noise:
             bench = raising.by_reader(self.built(recipe)[0])
             found = attributed(bench, self.yardstick, 0, negligible_db)

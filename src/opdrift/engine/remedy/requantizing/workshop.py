@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from opdrift.engine.diagnose.noise.bench import Bench
 from opdrift.engine.diagnose.noise.cost import Ledger
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.lower import lowering
-from opdrift.engine.lower.rewrites import Arguments
+from opdrift.engine.lower.calibration import Arguments, Calibration
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record.programs import prepared_graph
 
@@ -47,13 +47,15 @@ class Workshop:
         self._prepared, self._data, self._on_run = prepared, data, on_run
         stored = (str(node.target) for node in prepared.graph.find_nodes(op="get_attr"))
         self._buffers = set(stored) & dict(prepared.named_buffers()).keys()
+        self._memo: dict[object, Any] = {}
 
     def built(self, recipe: Recipe) -> tuple[Bench, Ledger]:
         module, backend = _copy_of(self._prepared), backend_for(recipe)
         calls: list[Arguments] = [(sample, {}) for sample in self._data.calibrating]
+        data = replace(Calibration.of(module, self._buffers, calls, self._data.sequence), memo=self._memo)
         with torch.no_grad():
             backend.before_calibration(module)
-            lowering.calibrate(module, self._buffers, calls, lambda *_: self._on_run(), backend, self._data.sequence)
+            lowering.calibrate(module, data, lambda *_: self._on_run(), backend)
         graph, groups = prepared_graph(module)
         bench = Bench(graph, groups, self._data.judged, self._on_run, consecutive=self._data.sequence)
         return bench, Ledger(graph, groups)
