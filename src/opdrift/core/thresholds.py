@@ -24,6 +24,8 @@ KERNEL_ERROR = 2**-13
 """The least relative error allowed for a result. Float32 kernels approximate functions to about 14 bits."""
 USUAL_SIZE = 4.0
 """That share is of an element plus the mean size of those up to this. A mask or an outlier widens no other's limit."""
+MOST_LOST_IN_A_SUM = 0.125
+"""What 4,096 terms may lose in half precision. A kernel whose sums are rounded worse than that is at fault."""
 LEAST_BIAS = 0.8
 """In LSB. A smaller bias is no finding, however many samples show it: truncating in place of rounding gives 0.5."""
 TYPICAL_SHARE = 0.15

@@ -38,7 +38,7 @@ class Arithmetic:
     fuses_pointwise: bool = False
     """Whether a pointwise operator may work on its producer's accumulator, and not on the rounded tensor shown."""
     sums: torch.dtype | None = None
-    """The dtype that sums are kept in, where it is known to be wider than their terms."""
+    """The dtype in which matrix products and ungrouped convolutions add up, where it is wider than their terms."""
     specified: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
     """By an operator's name, such as `sin`: the further error that it may make, given its first argument."""
 

@@ -1,5 +1,7 @@
 """The judge of one operator: rounding is never accused, and what rounding cannot do always is."""
 
+import functools
+
 import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
@@ -84,6 +86,7 @@ BOUNDARIES = {
     "a floor below whole numbers": (torch.floor, lambda x: x.ceil() - 1),
     "halves rounded down": (torch.round, lambda x: (x - 0.5).ceil()),
     "the last of equal maxima": (lambda x: x.argmax(1), lambda x: x.shape[1] - 1 - x.flip(1).argmax(1)),
+    "a tie after an exact difference that is not seen": (lambda x: x - 1.5 >= 0, lambda x: x > 1.5),
     "a tie after a ReLU that is not seen": (lambda x: x.relu() > 0, lambda x: x >= 0),
 }
 
@@ -106,6 +109,10 @@ ROUNDED = {
     "equal once rounded": lambda x: x == x * 1.0001,
     "a gate that cancels": lambda x: F.gelu(x - 4),
     "a small variance": lambda x: F.layer_norm(x + 100, (512,)),
+    "a long product": lambda x: (
+        functools.reduce(torch.mul, (1 + x / 64).unbind(1)) if x.itemsize == 2 else (1 + x / 64).prod(1)
+    ),
+    "a branch": lambda x: torch.cond(x.abs().max() > 1, lambda x: (x * 21).sin(), lambda x: x * 2, (x,)),
     "sharp attention": lambda x: F.scaled_dot_product_attention(*(x.view(1, 8, 64, 8) * 4,) * 3),
 }
 
@@ -137,6 +144,42 @@ def test_an_edge_filter_may_be_rounded_by_its_large_partial_sums():
     x, weight = 20 + torch.rand(64, 600), torch.tensor([1.0, -1]).repeat_interleave(300).expand(8, -1)
     assert judged(F.linear, summed_in_half, x, weight, arithmetic=HALF) is None
     assert judged(F.linear, summed_in_half, half(x), weight, arithmetic=WIDE_SUMS)
+
+
+def test_a_depthwise_convolution_may_add_up_in_half_precision_on_any_cpu():
+    x, weight = (
+        half(torch.rand(1, 1, 36, 36) * 0.2 + 3),
+        half(torch.randn(1, 1, 5, 5) / 20 + torch.tensor([1.0, 1, 0, -1, -1])[:, None]),
+    )
+    seen = summed_in_half(F.unfold(x, 5)[0].T, weight.flatten(1)).reshape(1, 1, 32, 32).repeat(1, 2, 1, 1)
+    inputs = x.repeat(1, 2, 1, 1), weight.repeat(2, 1, 1, 1)
+    assert verdict(lambda x, w: F.conv2d(x, w, groups=2), [(inputs, seen)], WIDE_SUMS) is None
+
+
+def test_a_transposed_convolution_adds_up_its_input_channels():
+    x, weight = half(torch.randn(1, 1024, 16, 16)), half(torch.randn(1024, 1, 1, 1))
+    seen = summed_in_half(x[0].flatten(1).T, weight.reshape(1, -1)).reshape(1, 1, 16, 16)
+    assert verdict(F.conv_transpose2d, [((x, weight), seen)], HALF) is None
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (lambda x: x.mean(1), lambda x: x[:, :-128].sum(1) / 4096),
+        (lambda x: x.T.cumsum(1), lambda x: x.T.cumsum(1) * 1.02),
+        (lambda x: F.pad(x * 0.3, (0, 900), value=-1e4), lambda x: F.pad(x * 0.31, (0, 900), value=-1e4)),
+        (lambda x: 1 / (x - 0.5001), lambda x: (1 / (x - 0.5001)).masked_fill(x == 0.5, torch.nan)),
+    ],
+    ids=["a mean that loses terms", "a short running sum", "beside a padded mask", "NaN near a pole"],
+)
+def test_half_precision_does_not_explain(right, wrong):
+    x = half(torch.rand(16, 4096))
+    assert judged(right, in_half(right), x, arithmetic=HALF) is None
+    assert judged(right, in_half(wrong), x, arithmetic=HALF)
+
+
+def test_an_error_at_zero_is_given_as_a_share_of_the_tensors_values():
+    assert 0.1 < judged(torch.relu, lambda x: F.leaky_relu(x, 0.1), torch.randn(512) * 50).error < 2
 
 
 @pytest.mark.parametrize(("steps", "accused"), [(0, False), (-0.5, False), (1, True), (-1, True), (2, True)])

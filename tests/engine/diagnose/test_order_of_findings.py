@@ -1,5 +1,6 @@
 """One fault gives one finding, on the model's own line, and the most harmful finding comes first."""
 
+import numpy as np
 import pytest
 from stories import TESTS, blamed, extended, marked
 
@@ -91,3 +92,20 @@ def test_an_lstm_that_freezes_its_length_is_named(cli, tmp_path, before):
     (script := tmp_path / "tagger.py").write_text(TAGGER.replace("self.before(x)", before))
     cli("run", "--out", "out", script)
     assert blamed(opdrift.load(tmp_path / "out"))[0] == ("backend", marked(script), "frozen-axis")
+
+
+@pytest.mark.parametrize("gates", [(0, 1), (1, 0)])
+def test_a_sample_that_hides_a_faults_harm_does_not_decide_its_place(check, model_file, tmp_path, gates):
+    body = """
+        x = self.stem(x)
+        resized = F.interpolate(x, scale_factor=0.8, mode="bilinear")  # FAULT
+        odds = self.mix(x).softmax(-1)  # FAULT
+        return resized * gate + odds[..., :7, :8] * 0.1 + 1
+    """
+    model = model_file(body, inputs="torch.randn(1, 4, 9, 11), torch.ones(1)", arguments="x, gate")
+    (tmp_path / "samples").mkdir()
+    image = np.random.default_rng(0).normal(size=(1, 4, 9, 11)).astype("float32")
+    for number, gate in enumerate(gates):
+        np.savez(tmp_path / f"samples/{number}.npz", x=image, gate=np.full(1, gate, "float32"))
+    report = check(model, "xnnpack", "fp32", "--inputs", "samples")
+    assert [min(lines) for _, lines, _ in blamed(report)] == sorted(marked(model))

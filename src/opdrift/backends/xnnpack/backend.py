@@ -56,7 +56,7 @@ class Sparing:
 partitioner.target_partitioner_configs = {n: Sparing(c) for n, c in partitioner.target_partitioner_configs.items()}"""
 
 
-# XNNPACK keeps sums in half precision on every CPU that has such arithmetic.
+# XNNPACK keeps all sums in half precision on every CPU that has such arithmetic.
 _SUMS_IN_HALF = torch.cpu.get_capabilities().get("avx512_fp16", True)
 
 

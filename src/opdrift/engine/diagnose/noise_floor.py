@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, ROUNDINGS, USUAL_SIZE
+from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, MOST_LOST_IN_A_SUM, ROUNDINGS, TYPICAL_SHARE, USUAL_SIZE
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Node, copied
@@ -33,6 +33,7 @@ _COMPOSED = frozenset({"softmax", "norm", "attention", "logsumexp", "lerp", "add
 _COMPOSED |= {"gelu", "silu", "mish", "elu", "celu", "glu", "hardswish", "hardsigmoid"}
 # PyTorch does not say which of several equal elements these choose.
 _UNORDERED = frozenset({"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode", "pool"})
+_MOST_ALIKE = 64
 
 
 def roundoff(floats: torch.dtype, least: float = 0) -> float:
@@ -44,7 +45,7 @@ class _Step:
     """One call of an ATen operator, which can be made again with other operands."""
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.func, self.name = func, operators.name_of(func)
+        self.func, self.name, self.args = func, operators.name_of(func), args
         widens = operators.is_cast(self.name) and kwargs.get("dtype", torch.float32).is_floating_point
         self.computes = not (widens or operators.is_move(self.name) or operators.is_view(self.name))
         self._own = copied if getattr(operators.schema(self.name), "is_mutable", True) else list
@@ -84,9 +85,9 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         self.spreads: Any = WeakIdKeyDictionary()
         # Many elements are never all off by the most that one can be.
         self._roundoff, self._error = (roundoff(floats, least) / (1 + steady) for least in (0, KERNEL_ERROR))
-        self._floats, self._backend, self._steady, self._sums = floats, backend, steady, backend.sums or floats
+        self._floats, self._backend, self._steady = floats, backend, steady
         self._quantized: dict[str, Tensor] = {}
-        self._terms, self._selects, self._seen = 1, False, list[Tensor]()
+        self._last_sum, self._seen = 0.0, list[Tensor]()
 
     def given(self, nodes: Sequence[str], inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Inputs are exact, unless the backend may feed pointwise operators from an accumulator that it never shows."""
@@ -102,7 +103,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_conversion(node.target):
             self.spreads.update({t: self.spreads.get(t) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)})
-            self._selects = not (node.spec and node.spec.dtype.is_floating_point)
+            self._node = node
             with self:
                 return super().call(node, args, kwargs)
         value = super().call(node, args, kwargs)
@@ -119,6 +120,11 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             self.spreads[value] = _together(own, self.spreads.get(before))
         return value
 
+    def branch(self, graph: Graph) -> Interpreter:
+        inner = NoiseFloor(graph, self.wide or torch.float64, self._floats, self._backend, self._steady)
+        inner.spreads = self.spreads
+        return inner
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = tree_leaves((args, kwargs := kwargs or {}))
         if not any(torch.is_tensor(each) and each in self.spreads for each in given):
@@ -131,10 +137,10 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         spreads = [self._spread(each, step.computes) if torch.is_tensor(each) else None for each in given]
         result = func(*args, **kwargs)
         for number, own in enumerate(tree_leaves(result.zero_() if "empty" in step.name else result)):
-            if torch.is_tensor(own) and own.numel():
+            if torch.is_tensor(own) and own.numel() and own.layout == torch.strided:
                 product = operators.stem(step.name) in _PRODUCTS and own.is_floating_point()
                 parts = self._of_product(step, spreads, own) if product else self._of_step(step, spreads, own, number)
-                spread = functools.reduce(_together, parts, None)
+                spread = functools.reduce(_together, parts, self.spreads.get(own) if "higher" in step.name else None)
                 self.spreads[own] = spread if spread is None else spread.nan_to_num(0, math.inf).expand(own.shape)
         return result
 
@@ -145,11 +151,12 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         rounds = step.computes and floats and (result.dtype != self.wide or bool(self._inexact(result).any()))
         # A kernel reduces a function's argument, so even an exact one is rounded.
         function = pointwise and rounds and kind == "function"
-        selects = self._selects and step.computes and not pointwise and result.dtype == torch.int64
+        wanted = not (self._node.spec and self._node.spec.dtype.is_floating_point)  # a max pool also gives indices
+        selects = wanted and step.computes and not pointwise and result.dtype == torch.int64
         tie = selects and bool(words & _UNORDERED)
         for place, (operand, spread) in enumerate(zip(step.operands, spreads, strict=True)):
             value = torch.tensor(operand, dtype=self.wide) if pointwise and isinstance(operand, float) else operand
-            is_float = step.computes and torch.is_tensor(value) and value.is_floating_point()
+            is_float = step.computes and _is_float(value)
             if is_float and (moved := self._inexact(value) | (tie or (function and value is operand))).any():
                 spread = _together(moved * (value.abs() * self._roundoff + 1e-37 * tie), spread)
             if spread is not None:
@@ -159,41 +166,54 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
                 elif is_float and not pointwise:  # moving all elements alike may change nothing
                     ends.append(value.to(self._floats).to(value.dtype).clamp(ends[1], ends[0]))
                 found = step.spread(result, number, place, ends)
-                yield found.masked_fill(found > 0, math.inf) if selects else found
+                yield found.masked_fill(found > 0, math.inf) if tie else found
         if floats and stem in self._backend.specified:
             yield self._backend.specified[stem](first)
         if stem in _NEAR_ONE:
             yield torch.tensor(self._roundoff)
-        if floats and stem in ("add", "sub", "rsub"):  # a kernel may start the sum before this from its bias
+        if floats and stem in ("add", "sub", "rsub"):
+            # A kernel may start the last sum from its bias, and may put the steps of one operator in another order.
             larger = torch.maximum(*(torch.as_tensor(each, dtype=result.dtype).abs() for each in step.operands[:2]))
-            yield larger * (self._roundoff + self._growth(self._terms))
-        elif words & {"sum", "mean", "cumsum", "avg"} and floats and first.is_floating_point():
-            terms = max(first.shape, default=1) if stem == "cumsum" else max(first.numel() // result.numel(), 1)
-            yield step({0: first.abs()}, number).abs() / math.sqrt(terms) * (self._error + self._growth(terms))
-            # Terms of one sign can all be rounded the same way, so this does not average out.
-            yield result.abs() * roundoff(self._sums) * math.sqrt(terms - 1)
-        elif rounds and kind == "resize":  # its weights are rounded, however small they are
-            yield first.abs().max() * self._error
+            yield larger * (self._last_sum + self._roundoff * (operators.stem(self._node.target) != stem))
+        elif words & {"sum", "mean", "cumsum", "avg", "prod", "cumprod"} and floats and first.is_floating_point():
+            terms = first.shape[step.operands[1]] if "cum" in stem and first.dim() else first.numel() // result.numel()
+            usual = step({0: first.abs()}, number).abs() / math.sqrt(terms := max(terms, 1))
+            yield (result.abs() if "prod" in stem else usual + result.abs() / 2) * (
+                self._error + self._growth(terms, self._floats)
+            )
+            # Equal terms are all rounded the same way, which does not average out.
+            yield result.abs() * self._roundoff * math.sqrt(min(terms, _MOST_ALIKE) - 1)
+        elif rounds and kind == "resize":  # on each axis, a place among the inputs is rounded
+            sizes = first.shape[2:] if "sampler" in words else [1] * (first.dim() - 2)
+            yield first.abs().max() * self._error * max(sum(sizes), 1)
         elif rounds and (function or not pointwise):  # its steps are not known, and may cancel
-            yield (metrics.magnitudes(result, USUAL_SIZE) if pointwise else metrics.magnitudes(result)) * self._error
+            exact = {n: v.to(self._floats).to(v.dtype) for n, v in enumerate(step.operands) if _is_float(v)}
+            if function or result.dtype != self.wide or self._inexact(step(exact, number)).any():  # or else it picks
+                yield (
+                    metrics.magnitudes(result, USUAL_SIZE) if pointwise else metrics.magnitudes(result)
+                ) * self._error
 
     def _of_product(self, step: _Step, spreads: list[Any], result: Tensor) -> Iterator[Tensor]:
-        """The errors of its terms are independent, so their squares add up."""
+        """The errors of its terms are independent, so their squares add up, and only their typical size is steady."""
         weight = step.operands[right := (left := _PRODUCTS[operators.stem(step.name)]) + 1]
-        axes = range(1, weight.dim()) if "convolution" in step.name else [max(weight.dim() - 2, 0)]
-        self._terms = max(terms := math.prod(weight.shape[axis] for axis in axes), self._terms)
+        axes, dense = [max(weight.dim() - 2, 0)], True
+        if "convolution" in step.name:
+            axes, dense = [int(not step.args[6]), *range(2, weight.dim())], step.args[8] == 1
+        sums = (dense and self._backend.sums) or self._floats
+        self._last_sum = growth = self._growth(math.prod(weight.shape[axis] for axis in axes), sums)
         others = ((n, each) for n, each in enumerate(step.operands) if torch.is_tensor(each) and n != right)
-        errors = {n: _together(each * (self._error + self._growth(terms)), spreads[n]).square() for n, each in others}
-        yield step(errors | {right: weight.square()}).abs_().sqrt_()
+        errors = {n: _together(each * (self._error + growth), spreads[n]).square() for n, each in others}
+        power = step(errors | {right: weight.square()}).abs_()
         if spreads[right] is not None:
-            yield step(errors | {left: step.operands[left].square(), right: spreads[right].square()}).abs_().sqrt_()
+            power += step(errors | {left: step.operands[left].square(), right: spreads[right].square()}).abs_()
+        yield power.sqrt_() * (TYPICAL_SHARE if self._steady else 1)
         # A sum is rounded by its size on the way, which in an edge filter is many times the result's.
         largest = result.abs()
-        for axis in axes if self._sums.itemsize < 4 and not self._steady else ():
+        for axis in axes if sums.itemsize < 4 and growth else ():
             index = torch.arange(size := weight.shape[axis]).reshape(-1, *[1] * (weight.dim() - axis - 1))
             for end in {size // 3, 2 * size // 3} - {0}:
                 largest = largest.maximum(step({right: weight * (index < end)}).abs_())
-        yield largest.mul_(self._growth(terms))
+        yield largest.mul_(growth)
 
     def _spread(self, operand: Tensor, computes: bool) -> Any:
         """With the elements that are so small that a step in half precision may take them for zero."""
@@ -206,9 +226,13 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         """What the backend's type holds exactly is not moved."""
         return torch.tensor(False) if tensor.dtype == self._floats else tensor.to(self._floats) != tensor
 
-    def _growth(self, terms: int) -> float:
+    def _growth(self, terms: int, sums: torch.dtype) -> float:
         """The relative error from rounding a sum after each of its terms."""
-        return 0 if self._steady else roundoff(self._sums) * math.sqrt(max(terms - 1, 0))
+        return 0 if self._steady else min(roundoff(sums) * math.sqrt(max(terms - 1, 0)), MOST_LOST_IN_A_SUM)
+
+
+def _is_float(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point()
 
 
 def _together(one: Any, other: Any) -> Any:

@@ -28,11 +28,14 @@ class Outcome:
     sample: int
     mismatch: Mismatch | None
     """None when rounding explains the deviation."""
+    outputs_db: float = 0
+    """What the model's outputs kept in this sample."""
 
     @property
-    def severity(self) -> tuple[bool, float, float]:
-        error = self.deviation.error
-        return self.mismatch is not None, math.inf if error is None else error, -self.deviation.sqnr_db
+    def severity(self) -> tuple[bool, float, float, float]:
+        """A fault is shown, and weighed against others, in the sample whose outputs suffer most."""
+        error, failed = self.deviation.error, self.mismatch is not None
+        return failed, -self.outputs_db * failed, math.inf if error is None else error, -self.deviation.sqnr_db
 
 
 class Replay:
@@ -56,7 +59,7 @@ class Replay:
                 found[segment] = replace(shown, deviation=pooled)
         return sorted(found.values(), key=lambda outcome: self.graph.position[outcome.segment.end])
 
-    def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor]) -> None:
+    def add(self, index: int, sample: Sample, observed: Mapping[str, torch.Tensor], outputs_db: float = 0) -> None:
         """Each sample is judged without regard to the others, so their order does not matter."""
         run, seen = SampleReplay(self.judge, sample, observed), set(observed)
         for name in spilling.store.releasing(sorted(seen, key=self.graph.position.__getitem__)):
@@ -70,9 +73,8 @@ class Replay:
             if judgement.undefined:
                 self.undefined[segment] = None
             tensors = judgement.expected, observed[name], run.inputs(segment)
-            shown = Outcome(
-                segment, judgement.deviation, index, Mismatch(*tensors, judgement.grid, segment, judgement.noise)
-            )
+            mismatch = Mismatch(*tensors, judgement.grid, segment, judgement.noise)
+            shown = Outcome(segment, judgement.deviation, index, mismatch, outputs_db)
             outcome = shown if judgement.failed else replace(shown, mismatch=None)
             self._outcomes[segment] = max(self._outcomes.get(segment, outcome), outcome, key=lambda o: o.severity)
             self._tallies[segment] = self._tallies.get(segment, Tally()) + judgement.tally

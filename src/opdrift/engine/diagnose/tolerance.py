@@ -14,7 +14,7 @@ from opdrift.engine.diagnose.noise_floor import NoiseFloor, roundoff
 from opdrift.engine.diagnose.tally import Tally
 from opdrift.engine.graph import metrics, operators, weights
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Graph, Ref
+from opdrift.engine.graph.ir import Graph, Ref, copied
 from opdrift.engine.graph.quantization import Grid, grid_after, grid_of, is_conversion, is_dequantize
 from opdrift.engine.protocol import Arithmetic
 
@@ -87,13 +87,16 @@ class Judge:
     def _floors(self, segment: Segment, inputs: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, Any, Any]]:
         """The exact result, its spread and the steady part of that. Most tensors pass by a quicker, lower floor."""
 
+        def own() -> Any:
+            return copied(dict(inputs)) if self.graph.aliased else inputs
+
         def measured(wide: torch.dtype, steady: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
             floor = NoiseFloor(self.graph, wide, self.narrowest(segment), self.arithmetic(segment), steady)
-            exact = self._run(segment, floor.given(segment.nodes, inputs), floor)
+            exact = self._run(segment, floor.given(segment.nodes, own()), floor)
             return exact, torch.as_tensor(0.0 if (spread := floor.spreads.get(exact)) is None else spread)
 
         wide, given = self.wide(segment), self._users_limit(segment) is not None
-        yield self._run(segment, inputs, Interpreter(self.graph, wide if given else torch.float32)), 0, 0
+        yield self._run(segment, own(), Interpreter(self.graph, wide if given else torch.float32)), 0, 0
         if not given:
             exact, spread = measured(torch.float32)
             yield exact, spread.nan_to_num(0, 0), 0  # it may have overflowed
@@ -123,7 +126,7 @@ class Judge:
             nan, overflows = expected.isnan() & (not self.minds_nan), expected.float().isinf() & (expected * actual > 0)
             passed, undefined = nan | (overflows & actual.isinf()), bool(nan.any())
             error, actual = error.masked_fill(passed, 0), torch.where(passed, expected, actual)
-        allowed, sqnr = (own + spread).expand(error.shape), metrics.sqnr(expected, actual)
+        allowed, sqnr = (own + spread).nan_to_num(0).expand(error.shape), metrics.sqnr(expected, actual)
         failed = bool((beyond := error > allowed).any())
         # What float32 alone explains is too small to add up to anything.
         coarse = grid or floats != torch.float32 or torch.is_tensor(spread)
@@ -131,7 +134,7 @@ class Judge:
         tally = Tally.of(exact, actual, allowed, (least if grid else own / 2) + steady, grid) if counts else Tally()
         whole = tally.deviation(sqnr)
         deviation = whole or metrics.at_worst(expected, error, allowed, beyond if failed else None, grid, sqnr)
-        noise = float(allowed.nan_to_num(0, 0).mean()) if failed or tally.doubtful else 0
+        noise = float(allowed.masked_fill(allowed > 1e30, 0).mean()) if failed or tally.doubtful else 0
         return Judgement(deviation, failed or bool(whole), expected, grid, tally, noise, undefined)
 
     def _users_limit(self, segment: Segment) -> float | None:

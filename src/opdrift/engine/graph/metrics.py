@@ -15,6 +15,7 @@ from opdrift.engine.graph.quantization import Grid
 
 _PIECE = 1 << 18
 """Elements that are widened at a time. Whole copies of a large tensor cost more in page faults than in arithmetic."""
+_MASK_BEYOND = 256
 _ENOUGH = 2048
 """So many elements of a tensor leave little to chance."""
 _SAFE_ENERGIES = (1e-20, 1e30)
@@ -157,9 +158,15 @@ def at_worst(
     unit: Unit = "LSB" if grid else "relative" if expected.is_floating_point() else "absolute"
     if not error.numel():
         return Deviation(unit, 0, sqnr_db, 0)
-    if among is not None:
-        expected, error, allowed = expected[among], error[among], allowed[among]
-    sizes = magnitudes(expected) if unit == "relative" else torch.tensor(grid.scale if grid else 1).expand(error.shape)
+    most = _AS_INFINITE
+    if among is not None:  # a mask would make any error look small
+        error = error.masked_fill(~among, 0)
+        most = min(most, _MASK_BEYOND * float((expected.double().abs() + error)[among].nan_to_num(0).max()))
+    sizes = (
+        magnitudes(expected, most)
+        if unit == "relative"
+        else torch.tensor(grid.scale if grid else 1).expand(error.shape)
+    )
     worst = torch.tensor((error / sizes).numpy().argmax())
     size = float(sizes.take(worst))
     found, limit = float(error.take(worst)) / size, float(allowed.take(worst)) / size

@@ -30,7 +30,7 @@ class PrepareStage:
         exported, graph = self._recording.exported, self._recording.prepared
         assert graph is not None
         outputs = [prepared[output.name] if isinstance(output, Ref) else output for output in graph.outputs]
-        if min(map(parts.least_sqnr, before, outputs), default=MAX_SQNR) >= HARMLESS_REWRITE_DB:
+        if (kept := min(map(parts.least_sqnr, before, outputs), default=MAX_SQNR)) >= HARMLESS_REWRITE_DB:
             return
         self.replay.judge.minds_nan = metrics.drops_nan(before, outputs)
         held = {name: prepared.get(node.name) for name, node in graph.holders.items() if name in exported.nodes}
@@ -41,7 +41,7 @@ class PrepareStage:
             if isinstance(value, torch.Tensor) and (spec := exported.nodes[name].spec)
             if spec.admits(value.shape) or Ref(name) in exported.outputs
         }
-        self.replay.add(index, sample, observed)
+        self.replay.add(index, sample, observed, kept)
 
     def faults(self) -> list[Fault]:
         return blame.faults_of(self.replay, "prepare", self._recording)
@@ -58,8 +58,8 @@ class BackendStage:
 
     def add(self, index: int, sample: Sample, reference: Values, trace: Trace) -> None:
         observed, graph = trace.observed, self._recording.reference
-        self.replay.judge.minds_nan = metrics.drops_nan(resolved(graph.outputs, reference), trace.outputs)
-        self.replay.add(index, sample, observed)
+        self.replay.judge.minds_nan = metrics.drops_nan(right := resolved(graph.outputs, reference), trace.outputs)
+        self.replay.add(index, sample, observed, metrics.worst_sqnr(right, trace.outputs))
         for name, actual in spilling.store.releasing(observed.items()):
             if reference.get(name) is not None and reference[name].shape == actual.shape and not actual.is_complex():
                 grid = grid_after(self._recording.reference, name)

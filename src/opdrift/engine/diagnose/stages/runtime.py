@@ -38,7 +38,7 @@ class RuntimeStage:
 
     def add(self, index: int, sample: Sample, trace: Trace, fresh: bool) -> None:
         assert trace.shipped is not None
-        differ = metrics.worst_sqnr(trace.outputs, trace.shipped) < ROUNDING_DB
+        differ = (kept := metrics.worst_sqnr(trace.outputs, trace.shipped)) < ROUNDING_DB
         self._outputs_differ |= differ
         self._later.update(() if fresh else [index])
         self.replay.judge.minds_nan = metrics.drops_nan(trace.outputs, trace.shipped)
@@ -46,7 +46,7 @@ class RuntimeStage:
         overlap = self._aliasing(index, trace.outputs, trace.shipped) if differ and fresh else None
         self._overlaps = blame.distinct([*self._overlaps, *filter(None, [overlap])])
         if observed := {} if overlap else self._session.on_runtime(trace):
-            self.replay.add(index, to_target(self._recording, self._carried.given(sample, observed)), observed)
+            self.replay.add(index, to_target(self._recording, self._carried.given(sample, observed)), observed, kept)
         self._carried.keep(observed)
 
     def faults(self) -> list[Fault]:
