@@ -178,6 +178,16 @@ def test_half_precision_does_not_explain(right, wrong):
     assert judged(right, in_half(wrong), x, arithmetic=HALF)
 
 
+def test_a_fusing_backend_may_read_another_rounding_of_a_tensor_than_it_shows():
+    x = half(torch.randn(4096) * 2)
+    graph, gate = graph_of(lambda x: x * (1 + x.tanh()), (x,)), 1 + x.tanh()
+    shown = {"tanh": half(x.tanh()), "add": half(1 + half(x.tanh())), "mul": half(x * (gate + 2**-10))}
+    for fuses in (True, False):
+        replay = Replay(Judge(graph, Arithmetic(torch.float16, fuses_pointwise=fuses), Tolerances()))
+        replay.add(0, (x,), shown)
+        assert any(outcome.mismatch for outcome in replay.outcomes) != fuses
+
+
 def test_an_error_at_zero_is_given_as_a_share_of_the_tensors_values():
     assert 0.1 < judged(torch.relu, lambda x: F.leaky_relu(x, 0.1), torch.randn(512) * 50).error < 2
 

@@ -97,7 +97,9 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         fused = self._backend.fuses_pointwise and targets and all(map(operators.is_pointwise, targets))
         for name, value in results.items() if fused else ():
             grid = grid_after(self.graph, name)
-            self.spreads[value] = torch.tensor(grid.scale) if grid else value.abs() * self._roundoff
+            computed = operators.kind(self.graph.nodes[name].target) != "move"  # then both versions have their errors
+            sizes = metrics.magnitudes(value, USUAL_SIZE) * 2 if computed else value.abs()
+            self.spreads[value] = torch.tensor(grid.scale) if grid else sizes * self._roundoff
         return inputs
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

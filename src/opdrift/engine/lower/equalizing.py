@@ -133,8 +133,8 @@ def _scale(prepared: fx.GraphModule, stream: _Stream, share: torch.Tensor) -> No
     weights = [own_tensor(prepared, layer.args[1]) for layer in stream.layers]
     # As groups, outputs of a group, inputs of a group, and the kernel.
     grouped = [w.reshape(len(share) // w.shape[1], -1, w.shape[1], w[0, 0].numel()) for _, w in weights]
-    # A channel that is nearly unused on this data is not stretched all the way, since other data may fill it.
-    factor = (share + share.mean()).nan_to_num(1).clamp(min=1 / 256) / 2
+    # No channel is stretched past half of the range, since other data may fill more of it.
+    factor = (2 * share + share.mean()).nan_to_num(1).clamp(1 / 256, 1)
     for (node, weight), split in zip(weights, grouped, strict=True):
         replace_tensor(prepared, node, (split * factor.reshape(len(split), 1, -1, 1)).reshape(weight.shape))
     for node, after in stream.makers.items():

@@ -157,10 +157,12 @@ class Planner:
                 keep(least_gain=-math.inf if drowned else _WORTH_DB, trim_ranges=True)
         keep(by_weights=True, weight_ranges="minmax")
         keep(by_weights=True, gptq=True)
+        # With exact weights, the ranges show what they are worth.
+        for observer in ("minmax", "mse", "percentile") if calibrated else ():
+            keep(observer=observer)
         keep(equalize=True)
-        if calibrated:
-            keep(observer="mse")
-            keep(observer="percentile")
+        for observer in ("minmax", "mse") if calibrated and best.recipe.quantization.equalize else ():
+            keep(observer=observer)
         keep(by_weights=True, weight_ranges="mse")
         keep(by_weights=True, bias_correction=True)
         return best
