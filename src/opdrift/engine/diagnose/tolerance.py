@@ -116,7 +116,7 @@ class Judge:
         if grid:  # a result that is still float is judged as the reference's next operators would see it
             exact, expected, actual = exact.clamp(*grid.range), grid.snap(exact), grid.snap(actual)
             steps = self._steps(segment, grid.bits) if limit is None else limit
-            own, least = own + grid.scale * (steps + 0.5), least + grid.scale * LEAST_BIAS * max(steps / 2, 1)
+            own, least = own + grid.scale * (steps + 0.5), least + grid.scale * (LEAST_BIAS + max(steps - 2, 0))
         elif exact.is_floating_point():
             size = metrics.magnitudes(exact, USUAL_SIZE).add_(spread) if limit is None else metrics.magnitudes(exact)
             share = roundoff(floats, KERNEL_ERROR) if limit is None else limit

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from opdrift.engine.graph import operators
 from opdrift.engine.lower.calibration import Calibration
-from opdrift.engine.lower.ranges import quantized_layers, readers_of, stored_tensor
+from opdrift.engine.lower.ranges import quantized_layers, readers_of, stem_of, stored_tensor
 from opdrift.engine.lower.rewrites import own_tensor, replace_tensor, watch_inputs
 
 _ELEMENTWISE = frozenset({"relu", "leaky_relu", "dropout", "clone", "contiguous", "alias", "view", "reshape"})
@@ -77,7 +76,7 @@ def _joined(prepared: fx.GraphModule, stream: _Stream, node: Any, after: int, la
                 stream.makers[own[0]] = after
             else:
                 return False
-        if carried and _stem(node) in _SPATIAL and after != 2:
+        if carried and stem_of(node) in _SPATIAL and after != 2:
             return False
         for reader in readers_of(node):
             if reader in layers and _source(reader.args[0]) is node and own_tensor(prepared, reader.args[1])[0]:
@@ -95,13 +94,13 @@ def _joined(prepared: fx.GraphModule, stream: _Stream, node: Any, after: int, la
 
 def _carried(prepared: fx.GraphModule, node: fx.Node) -> list[Any] | None:
     """The operands whose factors the node hands on, if it commutes with them."""
-    stem = _stem(node)
+    stem = stem_of(node)
     operands = [each for each in node.args[:2] if isinstance(each, fx.Node)]
     varying = [each for each in operands if stored_tensor(prepared, each)[0] is None]
     if stem in ("add", "sub") and len(operands) == 2:
         return operands if all(len(_shape(each)) == len(_shape(node)) for each in varying) else None
     if stem == "mul" and len(varying) == 2:  # the other one is a gate
-        whole = (each for each in varying if _shape(each) == _shape(node) and _stem(_source(each)) not in _GATES)
+        whole = (each for each in varying if _shape(each) == _shape(node) and stem_of(_source(each)) not in _GATES)
         return ([*whole][:1] or None) if _source(varying[0]) is not _source(varying[1]) else None
     if not operands or not _shape(node):
         return None
@@ -116,7 +115,7 @@ def _carried(prepared: fx.GraphModule, node: fx.Node) -> list[Any] | None:
 
 def _made(prepared: fx.GraphModule, stream: _Stream, node: fx.Node, after: int, layers: list[fx.Node]) -> bool:
     """Whether the node has constants of its own that scale each channel of its result. They join the stream."""
-    stem = _stem(node)
+    stem = stem_of(node)
     given = [own_tensor(prepared, argument) for argument in node.args if isinstance(argument, fx.Node)]
     given = [each for each in given if each[0]] if stem == "mul" else given[1:]
     if not (given and all(each for each, _ in given)):
@@ -171,7 +170,3 @@ def _trailing(prepared: fx.GraphModule, layer: fx.Node) -> int:
 
 def _fits(constant: torch.Tensor, channels: int, after: int) -> bool:
     return constant.numel() == channels and constant.shape[-1 - after :] == (channels, *[1] * after)
-
-
-def _stem(node: fx.Node) -> str:
-    return operators.stem(operators.name_of(node.target)) if node.op == "call_function" else ""

@@ -9,8 +9,12 @@ from torch import fx
 
 from opdrift.engine.graph import operators
 
+Span = tuple[float, float]
+
+_ALL = (-math.inf, math.inf)
+_CLAMPS = ("relu", "relu6", "hardtanh", "clamp")
 # Outside these, each function is within 1e-4 of a constant.
-TOLD_APART = {
+TOLD_APART: dict[str, Span] = {
     "relu": (0, math.inf),
     "relu6": (0, 6),
     "hardswish": (-3, math.inf),
@@ -122,14 +126,33 @@ def bound_masks(prepared: fx.GraphModule) -> None:
 
 def trim_to_readers(prepared: fx.GraphModule) -> None:
     """Keep the values that no reader tells apart out of a range, such as those below -3 before a hard swish."""
-    spans: dict[Any, list[tuple[float, float]]] = {}
-    for node in prepared.graph.find_nodes(op="call_module"):
-        # An observer that only hands its tensor to another one, of other bits, has that one's readers.
-        spans.setdefault(getattr(prepared, node.target), []).extend(map(_told_apart, readers_of(node)))
-    for observer, each in spans.items():
-        low, high = min((low for low, _ in each), default=-math.inf), max((high for _, high in each), default=math.inf)
-        if (low, high) != (-math.inf, math.inf) and hasattr(observer, "min_val") and not observer.is_dynamic:
+    needed: dict[Any, list[Span]] = {}
+    known: dict[fx.Node, Span] = {}
+    for node in prepared.graph.nodes:
+        inputs = [known.get(each, _ALL) for each in node.all_input_nodes]
+        if node.op == "call_module":
+            # Several tensors can share one observer, as a ReLU's input and result do.
+            known[node], (low, high) = inputs[0], _hull([*map(_told_apart, readers_of(node))])
+            needed.setdefault(getattr(prepared, node.target), []).append(
+                (max(low, inputs[0][0]), min(high, inputs[0][1]))
+            )
+        elif node.op == "call_function" and stem_of(node) in _CLAMPS:
+            known[node] = _told_apart(node)
+        elif node.op == "call_function" and (
+            operators.is_move(name := operators.name_of(node.target)) or "pool" in name
+        ):
+            known[node] = _hull([*inputs, (0, 0)])
+    for observer, (low, high) in zip(needed, map(_hull, needed.values()), strict=True):
+        if (low, high) != _ALL and hasattr(observer, "min_val") and not observer.is_dynamic:
             observer.register_forward_pre_hook(lambda _, args, low=low, high=high: args[0].clamp(low, high))
+
+
+def _hull(spans: list[Span]) -> Span:
+    return (min(low for low, _ in spans), max(high for _, high in spans)) if spans else _ALL
+
+
+def stem_of(node: fx.Node) -> str:
+    return operators.stem(operators.name_of(node.target)) if node.op == "call_function" else ""
 
 
 def readers_of(node: fx.Node) -> list[fx.Node]:
@@ -137,12 +160,11 @@ def readers_of(node: fx.Node) -> list[fx.Node]:
     return [reader for each in found for reader in each if "assert" not in str(reader.target)]
 
 
-def _told_apart(reader: fx.Node) -> tuple[float, float]:
-    stem = operators.stem(operators.name_of(reader.target)) if reader.op == "call_function" else ""
-    if stem in ("hardtanh", "clamp") and not reader.kwargs and len(reader.all_input_nodes) == 1:
+def _told_apart(reader: fx.Node) -> Span:
+    if (stem := stem_of(reader)) in ("hardtanh", "clamp") and not reader.kwargs and len(reader.all_input_nodes) == 1:
         given: Any = (*reader.args[1:], *((-1, 1) if stem == "hardtanh" else (None, None))[len(reader.args) - 1 :])
         return -math.inf if given[0] is None else given[0], math.inf if given[1] is None else given[1]
-    return TOLD_APART.get(stem, (-math.inf, math.inf))
+    return TOLD_APART.get(stem, _ALL)
 
 
 def add_headroom(prepared: fx.GraphModule) -> None:

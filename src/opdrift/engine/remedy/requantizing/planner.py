@@ -152,7 +152,7 @@ class Planner:
                 keep(observer="minmax", finite_masks=True)
             if drowned := best.score.mean_db < self._enough(best) - CLEARLY_BETTER_DB:
                 best = self._unclipped(best, start)
-            if not stems.isdisjoint(ranges.TOLD_APART.keys() - {"relu"}):
+            if not stems.isdisjoint({"hardtanh", "clamp", *ranges.TOLD_APART}):
                 # It takes nothing away, and while other noise drowns all, no gain shows.
                 keep(least_gain=-math.inf if drowned else _WORTH_DB, trim_ranges=True)
         keep(by_weights=True, weight_ranges="minmax")
