@@ -11,9 +11,9 @@ from opdrift.core.errors import BadInput
 
 T = TypeVar("T")
 
-Change = Literal["cpu", "float", "16bit", "16bit-result", "minmax", "histogram", "clip"]
+Change = Literal["cpu", "float", "16bit", "16bit-result", "minmax", "histogram", "clip", "contiguous"]
 """Keep it off the backend; leave it unquantized; give all its activations 16 bits, or only its result; calibrate
-its result so; or halve its widest range."""
+its result so; halve its widest range; or give it contiguous tensors."""
 AS_BUILT = "as built"
 """The precision of a .pte that opdrift did not make."""
 AxisOrder = Literal["nchw", "nhwc", "input"]
@@ -136,7 +136,7 @@ class Recipe:
         """Whether it changes how the model is quantized."""
         changes = {each.change for each in self.overrides} | {each.change for each in self.rules}
         widens = self.lowering is not None and self.lowering.precision != self.precision
-        return bool(changes - {"cpu"}) or self.quantization != Quantization() or widens
+        return bool(changes - {"cpu", "contiguous"}) or self.quantization != Quantization() or widens
 
     @property
     def quantizes(self) -> bool:

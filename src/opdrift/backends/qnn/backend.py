@@ -111,6 +111,12 @@ class QnnBackend(Backend):
     def quantizer_lines(self) -> str:
         return _SETTINGS.format(dtype=_QUANT_DTYPES[self.recipe.precision])
 
+    def wide_observer(self) -> Any | None:
+        from torchao.quantization.pt2e import MinMaxObserver
+
+        # Qualcomm's own 16-bit activations are unsigned, and are kept in int32 for want of such a dtype.
+        return MinMaxObserver(dtype=torch.int32, quant_min=0, quant_max=65535, eps=2**-20)
+
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         options = qualcomm.generate_htp_compiler_spec(use_fp16=self.recipe.precision == "fp16")
         specs = qualcomm.generate_qnn_executorch_compiler_spec(self.soc, options, dump_intermediate_outputs=self.dumps)

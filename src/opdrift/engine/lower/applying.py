@@ -13,6 +13,7 @@ from opdrift.engine.graph.operators import is_computing
 from opdrift.engine.load.model import state_keeper
 from opdrift.engine.lower import edits, snippets
 from opdrift.engine.lower.calibration import Arguments, Calibration
+from opdrift.engine.lower.memory_order import make_contiguous
 from opdrift.engine.lower.pasting import Pasted, Snippet, one_program
 from opdrift.engine.lower.snippets import Flow
 from opdrift.engine.protocol import backend_for
@@ -46,6 +47,8 @@ class Applying:
             flow = self._prepared = self._flow(snapshot.of_module(subject := call.subject), prepares=True)
         elif call.kind == "lower" and not recipe.is_default:
             call, program = one_program(call)
+            if ids := recipe.nodes("contiguous"):
+                make_contiguous(program, ids)
             subject = None if self._prepared else program
             flow = self._prepared or self._flow(snapshot.of_program(program), prepares=False)
             if call.function == targets.find(recipe.target).entry_point:

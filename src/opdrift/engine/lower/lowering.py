@@ -19,6 +19,7 @@ from opdrift.engine.hooks import hooked, if_there
 from opdrift.engine.load.model import arguments
 from opdrift.engine.lower import edits
 from opdrift.engine.lower.calibration import Arguments, Calibration
+from opdrift.engine.lower.memory_order import make_contiguous
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record import provenance
 from opdrift.engine.record.data import History, Recording
@@ -54,6 +55,8 @@ def lower(
             if not is_quantized(graph) and (chosen := (quantizer or backend.quantizer)()) is not None:
                 program = quantized(program, chosen, calibration, progress, backend, sequence)
                 recorder.adopt(program)
+            if ids := backend.recipe.nodes("contiguous"):
+                make_contiguous(program, ids)
             programs[method] = program
         if until == "quantize":
             return {method: recorder.unlowered(method, program) for method, program in programs.items()}

@@ -56,7 +56,10 @@ class _Lowerings:
         nodes = (node for node in subject.graph.nodes if provenance.origin(node))
         known = [sites.site(node, graph) for node in nodes]
         ids = [name for node in graph.calls for name in node.origin]
-        self._applying, self._lowered = Applying(for_operators(self._recipe, known, ids, self._file)), False
+        self._applying, self._lowered = (
+            Applying(for_operators(self._recipe, known, ids, f"The model for {self._file}")),
+            False,
+        )
         return call
 
 

@@ -92,7 +92,7 @@ def search(report: Report, check: Check, budget: Budget, finish: Finish, plannin
     best, log, fallback = report, _Log(report, check), None
     stuck = {_key(finding) for finding in report.findings if is_by_users_pass(finding)}
     while True:
-        pending = [f for f in best.findings if _key(f) not in stuck and f.stage != "quantize"]
+        pending = [f for f in best.findings if _key(f) not in stuck and (f.stage != "quantize" or f.cause in FAILURES)]
         if pending:
             untried = (r for r in _candidates(best.recipe, pending[0]) if r not in (report.recipe, *log.lowered))
             checked = (log.check(recipe) for recipe in untried if budget.allows_more())
@@ -237,11 +237,16 @@ def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
         yield replace(recipe, initialize_state=True)
     if not ids or finding.stage == "export":
         return
+    if finding.cause == "layout":
+        yield recipe.changed("contiguous", ids)
     if not backend_for(recipe).delegates:
         return
-    ways: tuple[Change, ...] = ("cpu", "float") if recipe.quantizes else ("cpu",)
+    # The CPU does not help an operator that goes wrong before the lowering.
+    ways: list[Change] = ["cpu"] if finding.stage in ("backend", "runtime") else []
+    if recipe.quantizes:
+        ways.append("float")
     places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
     for chosen in [*zip(*places, strict=False), ids]:
-        yield from (recipe.changed(way, chosen) for way in ways if (finding.stage, way) != ("prepare", "cpu"))
-    if recipe.quantizes:
+        yield from (recipe.changed(way, chosen) for way in ways)
+    if len(ways) > 1:
         yield recipe.changed("cpu", ids).changed("float", ids)

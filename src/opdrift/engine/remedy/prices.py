@@ -14,6 +14,7 @@ _OF_OPERATORS: dict[Change, str] = {
     "16bit-result": "give {} a 16-bit result",
     "minmax": "calibrate {} by minimum and maximum",
     "histogram": "calibrate {} by histogram",
+    "contiguous": "give {} contiguous tensors",
     "clip": "halve the widest range of {}",
 }
 

@@ -99,7 +99,8 @@ class Planner:
             others = [recipe.quantized(scheme="dynamic", observer=None)] * (
                 ("dynamic", recipe.precision) in target.schemes
             )
-            if "16a8w" in target.precisions and recipe.precision != "16a8w" and not backend_for(recipe).wide_observer():
+            singly = backend_for(recipe).wide_observer() is not None and not self._barred
+            if "16a8w" in target.precisions and recipe.precision != "16a8w" and not singly:
                 others.append(replace(recipe, precision="16a8w"))
             yield from (other for other in others if backend_for(other).quantizer_lines())
 

@@ -1,0 +1,42 @@
+"""Gives single operators contiguous tensors, for kernels that misread any other order in memory."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from opdrift.engine.record import provenance
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def make_contiguous(program: ExportedProgram, ids: frozenset[str]) -> None:
+    """Their results get their old order back, so the rest of the program and its outputs stay as they are."""
+    module = program.graph_module
+    for node in [node for node in module.graph.nodes if not ids.isdisjoint(provenance.origin(node))]:
+        for read in (read for read in node.all_input_nodes if _is_reordered(read)):
+            with module.graph.inserting_before(node):
+                node.replace_input_with(read, _copy(read, torch.contiguous_format, node))
+        if _is_reordered(node) and (order := _FORMATS.get(node.meta["val"].dim())):
+            readers = list(node.users)
+            with module.graph.inserting_after(node):
+                back = _copy(node, order, node)
+            node.meta["val"] = node.meta["val"].contiguous()
+            for reader in readers:
+                reader.replace_input_with(node, back)
+            for output in (each.arg for each in program.graph_signature.output_specs if each.arg.name == node.name):
+                output.name = back.name
+    module.recompile()
+
+
+def _is_reordered(node: fx.Node) -> bool:
+    return torch.is_tensor(value := node.meta.get("val")) and not value.is_contiguous()
+
+
+def _copy(source: fx.Node, order: Any, serving: fx.Node) -> fx.Node:
+    made = source.graph.call_function(torch.ops.aten.clone.default, (source,), {"memory_format": order})
+    made.meta = {key: serving.meta[key] for key in ("stack_trace", "nn_module_stack") if key in serving.meta}
+    made.meta["val"] = source.meta["val"].clone(memory_format=order)
+    provenance.set_origin(made, provenance.origin(serving))
+    return made
