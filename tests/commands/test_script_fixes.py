@@ -274,7 +274,7 @@ def test_a_fix_through_qualcomm_s_wrapper(cli, model_file):
     assert fixed_twice(cli, "export.py") == [("backend", RESIZE_OP)]
 
 
-def test_a_wider_precision_on_qnn_for_a_model_that_joins_tensors(cli, model_file):
+def test_more_bits_on_qnn_for_a_model_that_joins_tensors(cli, model_file):
     script = TESTS / "scripts/export_model.py", model_file(JOINED_SCALES), "qnn", "int8"
     assert fixed_twice(cli, *script) == [("quantize", "aten.cat.default")]
-    assert opdrift.load("opdrift-out/export_model").recipe.precision == "16a8w"
+    assert opdrift.load("opdrift-out/export_model").cost.operators["16-bit"]

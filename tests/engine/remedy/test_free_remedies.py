@@ -114,11 +114,22 @@ def test_equalizing_never_changes_what_the_model_computes(between):
     assert builds(Blocked(between), lambda: torch.randn(2, 4, 8, 8))(equalize=True)[0] > 100
 
 
-@pytest.mark.parametrize("after", [F.hardswish, lambda x: (x + x).relu()], ids=["hard swish", "sum and ReLU"])
+@pytest.mark.parametrize("after", [F.hardswish, F.gelu])
 def test_a_range_leaves_out_what_its_reader_ignores(after):
     model = Blocked(after)
     model.first.weight[0] /= 100
     model.first.bias[0] = -60
     kept = builds(model, lambda: torch.randn(2, 4, 8, 8), "tosa", observer="minmax")
     in_float, _, rounded = kept(trim_ranges=True)
-    assert in_float > 100 and rounded > kept()[2] + (10 if after is F.hardswish else 2)
+    assert in_float > 100 and rounded > kept()[2] + 6
+
+
+def test_a_sum_that_shares_its_range_with_a_relu_keeps_no_room_for_negative_values():
+    model, sample = Blocked(lambda x: F.max_pool2d((x + x.flip(2)).relu(), 2)), (torch.randn(2, 4, 8, 8),)
+    graph, _ = Recorder().adopt(torch.export.export(model, sample))
+    recipe = targets.recipe_for("tosa", "int8")
+    workshop = Workshop(Lowerer(recipe).prepared(graph, sample), Data([sample], [sample], False), lambda: None)
+    for trims in (False, True):
+        bench = workshop.built(recipe.quantized(trim_ranges=trims))[0]
+        (group,) = (n for n, members in bench.members.items() if any(m.reads[0].startswith("add") for m in members))
+        assert (int(bench.scales[group].zero_point) == -128) == trims

@@ -200,7 +200,7 @@ def test_the_simulation_of_dynamic_scales_is_that_of_the_runtime(check, model_fi
 
 def test_groupwise_weights_take_half_the_room_and_a_fix_gives_back_their_bits(check, model_file):
     layers = "self.wide, self.odd = nn.Linear(256, 200), nn.Linear(200, 8)"
-    model = model_file("return self.odd(self.wide(x))", init=layers, inputs="torch.randn(8, 256)")
+    model = model_file("return self.odd(self.wide(x))", init=layers, inputs="torch.randn(1024, 256)")
     report = check(model, "xnnpack", "int8", "--scheme", "groupwise", "--min-sqnr", "30", "--fix")
     weights = {scale.module: scale for scale in report.sensitivity.scales if scale.weight}
     assert {module: scale.bits for module, scale in weights.items()} == {"wide": 4, "odd": 8}
