@@ -19,7 +19,7 @@ import opdrift
 from opdrift.core.words import shares
 
 HERE = Path(__file__).parent
-GOALS = {"minilm.xnnpack": 20, "vit.xnnpack": 20, "distilgpt2.xnnpack": 20, "resnet18.tosa": 26, "minilm.tosa": 20}
+GOALS = {"minilm.xnnpack": 20, "vit.xnnpack": 20, "distilgpt2.xnnpack": 20, "resnet18.tosa": 28, "minilm.tosa": 20}
 SETTINGS = {
     "xnnpack": ["--observer minmax", "--scheme dynamic"],
     "tosa": ["--observer minmax", "--precision 16a8w --observer minmax"],
