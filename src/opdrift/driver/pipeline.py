@@ -208,6 +208,10 @@ def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) 
 def _write_fix(folder: Path, report: Report) -> None:
     if report.fix and report.fix.recipe:
         (folder / RECIPE).write_bytes(bundle.encode(report.fix.recipe))
+    elif report.recipe.is_default:
+        (folder / RECIPE).unlink(missing_ok=True)
+    else:
+        (folder / RECIPE).write_bytes(bundle.encode(report.recipe))
     (folder / SNIPPET).unlink(missing_ok=True)
     if report.fix and report.fix.snippet:
         (folder / SNIPPET).write_text(f"{report.fix.snippet}\n", encoding="utf-8")

@@ -1,5 +1,6 @@
 """A fix ends in the program that was proved, at an honest price, and says what else was tried."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from executorch.runtime import Runtime
 from safetensors.torch import load_file
 from stories import RESIZE
 from torch import nn
+from torchao.quantization.pt2e import quantize_pt2e
 
 import opdrift
 from opdrift.engine.graph import metrics
@@ -19,6 +21,20 @@ MIRROR = {
     "inputs": "torch.randn(1, 4, 5, 6).contiguous(memory_format=torch.channels_last)",
 }
 GROUPED = {"forward": "return self.up(x)  # FAULT", "init": "self.up = nn.ConvTranspose2d(4, 6, 3, 2, groups=2)"}
+WITH_A_PTD = """
+import pathlib, torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.passes.external_constants_pass import delegate_external_constants_pass_unlifted
+from {} import ModelInputs, ModelUnderTest
+
+module = torch.export.export(ModelUnderTest, ModelInputs).module()
+delegate_external_constants_pass_unlifted(module=module, gen_tag_fn=lambda _: "weights")
+program = torch.export.export(module, ModelInputs)
+built = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+pathlib.Path("model.pte").write_bytes(built.buffer)
+built.write_tensor_data_to_file(".")
+"""
 
 
 def sqnr_in_plain_executorch(file, order=torch.contiguous_format):
@@ -80,7 +96,6 @@ def exported_by_a_script(model):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
     from executorch.exir import to_edge_transform_and_lower
-    from torchao.quantization.pt2e import quantize_pt2e
 
     samples = torch.tensor(np.random.default_rng(0).normal(size=(6, 4, 16))).float()
     quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config(is_per_channel=True))
@@ -117,5 +132,59 @@ def test_apply_recipe_changes_only_the_lowering_that_the_recipe_is_for(tmp_path)
 
 def test_apply_recipe_refuses_the_recipe_of_another_model(tmp_path):
     file = recipe_file(tmp_path, overrides=[{"node": "conv2d", "change": "float"}])
-    with opdrift.apply_recipe(file), pytest.raises(opdrift.BadInput, match="conv2d"):
+    with pytest.raises(opdrift.BadInput, match="conv2d"), opdrift.apply_recipe(file):
         exported_by_a_script(Counting().eval())
+
+
+def test_apply_recipe_refuses_another_backend_and_a_recipe_that_meets_no_lowering(tmp_path):
+    other = recipe_file(tmp_path, target="tosa", overrides=[{"node": "linear", "change": "cpu"}])
+    with pytest.raises(opdrift.BadInput, match="another backend"), opdrift.apply_recipe(other):
+        exported_by_a_script(Counting().eval())
+    later = recipe_file(
+        tmp_path, quantization={"gptq": True}, lowering={"calls": {"prepare": 2, "lower": 2}, "precision": "int8"}
+    )
+    with pytest.raises(opdrift.BadInput, match="was not applied"), opdrift.apply_recipe(later):
+        exported_by_a_script(Counting().eval())
+
+
+def prepared_layer(rows):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xq
+
+    quantizer = xq.XNNPACKQuantizer().set_global(xq.get_symmetric_quantization_config(is_per_channel=True))
+    torch.manual_seed(0)
+    return quantize_pt2e.prepare_pt2e(
+        torch.export.export(nn.Sequential(nn.Linear(64, 8)).eval(), (rows,)).module(), quantizer
+    )
+
+
+def test_apply_recipe_follows_each_prepared_graph_and_its_copies(tmp_path):
+    rows = (torch.randn(32, 1) + torch.randn(32, 64) / 8).requires_grad_() * 1
+
+    def results():
+        first, second = prepared_layer(rows.detach()), prepared_layer(rows.detach())
+        first(rows.detach()), second(rows)
+        modules = first, copy.deepcopy(second), second
+        return [quantize_pt2e.convert_pt2e(module)(rows.detach()) for module in modules]
+
+    plain, lowering = results(), {"calls": {"prepare": 2}, "precision": "int8"}
+    with opdrift.apply_recipe(recipe_file(tmp_path, quantization={"gptq": True}, lowering=lowering)):
+        assert list(map(torch.equal, results(), plain)) == [True, False, False]
+
+
+def test_apply_recipe_refuses_calibration_that_it_cannot_see(tmp_path):
+    file, rows = recipe_file(tmp_path, quantization={"equalize": True}), torch.randn(4, 64)
+    with pytest.raises(opdrift.BadInput, match="forward"), opdrift.apply_recipe(file):
+        (prepared := prepared_layer(rows)).forward(rows)
+        quantize_pt2e.convert_pt2e(prepared)
+
+
+def test_weights_that_a_script_keeps_in_a_ptd_lie_beside_fixed_pte(cli, model_file):
+    Path("export.py").write_text(WITH_A_PTD.format(model_file(RESIZE).stem))
+    cli("run", "--fix", "--out", "out", "export.py")
+    report = opdrift.load("out")
+    assert report.fix.verified and {"fixed.pte", "weights.ptd"} <= set(report.files)
+    assert cli("run", "--recipe", "out/recipe.json", "--out", "again", "export.py").status == 0
+    assert all(
+        Path("out", own).read_bytes() == Path(name).read_bytes()
+        for own, name in (("fixed.pte", "model.pte"), ("weights.ptd", "weights.ptd"))
+    )

@@ -133,3 +133,16 @@ def test_a_sum_that_shares_its_range_with_a_relu_keeps_no_room_for_negative_valu
         bench = workshop.built(recipe.quantized(trim_ranges=trims))[0]
         (group,) = (n for n, members in bench.members.items() if any(m.reads[0].startswith("add") for m in members))
         assert (int(bench.scales[group].zero_point) == -128) == trims
+
+
+def test_a_mean_over_the_channels_is_no_pool():
+    model = Blocked(lambda x: x.relu().mean((1, 2)))
+    model.last = nn.Linear(8, 4)
+    assert builds(model, lambda: torch.randn(2, 4, 8, 8))(equalize=True)[0] > 100
+
+
+def test_equalizing_leaves_a_buffer_that_the_model_writes_alone():
+    model = Blocked(None)
+    model.register_buffer("total", torch.ones(1, 8, 1, 1))
+    model.between = lambda x: model.total.add_(x)
+    assert builds(model, lambda: torch.randn(1, 4, 1, 1), sequence=True)(equalize=True)[0] > 100

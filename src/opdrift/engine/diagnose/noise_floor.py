@@ -77,6 +77,8 @@ class _Step:
 
 class NoiseFloor(Interpreter, TorchDispatchMode):
     packs = supports_higher_order_operators = True
+    hasty = False
+    """Whether to leave out costly parts of the spread. What passes then would pass with them too."""
 
     def __init__(self, graph: Graph, wide: torch.dtype, floats: torch.dtype, backend: Arithmetic, steady: bool) -> None:
         """`floats` is the type that the backend rounds to. `steady` leaves out the noise that averages out."""
@@ -136,7 +138,9 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             with self:
                 if (result := decomposition_table.get(func, func.decompose)(*args, **kwargs)) is not NotImplemented:
                     return result
-        spreads = [self._spread(each, step.computes) if torch.is_tensor(each) else None for each in given]
+        spreads = [
+            self._spread(each, step.computes and not self.hasty) if torch.is_tensor(each) else None for each in given
+        ]
         result = func(*args, **kwargs)
         for number, own in enumerate(tree_leaves(result.zero_() if "empty" in step.name else result)):
             if torch.is_tensor(own) and own.numel() and own.layout == torch.strided:
@@ -167,7 +171,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
                     ends = [torch.as_tensor(step.operands[1 - place]).clamp(ends[1], ends[0])]
                 elif is_float and not pointwise:  # moving all elements alike may change nothing
                     ends.append(value.to(self._floats).to(value.dtype).clamp(ends[1], ends[0]))
-                found = step.spread(result, number, place, ends)
+                found = step.spread(result, number, place, ends[:1] if self.hasty else ends)
                 yield found.masked_fill(found > 0, math.inf) if tie else found
         if floats and stem in self._backend.specified:
             yield self._backend.specified[stem](first)
@@ -188,7 +192,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         elif rounds and kind == "resize":  # on each axis, a place among the inputs is rounded
             sizes = first.shape[2:] if "sampler" in words else [1] * (first.dim() - 2)
             yield first.abs().max() * self._error * max(sum(sizes), 1)
-        elif rounds and (function or not pointwise):  # its steps are not known, and may cancel
+        elif rounds and (function or not pointwise) and not self.hasty:  # its steps are not known, and may cancel
             exact = {n: v.to(self._floats).to(v.dtype) for n, v in enumerate(step.operands) if _is_float(v)}
             if function or result.dtype != self.wide or self._inexact(step(exact, number)).any():  # or else it picks
                 yield (

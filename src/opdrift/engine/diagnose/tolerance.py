@@ -90,15 +90,16 @@ class Judge:
         def own() -> Any:
             return copied(dict(inputs)) if self.graph.aliased else inputs
 
-        def measured(wide: torch.dtype, steady: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        def measured(wide: torch.dtype, steady: bool = False, hasty: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
             floor = NoiseFloor(self.graph, wide, self.narrowest(segment), self.arithmetic(segment), steady)
+            floor.hasty = hasty
             exact = self._run(segment, floor.given(segment.nodes, own()), floor)
             return exact, torch.as_tensor(0.0 if (spread := floor.spreads.get(exact)) is None else spread)
 
         wide, given = self.wide(segment), self._users_limit(segment) is not None
         yield self._run(segment, own(), Interpreter(self.graph, wide if given else torch.float32)), 0, 0
         if not given:
-            exact, spread = measured(torch.float32)
+            exact, spread = measured(torch.float32, hasty=True)
             yield exact, spread.nan_to_num(0, 0), 0  # it may have overflowed
             yield *measured(wide), measured(wide, steady=True)[1]
 

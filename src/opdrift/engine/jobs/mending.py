@@ -9,6 +9,7 @@ from pathlib import Path
 
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, fixed_files
+from opdrift.core.recipe import ScriptLowering
 from opdrift.core.report import Report, noted
 from opdrift.core.words import place
 from opdrift.engine.jobs import remedies
@@ -86,6 +87,8 @@ def _in_own_lowering(
             return noted(report, f"No fix was looked for: {why}. Ask for the fix in the call that made this bundle.")
     check = trials.under if defaults else trials.applied
     found = fix.search(report, check, budget, partial(_finished, job, trials), planning)
+    if found.recipe and found.recipe.precision != job.recipe.precision:  # a script has to be told what to change
+        found = replace(found, recipe=replace(found.recipe, lowering=ScriptLowering({}, job.recipe.precision)))
     return replace(noted(report, *[_UNPROVED] * bool(found.recipe and report.scripted and defaults)), fix=found)
 
 

@@ -142,7 +142,8 @@ class ScriptTrials(Trials):
         if recording.pte is not None and (recording.pte, recording.data) == (own.pte, own.data):
             return ""
         # Some compilers never give the same bytes twice, and a trial writes no debug files.
-        if _operators(recording) == _operators(own) and self._runs_alike(recording):
+        same_files = dict(recording.data).keys() == dict(own.data).keys()
+        if same_files and _operators(recording) == _operators(own) and self._runs_alike(recording):
             return ""
         if start == "export" and self._repeater.lost_calibration:
             return f"{_ANOTHER}: opdrift keeps at most {size(limits.MAX_CALIBRATION_BYTES)} of calibration data."

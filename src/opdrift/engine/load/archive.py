@@ -1,6 +1,7 @@
 """Exported programs as .pt2 files, and the limits on their size."""
 
 import io
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from opdrift import bundle
 from opdrift.core import limits
 from opdrift.core.errors import BadInput, one_line
 from opdrift.engine.record.labelling import with_plain_weights
+from opdrift.engine.record.provenance import without_tags
 
+_TAGS = "opdrift_weights_tags.json"
 UNSAVABLE = (RuntimeError, ValueError, TypeError, NotImplementedError)
 """What `save` raises for a program that torch cannot save."""
 
@@ -22,12 +25,16 @@ UNSAVABLE = (RuntimeError, ValueError, TypeError, NotImplementedError)
 def from_archive(path: Path, needs_example: bool = True) -> ExportedProgram:
     try:
         with path.open("rb") as stream:
-            program = torch.export.load(stream)
+            program = torch.export.load(stream, extra_files=(extra := {_TAGS: "{}"}))
     except Exception as error:
         raise BadInput(
             f"{path}: torch.export.load cannot open it ({one_line(error)}). "
             "Save it again with torch.export.save, or give a .py file that also registers any custom operators."
         ) from None
+    by_name = json.loads(extra[_TAGS])
+    for node in program.graph.find_nodes(op="placeholder"):
+        if tags := by_name.get(node.name):
+            node.meta["custom"] = {**node.meta.get("custom", {}), **tags}
     if needs_example and program.example_inputs is None:
         raise BadInput(f"{path}: holds no example inputs. Save the result of torch.export.export as it is.")
     return with_plain_weights(program)
@@ -66,7 +73,7 @@ def save(program: ExportedProgram, file: Path) -> None:
         if not _is_plain(signature.out_spec):
             signature.out_spec = pytree.tree_structure((0,) * signature.out_spec.num_leaves)
         with _Writer(io.FileIO(file, "w")) as stream:
-            torch.export.save(program, stream)
+            torch.export.save(program, stream, extra_files={_TAGS: json.dumps(_weights_tags(program))})
         if stream.error:
             raise stream.error
     except BaseException:
@@ -75,6 +82,14 @@ def save(program: ExportedProgram, file: Path) -> None:
     finally:
         vars(signature).update(own)
         program._example_inputs = example
+
+
+def _weights_tags(program: ExportedProgram) -> dict[str, dict[str, str]]:
+    """torch saves none for an input or a weight. ExecuTorch's say which .ptd file a weight goes into."""
+    tags = {
+        node.name: without_tags(node.meta.get("custom") or {}) for node in program.graph.find_nodes(op="placeholder")
+    }
+    return {name: {k: v for k, v in own.items() if isinstance(v, str)} for name, own in tags.items() if own}
 
 
 def _is_plain(spec: Any) -> bool:

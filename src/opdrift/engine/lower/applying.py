@@ -1,10 +1,11 @@
 """Applies a recipe at the calls of a script's lowering: in the script itself, and wherever those calls are repeated."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from opdrift.core import targets
 from opdrift.core.recipe import Recipe
@@ -26,6 +27,19 @@ class NotApplicable(Exception):
     """The recipe's changes cannot be made in this lowering."""
 
 
+class _Keeper:
+    """Keeps the calls of a module, and of its copies."""
+
+    def __init__(self, calls: list[Arguments]) -> None:
+        self._calls = calls
+
+    def __call__(self, _: Any, args: Any, kwargs: Any) -> None:
+        self._calls.append(tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (args, kwargs)))
+
+    def __deepcopy__(self, _: Any) -> "_Keeper":
+        return self
+
+
 class Applying:
     """Operators are marked in the first graph that the recipe changes: the one that is prepared, or else lowered."""
 
@@ -34,8 +48,10 @@ class Applying:
         self.recipe, self._by_options = recipe, by_options
         self.pasted = Pasted(Snippet({}))
         self._prepared: Flow | None = None
-        self._calibration: Calibration | None = None
-        self._hook: Any = None
+        self._calls: list[Arguments] | None = None
+        """Those that the prepared graph got, once it has the recipe's first edits."""
+        self._buffers: dict[str, torch.Tensor] = {}
+        """As they were before those calls."""
 
     def run(self, call: Call) -> Any:
         return self.made(self.ready_for(call))
@@ -53,10 +69,16 @@ class Applying:
             flow = self._prepared or self._flow(snapshot.of_program(program), prepares=False)
             if call.function == targets.find(recipe.target).entry_point:
                 flow = replace(flow, entry=frozenset(call.arguments))
+        elif call.kind == "convert" and self._calls == [] and self._reads_calls:
+            raise NotApplicable(
+                "it needs the calibration data, so call the prepared module itself, and not its `forward`"
+            )
         else:
             return call
         if recipe.requantizes and not flow.prepares:
-            raise NotApplicable("it changes the quantization, and the script does not call prepare_pt2e")
+            raise NotApplicable(
+                "it changes the quantization, and the graph that is lowered did not go through prepare_pt2e"
+            )
         if (snippet := (snippets.with_options if self._by_options else snippets.with_marks)(recipe, flow)) is None:
             raise NotApplicable(f"the target {recipe.target} cannot make its changes in a script")
         if subject is not None and not self._by_options:
@@ -66,27 +88,38 @@ class Applying:
 
     def made(self, call: Call) -> Any:
         """The result of a call that is ready."""
-        if call.kind == "convert" and (calibration := self._calibration):
-            self._hook.remove()
-            self._calibration, restore = None, state_keeper(calibration.buffers)
-            edits.apply("convert", call.subject, backend_for(self.recipe), calibration)
-            restore()
-        buffers = dict(call.subject.named_buffers()) if call.kind == "prepare" else {}
+        if call.kind == "convert" and self._calls is not None:
+            self._after_calibration(call.subject, self._calls)
+        first = call.kind == "prepare" and self._prepared and not self._by_options and self._calls is None
+        if first:
+            stored = {str(node.target) for node in call.subject.graph.find_nodes(op="get_attr")}
+            self._buffers = {name: own.clone() for name, own in call.subject.named_buffers() if name in stored}
         result = self.pasted.run(call)
-        if call.kind == "prepare" and self._prepared and not self._by_options and self._hook is None:
-            self._before_calibration(result, set(buffers))
+        if first:
+            edits.apply("calibrate", result, backend_for(self.recipe), Calibration([], lambda: None, True))
+            self._calls = []
+            if self._reads_calls:
+                result.register_forward_pre_hook(_Keeper(self._calls), with_kwargs=True)
         return result
 
-    def _before_calibration(self, prepared: fx.GraphModule, buffers: set[str]) -> None:
-        backend, calls = backend_for(self.recipe), list[Arguments]()
-        self._calibration = Calibration.of(prepared, buffers, calls, sequence=True)
-        edits.apply("calibrate", prepared, backend, self._calibration)
-        needed = any(edit.takes_calls for edit in edits.edits(backend))
+    @property
+    def _reads_calls(self) -> bool:
+        return any(edit.takes_calls for edit in edits.edits(backend_for(self.recipe)))
 
-        def keep(_: Any, args: Any, kwargs: Any) -> None:
-            calls.extend([copy.deepcopy((args, kwargs))] if needed else [])
+    def _after_calibration(self, prepared: fx.GraphModule, calls: list[Arguments]) -> None:
+        """The module may be a copy of the one that was prepared. Its buffers stay as the script has left them."""
+        for key in [key for key, hook in prepared._forward_pre_hooks.items() if isinstance(hook, _Keeper)]:
+            del prepared._forward_pre_hooks[key], prepared._forward_pre_hooks_with_kwargs[key]
+        kept = {name: own for name, own in prepared.named_buffers() if name in self._buffers}
+        buffers = {name: own for name, own in kept.items() if not torch.equal(own, self._buffers[name])}
+        restore = state_keeper(buffers)
 
-        self._hook = prepared.register_forward_pre_hook(keep, with_kwargs=True)
+        def reset() -> None:
+            for name, buffer in buffers.items():
+                buffer.detach().copy_(self._buffers[name])
+
+        edits.apply("convert", prepared, backend_for(self.recipe), Calibration(calls, reset, sequence=True))
+        restore()
 
     def _flow(self, graph: Graph, prepares: bool) -> Flow:
         """The graph's operators go by the ids of the exported ones that they were made of."""

@@ -20,7 +20,6 @@ class Calibration:
     """Gives the model's buffers the values that they had before any call."""
     sequence: bool
     """Whether each call starts from the buffers that the one before has left."""
-    buffers: dict[str, torch.Tensor]
     memo: dict[object, Any] = field(default_factory=dict)
     """What an edit has worked out from this data, for the next recipe of a search."""
 
@@ -28,7 +27,7 @@ class Calibration:
     def of(prepared: fx.GraphModule, own: Collection[str], calls: Iterable[Arguments], sequence: bool) -> "Calibration":
         """`own` names the model's buffers. The others are the observers'."""
         buffers = {name: buffer for name, buffer in prepared.named_buffers() if name in own}
-        return Calibration(calls, state_keeper(buffers), sequence, buffers)
+        return Calibration(calls, state_keeper(buffers), sequence)
 
     def __iter__(self) -> Iterator[Arguments]:
         for index, call in enumerate(self.calls):

@@ -109,8 +109,10 @@ def _carried(prepared: fx.GraphModule, node: fx.Node) -> list[Any] | None:
         _shape(operands[0])[:2],
     )
     flattened = stem in ("flatten", "view", "reshape") and pooled and _shape(operands[0])[2:] == (1, 1)
+    axes: Any = node.args[1:2] if stem == "mean" else ()
+    averaged = {axis % 4 for each in axes for axis in each or ()} == {2, 3}
     same = stem in _ELEMENTWISE and _shape(node) == _shape(operands[0])
-    return operands[:1] if same or flattened or stem in _SPATIAL or (stem == "mean" and pooled) else None
+    return operands[:1] if same or flattened or stem in _SPATIAL or (pooled and averaged) else None
 
 
 def _made(prepared: fx.GraphModule, stream: _Stream, node: fx.Node, after: int, layers: list[fx.Node]) -> bool:

@@ -5,6 +5,7 @@ weights end on the scales that the backend's own observers chose, so the program
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ def round_weights(prepared: fx.GraphModule, calls: Calibration) -> None:
     keys = {n: (n.name, float(weights[n][1].abs().sum()), float(grids[n][0].sum()), grids[n][2:]) for n in layers}
     for batch in _batches([layer for layer in layers if keys[layer] not in calls.memo], weights):
         for layer, (correlations, rows) in _correlations(prepared, calls, batch).items():
-            calls.memo[keys[layer]] = _rounded(weights[layer][1], correlations, rows, *grids[layer])
+            with suppress(RuntimeError):  # no factorization, as when the inputs overflow. It keeps the nearest rounding
+                calls.memo[keys[layer]] = _rounded(weights[layer][1], correlations, rows, *grids[layer])
     for layer, (node, weight) in weights.items():
         if (steps := calls.memo.get(keys[layer])) is not None:
             node.meta["uncorrected"] = weight

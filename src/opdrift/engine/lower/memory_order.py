@@ -6,6 +6,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from opdrift.engine.graph import operators
 from opdrift.engine.record import provenance
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -14,20 +15,33 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def make_contiguous(program: ExportedProgram, ids: frozenset[str]) -> None:
     """Their results get their old order back, so the rest of the program and its outputs stay as they are."""
     module = program.graph_module
-    for node in [node for node in module.graph.nodes if not ids.isdisjoint(provenance.origin(node))]:
+    for node in [
+        node for node in module.graph.nodes if not ids.isdisjoint(provenance.origin(node)) and _can_copy(node)
+    ]:
         for read in (read for read in node.all_input_nodes if _is_reordered(read)):
             with module.graph.inserting_before(node):
                 node.replace_input_with(read, _copy(read, torch.contiguous_format, node))
-        if _is_reordered(node) and (order := _FORMATS.get(node.meta["val"].dim())):
+        if _is_reordered(node):
             readers = list(node.users)
             with module.graph.inserting_after(node):
-                back = _copy(node, order, node)
+                back = _copy(node, _FORMATS[node.meta["val"].dim()], node)
             node.meta["val"] = node.meta["val"].contiguous()
             for reader in readers:
                 reader.replace_input_with(node, back)
             for output in (each.arg for each in program.graph_signature.output_specs if each.arg.name == node.name):
                 output.name = back.name
     module.recompile()
+
+
+def _can_copy(node: fx.Node) -> bool:
+    """A view or a write needs the very memory that it was given, and only channels-last can be given back."""
+    writes = any(
+        operators.mutates(operators.name_of(each.target)) for each in node.graph.nodes if callable(each.target)
+    )
+    if writes and operators.is_view(operators.name_of(node.target)):  # what works in place counts as a view too
+        return False
+    order = _FORMATS.get(node.meta["val"].dim()) if _is_reordered(node) else None
+    return not _is_reordered(node) or (order is not None and node.meta["val"].is_contiguous(memory_format=order))
 
 
 def _is_reordered(node: fx.Node) -> bool:

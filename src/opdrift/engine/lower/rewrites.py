@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from opdrift.engine.graph import operators
 from opdrift.engine.lower.calibration import Calibration
 from opdrift.engine.lower.ranges import quantized_layers, stored_tensor
 
@@ -18,13 +19,20 @@ def replace_tensor(prepared: fx.GraphModule, node: Any, value: torch.Tensor) -> 
 
 
 def own_tensor(prepared: fx.GraphModule, argument: Any) -> tuple[Any, Any]:
-    """As `stored_tensor`, for a constant that one operator alone reads."""
+    """As `stored_tensor`, for a constant that one operator alone reads, and does not write."""
     node, tensor = stored_tensor(prepared, argument)
     if node is None:
         return None, None
     twins = [other for other in prepared.graph.find_nodes(op="get_attr") if other.target == node.target]
     alone = sum(len(twin.users) for twin in twins) == len(argument.users) == 1
-    return (node, tensor.detach()) if alone else (None, None)
+    reader = next(iter(argument.users), None)
+    written = (
+        reader is not None
+        and reader.op == "call_function"
+        and operators.mutates(operators.name_of(reader.target))
+        and reader.args[0] is argument
+    )
+    return (node, tensor.detach()) if alone and not written else (None, None)
 
 
 def watch_inputs(

@@ -1,66 +1,117 @@
 """Applies a recipe to the lowerings of this process, without recording or checking them."""
 
+import atexit
+import sys
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from torch import fx
 from torch.export import ExportedProgram
 
+from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Recipe
 from opdrift.engine.load.subject import for_operators
 from opdrift.engine.lower.applying import Applying, NotApplicable
 from opdrift.engine.lower.pasting import one_program
 from opdrift.engine.record import provenance, sites, snapshot
-from opdrift.engine.record.interception import Call, intercepted
+from opdrift.engine.record.interception import TO_EDGE, TO_EDGE_AND_LOWER, Call, delegate_of, intercepted, partitioners
 
-_PARTING = ("prepare", "lower", "partition", "emit")
-_IN_FORCE: list[ExitStack] = []
-"""The garbage collector would end hooks that the caller does not keep."""
+_TAG = "opdrift_applying"
 
 
 def applied(recipe: Recipe, file: object) -> AbstractContextManager[Any]:
     """It is in force at once, and until it is left. `file` is for messages."""
-    _IN_FORCE.append(hooks := ExitStack())
+    hooks, lowerings = ExitStack(), _Lowerings(recipe, file)
+
+    def at_exit() -> None:  # it also keeps the hooks from the garbage collector
+        try:
+            hooks.close()
+        except BadInput as error:
+            print(f"opdrift: {error}", file=sys.stderr)
+
+    hooks.push(lambda failure, *_: None if failure else lowerings.require_use())
+    hooks.callback(atexit.unregister, atexit.register(at_exit))
     hooks.enter_context(provenance.following())
-    hooks.enter_context(intercepted(_Lowerings(recipe, file).run))
+    hooks.enter_context(intercepted(lowerings.run))
     return hooks
 
 
 class _Lowerings:
+    """A graph's tag, or its manager, tells which lowering a call belongs to."""
+
     def __init__(self, recipe: Recipe, file: object) -> None:
-        self._recipe, self._file, self._counts = recipe, file, Counter[str]()
-        self._applying: Applying | None = None
-        self._lowered = False
+        self._recipe, self._file, self._counts, self._used = recipe, file, Counter[str](), False
+        self._prepared: list[Applying] = []
+        self._of_managers: WeakKeyDictionary[Any, Applying] = WeakKeyDictionary()
 
     def run(self, call: Call) -> Any:
         self._counts[call.kind] += 1
         if call.kind == "export":
             return _with_ids(call.run())
+        if call.kind == "module":  # the program may come from a file
+            _with_ids(call.subject)
         own = self._recipe.lowering
-        if own and call.kind in _PARTING and not own.has({call.kind: self._counts[call.kind]}):
+        if own and not own.has({call.kind: self._counts[call.kind]}):
             return call.run()
         try:
-            if call.kind in ("prepare", "lower") and (self._applying is None or self._lowered):
-                call = self._begun(call)
-            self._lowered |= call.kind == "lower"
-            return self._applying.run(call) if self._applying else call.run()
+            call, applying = self._applying(call)
+            result = applying.run(call) if applying else call.run()
         except NotApplicable as reason:
             raise BadInput(
                 f"{self._file}: cannot be applied: {reason}. Run `opdrift run --fix` on this script."
             ) from None
+        if applying and call.kind == "prepare":
+            for node in result.graph.nodes:
+                provenance.write_tag(node, _TAG, [f"{id(self)}:{len(self._prepared)}"])
+            self._prepared.append(applying)
+        elif applying and call.kind in ("lower", "transform", "partition"):
+            self._of_managers[result] = applying
+        self._used |= applying is not None and call.kind != "prepare"
+        return result
 
-    def _begun(self, call: Call) -> Call:
-        call, subject = one_program(call) if call.kind == "lower" else (call, call.subject)
-        graph = snapshot.of_program(_with_ids(subject)) if call.kind == "lower" else snapshot.of_module(call.subject)
-        nodes = (node for node in subject.graph.nodes if provenance.origin(node))
-        known = [sites.site(node, graph) for node in nodes]
-        ids = [name for node in graph.calls for name in node.origin]
-        self._applying, self._lowered = (
-            Applying(for_operators(self._recipe, known, ids, f"The model for {self._file}")),
-            False,
-        )
-        return call
+    def require_use(self) -> None:
+        if not self._used:
+            raise BadInput(f"{self._file}: was not applied: no lowering that it is for came after `apply_recipe`.")
+
+    def _applying(self, call: Call) -> tuple[Call, Applying | None]:
+        if call.kind == "prepare":
+            return call, self._new(call.subject) if self._recipe.requantizes else None
+        if call.kind == "convert":
+            return call, self._tagged(call.subject.graph)
+        if call.kind != "lower":
+            found = self._of_managers.get(call.subject) if call.kind in ("transform", "partition", "emit") else None
+        else:
+            if isinstance(call.subject, dict) and len(call.subject) > 1:
+                raise NotApplicable("a recipe covers one method")
+            call, program = one_program(call)
+            found = self._tagged(_with_ids(program).graph)
+            # A script may lower the float model too, to compare with.
+            if not found and (not self._recipe.requantizes or any(map(provenance.converts, program.graph.nodes))):
+                found = self._new(program)
+        if found and not self._is_for_target(call):
+            raise NotApplicable(f"it is for {self._recipe.target}, and the script lowers for another backend")
+        return call, found
+
+    def _is_for_target(self, call: Call) -> bool:
+        target = targets.find(self._recipe.target)
+        if call.kind == "lower" and call.function not in (TO_EDGE, TO_EDGE_AND_LOWER):
+            return call.function == target.entry_point
+        delegates = set(map(delegate_of, partitioners(call.arguments)))
+        return not delegates or None in delegates or target.delegate in delegates
+
+    def _tagged(self, graph: fx.Graph) -> Applying | None:
+        tags = (tag.partition(":") for node in graph.nodes for tag in provenance.read_tag(node, _TAG))
+        return next((self._prepared[int(number)] for owner, _, number in tags if owner == str(id(self))), None)
+
+    def _new(self, subject: fx.GraphModule | ExportedProgram) -> Applying:
+        graph = snapshot.of_program(subject) if isinstance(subject, ExportedProgram) else snapshot.of_module(subject)
+        module = subject.graph_module if isinstance(subject, ExportedProgram) else subject
+        known = [sites.site(node, graph) for node in module.graph.nodes if provenance.origin(node)]
+        ids = [name for _, node in sites.calls(module) for name in provenance.origin(node)]
+        return Applying(for_operators(self._recipe, known, ids, f"The model for {self._file}"))
 
 
 def _with_ids(program: ExportedProgram) -> ExportedProgram:
