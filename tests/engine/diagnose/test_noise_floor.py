@@ -188,6 +188,21 @@ def test_a_fusing_backend_may_read_another_rounding_of_a_tensor_than_it_shows():
         assert any(outcome.mismatch for outcome in replay.outcomes) != fuses
 
 
+def test_a_backend_may_round_each_row_by_itself_where_the_reference_has_one_dynamic_scale():
+    ops = torch.ops.quantized_decomposed
+
+    def rounded(x):
+        scales = (*ops.choose_qparams.tensor(x, -128, 127, 1e-9, torch.int8), -128, 127, torch.int8)
+        return ops.dequantize_per_tensor.tensor(ops.quantize_per_tensor.tensor(x, *scales), *scales)
+
+    x, weight = torch.rand(16, 512) * 0.06, torch.rand(128, 512)
+    x[0, 0] = 20  # most other values are less than half a step
+    by_row = F.linear(torch.stack(list(map(rounded, x))), weight)
+    assert verdict(lambda x, w: F.linear(rounded(x), w), [((x, weight), by_row)]) is None
+    x, weight = torch.randn(16, 512), torch.randn(128, 512)
+    assert judged(lambda x, w: F.linear(rounded(x), w), lambda x, w: F.linear(x, w) * 1.03, x, weight)
+
+
 def test_an_error_at_zero_is_given_as_a_share_of_the_tensors_values():
     assert 0.1 < judged(torch.relu, lambda x: F.leaky_relu(x, 0.1), torch.randn(512) * 50).error < 2
 

@@ -114,11 +114,13 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         if not is_dequantize(node.target):
             self._quantized[node.name] = args[0]
         elif (before := self._quantized.get(node.reads[0])) is not None and node.name in self.graph.varying:
+            if not (static := grid_of(node) is not None) and self._steady:
+                return before  # the judge counts what this changes, since many small values can be rounded one way
             # The backend may round to another step, by another dynamic scale, or not at all.
             other = torch.where(args[0] > 0, args[0] - 1, args[0] + 1)
             step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
-            inexact = ((value - before).abs() > step / 1024) | (not (static := grid_of(node) is not None))
-            own = step * inexact * (LEAST_BIAS * static if self._steady else self._backend.default_steps + 0.5)
+            inexact = ((value - before).abs() > step / 1024) | (not static)
+            own = step * inexact * (LEAST_BIAS if self._steady else self._backend.default_steps + 0.5)
             if any(before is each for each in self._seen):  # nor need it clip what it has shown unclipped
                 own = own.maximum((value - before).abs())
             self.spreads[value] = _together(own, self.spreads.get(before))

@@ -101,7 +101,12 @@ class Judge:
         if not given:
             exact, spread = measured(torch.float32, hasty=True)
             yield exact, spread.nan_to_num(0, 0), 0  # it may have overflowed
-            yield *measured(wide), measured(wide, steady=True)[1]
+            (exact, spread), (other, steady) = measured(wide), measured(wide, steady=True)
+            yield (
+                exact,
+                spread,
+                steady + metrics.difference(exact, other).nan_to_num(0, 0) if exact.is_floating_point() else 0,
+            )
 
     def _run(self, segment: Segment, inputs: Mapping[str, Any], interpreter: Interpreter) -> Any:
         """The segment's result, before it is rounded to its grid."""
