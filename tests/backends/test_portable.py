@@ -18,4 +18,4 @@ def test_a_wrong_cpu_kernel_is_found_and_reduced(check, model_file):
     report = check(model, "portable", "fp32", "--reduce", "--fix")
     assert [finding[:2] for finding in blamed(report)] == [("runtime", marked(model))]
     assert "Partitioner" not in Path("out", report.findings[0].reproducer).read_text()
-    assert (report.fix.verified, report.fix.attempts) == (False, 0)
+    assert (report.fix.verified, {each.change for each in report.fix.recipe.overrides}) == (True, {"contiguous"})

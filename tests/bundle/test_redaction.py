@@ -20,7 +20,19 @@ from opdrift.driver import finishing
 MARK = "nightjar"
 # Names in the model's graph, and words of opdrift's own.
 NAMES = {"id", "node", "op", "module", "method", "function", "became", "faulty_pass", "group", "prediction", "changes"}
-OWN = {"verdict", "stage", "cause", "unit", "not_checked", "watching", "target", "precision", "change", "scheme"}
+OWN = {
+    "verdict",
+    "stage",
+    "cause",
+    "unit",
+    "statistic",
+    "not_checked",
+    "watching",
+    "target",
+    "precision",
+    "change",
+    "scheme",
+}
 
 
 def unpacked(path):

@@ -5,6 +5,7 @@ import pickle
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -234,7 +235,9 @@ def test_an_ethos_u_kit_comes_back_as_serial_logs(check, cli, model_file, target
     assert cli("ingest", "kit", "dumps", "--out", "ingested").status == bool(checked.findings)
     report = opdrift.load("ingested")
     assert (blamed(report), report.coverage, report.watching) == (blamed(checked), checked.coverage, "unchanged")
-    assert [row.local for row in report.operators] == [row.local for row in checked.operators]
+    # Hardware is allowed more than the simulator.
+    errors = ([replace(row.local, tolerance=None) for row in each.operators] for each in (report, checked))
+    assert next(errors) == next(errors)
     assert bool(checked.findings) == ("u85" in target)
 
 

@@ -176,7 +176,7 @@ def test_a_small_edit_that_the_calls_do_not_repeat_is_not_hidden_by_a_large_faul
     ("recipe", "says"),
     [
         ({"overrides": [{"node": "tanh", "change": "cpu"}]}, "has no operator 'tanh'"),
-        ({"precision": "int8", "quantization": {"equalize": True}}, "does not call prepare_pt2e"),
+        ({"precision": "int8", "quantization": {"equalize": True}}, "did not go through prepare_pt2e"),
         ({"initialize_state": True, "lowering": {"calls": {"lower": 2}, "precision": "fp32"}}, "did not make"),
         ({"target": "tosa", "initialize_state": True}, "the script lowers for xnnpack"),
     ],

@@ -171,7 +171,7 @@ def test_every_override_leaves_a_healthy_model_clean(cli, model_file, target, ch
     overrides = [{"node": "conv2d" if change != "16bit" else "conv2d_1", "change": change}]
     Path("recipe.json").write_text(json.dumps({"target": target, "precision": "int8", "overrides": overrides}))
     result = cli("check", model_file("return self.mix(self.stem(x))"), "--recipe", "recipe.json")
-    assert result.status == (2 if change == "16bit" and target != "tosa" else 0), result.out + result.err
+    assert result.status == (2 if change == "16bit" and target not in ("tosa", "qnn") else 0), result.out + result.err
 
 
 def test_an_observer_that_averages_is_not_taken_for_unlike_data(check, model_file):

@@ -12,6 +12,7 @@ from stories import HEALTHY, NO_OUT_VARIANT, RESIZE, blamed, extended, marked
 
 import opdrift
 from opdrift.engine.record.recorder import Recorder
+from opdrift.engine.remedy.fix import Trial
 from opdrift.engine.remedy.fix import search as search_fix
 from opdrift.engine.remedy.search import Budget, Search
 from opdrift.engine.remedy.specimen import SpecimenSource
@@ -97,9 +98,13 @@ def test_the_search_needs_few_attempts_in_a_long_model():
 def test_a_recipe_that_yields_no_pte_is_no_verified_fix(check, model_file):
     report = check(model_file(RESIZE), "tosa", "fp32")
     clean = replace(report, findings=(), verdict="clean")
-    without_pte = search_fix(report, lambda recipe: replace(clean, recipe=recipe, no_pte=True), Budget(60))
+
+    def searched(**changes):
+        return search_fix(report, lambda r: Trial(replace(clean, recipe=r, **changes)), Budget(60), lambda own, _: own)
+
+    without_pte = searched(no_pte=True)
     assert (without_pte.verified, without_pte.recipe, without_pte.attempts) == (False, None, 1)
-    assert search_fix(report, lambda recipe: replace(clean, recipe=recipe), Budget(60)).verified
+    assert searched().verified
 
 
 def test_a_model_that_never_had_a_pte_gets_its_fix_as_a_partial_one(check, model_file):

@@ -127,8 +127,10 @@ def worst_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
 def magnitudes(expected: torch.Tensor, most: float = _AS_INFINITE) -> torch.Tensor:
     """What a float's error is relative to: the element plus the mean size of those up to `most`, since sums cancel."""
     sizes = expected.to(torch.promote_types(expected.dtype, torch.float32)).abs().nan_to_num_(0, 0, 0)
-    some = sizes.take(some_places(sizes.numel()))
-    return sizes.add_(float(some[some <= most].double().mean().nan_to_num(0))).clamp_(min=_TINY)
+    usual = sizes
+    if sizes.numel() and sizes.max() > most:
+        usual = (some := sizes.take(some_places(sizes.numel())))[some <= most]
+    return sizes.add_(float(usual.mean().nan_to_num(0, 0))).clamp_(min=_TINY)
 
 
 @functools.lru_cache(maxsize=1024)
