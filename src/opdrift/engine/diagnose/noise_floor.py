@@ -215,6 +215,8 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         if spreads[right] is not None:
             power += step(errors | {left: step.operands[left].square(), right: spreads[right].square()}).abs_()
         yield power.sqrt_() * (TYPICAL_SHARE if self._steady else 1)
+        if spreads[left] is not None and not (self._steady or self.hasty):  # as in a flat part of an image
+            yield step.spread(result, 0, left, [step.operands[left] + spreads[left] / 2])
         # A sum is rounded by its size on the way, which in an edge filter is many times the result's.
         largest = result.abs()
         for axis in axes if sums.itemsize < 4 and growth else ():
