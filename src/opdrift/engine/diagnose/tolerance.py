@@ -102,9 +102,9 @@ class Judge:
             exact, spread = measured(torch.float32, hasty=True)
             yield exact, spread.nan_to_num(0, 0), 0  # it may have overflowed
             (exact, spread), (unrounded, steady) = measured(wide), measured(wide, steady=True)
-            # What a dynamic scale's rounding does to the reference, it can do to the backend the other way.
-            apart = metrics.difference(exact, unrounded).nan_to_num(0, 0) if exact.is_floating_point() else 0
-            yield exact, spread + 2 * apart, steady + apart
+            # What a dynamic scale's rounding does to one element of the reference, it can do to any of the backend's.
+            apart = metrics.difference(exact, unrounded).nan_to_num(0, 0) * exact.is_floating_point()
+            yield exact, spread + 2 * (apart.max() if apart.numel() else 0), steady + apart
 
     def _run(self, segment: Segment, inputs: Mapping[str, Any], interpreter: Interpreter) -> Any:
         """The segment's result, before it is rounded to its grid."""
