@@ -4,11 +4,12 @@ A segment runs step by step, and each tensor carries a spread: how far rounding 
 run again with its operands at both ends of their spread, so a jump, a pole or a mask needs no rule of its own.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from opdrift.engine.graph.ir import Graph, Node, copied
 from opdrift.engine.graph.quantization import grid_after, grid_of, is_conversion, is_dequantize
 from opdrift.engine.protocol import Arithmetic
 
+Extent = Literal["whole", "quick", "steady"]
+"""All of the spread; all but its costly parts; or only the noise that does not average out."""
 # The place of the first factor among the operands.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "convolution": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 # Kernels compute these by way of a value near 1, so their error does not shrink with their result.
@@ -68,30 +71,28 @@ class _Step:
         found = functools.reduce(torch.maximum, map(torch.abs, changes), torch.zeros(()))
         if len(changes) == 2 and result.is_floating_point() and (turns := changes[0] * changes[1] > 0).any():
             # If both ends move it the same way, a jump lies between them or, where the sign changes, a pole.
-            up, down = changes
-            found = torch.where(
-                turns, (up + down).abs().masked_fill((exact + up) * (exact + down) < 0, math.inf), found
-            )
+            pole = (exact + changes[0]) * (exact + changes[1]) < 0
+            found = torch.where(turns, (changes[0] + changes[1]).abs().masked_fill(pole, math.inf), found)
         return found
 
 
 class NoiseFloor(Interpreter, TorchDispatchMode):
     packs = supports_higher_order_operators = True
-    hasty = False
-    """Whether to leave out costly parts of the spread. What passes then would pass with them too."""
 
-    def __init__(self, graph: Graph, wide: torch.dtype, floats: torch.dtype, backend: Arithmetic, steady: bool) -> None:
-        """`floats` is the type that the backend rounds to. `steady` leaves out the noise that averages out."""
+    def __init__(
+        self, graph: Graph, wide: torch.dtype, floats: torch.dtype, backend: Arithmetic, extent: Extent
+    ) -> None:
+        """`floats` is the type that the backend rounds to."""
         Interpreter.__init__(self, graph, wide)
         TorchDispatchMode.__init__(self)
         self.spreads: Any = WeakIdKeyDictionary()
+        self._floats, self._backend, self._steady, self._quick = floats, backend, extent == "steady", extent == "quick"
         # Many elements are never all off by the most that one can be.
-        self._roundoff, self._error = (roundoff(floats, least) / (1 + steady) for least in (0, KERNEL_ERROR))
-        self._floats, self._backend, self._steady = floats, backend, steady
+        self._roundoff, self._error = (roundoff(floats, least) / (1 + self._steady) for least in (0, KERNEL_ERROR))
         self._quantized: dict[str, Tensor] = {}
         self._last_sum, self._seen = 0.0, list[Tensor]()
 
-    def given(self, nodes: Sequence[str], inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    def given(self, nodes: Sequence[str], inputs: Mapping[str, Any]) -> None:
         """Inputs are exact, unless the backend may feed pointwise operators from an accumulator that it never shows."""
         targets = [n.target for name in nodes if (n := self.graph.nodes[name]).is_call and not is_conversion(n.target)]
         results = {name: v for name, v in inputs.items() if self.graph.nodes[name].is_call and v.is_floating_point()}
@@ -102,7 +103,6 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             computed = operators.kind(self.graph.nodes[name].target) != "move"  # then both versions have their errors
             sizes = metrics.magnitudes(value, USUAL_SIZE) * 2 if computed else value.abs()
             self.spreads[value] = torch.tensor(grid.scale) if grid else sizes * self._roundoff
-        return inputs
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_conversion(node.target):
@@ -127,8 +127,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         return value
 
     def branch(self, graph: Graph) -> Interpreter:
-        inner = NoiseFloor(graph, self.wide or torch.float64, self._floats, self._backend, self._steady)
-        inner.spreads = self.spreads
+        (inner := copy.copy(self)).graph = graph
         return inner
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -140,9 +139,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             with self:
                 if (result := decomposition_table.get(func, func.decompose)(*args, **kwargs)) is not NotImplemented:
                     return result
-        spreads = [
-            self._spread(each, step.computes and not self.hasty) if torch.is_tensor(each) else None for each in given
-        ]
+        spreads = [self._spread(each, step.computes) if torch.is_tensor(each) else None for each in given]
         result = func(*args, **kwargs)
         for number, own in enumerate(tree_leaves(result.zero_() if "empty" in step.name else result)):
             if torch.is_tensor(own) and own.numel() and own.layout == torch.strided:
@@ -156,24 +153,25 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         """The parts of a result's spread: one for each operand, and what the step adds itself."""
         stem, words, kind = operators.stem(step.name), operators.words(step.name), operators.kind(step.name)
         first, pointwise, floats = step.operands[0], operators.is_pointwise(step.name), result.is_floating_point()
-        rounds = step.computes and floats and (result.dtype != self.wide or bool(self._inexact(result).any()))
-        # A kernel reduces a function's argument, so even an exact one is rounded.
-        function = pointwise and rounds and kind == "function"
+        opaque = step.computes and floats and (kind == "function" or not pointwise)  # its steps are not known
+        rounds = opaque and (result.dtype != self.wide or bool(self._inexact(result).any()))
+        function = pointwise and rounds  # a kernel reduces its argument, so even an exact one is rounded
         wanted = not (self._node.spec and self._node.spec.dtype.is_floating_point)  # a max pool also gives indices
         selects = wanted and step.computes and not pointwise and result.dtype == torch.int64
         tie = selects and bool(words & _UNORDERED)
         for place, (operand, spread) in enumerate(zip(step.operands, spreads, strict=True)):
             value = torch.tensor(operand, dtype=self.wide) if pointwise and isinstance(operand, float) else operand
-            is_float = step.computes and _is_float(value)
-            if is_float and (moved := self._inexact(value) | (tie or (function and value is operand))).any():
-                spread = _together(moved * (value.abs() * self._roundoff + 1e-37 * tie), spread)
+            is_float, whole = step.computes and _is_float(value), tie or (function and value is operand)
+            if is_float and (whole or (moved := self._inexact(value)).any()):
+                sizes = value.abs().mul_(self._roundoff)
+                spread = _together(sizes.add_(1e-37 * tie) if whole else sizes.mul_(moved), spread)
             if spread is not None:
-                ends = [value + spread * sign for sign in _signs(value, selects)]
+                ends = [value + spread] if self._quick else [value + spread * sign for sign in _signs(value, selects)]
                 if stem in ("eq", "ne"):  # they change only where the two sides meet
-                    ends = [torch.as_tensor(step.operands[1 - place]).clamp(ends[1], ends[0])]
-                elif is_float and not pointwise:  # moving all elements alike may change nothing
+                    ends = [torch.as_tensor(step.operands[1 - place]).clamp(value - spread, ends[0])]
+                elif is_float and not (pointwise or self._quick):  # moving all elements alike may change nothing
                     ends.append(value.to(self._floats).to(value.dtype).clamp(ends[1], ends[0]))
-                found = step.spread(result, number, place, ends[:1] if self.hasty else ends)
+                found = step.spread(result, number, place, ends)
                 yield found.masked_fill(found > 0, math.inf) if tie else found
         if floats and stem in self._backend.specified:
             yield self._backend.specified[stem](first)
@@ -186,20 +184,17 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         elif words & {"sum", "mean", "cumsum", "avg", "prod", "cumprod"} and floats and first.is_floating_point():
             terms = first.shape[step.operands[1]] if "cum" in stem and first.dim() else first.numel() // result.numel()
             usual = step({0: first.abs()}, number).abs() / math.sqrt(terms := max(terms, 1))
-            yield (result.abs() if "prod" in stem else usual + result.abs() / 2) * (
-                self._error + self._growth(terms, self._floats)
-            )
+            size = result.abs() if "prod" in stem else usual + result.abs() / 2
+            yield size * (self._error + self._growth(terms, self._floats))
             # Equal terms are all rounded the same way, which does not average out.
             yield result.abs() * self._roundoff * math.sqrt(min(terms, _MOST_ALIKE) - 1)
         elif rounds and kind == "resize":  # on each axis, a place among the inputs is rounded
             sizes = first.shape[2:] if "sampler" in words else [1] * (first.dim() - 2)
             yield first.abs().max() * self._error * max(sum(sizes), 1)
-        elif rounds and (function or not pointwise) and not self.hasty:  # its steps are not known, and may cancel
+        elif rounds and not self._quick:  # its steps may cancel
             exact = {n: v.to(self._floats).to(v.dtype) for n, v in enumerate(step.operands) if _is_float(v)}
             if function or result.dtype != self.wide or self._inexact(step(exact, number)).any():  # or else it picks
-                yield (
-                    metrics.magnitudes(result, USUAL_SIZE) if pointwise else metrics.magnitudes(result)
-                ) * self._error
+                yield metrics.magnitudes(result, USUAL_SIZE if pointwise else metrics.AS_INFINITE) * self._error
 
     def _of_product(self, step: _Step, spreads: list[Any], result: Tensor) -> Iterator[Tensor]:
         """The errors of its terms are independent, so their squares add up, and only their typical size is steady."""
@@ -215,7 +210,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         if spreads[right] is not None:
             power += step(errors | {left: step.operands[left].square(), right: spreads[right].square()}).abs_()
         yield power.sqrt_() * (TYPICAL_SHARE if self._steady else 1)
-        if spreads[left] is not None and not (self._steady or self.hasty):  # as in a flat part of an image
+        if spreads[left] is not None and not (self._steady or self._quick):  # as in a flat part of an image
             yield step.spread(result, 0, left, [step.operands[left] + spreads[left] / 2])
         # A sum is rounded by its size on the way, which in an edge filter is many times the result's.
         largest = result.abs()
@@ -227,7 +222,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
 
     def _spread(self, operand: Tensor, computes: bool) -> Any:
         """With the elements that are so small that a step in half precision may take them for zero."""
-        if not (computes and self._floats == torch.float16 and operand.is_floating_point()):
+        if self._quick or not (computes and self._floats == torch.float16 and operand.is_floating_point()):
             return self.spreads.get(operand)
         flushed = (sizes := operand.abs()).mul_(sizes < torch.finfo(torch.float16).tiny).nan_to_num_(0)
         return _together(flushed if flushed.any() else None, self.spreads.get(operand))
@@ -258,8 +253,6 @@ def _signs(value: Tensor, pairs: bool) -> Iterator[Tensor]:
 
 
 def _like(operand: Any, value: Tensor) -> Any:
-    return (
-        (value > 0.5 if operand.dtype == torch.bool else value.to(operand.dtype))
-        if torch.is_tensor(operand)
-        else float(value)
-    )
+    if not torch.is_tensor(operand):
+        return float(value)
+    return value > 0.5 if operand.dtype == torch.bool else value.to(operand.dtype)

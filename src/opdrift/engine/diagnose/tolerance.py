@@ -10,7 +10,7 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Deviation
 from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, USUAL_SIZE
 from opdrift.engine.diagnose.case import Segment
-from opdrift.engine.diagnose.noise_floor import NoiseFloor, roundoff
+from opdrift.engine.diagnose.noise_floor import Extent, NoiseFloor, roundoff
 from opdrift.engine.diagnose.tally import Tally
 from opdrift.engine.graph import metrics, operators, weights
 from opdrift.engine.graph.interpreter import Interpreter
@@ -52,14 +52,17 @@ class Judge:
         return grid.snap(value) if grid else value
 
     def wide(self, segment: Segment) -> torch.dtype:
-        quantized = any(is_conversion(self.graph.nodes[name].target) for name in segment.nodes)
-        return torch.float32 if quantized and grid_after(self.graph, segment.end) else torch.float64
+        """Beside the steps of a static or a dynamic scale, float32 is exact enough."""
+        conversions = [node for name in segment.nodes if is_conversion((node := self.graph.nodes[name]).target)]
+        dynamic = any(node.name in self.graph.varying and not grid_of(node) for node in conversions)
+        return torch.float32 if dynamic or (conversions and grid_after(self.graph, segment.end)) else torch.float64
 
     def narrowest(self, segment: Segment) -> torch.dtype:
         specs = [self.graph.nodes[name].spec for name in (*segment.inputs, *segment.nodes)]
         dtypes = [spec.dtype for spec in specs if spec and spec.dtype.is_floating_point]
         # A quantized segment is computed in integers, whatever the backend does with floats.
-        own = self.arithmetic(segment).floats if self.wide(segment) == torch.float64 else None
+        integers = self.wide(segment) == torch.float32 and grid_after(self.graph, segment.end)
+        own = None if integers else self.arithmetic(segment).floats
         return max([*dtypes, own or torch.float32], key=lambda dtype: torch.finfo(dtype).eps)
 
     def judge(self, segment: Segment, inputs: Mapping[str, Any], actual: torch.Tensor) -> Judgement | None:
@@ -86,22 +89,20 @@ class Judge:
 
     def _floors(self, segment: Segment, inputs: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, Any, Any]]:
         """The exact result, its spread and the steady part of that. Most tensors pass by a quicker, lower floor."""
+        wide, floats, limited = self.wide(segment), self.narrowest(segment), self._users_limit(segment) is not None
 
-        def own() -> Any:
-            return copied(dict(inputs)) if self.graph.aliased else inputs
-
-        def measured(wide: torch.dtype, steady: bool = False, hasty: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-            floor = NoiseFloor(self.graph, wide, self.narrowest(segment), self.arithmetic(segment), steady)
-            floor.hasty = hasty
-            exact = self._run(segment, floor.given(segment.nodes, own()), floor)
+        def measured(wide: torch.dtype, extent: Extent) -> tuple[torch.Tensor, torch.Tensor]:
+            floor = NoiseFloor(self.graph, wide, floats, self.arithmetic(segment), extent)
+            exact = self._run(segment, inputs, floor)
             return exact, torch.as_tensor(0.0 if (spread := floor.spreads.get(exact)) is None else spread)
 
-        wide, given = self.wide(segment), self._users_limit(segment) is not None
-        yield self._run(segment, own(), Interpreter(self.graph, wide if given else torch.float32)), 0, 0
-        if not given:
-            exact, spread = measured(torch.float32, hasty=True)
+        if limited or floats == torch.float32:
+            yield self._run(segment, inputs, Interpreter(self.graph, wide if limited else floats)), 0, 0
+        else:
+            exact, spread = measured(torch.float32, "quick")
             yield exact, spread.nan_to_num(0, 0), 0  # it may have overflowed
-            (exact, spread), (unrounded, steady) = measured(wide), measured(wide, steady=True)
+        if not limited:
+            (exact, spread), (unrounded, steady) = measured(wide, "whole"), measured(wide, "steady")
             # What a dynamic scale's rounding does to one element of the reference, it can do to any of the backend's.
             apart = metrics.difference(exact, unrounded).nan_to_num(0, 0) * exact.is_floating_point()
             yield exact, spread + 2 * (apart.max() if apart.numel() else 0), steady + apart
@@ -109,7 +110,10 @@ class Judge:
     def _run(self, segment: Segment, inputs: Mapping[str, Any], interpreter: Interpreter) -> Any:
         """The segment's result, before it is rounded to its grid."""
         nodes, last = self.graph.nodes, self.graph.nodes[segment.end]
-        values = interpreter.run_nodes([nodes[name] for name in segment.nodes], dict(inputs))
+        own = copied(dict(inputs)) if self.graph.aliased else dict(inputs)
+        if isinstance(interpreter, NoiseFloor):
+            interpreter.given(segment.nodes, own)
+        values = interpreter.run_nodes([nodes[name] for name in segment.nodes], own)
         if is_dequantize(last.target) and grid_of(last) and last.reads[0] in segment.nodes:
             last = nodes[next(iter(nodes[last.reads[0]].reads), last.name)]
         return weights.whole(values[last.name])
@@ -138,7 +142,7 @@ class Judge:
         tally = Tally.of(exact, actual, allowed, (least if grid else own / 2) + steady, grid) if counts else Tally()
         whole = tally.deviation(sqnr)
         deviation = whole or metrics.at_worst(expected, error, allowed, beyond if failed else None, grid, sqnr)
-        noise = float(allowed.masked_fill(allowed > 1e30, 0).mean()) if failed or tally.doubtful else 0
+        noise = float(allowed.masked_fill(allowed > metrics.AS_INFINITE, 0).mean()) if failed or tally.doubtful else 0
         return Judgement(deviation, failed or bool(whole), expected, grid, tally, noise, undefined)
 
     def _users_limit(self, segment: Segment) -> float | None:

@@ -2,8 +2,9 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from opdrift.core.report import MAX_SQNR, Gap
 from opdrift.core.thresholds import ROUNDING_DB
 from opdrift.core.words import size
 from opdrift.engine.execute.executor import Executor, Request, Session
-from opdrift.engine.execute.serving import Served, ServedProgram
+from opdrift.engine.execute.serving import Edit, Served, ServedProgram
 from opdrift.engine.execute.simulators import Simulators
 from opdrift.engine.execute.trace import Trace, Tracer, from_target, to_target
 from opdrift.engine.graph import metrics, operators, spilling
@@ -68,9 +69,9 @@ class _Program:
         self._calls.append((method, tuple(map(spilling.store.kept, inputs))))
         if (fresh and self._stateful) or self._was_disturbed:
             self._unload()
-        return self.again("plain", lambda content: content)
+        return self.again("plain", None)
 
-    def again(self, variant: str, edit: Callable[[bytes], bytes]) -> list[Any]:
+    def again(self, variant: str, edit: Edit | None) -> list[Any]:
         """The last call's outputs on a variant."""
         if variant not in self._variants:
             self._variants[variant] = self._built(edit)
@@ -107,13 +108,13 @@ class _Program:
     def _stateful(self) -> bool:
         return any(recording.has_state for recording, _ in self.methods.values())
 
-    def _built(self, edit: Callable[[bytes], bytes]) -> ServedProgram:
+    def _built(self, edit: Edit | None) -> ServedProgram:
         recording, apart = next(iter(self.methods.values()))[0], self._executor.apart
         assert recording.pte is not None
         if apart is None:  # in one memory, methods would overwrite each other's buffers
             apart = not recording.shares_buffers and (len(self.methods) > 1 or bool(recording.data))
         served = {method: each for method, (_, each) in self.methods.items()}
-        return ServedProgram(edit(recording.pte), [content for _, content in recording.data], served, apart)
+        return ServedProgram(recording.pte, [content for _, content in recording.data], served, apart, edit)
 
 
 _PROGRAMS: weakref.WeakSet[_Program] = weakref.WeakSet()
@@ -179,7 +180,7 @@ class _HostSession(Session):
             self._spared_at = min(self._spared_at, agreement)
             return {}
         method = self._recording.method
-        results = self._program.again(f"exposed {method}", lambda own: pte.exposing(own, method, self._exposed))
+        results = self._program.again(f"exposed {method}", partial(pte.expose, method, self._exposed))
         observed = dict(zip(reversed(self._exposed), reversed(results), strict=False)) | self._uncopied(trace.shipped)
         if agreement < MAX_SQNR:
             self._compare_delegates(trace.lowered | observed, observed)
@@ -190,7 +191,7 @@ class _HostSession(Session):
         if self._program is None:
             return None
         variant = f"unshared {recording.method}"
-        return self._outputs(self._program.again(variant, lambda own: pte.without_reuse(own, recording)))
+        return self._outputs(self._program.again(variant, partial(pte.end_reuse, recording)))
 
     def notes(self) -> Sequence[str]:
         notes = list(super().notes())

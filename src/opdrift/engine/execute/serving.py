@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from executorch.exir import schema
-from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
 from opdrift.core.errors import BackendFailed
@@ -28,6 +28,7 @@ from opdrift.engine.record import pte
 from opdrift.engine.record.data import Partition
 
 Serve = Callable[[Partition, Sequence[Any]], Sequence[Any]]
+Edit = Callable[[PTEFile], None]
 _Read = Callable[[Sequence[Any]], Any]
 """Takes one argument of a call out of the method's outputs."""
 
@@ -55,17 +56,21 @@ class _Stop:
 class ServedProgram:
     """A .pte, edited once and loaded as often as its state is to be reset."""
 
-    def __init__(self, content: bytes, data: Sequence[bytes], served: Mapping[str, Served], apart: bool) -> None:
+    def __init__(
+        self, content: bytes, data: Sequence[bytes], served: Mapping[str, Served], apart: bool, edit: Edit | None = None
+    ) -> None:
         """With `apart`, each method has memory of its own, as in ExecuTorch's `Module`."""
         file = deserialize_pte_binary(content)
+        if edit:
+            edit(file)
         plans, blobs = file.program.execution_plan, file.program.backend_delegate_data
         area = max(2, *(len(plan.non_const_buffer_sizes) for plan in plans))
-        edits = (_Resumable(plan, blobs, served.get(plan.name), area) for plan in plans)
-        self._edits = {edit.name: edit for edit in edits if edit.stops}
+        methods = (_Resumable(plan, blobs, served.get(plan.name), area) for plan in plans)
+        self._edits = {method.name: method for method in methods if method.stops}
         if self._edits:
             pte.drop_unused_blobs(file.program)
-        self._content, self._data = pte.serialized(file) if self._edits else content, _joined(data)
-        self.kernels = {name for edit in self._edits.values() for name in edit.kernels}
+        self._content, self._data = pte.serialized(file) if edit or self._edits else content, _joined(data)
+        self.kernels = {name for method in self._edits.values() for name in method.kernels}
         self._apart = apart
         self._run: Callable[..., Sequence[Any]] | None = None
 

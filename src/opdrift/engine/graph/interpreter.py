@@ -90,7 +90,7 @@ class Interpreter:
             return floats
         if (self.packs or type(self) is Interpreter) and (packed := weights.packed(node, self.graph, args, kwargs)):
             return packed
-        if node.target == weights.LINEAR and weights.in_blocks(args[1], widens=self.wide is not None):
+        if node.target == weights.LINEAR and weights.in_blocks(args[1], self.wide):
             return weights.linear(self.widened, *args, **kwargs)
         if node.target == _EMBEDDING:  # a lookup rounds nothing, so only the rows that it gives are widened
             return self.widened(operators.function(_EMBEDDING)(*args, **kwargs))

@@ -21,7 +21,7 @@ _ENOUGH = 2048
 _SAFE_ENERGIES = (1e-20, 1e30)
 _TINY = torch.finfo(torch.float32).tiny
 HALF_MAX = torch.finfo(torch.float16).max
-_AS_INFINITE = 1e30
+AS_INFINITE = 1e30
 """Masks use the largest float as often as infinity itself."""
 
 
@@ -37,9 +37,9 @@ def difference(expected: torch.Tensor, actual: torch.Tensor, dtype: torch.dtype 
     """
     expected, actual = (each.to(dtype if dtype == torch.float32 else torch.float64) for each in (expected, actual))
     error = (expected - actual).abs_()
-    if not error.numel() or error.max() < _AS_INFINITE / 2:
+    if not error.numel() or error.max() < AS_INFINITE / 2:
         return error
-    saturated = (expected.abs() > _AS_INFINITE) & (actual * expected.sign() >= HALF_MAX) & actual.isfinite()
+    saturated = (expected.abs() > AS_INFINITE) & (actual * expected.sign() >= HALF_MAX) & actual.isfinite()
     alike = (expected == actual) | (expected.isnan() & actual.isnan()) | saturated
     return error.nan_to_num(nan=math.inf, posinf=math.inf).masked_fill(alike, 0)
 
@@ -124,7 +124,7 @@ def worst_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
     return min(map(sqnr, expected, actual), default=MAX_SQNR)
 
 
-def magnitudes(expected: torch.Tensor, most: float = _AS_INFINITE) -> torch.Tensor:
+def magnitudes(expected: torch.Tensor, most: float = AS_INFINITE) -> torch.Tensor:
     """What a float's error is relative to: the element plus the mean size of those up to `most`, since sums cancel."""
     sizes = expected.to(torch.promote_types(expected.dtype, torch.float32)).abs().nan_to_num_(0, 0, 0)
     usual = sizes
@@ -160,7 +160,7 @@ def at_worst(
     unit: Unit = "LSB" if grid else "relative" if expected.is_floating_point() else "absolute"
     if not error.numel():
         return Deviation(unit, 0, sqnr_db, 0)
-    most = _AS_INFINITE
+    most = AS_INFINITE
     if among is not None:  # a mask would make any error look small
         error = error.masked_fill(~among, 0)
         most = min(most, _MASK_BEYOND * float((expected.double().abs() + error)[among].nan_to_num(0).max()))

@@ -50,7 +50,9 @@ def dequantized_per_channel(
     if integers.itemsize > 2 or not torch.equal(scales.float().to(scales.dtype), scales):
         return None
     shape = [-1 if number == axis % integers.dim() else 1 for number in range(integers.dim())]
-    steps = integers.float() if zero_points is None else integers.float().sub_(zero_points.float().reshape(shape))
+    steps = integers.float()
+    if zero_points is not None and zero_points.any():
+        steps.sub_(zero_points.float().reshape(shape))
     return steps.mul_(scales.float().reshape(shape))
 
 

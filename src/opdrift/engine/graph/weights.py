@@ -51,8 +51,8 @@ def whole(value: Any) -> Any:
     return value[:] if isinstance(value, Packed) else value
 
 
-def in_blocks(weight: Any, widens: bool) -> bool:
-    return isinstance(weight, Packed) or (widens and _is_large(weight))
+def in_blocks(weight: Any, wide: torch.dtype | None) -> bool:
+    return isinstance(weight, Packed) or (_is_large(weight) and wide not in (None, weight.dtype))
 
 
 def linear(widened: Callable[[Any], Any], given: torch.Tensor, weight: Any, bias: Any = None) -> torch.Tensor:

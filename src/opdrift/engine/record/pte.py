@@ -136,9 +136,8 @@ def pte_of(partition: Partition, blob: bytes | None = None, more_outputs: Sequen
     return serialized(PTEFile(program, None, store))
 
 
-def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
-    """The same program and memory plan, with a copy of each value, taken when it is ready, after the outputs."""
-    file = deserialize_pte_binary(pte)
+def expose(method: str, values: Mapping[str, Emitted], file: PTEFile) -> None:
+    """Add a copy of each value, taken when it is ready, after the outputs. The memory plan stays."""
     plan = _plan(file, method)
     plan.operators.append(schema.Operator("aten::alias_copy", "out"))
     arena, chain = Arena(plan, file.program.execution_plan), plan.chains[0]
@@ -149,7 +148,6 @@ def exposing(pte: bytes, method: str, values: Mapping[str, Emitted]) -> bytes:
         call = schema.KernelCall(len(plan.operators) - 1, [value.value_index, copy, copy])
         before[value.instructions].append(schema.Instruction(call))
     _insert(chain, before)
-    return serialized(file)
 
 
 def _insert(chain: Any, before: Sequence[list[Any]]) -> None:
@@ -233,14 +231,12 @@ def drop_unused_blobs(program: Any) -> None:
         each.delegates[n] = replace(each.delegates[n], processed=data)
 
 
-def without_reuse(pte: bytes, recording: Recording) -> bytes:
-    """The same program, in which no memory is used again for another tensor."""
-    file = deserialize_pte_binary(pte)
+def end_reuse(recording: Recording, file: PTEFile) -> None:
+    """Use no memory again for another tensor."""
     plan = _plan(file, recording.method)
     arena, sharing = Arena(plan, file.program.execution_plan), Sharing(plan, recording)
     for base in sorted(set(map(sharing.base, range(len(plan.values))))):
         arena.move(sharing.members(base))
-    return serialized(file)
 
 
 @dataclass(frozen=True)
