@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opdrift import bundle
 from opdrift.bundle import recipes
 from opdrift.bundle.measures import Measures
-from opdrift.core import capture_folder, children, targets
+from opdrift.core import capture_folder, children, limits, targets
 from opdrift.core.backports import add_note
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
@@ -57,6 +57,7 @@ def check(
     goal: Mapping[str, float] | None = None,
     quantization: Mapping[str, Any] | None = None,
     sensitivity: bool = False,
+    max_size: str | int | None = None,
 ) -> Report:
     """Lower the module for the target, run it, and say which operators went wrong.
 
@@ -74,7 +75,8 @@ def check(
     tolerances = Tolerances(max_lsb=max_lsb, rtol=rtol)
     settings = Settings(recipe, tolerances, verify, 1, sequence, decode, _names(modules), sensitivity=sensitivity)
     job = Job(Subject(), settings, Workspace(keep_tensors=keep_tensors, cache=cache, timeout=timeout, budget=budget))
-    job, remedies = aimed(job, min_sqnr, goal, measures), pipeline.remedies(reduce, fix)
+    job = aimed(job.with_workspace(max_size=_bytes(max_size)), min_sqnr, goal, measures)
+    remedies = pipeline.remedies(reduce, fix, job.workspace.max_size)
     with handed_over(job, module, inputs, samples, calibration, kwargs, dynamic_shapes, quantizer) as job:
         if out is None:
             return pipeline.check(job, job.subject.model.parent / "bundle", measures=measures, remedies=remedies)
@@ -102,6 +104,7 @@ def capture(
     labels: Data | None = None,
     measure: Callable[..., Any] | None = None,
     recipe: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    max_size: str | int | None = None,
 ) -> Iterator[list[Report]]:
     """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
@@ -115,7 +118,9 @@ def capture(
     given, tolerances = list(map(recipes.for_script, files)), Tolerances(max_lsb=max_lsb, rtol=rtol)
     settings = Settings(Recipe(targets.OTHER.name, ""), tolerances, sequence=sequence, modules=_names(modules))
     job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout, budget=budget))
+    job = job.with_workspace(max_size=_bytes(max_size))
     job = aimed(job, min_sqnr, goal, measures := Measures.of(top_k, labels, measure))
+    remedies = pipeline.remedies(reduce, fix, job.workspace.max_size)
     out = Path(out).absolute()  # the block may change the working directory
     script.require_room(out)
     reports: list[Report] = []
@@ -133,7 +138,7 @@ def capture(
         if not (lowerings := capture_folder.lowerings(root, failed=failure is not None)):
             raise BadInput("The block of opdrift.capture() made no lowering. Put export and lowering inside it.")
         misfits = script.misfits(files, given, lowerings)
-        outcomes = script.diagnose(job, lowerings, out, measures, quietly, pipeline.remedies(reduce, fix), decode)
+        outcomes = script.diagnose(job, lowerings, out, measures, quietly, remedies, decode)
     reports += (bundle.load(place) for place, result in outcomes if isinstance(result, Report))
     if failure is not None:
         add_note(
@@ -152,6 +157,10 @@ def apply_recipe(recipe: str | os.PathLike[str]) -> AbstractContextManager[Any]:
     from opdrift.engine.lower import standalone
 
     return standalone.applied(recipes.for_script(Path(recipe)), recipe)
+
+
+def _bytes(size: str | int | None) -> int | None:
+    return None if size is None else limits.in_bytes(size)
 
 
 def _names(modules: Iterable[str]) -> tuple[str, ...]:

@@ -105,7 +105,7 @@ def test_a_memory_limit_stops_the_work_and_keeps_the_earlier_bundle(cli, check, 
     result = cli("check", hungry, "--target", "xnnpack", "--out", "out", "--max-memory", "1.5GB")
     assert (result.status, opdrift.load("out").verdict) == (2, "clean")
     assert "more than the 1.5 GB of --max-memory" in result.err
-    assert "no amount of memory" in cli("check", hungry, "--target", "xnnpack", "--max-memory", "8").err
+    assert "8 is no size" in cli("check", hungry, "--target", "xnnpack", "--max-memory", "8").err
 
 
 def test_searches_side_by_side_keep_their_order_and_outlast_a_lost_fork():

@@ -23,7 +23,8 @@ def store(captured: Captured, folder: Path) -> None:
     description, root = captured.description(), captured.root
     parts = [captured.folder, *(capture_folder.calls(root, model) for model in description.models.values())]
     for call in description.calls:
-        parts += capture_folder.given_to(root, call), capture_folder.calibration(root, call)
+        parts += (capture_folder.given_to(root, call, method, description.models) for method in description.models)
+        parts.append(capture_folder.calibration(root, call))
     (folder / ARCHIVE).parent.mkdir(exist_ok=True)
     with ZipFile(folder / ARCHIVE, "w") as archive:
         for file in sorted({file for part in parts for file in (part, *part.rglob("*")) if file.is_file()}):

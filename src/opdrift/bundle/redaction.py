@@ -51,12 +51,13 @@ _KEPT: Mapping[type, str] = {
     report.ModuleCost: "module sqnr_db share",
     report.Forecast: "remedy sqnr_db",
     report.Attempt: "changes lowered price chosen",
-    report.Fix: "verified recipe changes before after attempts out_of_time tried flattered meets_limits left",
+    report.Fix: "verified recipe changes before after attempts out_of_time tried flattered meets_limits left "
+    "max_size size",
     report.Price: "sqnr_db findings cpu_operators partitions size_bytes goal cost cycles cpu_work",
-    recipe.Recipe: "target precision overrides initialize_state reading quantization",
+    recipe.Recipe: "target precision overrides initialize_state share_buffers reading quantization",
     recipe.Quantization: "scheme observer weight_ranges finite_masks equalize bias_correction trim_ranges gptq",
     recipe.Reading: "layout raw_dtype resize mean std",
-    recipe.Override: "node change",
+    recipe.Override: "node change method",
     recipe.Tolerances: "min_sqnr max_lsb rtol min_sqnr_given",
 }
 

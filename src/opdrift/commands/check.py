@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Lower models, run them, and name the operators that went wrong."""
     job, measures = options.job(arguments, Path(), options.recipe(arguments)), options.measures(arguments)
     job = goals.with_goal(job, options.goal(arguments), measures)
-    remedies = pipeline.remedies(arguments.reduce, arguments.fix)
+    remedies = options.remedies(arguments)
     several = len(arguments.models) > 1
     statuses: list[int] = []
     reports: dict[Path, Report] = {}

@@ -99,7 +99,7 @@ def _compared(arguments: argparse.Namespace, job: Job, board: Board, out: Path, 
         )
     route = Route(board=board, until="runtime" if simulate else "export")
     with output.progress(str(arguments.model)) as progress:
-        report = pipeline.check(job, out, progress, None, route, pipeline.remedies(arguments.reduce, arguments.fix))
+        report = pipeline.check(job, out, progress, None, route, options.remedies(arguments))
     return output.reported(report, out, arguments)
 
 

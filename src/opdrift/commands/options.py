@@ -10,7 +10,7 @@ from typing import Any, cast, get_args
 from opdrift.bundle import recipes
 from opdrift.bundle.data.functions import FileFunction
 from opdrift.bundle.measures import Measures
-from opdrift.core import targets
+from opdrift.core import limits, targets
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Job, Settings, Subject, Workspace, require_data
 from opdrift.core.recipe import (
@@ -29,6 +29,8 @@ from opdrift.core.recipe import (
 )
 from opdrift.core.runner import RunnerCommand
 from opdrift.core.targets import Option
+from opdrift.driver import pipeline
+from opdrift.driver.pipeline import Remedy
 
 DEFAULT_OUT = Path("opdrift-out")
 
@@ -190,7 +192,18 @@ def count_or_none(text: str) -> int:
 def add_remedies(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reduce", action="store_true", help="write a minimal reproducer for each finding")
     parser.add_argument("--fix", action="store_true", help="search for a change that removes the findings")
+    add_max_size(parser)
     add_budget(parser)
+
+
+def add_max_size(parser: argparse.ArgumentParser) -> None:
+    text = "search for the best build whose .pte and .ptd files take at most this, such as 105MB"
+    parser.add_argument("--max-size", type=_bytes, metavar="SIZE", help=text)
+
+
+def remedies(arguments: argparse.Namespace) -> list[Remedy]:
+    """Those of `add_remedies`."""
+    return pipeline.remedies(arguments.reduce, arguments.fix, arguments.max_size)
 
 
 def add_probe_bytes(parser: argparse.ArgumentParser) -> None:
@@ -267,17 +280,15 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
         help="how long one step may take before the worker counts as hung (default: %(default)g)",
     )
     parser.add_argument(
-        "--max-memory", type=memory, metavar="SIZE", help="stop if the work takes more memory than this, such as 8GB"
+        "--max-memory", type=_bytes, metavar="SIZE", help="stop if the work takes more memory than this, such as 8GB"
     )
 
 
-def memory(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B?", text.strip(), re.IGNORECASE)
-    if not found or not (
-        amount := int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2].upper())))
-    ):
-        raise argparse.ArgumentTypeError(f"{text} is no amount of memory; give one such as 8GB, 7.5GiB or 6000MB")
-    return amount
+def _bytes(text: str) -> int:
+    try:
+        return limits.in_bytes(text)
+    except BadInput as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
 
 
 def add_sequence(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from opdrift.core.job import Job, Route, Settings, Workspace, require_data
 from opdrift.core.report import Report
 from opdrift.driver import finishing, pipeline
 from opdrift.driver.reopening import reopened
-from opdrift.render import terminal
+from opdrift.render import fix_words, terminal
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def describe_fix(parser: argparse.ArgumentParser) -> None:
     describe(parser)
     options.add_min_sqnr(parser, "that of the check")
+    options.add_max_size(parser)
     options.add_measures(parser)
 
 
@@ -43,6 +44,7 @@ def _reopened(arguments: argparse.Namespace, out: Path, fixing: bool) -> Iterato
     calibration = arguments.calibration and require_data(arguments.calibration)
     workspace = Workspace(
         budget=arguments.budget,
+        max_size=vars(arguments).get("max_size"),
         timeout=arguments.timeout,
         max_memory=arguments.max_memory,
         runner=options.runner(arguments),
@@ -94,12 +96,11 @@ def reduce(arguments: argparse.Namespace) -> int:
 def fix(arguments: argparse.Namespace) -> int:
     """Search for the cheapest change of the lowering that makes a bundle's model meet its goal, and prove it."""
     report, new_goal = bundle.load(arguments.bundle), options.goal(arguments) or arguments.min_sqnr is not None
-    if report.findings or new_goal:
+    if report.findings or new_goal or arguments.max_size:
         with _reopened(arguments, _out(arguments), fixing=True) as (job, report, route, progress):
             if job.settings != Settings.of(report):
                 report = pipeline.checked_again(job, report, route, progress)
-            report = pipeline.fixed(job, report, route, progress) if report.findings else report
-            report = finishing.finish(job.folder, report)
-    clean = partial(terminal.show, named=True) if new_goal else None
-    _print(arguments, report, terminal.show_fix if report.findings else clean)
-    return int(bool(report.findings) and not (report.fix and report.fix.verified))
+            report = finishing.finish(job.folder, pipeline.remedied(job, report, route, progress, [pipeline.fixed]))
+    clean, searched = partial(terminal.show, named=True) if new_goal else None, report.findings or arguments.max_size
+    _print(arguments, report, terminal.show_fix if searched else clean)
+    return int(bool(searched) and not fix_words.has_file_to_ship(report))

@@ -14,7 +14,7 @@ from opdrift.core.isolation import cause_of_death
 from opdrift.core.job import RECIPE
 from opdrift.core.recipe import Reading, Recipe
 from opdrift.core.report import EXIT_STATUS, Report, exit_status, worst_status
-from opdrift.driver import pipeline, script
+from opdrift.driver import script
 from opdrift.render import terminal
 
 
@@ -77,6 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
     reading = options.reading(arguments, given[0].reading if given else Reading())
     job = options.job(arguments, Path(name), Recipe(targets.OTHER.name, "", reading=reading), name)
     job = goals.with_goal(job, options.goal(arguments), measures).with_workspace(runner=options.runner(arguments))
+    remedies = options.remedies(arguments)
     script.require_room(out)
     # The script may change the working directory, and its process reads the samples too.
     job = job.with_subject(inputs=job.subject.inputs and job.subject.inputs.resolve())
@@ -90,7 +91,6 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{name}: made no lowering in its own process. opdrift records `to_edge_transform_and_lower`, "
                 "`to_backend` and `to_executorch`; give the script the arguments with which it gets there."
             )
-        remedies = pipeline.remedies(arguments.reduce, arguments.fix)
         misfits = script.misfits(arguments.recipe_files, given, lowerings)
         with output.progress(name) as progress:
             outcomes = script.diagnose(job, lowerings, out, measures, progress, remedies, arguments.tokens, command)
@@ -117,7 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _lasting_flags(flags: list[str]) -> list[str]:
     """Those that say how to check, and not what to do with the result."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--out", "--recipe", "--budget"):
+    for flag in ("--out", "--recipe", "--budget", "--max-size"):
         parser.add_argument(flag)
     for flag in ("--reduce", "--fix", "--json"):
         parser.add_argument(flag, action="store_true")

@@ -1,5 +1,6 @@
 """The temporary folder through which a script's process hands its lowerings to the worker."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -144,9 +145,9 @@ def lowerings(root: Path, failed: bool) -> list[Captured]:
     return [Captured(root, number) for number in (*sorted(numbers - {0}), *numbers & {0}) if number or failed]
 
 
-def given_to(root: Path, call: int) -> Path:
-    """The program that went into a call which lowers it."""
-    return root / f"given-{call}.pt2"
+def given_to(root: Path, call: int, method: str, methods: Collection[str]) -> Path:
+    """The program that went into a call which lowers these methods."""
+    return root / (f"given-{call}-{sorted(methods).index(method)}.pt2" if len(methods) > 1 else f"given-{call}.pt2")
 
 
 def calibration(root: Path, call: int) -> Path:

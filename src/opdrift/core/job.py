@@ -122,6 +122,8 @@ class Workspace:
     """Seconds that the worker may go without reporting progress."""
     budget: float = 300.0
     """Seconds for each search."""
+    max_size: int | None = None
+    """Bytes that the files of a fix may take."""
     reads: Path | None = None
     """Where to list the files that the work rests on."""
     runner: RunnerCommand | None = None
@@ -295,6 +297,11 @@ def blank_report(job: Job) -> Report:
     )
 
 
+def shipped_files(bundle: Path) -> list[Path]:
+    """The program that a check has judged, and its weight files. `check` lowers each method into a .pte of its own."""
+    return [*bundle.glob("artifacts/*model.pte"), *bundle.glob("artifacts/*.ptd")]
+
+
 def fixed_files(bundle: Path) -> list[Path]:
-    """The program that a search has proved, and its weight files."""
-    return [*bundle.glob(FIXED), *bundle.glob("*.ptd")]
+    """The same for the program that a search has proved."""
+    return [*bundle.glob(f"*{FIXED}"), *bundle.glob("*.ptd")]

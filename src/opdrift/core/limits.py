@@ -1,5 +1,7 @@
 """How large a model and its data may be; `bundle` has a bundle's own limits."""
 
+import re
+
 from opdrift.core.errors import BadInput
 
 MAX_OPERATORS = 50_000
@@ -14,3 +16,13 @@ MAX_PIXELS = 64_000_000
 def require_samples(count: int, where: object) -> None:
     if count > MAX_SAMPLES:
         raise BadInput(f"{where}: holds more than {MAX_SAMPLES:,} samples, which is the limit. Give a part of them.")
+
+
+def in_bytes(size: str | int) -> int:
+    """A size as a user gives it, such as 105MB or 7.5GiB; from Python, also a number of bytes."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([KMGT])(i?)B?", str(size).strip(), re.IGNORECASE)
+    if found:
+        size = int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper()))) or size
+    if type(size) is not int or size < 1:
+        raise BadInput(f"{size} is no size; give one such as 300KB, 105MB or 7.5GiB.")
+    return size

@@ -11,9 +11,12 @@ from opdrift.core.errors import BadInput
 
 T = TypeVar("T")
 
-Change = Literal["cpu", "float", "16bit", "16bit-result", "minmax", "histogram", "clip", "contiguous"]
-"""Keep it off the backend; leave it unquantized; give all its activations 16 bits, or only its result; calibrate
-its result so; halve its widest range; or give it contiguous tensors."""
+Change = Literal[
+    "cpu", "contiguous", "rewrite", "float", "16bit", "16bit-result", "equalize", "4bit", "8bit",
+    "minmax", "histogram", "clip",
+]  # fmt: skip
+"""docs/remedies.md says what each does to an operator."""
+IN_FLOATS_TOO: frozenset[Change] = frozenset({"cpu", "contiguous", "rewrite"})
 AS_BUILT = "as built"
 """The precision of a .pte that opdrift did not make."""
 AxisOrder = Literal["nchw", "nhwc", "input"]
@@ -30,6 +33,8 @@ class Override:
 
     node: str
     change: Change
+    method: str | None = None
+    """Of a program with several. None means any that has such an id."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +105,14 @@ class ScriptLowering:
     """By the kind of call, which of the script's calls of that kind is the lowering's first. They count from 1."""
     precision: str
     """That which the script gives it without a recipe."""
+    prepares: dict[str, int] = field(default_factory=dict)
+    """With several methods: which call of `prepare_pt2e` is each one's."""
 
     def has(self, calls: Mapping[str, int]) -> bool:
         """Whether a lowering that has made these calls so far can be this one."""
-        return all(self.calls.get(kind, ordinal) == ordinal for kind, ordinal in calls.items())
+        own = {kind: [ordinal] for kind, ordinal in self.calls.items()}
+        own |= {"prepare": list(self.prepares.values())} if self.prepares else {}
+        return all(ordinal in own.get(kind, [ordinal]) for kind, ordinal in calls.items())
 
 
 @dataclass(frozen=True)
@@ -125,18 +134,22 @@ class Recipe:
     """They become `overrides` when the model is loaded."""
     lowering: ScriptLowering | None = None
     """Only `run` reads it. Without it, a recipe is for each lowering that has the operators which it names."""
+    share_buffers: bool = False
+    """Whether the methods of a .pte share the mutable buffers that have one name."""
 
     @property
     def is_default(self) -> bool:
         """Whether it leaves the target's own lowering, or the script's, as it is."""
-        return not (self.overrides or self.rules or self.initialize_state or self.requantizes)
+        return not (self.overrides or self.rules or self.initialize_state or self.share_buffers or self.requantizes)
 
     @property
     def requantizes(self) -> bool:
         """Whether it changes how the model is quantized."""
         changes = {each.change for each in self.overrides} | {each.change for each in self.rules}
         widens = self.lowering is not None and self.lowering.precision != self.precision
-        return bool(changes - {"cpu", "contiguous"}) or self.quantization != Quantization() or widens
+        # The pieces of a rewritten operator need scales.
+        others = changes - IN_FLOATS_TOO or (self.quantizes and "rewrite" in changes)
+        return bool(others) or self.quantization != Quantization() or widens
 
     @property
     def quantizes(self) -> bool:
@@ -147,10 +160,28 @@ class Recipe:
 
     @property
     def widened(self) -> frozenset[str]:
-        return self.nodes("16bit") | self.nodes("16bit-result")
+        return self.nodes("16bit") | self.nodes("16bit-result") | self.nodes("equalize")
 
-    def changed(self, change: Change, ids: Iterable[str]) -> "Recipe":
-        return replace(self, overrides=tuple(dict.fromkeys((*self.overrides, *(Override(n, change) for n in ids)))))
+    def changed(self, change: Change, ids: Iterable[str], method: str | None = None) -> "Recipe":
+        return self.with_overrides(Override(name, change, method) for name in ids)
+
+    def with_overrides(self, more: Iterable[Override]) -> "Recipe":
+        return replace(self, overrides=tuple(dict.fromkeys((*self.overrides, *more))))
+
+    @property
+    def methods(self) -> frozenset[str]:
+        """Those that it names."""
+        return frozenset(override.method for override in self.overrides if override.method is not None)
+
+    def of_methods(self, *names: str) -> "Recipe":
+        """The recipe for their one graph, as if the program had no other."""
+        own = (replace(each, method=None) for each in self.overrides if each.method in (None, *names))
+        return replace(self, overrides=()).with_overrides(own)
+
+    def for_prepare(self, ordinal: int | None) -> "Recipe":
+        """For the graph that goes into this call of `prepare_pt2e` in a script."""
+        prepares = self.lowering.prepares if self.lowering and ordinal else {}
+        return self.of_methods(*(name for name, own in prepares.items() if own == ordinal)) if prepares else self
 
     def quantized(self, **changes: Any) -> "Recipe":
         return replace(self, quantization=replace(self.quantization, **changes))

@@ -371,6 +371,9 @@ class Fix:
     """The findings of the check under the recipe."""
     doubt: str = ""
     """Why the attempts prove nothing about the user's script, if they do not."""
+    max_size: int | None = None
+    size: int | None = None
+    """The bytes that were allowed, and those of the best build's .pte and .ptd files."""
 
 
 @dataclass

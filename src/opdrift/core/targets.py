@@ -18,7 +18,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from opdrift.core.errors import BadInput, one_line
-from opdrift.core.recipe import Quantization, Recipe, Scheme
+from opdrift.core.recipe import IN_FLOATS_TOO, Quantization, Recipe, Scheme
 
 TESTED_EXECUTORCH = ("1.4", "1.5", "1.6")
 DEVICE_OPTION = "device"
@@ -231,7 +231,9 @@ def require_quantization(recipe: Recipe) -> Recipe:
             f"--scheme {scheme} calibrates no activation, so it cannot go with an observer, "
             "from --observer or a recipe. Leave one out."
         )
-    if not recipe.quantizes and (recipe.quantization != Quantization() or any(r.change != "cpu" for r in recipe.rules)):
+    if not recipe.quantizes and (
+        recipe.quantization != Quantization() or {r.change for r in recipe.rules} - IN_FLOATS_TOO
+    ):
         raise BadInput(
             f"The precision {recipe.precision} quantizes nothing, so the flags for quantization have no effect. "
             "Leave them out, or give --precision, such as int8."

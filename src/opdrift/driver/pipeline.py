@@ -137,14 +137,16 @@ def examine(
 
 
 def remedied(job: Job, report: Report, route: Route, progress: Progress, remedies: Iterable[Remedy]) -> Report:
-    for remedy in remedies if report.findings else ():
+    for remedy in remedies if report.findings or job.workspace.max_size else ():
         with having(report):
             report = remedy(job, report, route, progress)
     return report
 
 
-def remedies(reduce: bool, fix: bool) -> list[Remedy]:
-    return [*[reduced] * reduce, *[fixed] * fix]
+def remedies(reduce: bool, fix: bool, max_size: int | None = None) -> list[Remedy]:
+    if max_size and not fix:
+        raise BadInput("--max-size is for the search for a fix. Add --fix, or leave it out.")
+    return [remedy for remedy, wanted in ((reduced, reduce), (fixed, fix)) if wanted]
 
 
 def checked_again(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
@@ -176,6 +178,8 @@ def checked_again(job: Job, report: Report, route: Route, progress: Progress = q
 def reduced(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
     """The report with reproducers, which are written into the job's folder."""
     shutil.rmtree(job.folder / "repro", ignore_errors=True)
+    if not report.findings:
+        return report
     notes = tuple(note for note in report.notes if note not in words.no_reproducers(report))
     bare = tuple(replace(finding, reproducer=None, no_reproducer=None) for finding in report.findings)
     report = replace(report, findings=bare, notes=notes, interrupted=False)

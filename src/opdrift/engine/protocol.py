@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import fx
 from torch.export import ExportedProgram
@@ -226,6 +227,8 @@ class Backend(ABC):
     def to_executorch(self, manager: Any, **config: Any) -> Any:
         # Every buffer's name contains the empty pattern.
         passes = [InitializedMutableBufferPass([""])] if self.recipe.initialize_state else []
+        if self.recipe.share_buffers:
+            config["memory_planning_pass"] = MemoryPlanningPass(share_mutable_buffers=True)
         return manager.to_executorch(ExecutorchBackendConfig(passes=passes, **config))
 
     def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
@@ -314,15 +317,26 @@ class Backend(ABC):
         """A new observer for a 16-bit activation inside an 8-bit graph, if the backend can lower one."""
         return None
 
+    def four_bit_group(self) -> int | None:
+        """How many 4-bit weights of a linear layer share a scale; 0 for a whole channel, of a convolution too.
+
+        None if the backend has no such weights at the recipe's precision and scheme.
+        """
+        return None
+
     # For `lower` to call
 
     @property
     def off_backend(self) -> frozenset[str]:
         """The ids of the operators that the recipe keeps on the CPU."""
-        return self.recipe.nodes("cpu") | (frozenset() if self.mixes_floats else self.recipe.nodes("float"))
+        return self._off_backend(self.recipe)
 
     def kept_on_cpu(self, node: fx.Node) -> bool:
-        return not self.off_backend.isdisjoint(provenance.origin(node))
+        own = self.recipe.of_methods(*provenance.method_of(node.graph)) if self.recipe.methods else self.recipe
+        return not self._off_backend(own).isdisjoint(provenance.origin(node))
+
+    def _off_backend(self, recipe: Recipe) -> frozenset[str]:
+        return recipe.nodes("cpu") | (frozenset() if self.mixes_floats else recipe.nodes("float"))
 
     def decomposing(self, partitioner: Any) -> Any:
         """Stop the partitioner from preserving operators that it will not get: the CPU has no kernels for them."""

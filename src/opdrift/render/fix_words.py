@@ -22,7 +22,9 @@ def lines(report: Report) -> list[str]:
     if fix.after is None:
         tried = fix.attempts or simulated or fix.out_of_time
         first = f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this."
-        return [first, *filter(None, [fix.doubt]), *_failed(fix), *more_time]
+        if fix.max_size and not report.findings:
+            first = f"No better build was found in {search}." if _fits(fix) else f"No smaller build in {search}."
+        return [first, *_size(report, fix, "The check's own"), *filter(None, [fix.doubt]), *_failed(fix), *more_time]
     kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
     lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]
     if fix.after.findings:
@@ -30,7 +32,7 @@ def lines(report: Report) -> list[str]:
         lines.append(f"{words.counted(fix.after.findings, 'finding')} left after {search}.{met}")
         for finding in fix.left[:_MOST_LEFT]:
             lines.append(f"Left: {finding.stage}, {words.title(finding).replace('  ', ' ')}. {finding.summary}")
-    elif not (fix.verified or fix.doubt):
+    elif not (fix.verified or fix.doubt) and _fits(fix):
         lines.append("The check is clean under this recipe, but it still gives no .pte.")
     sides = (fix.before, fix.after)
     figures: dict[str, list[object]] = {
@@ -41,6 +43,7 @@ def lines(report: Report) -> list[str]:
     }
     shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
     lines.append(", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + ".")
+    lines += _size(report, fix, "The fix's")
     if any(side.cycles for side in sides):
         known = [side for side in sides if side.sqnr_db is not None]
         cycles, work = (" -> ".join(f"{getattr(s, name) or 0:,.0f}" for s in known) for name in ("cycles", "cpu_work"))
@@ -63,8 +66,32 @@ def lines(report: Report) -> list[str]:
         )
     if FIXED in report.files:
         weights = " It needs the .ptd files beside it." * any("/" not in n and n.endswith(".ptd") for n in report.files)
-        lines.append(f"The program that was proved is {FIXED} in the bundle.{weights}")
+        others = [name for name in report.files if name.endswith(f"-{FIXED}")]
+        more = f" The other methods are in {', '.join(others)}." if others else ""
+        lines.append(f"The program that was proved is {FIXED} in the bundle.{more}{weights}")
     return [*lines, *(() if fix.verified or fix.meets_limits else _failed(fix)), *more_time]
+
+
+def has_file_to_ship(report: Report) -> bool:
+    """Whether the search ended in a clean build that fits: its own, or the check's."""
+    fix = report.fix
+    return fix is not None and (fix.verified or (fix.after is None and not report.findings and _fits(fix)))
+
+
+def _fits(fix: Fix) -> bool:
+    return not fix.max_size or (fix.size or 0) <= fix.max_size
+
+
+def _size(report: Report, fix: Fix, whose: str) -> list[str]:
+    if not (fix.max_size and fix.size):
+        return []
+    said = f"{whose} files take {fix.size:,} bytes, and --max-size allows {fix.max_size:,}."
+    way_out = (
+        "Allow more, or make the model smaller."
+        if report.recipe.quantizes
+        else "Quantize it, as with --precision int8."
+    )
+    return [said if _fits(fix) else f"{said} {way_out}"]
 
 
 def _failed(fix: Fix) -> list[str]:

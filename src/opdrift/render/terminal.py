@@ -92,6 +92,9 @@ def show_fix(out: Console, report: Report, bundle: str) -> None:
     """The outcome of a search alone, for a user who has read the findings."""
     if report.fix:
         word, colour = ("FIXED", "green") if report.fix.verified else ("NOT FIXED", "red")
+        word, colour = (
+            ("FITS", "green") if fix_words.has_file_to_ship(report) and not report.fix.after else (word, colour)
+        )
         word, colour = ("GOAL MET", "yellow") if report.fix.meets_limits and not report.fix.verified else (word, colour)
         word, colour = ("NOT VERIFIED", "yellow") if report.fix.doubt and report.fix.recipe else (word, colour)
         recipe = report.fix.recipe or report.recipe

@@ -89,10 +89,11 @@ class InFloat(NodeFinder):
     def find_nodes(self, model):
         return (node for node in model.graph.nodes if marked(node, "float"))
 quantizer.set_node_finder(None, InFloat())"""
-_WIDE = """\
-if not partitioner.tosa_spec.support_extension("int16"):
-    int16_spec = type(partitioner.compile_spec)(f"{partitioner.tosa_spec}+int16")
-    partitioner = type(partitioner)(int16_spec, partitioner.additional_checks)"""
+_EXTENSIONS = {"16bit": "int16", "16bit-result": "int16", "equalize": "int16", "4bit": "int4"}
+_EXTENDED = """\
+if not partitioner.tosa_spec.support_extension("{0}"):
+    extended = type(partitioner.compile_spec)(f"{{partitioner.tosa_spec}}+{0}")
+    partitioner = type(partitioner)(extended, partitioner.additional_checks)"""
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,9 @@ class TosaBackend(Backend):
 
     @property
     def specification(self) -> str:
-        wide = self.recipe.precision == "16a8w" or self.recipe.widened
-        usual = "TOSA-1.0+FP" if self.recipe.precision == "fp32" else "TOSA-1.0+INT" + ("+int16" if wide else "")
+        wide = "+int16" if self.recipe.precision == "16a8w" or self.recipe.widened else ""
+        narrow = "+int4" if self.recipe.nodes("4bit") else ""
+        usual = "TOSA-1.0+FP" if self.recipe.precision == "fp32" else f"TOSA-1.0+INT{wide}{narrow}"
         return self.recipe.options.get(SPECIFICATION.name, usual)
 
     def compile_spec(self) -> Any:
@@ -169,6 +171,9 @@ class TosaBackend(Backend):
         limits = {"quant_min": spec.quant_min, "quant_max": spec.quant_max}
         # Arm's own observer has no step below 2**-12, which leaves a tensor within 1 of zero only 13 bits.
         return MinMaxObserver(dtype=spec.dtype, qscheme=spec.qscheme, eps=2**-23, **limits)
+
+    def four_bit_group(self) -> int | None:
+        return 0 if self.recipe.precision == "int8" else None
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         allowed = create_op_support(lambda _, node: not self.kept_on_cpu(node))
@@ -213,8 +218,10 @@ class TosaBackend(Backend):
         return f"partitioner = TOSAPartitioner(TosaCompileSpec({self.specification!r}))"
 
     def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
-        if choice.change.startswith("16bit") and choice.by_marks:
-            return {} if self.entry == internals.ETHOS_U else {"partitioner": _WIDE}
+        if choice.change in _EXTENSIONS and choice.by_marks:
+            return (
+                {} if self.entry == internals.ETHOS_U else {"partitioner": _EXTENDED.format(_EXTENSIONS[choice.change])}
+            )
         if choice.change == "float":
             modules = [f"quantizer.set_module_name({path!r}, None)" for path in choice.modules]
             kinds = [f"quantizer.set_node_target(torch.ops.{name}, None)" for name in choice.operators]

@@ -117,6 +117,9 @@ class QnnBackend(Backend):
         # Qualcomm's own 16-bit activations are unsigned, and are kept in int32 for want of such a dtype.
         return MinMaxObserver(dtype=torch.int32, quant_min=0, quant_max=65535, eps=2**-20)
 
+    def four_bit_group(self) -> int:
+        return 0
+
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         options = qualcomm.generate_htp_compiler_spec(use_fp16=self.recipe.precision == "fp16")
         specs = qualcomm.generate_qnn_executorch_compiler_spec(self.soc, options, dump_intermediate_outputs=self.dumps)

@@ -81,6 +81,9 @@ class XnnpackBackend(Backend):
     def quantizer_lines(self) -> str:
         return _CONFIG.format(dynamic=", is_dynamic=True" * self._dynamic)
 
+    def four_bit_group(self) -> int | None:
+        return 32 if self._dynamic else None
+
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         partitioner = XnnpackPartitioner()
         if self.off_backend:

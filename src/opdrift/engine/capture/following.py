@@ -23,9 +23,9 @@ from opdrift.engine.capture.history import CallHistory, graphs, ordinals
 from opdrift.engine.capture.outbox import Making
 from opdrift.engine.capture.recorder import ScriptRecorder
 from opdrift.engine.load import archive
-from opdrift.engine.load.subject import for_operators
+from opdrift.engine.load.subject import for_methods
 from opdrift.engine.lower.applying import Applying, NotApplicable
-from opdrift.engine.lower.pasting import one_program
+from opdrift.engine.lower.pasting import programs_of
 from opdrift.engine.record import sites
 from opdrift.engine.record.data import ScriptCall
 from opdrift.engine.record.interception import Call, Kind, delegate_of, intercepted, partitioners
@@ -54,8 +54,8 @@ class Follower(ScriptRecorder):
         self._under_way: tuple[Unfinished, Lowering] | None = None
         self._applying: dict[int, tuple[int, Applying]] = {}
         """By the number of the first call that a recipe can change. Lowerings may share that."""
-        self._unsaved: Path | None = None
-        """The place of the program that is being lowered, until that is known."""
+        self._unsaved: list[Path] = []
+        """The places of the programs that are being lowered, until those are known."""
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -78,7 +78,7 @@ class Follower(ScriptRecorder):
                 self._failed(call, error)
             raise
         finally:
-            self._unsaved = None
+            self._unsaved = []
         with self._quietly("Following a call of the lowering"):
             self._end(call, result, making)
         return result
@@ -86,16 +86,22 @@ class Follower(ScriptRecorder):
     def _made(self, call: Call, making: Making) -> Any:
         """The call's result, under the recipe that is for this lowering."""
         own, making.applied = ordinals(making.chains), None
-        calls = [each.number for chain in making.chains.values() for each in chain if each.kind in ("prepare", "lower")]
         meant = {n: each for n, each in enumerate(self._recipes) if each.lowering is None or each.lowering.has(own)}
-        if not (meant and calls) or making.unapplied:
+        several, chains = len(making.chains) > 1, making.chains.values()
+        kinds = ("lower",) if several else ("prepare", "lower")
+        first = next((each.number for chain in chains for each in chain if each.kind in kinds), None)
+        if not (meant and first) or making.unapplied:
             return call.run()
         try:
-            if len(making.chains) > 1:
-                raise NotApplicable("a recipe covers one method")
-            if calls[0] not in self._applying:
-                self._applying[calls[0]] = self._first_that_fits(meant, call)
-            number, applying = self._applying[calls[0]]
+            if first not in self._applying:
+                graph = own.get("prepare") if call.kind == "prepare" else None
+                number, recipe = self._first_that_fits({n: r.for_prepare(graph) for n, r in meant.items()}, call)
+                parts = [
+                    self._applying.get(each.number) for chain in chains for each in chain if each.kind == "prepare"
+                ]
+                joined = [part[1] if part and part[0] == number else None for part in parts]
+                self._applying[first] = number, Applying(recipe).joining(joined if several else ())
+            number, applying = self._applying[first]
             if number not in meant:
                 raise NotApplicable("it shares a call with the lowering of an earlier recipe")
             ready = applying.ready_for(call)
@@ -108,13 +114,13 @@ class Follower(ScriptRecorder):
         finally:
             self._thread.in_graph = False
 
-    def _first_that_fits(self, recipes: Mapping[int, Recipe], call: Call) -> tuple[int, Applying]:
+    def _first_that_fits(self, recipes: Mapping[int, Recipe], call: Call) -> tuple[int, Recipe]:
         """Its rules become overrides. Raises `BadInput` if each names an operator that the model lacks."""
-        parents = self._parents(call.subject) or (self._parents(one_program(call)[1]) if call.kind == "lower" else {})
-        known = [site for each in parents.values() for site in each.history.sites.values()]
+        parents = self._parents(call.subject) or (self._parents(programs_of(call)[1]) if call.kind == "lower" else {})
+        known = {method: (each.history.sites.values(), each.history.sites) for method, each in parents.items()}
         for number, recipe in recipes.items():
             try:
-                return number, Applying(for_operators(recipe, known, [site.id for site in known], "the model"))
+                return number, for_methods(recipe, known, "the model")
             except BadInput as error:
                 misfit = error
         raise misfit
@@ -133,7 +139,7 @@ class Follower(ScriptRecorder):
         """A trial of a fix can start from here, whatever the script did to the graph before."""
         if self._unsaved and isinstance(program, ExportedProgram):
             with self._quietly("Keeping the graph that is lowered"), suppress(*archive.UNSAVABLE):
-                file, self._unsaved = self._unsaved, None
+                file = self._unsaved.pop(0)
                 with untagging.tags_kept():
                     archive.save(program, file)
 
@@ -152,10 +158,13 @@ class Follower(ScriptRecorder):
             self.programs.before_users_pass(call.subject)
         self._making = replace(earlier or Making({}), chains=self._history.extended(call))
         self._under_way = None
-        if call.kind == "lower" and len(subjects) == 1:
-            (chain,) = self._making.chains.values()
-            self._unsaved = capture_folder.given_to(self._root, chain[-1].number)
-            self._save_given(*subjects)
+        if call.kind == "lower":
+            chains = self._making.chains
+            self._unsaved = [
+                capture_folder.given_to(self._root, own[-1].number, n, chains) for n, own in chains.items()
+            ]
+            for program in subjects:
+                self._save_given(program)
         self._announce(call, call)
         return self._making if self._making.chains else None
 

@@ -183,7 +183,9 @@ class Outbox:
         applied, given = making.applied or (None, own)
         # Only a recipe that knows the script's own precision can have changed it.
         usual, precision = (given.lowering.precision, given.precision) if given.lowering else (own.precision,) * 2
-        place = ScriptLowering(ordinals(making.chains), usual)
+        each = {method: ordinals({method: chain}) for method, chain in making.chains.items() if len(making.chains) > 1}
+        prepares = {method: own["prepare"] for method, own in each.items() if "prepare" in own}
+        place = ScriptLowering(ordinals(making.chains), usual, prepares)
         recipe = replace(given, target=own.target, options=own.options, precision=precision, lowering=place)
         calls = tuple(sorted({call.number for chain in making.chains.values() for call in chain}))
         captured.finish(Description(recipe, recipes, models, making.is_decoder, calls, applied, making.unapplied))

@@ -36,7 +36,8 @@ def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
         methods = {"forward": first} | {name: export() for name, export in first.others.items() if not vendor}
         notes += sources.left_out_notes(first) if vendor else ()
         prefixes = {name: method_prefix(position, name) for position, name in enumerate(methods)}
-        compiler = vendor or Compiler(backend_for(first.recipe))
+        recipe = first.recipe.with_overrides(own for each in methods.values() for own in each.recipe.overrides)
+        compiler = vendor or Compiler(backend_for(recipe))
         for name, loaded in methods.items() if build.intermediates else ():
             try:
                 file = f"{prefixes[name]}{build.name}_exported_program.pt2"
@@ -91,10 +92,10 @@ def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
 def _unshared_buffers(recordings: Mapping[str, Recording]) -> Iterator[str]:
     for writer, reader in itertools.permutations(recordings.values(), 2):
         for name, path in writer.lowered.paths.items():
-            if name in reader.lowered.live:
+            if name in reader.lowered.live and not reader.shares_buffers:
                 yield (
                     f"In the .pte each method has its own copy of the buffer {path}, so {reader.method} does not see "
-                    f"what {writer.method} writes. To share it, use ExecuTorch's `share_mutable_buffers` in a script."
+                    f"what {writer.method} writes. To share it, set `share_buffers` in the recipe."
                 )
 
 

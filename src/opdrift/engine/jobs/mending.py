@@ -2,15 +2,14 @@
 
 import shutil
 import tempfile
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from opdrift.core.isolation import Progress
-from opdrift.core.job import Job, Route, fixed_files
+from opdrift.core.job import Job, Route, fixed_files, shipped_files
 from opdrift.core.recipe import ScriptLowering
-from opdrift.core.report import Report, noted
+from opdrift.core.report import Fix, Report, noted
 from opdrift.core.words import place
 from opdrift.engine.jobs import remedies
 from opdrift.engine.jobs.planning import Planners
@@ -19,7 +18,7 @@ from opdrift.engine.lower import snippets
 from opdrift.engine.lower.lowerer import Lowerer, ScriptLowerer
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.remedy import fix
-from opdrift.engine.remedy.fix import Trial
+from opdrift.engine.remedy.attempts import Check, Log, Trial
 from opdrift.engine.remedy.lab import Lab
 from opdrift.engine.remedy.search import Budget
 
@@ -36,16 +35,13 @@ def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
     """The report with the best fix, or with a note on why none can be looked for."""
     outdated = _UNPROVED, _UNLIKE, _STOPPED, _NO_PROGRAM
     report = replace(report, notes=tuple(note for note in report.notes if note not in outdated))
-    methods = {operator.method for operator in report.operators}
-    if len(route.captured.description().models if route.captured else methods) > 1:
-        return noted(report, "No fix was looked for: a recipe covers one method.")
     for finding in filter(fix.is_by_users_pass, report.findings):
         where = f"{finding.faulty_pass} ({place(finding.pass_source)})"
         report = noted(report, f"No option of the backend can undo your pass {where}. Mend that pass, or leave it out.")
-    planners = Planners(job, route, budget := Budget(job.workspace.budget), progress)
+    planners = Planners(job, route, Budget(job.workspace.budget), progress)
     with tempfile.TemporaryDirectory() as shelf:
         search = _in_script if route.captured else _in_own_lowering
-        found = search(job, report, route, budget, progress, planners, Path(shelf))
+        found = search(job, report, route, progress, planners, Path(shelf))
     if found.fix and found.fix.recipe and not backend_for(job.recipe).ships:
         found = noted(found, _NO_PROGRAM)
     if found.fix and any(not attempt.lowered for attempt in found.fix.tried):
@@ -57,27 +53,26 @@ def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
     return found
 
 
-def _in_script(
-    job: Job, report: Report, route: Route, budget: Budget, progress: Progress, planning: fix.Planning, shelf: Path
-) -> Report:
-    with closing(remedies.exported(job, route, progress)) as methods:
-        lowerer = next(methods).lowerer
-    assert isinstance(lowerer, ScriptLowerer) and route.captured is not None
-    if not any(call.kind == "lower" for call in lowerer.calls):
+def _in_script(job: Job, report: Report, route: Route, progress: Progress, planners: Planners, shelf: Path) -> Report:
+    lowerers = [
+        each.lowerer for each in remedies.exported(job, route, progress) if isinstance(each.lowerer, ScriptLowerer)
+    ]
+    assert route.captured is not None
+    if not all(any(call.kind == "lower" for call in lowerer.calls) for lowerer in lowerers):
         return noted(report, "No fix was looked for: no call of the script that lowers the model was recorded.")
-    trials = ScriptTrials(job, route, lowerer, report, progress, shelf)
-    found = fix.search(report, trials.applied, budget, partial(_finished, job, trials), planning)
+    trials = ScriptTrials(job, route, lowerers, report, progress, shelf)
+    found = _searched(job, report, [each.method for each in lowerers], trials, trials.applied, planners)
     if doubt := trials.doubt(found.recipe):
         found = replace(found, verified=False, meets_limits=False, doubt=doubt)
-    stopped = found.recipe and route.captured.unfinished and lowerer.calls[-1].kind != "emit"
+    stopped = found.recipe and route.captured.unfinished and lowerers[0].calls[-1].kind != "emit"
     return noted(replace(report, fix=found), *[_STOPPED] if stopped else [])
 
 
 def _in_own_lowering(
-    job: Job, report: Report, route: Route, budget: Budget, progress: Progress, planning: fix.Planning, shelf: Path
+    job: Job, report: Report, route: Route, progress: Progress, planners: Planners, shelf: Path
 ) -> Report:
     progress("backend", "trying the backend on a trivial model")
-    Lab(Lowerer(job.recipe), job).warm_up()
+    Lab(Lowerer(job.recipe.of_methods()), job).warm_up()
     trials, defaults = Trials(job, progress, shelf), not job.subject.quantizer
     if report.scripted and defaults:
         # A recipe mends opdrift's own lowering, which proves nothing unless that has the same faults.
@@ -85,18 +80,28 @@ def _in_own_lowering(
         if own is None or {f.nodes for f in own.findings} != {f.nodes for f in report.findings}:
             why = "with the target's defaults, the findings are not those of your own lowering"
             return noted(report, f"No fix was looked for: {why}. Ask for the fix in the call that made this bundle.")
-    check = trials.under if defaults else trials.applied
-    found = fix.search(report, check, budget, partial(_finished, job, trials), planning)
+    named = [
+        *(row.method for row in report.operators),
+        *(node.method for each in report.findings for node in each.nodes),
+    ]
+    found = _searched(
+        job, report, list(dict.fromkeys(named)), trials, trials.under if defaults else trials.applied, planners
+    )
     if found.recipe and found.recipe.precision != job.recipe.precision:  # a script has to be told what to change
         found = replace(found, recipe=replace(found.recipe, lowering=ScriptLowering({}, job.recipe.precision)))
     return replace(noted(report, *[_UNPROVED] * bool(found.recipe and report.scripted and defaults)), fix=found)
+
+
+def _searched(job: Job, report: Report, methods: list[str], trials: Trials, check: Check, planners: Planners) -> Fix:
+    log = Log(Trial(report, tuple(shipped_files(job.folder))), check, job.workspace.max_size)
+    return fix.search(report, methods, log, planners.budget, partial(_finished, job, trials), planners)
 
 
 def _finished(job: Job, trials: Trials, best: Trial, last: bool) -> Trial:
     """Put the trial's program into the bundle, and give it its lines: the backend's own options, if they do as well."""
     for file in fixed_files(job.folder):
         file.unlink()
-    for file in best.files.iterdir() if best.files else ():
+    for file in best.files:
         shutil.copyfile(file, job.folder / file.name)
     if best.report is None or best.report.recipe.is_default:
         return replace(best, lines="")

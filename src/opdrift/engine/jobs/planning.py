@@ -1,21 +1,27 @@
 """Gives the search for a way of quantizing its graph and its data: the calibration data, and never the samples."""
 
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from opdrift.core.isolation import Progress
-from opdrift.core.job import Job, Route
+from opdrift.core.job import Job, Route, Settings
 from opdrift.core.report import Report
 from opdrift.engine.capture.calls import digest
 from opdrift.engine.diagnose import goal
+from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.jobs import remedies
+from opdrift.engine.lower.substitutes import averages_images
 from opdrift.engine.remedy.requantizing.aim import Aim
 from opdrift.engine.remedy.requantizing.planner import Planner
 from opdrift.engine.remedy.requantizing.simulator import Simulator
 from opdrift.engine.remedy.requantizing.workshop import Data
 from opdrift.engine.remedy.search import Budget
+
+_SLOW = 0.05
+"""A share of the cycles."""
 
 
 @dataclass
@@ -27,18 +33,42 @@ class Planners:
     shared: list[bool] = field(default_factory=list)
     """For each sample of the proof, whether the search has had the same as calibration data."""
 
-    def __call__(self, start: Report) -> Planner | None:
+    def __call__(self, start: Report, name: str | None, size: int | None) -> Planner | None:
         # In the user's own lowering a recipe is only lines, which edit the graph after it is prepared.
-        job = self.job if self.route.captured else self.job.with_settings(recipe=start.recipe)
+        own = (
+            start.recipe
+            if name is None
+            else replace(start.recipe, overrides=()).with_overrides(
+                replace(each, method=name) for each in start.recipe.overrides
+            )
+        )
+        job = self.job if self.route.captured else self.job.with_settings(recipe=own)
         with closing(remedies.exported(job, self.route, self.progress)) as methods:
-            method = next(methods)
+            method = next(each for each in methods if name in (None, each.method))
             data = Data.of(method.calibration, method.graph, method.consecutive)
             seen = set(map(digest, (*data.calibrating, *data.judged)))
-            self.shared = [digest(sample) in seen for sample in method.samples]
-        if not (data.calibrating and method.lowerer.faithful) or is_quantized(method.graph):
+            self.shared += [digest(sample) in seen for sample in method.samples]
+        if not (data.calibrating and method.lowerer.faithful and job.recipe.quantizes) or is_quantized(method.graph):
             return None
-        aim = Aim.of(job.settings, goal.means_of(job.subject), start)
+        aim = Aim.of(Settings.of(start), goal.means_of(job.subject), start)
         prepare = partial(method.lowerer.prepared, method.graph, data.calibrating[0])
         cycles = {row.id: row.metrics["cycles"] for row in start.operators if "cycles" in row.metrics}
-        limit = job.settings.tolerances.min_sqnr
-        return Planner(Simulator(start.recipe, prepare, data, limit, cycles, self.budget, self.progress), aim)
+        slow = _slow_means(method.graph, cycles)
+        cycles = {own: count for own, count in cycles.items() if own not in slow}
+        limit, most = job.settings.tolerances.min_sqnr, job.workspace.max_size
+        simulator = Simulator(start.recipe, prepare, data, limit, cycles, self.budget, self.progress)
+        # Methods may share a weight, which then takes more room in two widths than in one.
+        return Planner(simulator, aim, slow, (most, size) if most and size and name is None else None)
+
+
+def _slow_means(graph: Graph, cycles: Mapping[str, float]) -> frozenset[str]:
+    """The means over an image, if they take much of an NPU's time. An average pool does the same in far less."""
+    means = (node for node in graph.calls if node.target == "aten.mean.dim" and len(node.args) > 1)
+    read = ((node, graph.nodes[node.reads[0]].spec) for node in means if not node.kwargs)
+    ids = frozenset(
+        name
+        for node, spec in read
+        if spec and not spec.dynamic and averages_images(len(spec.shape), node.args[1])
+        for name in node.origin
+    )
+    return ids if sum(cycles.get(name, 0) for name in ids) > _SLOW * sum(cycles.values()) else frozenset()

@@ -16,7 +16,7 @@ from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.jobs import script
 from opdrift.engine.load.order import Turn
-from opdrift.engine.load.subject import load
+from opdrift.engine.load.subject import each_method
 from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer, ScriptLowerer
 from opdrift.engine.record.data import Site
 from opdrift.engine.record.recorder import Recorder
@@ -53,10 +53,8 @@ def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, 
                 method.name, graph, sites, method.samples, lowerer, bool(method.turns), method.calibration, method.turns
             )
         return
-    jobs = [job, *(replace(job, subject=other).with_settings(decode=0) for other in job.subject.others.values())]
-    for own in jobs:
-        with load(own, progress) as loaded:
-            jobs += [job.with_subject(method=name).with_settings(decode=0) for name in loaded.others if own is job]
+    with closing(each_method(job, progress)) as each:
+        for own, loaded in each:
             graph, sites = Recorder().adopt(loaded.program)
             lowerer, consecutive = RecipeLowerer(own, loaded), loaded.consecutive
             yield Exported(loaded.method, graph, sites, loaded.samples, lowerer, consecutive, loaded.calibration)

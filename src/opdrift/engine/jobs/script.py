@@ -31,15 +31,15 @@ _NO_WEIGHTS = Gap(
 
 
 def methods(
-    job: Job, route: Route, progress: Progress, again: Recording | None = None
+    job: Job, route: Route, progress: Progress, again: Sequence[Recording] = ()
 ) -> Generator[Method, None, None]:
-    """`again` is a trial's lowering of the one method. It shares the script's model and samples."""
+    """`again` is a trial's lowering of the methods. It shares the script's model and samples."""
     captured = route.captured
     assert captured is not None
     progress("export", "loading the recording")
     custom_operators.load(job.subject, captured.operators)
     recordings, signatures = _recorded(captured)
-    recordings = [again] if again else recordings
+    recordings = list(again) or recordings
     custom_operators.require(job.subject, custom_operators.used_by(recordings))
     require_modules(job.settings.modules, (site.module for each in recordings for site in each.sites.values()))
     exports = [_export(captured, position, recording) for position, recording in enumerate(recordings)]
@@ -57,7 +57,7 @@ def methods(
         method = _method(job, captured, position, recording, export, calls)
         if not (program := capture_folder.program(captured.root, models[recording.method])).exists():
             method = replace(method, report=noted(method.report, "The exported program could not be saved."))
-        elif again is None:
+        elif not again:
             method.evidence.program(program)
         yield method
 

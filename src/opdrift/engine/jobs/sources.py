@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from opdrift.core.errors import one_line
@@ -16,7 +17,7 @@ from opdrift.engine.execute import board
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.load import archive, order
 from opdrift.engine.load.order import Turn
-from opdrift.engine.load.subject import Loaded, load
+from opdrift.engine.load.subject import Loaded, each_method
 from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer
 from opdrift.engine.protocol import Device
 from opdrift.engine.record import snapshot
@@ -48,12 +49,8 @@ class Method:
 
 
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
-    """The model is loaded anew for each, since lowering uses it up."""
-    names = ["forward"]
-    for position, name in enumerate(names):
-        own = job.with_subject(method=name).with_settings(decode=0) if position else job
-        with load(own, progress) as loaded:
-            names += () if position else loaded.others
+    with closing(each_method(job, progress)) as each:
+        for position, (own, loaded) in enumerate(each):
             judged = route.board and board.stands_for(job, route.board, loaded)
             if route.until != "export" or not route.board:
                 yield prepared(own, loaded, position, progress, dumping=DEVICE_OPTION in job.recipe.options)

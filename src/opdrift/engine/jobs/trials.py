@@ -1,22 +1,25 @@
 """The attempts of a search for a fix. Each is a whole check in a process of its own."""
 
+import fnmatch
 import hashlib
 import itertools
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from opdrift.bundle.measures import pairs_in
+import torch
+from safetensors import safe_open
+
 from opdrift.core import limits
 from opdrift.core.errors import one_line
 from opdrift.core.isolation import Died, Progress, isolated
-from opdrift.core.job import FIXED, Job, Route
+from opdrift.core.job import FIXED, Job, Route, shipped_files
 from opdrift.core.recipe import Recipe, ScriptLowering
 from opdrift.core.report import Report
 from opdrift.core.words import size
@@ -29,7 +32,7 @@ from opdrift.engine.lower.repeating import Repeater, Start
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record.data import Recording
 from opdrift.engine.record.interception import intercepted
-from opdrift.engine.remedy.fix import Trial
+from opdrift.engine.remedy.attempts import Trial
 from opdrift.engine.remedy.lab import Crash, Lab
 
 T = TypeVar("T")
@@ -47,7 +50,7 @@ class Trials:
 
     def under(self, recipe: Recipe) -> Trial:
         def work(progress: Progress, kept: Path) -> Trial:
-            return Trial(_checked(self._job.with_settings(recipe=recipe), Route(), progress, kept), kept)
+            return _checked(self._job.with_settings(recipe=recipe), Route(), progress, kept)
 
         return self._trial(work)
 
@@ -60,12 +63,13 @@ class Trials:
         def work(progress: Progress, kept: Path) -> Trial:
             applying = Applying(replace(recipe, lowering=ScriptLowering({}, given.precision)), by_options)
             with intercepted(applying.run):
-                return _of(recipe, _checked(job, Route(), progress, kept), kept, applying)
+                return _of(recipe, _checked(job, Route(), progress, kept), applying)
 
         return self._trial(work)
 
     def _trial(self, work: Callable[[Progress, Path], Trial]) -> Trial:
-        found = self._attempt(partial(work, kept=Path(tempfile.mkdtemp(dir=self._shelf))))  # type: ignore[call-arg]
+        kept = Path(tempfile.mkdtemp(dir=self._shelf))
+        found = self._attempt(lambda progress: work(progress, kept))
         return found if isinstance(found, Trial) else Trial(None, failure=str(found))
 
     def _attempt(self, work: Callable[[Progress], T]) -> T | Died:
@@ -85,12 +89,13 @@ class ScriptTrials(Trials):
     """In a script's recorded calls. A trial says something of the script only if those give its program unchanged."""
 
     def __init__(
-        self, job: Job, route: Route, lowerer: ScriptLowerer, report: Report, progress: Progress, shelf: Path
+        self, job: Job, route: Route, lowerers: Sequence[ScriptLowerer], report: Report, progress: Progress, shelf: Path
     ) -> None:
         super().__init__(job, progress, shelf)
         assert route.captured is not None
-        self._route, self._lowerer, self._report = route, lowerer, report
-        self._repeater, self._unfinished = Repeater(route.captured, lowerer), route.captured.unfinished
+        self._route, self._lowerers, self._report = route, lowerers, report
+        self._trouble = next((each.trouble for each in lowerers if not each.faithful), "")
+        self._repeater, self._unfinished = Repeater(route.captured, lowerers), route.captured.unfinished
         self._doubts: dict[Start, str] = {}
 
     def applied(self, recipe: Recipe, by_options: bool = False) -> Trial:
@@ -99,8 +104,8 @@ class ScriptTrials(Trials):
 
         def work(progress: Progress, kept: Path) -> Trial:
             progress("backend", "lowering")
-            recording = self._lowered(start, applying := Applying(recipe, by_options))
-            return _of(recipe, _checked(self._job, self._route, progress, kept, recording), kept, applying)
+            again = self._lowered(start, applying := Applying(recipe, by_options))
+            return _of(recipe, _checked(self._job, self._route, progress, kept, again), applying)
 
         return self._trial(work)
 
@@ -111,54 +116,54 @@ class ScriptTrials(Trials):
         return self._doubts[start] if (start := self._start(recipe)) else ""
 
     def _start(self, recipe: Recipe) -> Start | None:
-        starts = self._repeater.starts(recipe.requantizes)[0 if self._lowerer.faithful else -1 :]
+        starts = self._repeater.starts(recipe.requantizes)[-1 if self._trouble else 0 :]
         for start in starts:
             if start not in self._doubts:
-                self._doubts[start] = (
-                    self._doubted(start) if self._lowerer.faithful else _NOT_HERE.format(self._lowerer.trouble)
-                )
+                self._doubts[start] = _NOT_HERE.format(self._trouble) if self._trouble else self._doubted(start)
             if not self._doubts[start]:
                 return start
         return starts[0] if starts else None
 
-    def _lowered(self, start: Start, applying: Applying) -> Recording:
-        if self._lowerer.faithful:
+    def _lowered(self, start: Start, applying: Applying) -> list[Recording]:
+        if not self._trouble:
             return self._repeater.lowered(start, applying)
-        methods = {self._lowerer.method: (self._repeater.program(start), self._repeater.calibration())}
-        return lowering.lower(methods, backend_for(applying.recipe))[self._lowerer.method]
+        names = [each.method for each in self._lowerers]
+        methods = {name: (self._repeater.program(start, name), self._repeater.calibration(name)) for name in names}
+        return list(map(lowering.lower(methods, backend_for(applying.recipe)).__getitem__, names))
 
     def _doubted(self, start: Start) -> str:
         self._progress("backend", "repeating the script's lowering unchanged")
         unchanged = partial(self._lowered, start, Applying(self._job.recipe))
         if failure := self._unfinished:
-            crash = Lab(self._lowerer, self._job).attempted(lambda: bool(unchanged()))
+            crash = Lab(self._lowerers[0], self._job).attempted(lambda: bool(unchanged()))
             same = isinstance(crash, Crash) and crash.like(Crash(failure.reason or "", killed=failure.reason is None))
             return "" if same else "Repeating the recorded calls of your script does not give its failure."
         try:
-            recording = unchanged()  # not in a fork: it loads what every trial needs, and has the script's threads
+            again = unchanged()  # not in a fork: it loads what every trial needs, and has the script's threads
         except Exception as error:
             return f"Repeating the recorded calls of your script fails with {one_line(error)}."
-        own = self._lowerer.recording
+        recording, own = again[0], self._lowerers[0].recording
         if recording.pte is not None and (recording.pte, recording.data) == (own.pte, own.data):
             return ""
         # Some compilers never give the same bytes twice, and a trial writes no debug files.
         same_files = dict(recording.data).keys() == dict(own.data).keys()
-        if same_files and _operators(recording) == _operators(own) and self._runs_alike(recording):
+        same_operators = list(map(_operators, again)) == [_operators(each.recording) for each in self._lowerers]
+        if same_files and same_operators and self._runs_alike(again):
             return ""
         if start == "export" and self._repeater.lost_calibration:
             return f"{_ANOTHER}: opdrift keeps at most {size(limits.MAX_CALIBRATION_BYTES)} of calibration data."
         return f"{_ANOTHER}. The script may change a graph, its weights or the backend outside those calls."
 
-    def _runs_alike(self, recording: Recording) -> bool:
+    def _runs_alike(self, again: Sequence[Recording]) -> bool:
         """Whether it gives the very outputs of the script's program on every sample, or fails as that does."""
 
         def outputs(progress: Progress) -> str:
-            with _checking(self._job, self._route, progress, recording) as (report, folder):
-                return _outputs_digest(folder, report)
+            with _checking(self._job, self._route, progress, again) as (_, folder):
+                return _outputs_digest(folder)
 
         failed = self._report.verdict == "error"
         found = self._attempt(outputs)
-        return isinstance(found, Died) if failed else found == _outputs_digest(self._job.folder, self._report)
+        return isinstance(found, Died) if failed else found == _outputs_digest(self._job.folder)
 
 
 def _operators(recording: Recording) -> list[Counter[str]]:
@@ -174,27 +179,29 @@ def _unnamed(argument: object) -> object:
     return None if isinstance(argument, Ref) else argument
 
 
-def _outputs_digest(folder: Path, report: Report) -> str:
+def _outputs_digest(folder: Path) -> str:
     digest = hashlib.sha256()
-    for outputs, _ in pairs_in(folder, report.samples) if report.samples else ():
-        for output in outputs:
-            digest.update(output.tobytes())
+    for file in sorted(folder.glob("tensors/*sample-*.safetensors")):
+        with safe_open(file, "pt") as tensors:
+            for name in sorted(fnmatch.filter(tensors.keys(), "output.*.target")):
+                digest.update(tensors.get_tensor(name).reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def _of(recipe: Recipe, report: Report, kept: Path, applying: Applying) -> Trial:
-    return Trial(replace(report, recipe=recipe), kept, applying.pasted.snippet.text)
+def _of(recipe: Recipe, trial: Trial, applying: Applying) -> Trial:
+    assert trial.report is not None
+    return replace(trial, report=replace(trial.report, recipe=recipe), lines=applying.pasted.snippet.text)
 
 
-def _checked(job: Job, route: Route, progress: Progress, kept: Path, again: Recording | None = None) -> Report:
+def _checked(job: Job, route: Route, progress: Progress, kept: Path, again: Sequence[Recording] = ()) -> Trial:
     with _checking(job, route, progress, again) as (report, folder):
-        for file in (*folder.glob("artifacts/model.pte"), *folder.glob("artifacts/*.ptd")):
-            shutil.move(file, kept / (FIXED if file.suffix == ".pte" else file.name))
-        return report
+        for file in shipped_files(folder):
+            shutil.move(file, kept / file.name.replace("model.pte", FIXED))
+        return Trial(report, tuple(kept.iterdir()))
 
 
 @contextmanager
-def _checking(job: Job, route: Route, progress: Progress, again: Recording | None) -> Iterator[tuple[Report, Path]]:
+def _checking(job: Job, route: Route, progress: Progress, again: Sequence[Recording]) -> Iterator[tuple[Report, Path]]:
     """A check, and its folder. `again` takes the place of the script's own lowering."""
     with tempfile.TemporaryDirectory() as folder:
         own, source = job.with_workspace(folder=Path(folder), gather=False), partial(script.methods, again=again)

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -87,6 +87,18 @@ def load(
         yield replace(exported(whole, job.subject.method), others=others)
 
 
+def each_method(job: Job, progress: Progress) -> Generator[tuple[Job, Loaded], None, None]:
+    """The model is loaded anew for each, since lowering uses it up."""
+    subjects, data = [job.subject, *job.subject.others.values()], job.subject.calibration
+    names = [subject.method for subject in subjects]
+    subjects = [replace(subject, calibration=for_method(data, subject.method, names)) for subject in subjects]
+    for position, subject in enumerate(subjects):
+        own = replace(job, subject=subject).with_settings(decode=0 if position else job.settings.decode)
+        with load(own, progress) as loaded:
+            subjects += [replace(subject, method=name) for name in loaded.others if not position]
+            yield own, loaded
+
+
 def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, compiler: Compiler | None) -> Loaded:
     subject, settings, recipe = job.subject, job.settings, job.recipe
     if any(map(provenance.converts, program.graph.nodes)):
@@ -94,7 +106,12 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     if recipe.rules or recipe.overrides:
         ids = [name for name, _ in sites.calls(program.graph_module)]
         known = sites.of_program(program).values() if recipe.rules else ()
-        recipe = for_operators(recipe, known, ids, subject, subject.method == "forward")
+        several = bool(recipe.methods or (eager.others if eager else subject.others))
+        recipe = for_operators(
+            recipe, known, ids, subject, subject.method if several else None, subject.method == "forward"
+        )
+    for unknown in sorted(recipe.methods - {"forward", *eager.others}) if eager else ():
+        raise BadInput(f"{subject}: has no method {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
     inputs, data = subject.inputs, subject.calibration
     samples = Samples(program, inputs, reading=recipe.reading)
     count = samples.count(calibrating=data is None and job.recipe.quantizes)
@@ -131,10 +148,19 @@ def calls_of(
 
 
 def for_operators(
-    recipe: Recipe, known: Collection[Site], all_ids: Iterable[str], model: object, strict: bool = True
+    recipe: Recipe,
+    known: Collection[Site],
+    all_ids: Iterable[str],
+    model: object,
+    method: str | None = None,
+    strict: bool = True,
 ) -> Recipe:
-    """The recipe with an override for each operator that a rule means. If `strict`, all that it names must exist."""
-    for unknown in sorted({override.node for override in recipe.overrides}.difference(all_ids)) if strict else ():
+    """The recipe with an override for each operator that a rule means. `method` is given for one of several.
+
+    All that it names for this method must exist, and if `strict`, all that it names for any.
+    """
+    named = {each.node for each in recipe.overrides if (each.method == method if each.method else strict)}
+    for unknown in sorted(named.difference(all_ids)):
         raise BadInput(f"{model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
     for rule in recipe.rules:
         meant = Selection((rule.module,) * bool(rule.module), (rule.operator,) * bool(rule.operator))
@@ -142,7 +168,18 @@ def for_operators(
         if strict and not ids:
             what = " in ".join(filter(None, (rule.operator or "operator", rule.module and f"a module {rule.module}")))
             raise BadInput(f"{model}: has no {what}. `opdrift show BUNDLE --operators` lists operators and modules.")
-        recipe = recipe.changed(rule.change, ids)
+        recipe = recipe.changed(rule.change, ids, method)
+    return recipe
+
+
+def for_methods(recipe: Recipe, known: Mapping[str, tuple[Collection[Site], Collection[str]]], model: object) -> Recipe:
+    """The same for a script's methods, each with its sites and all its ids."""
+    every = [site for own, _ in known.values() for site in own]
+    whole = for_operators(recipe, every, [name for _, ids in known.values() for name in ids], model)
+    if len(known) == 1:
+        return whole
+    for method, (own, ids) in known.items():
+        recipe = for_operators(recipe, own, ids, model, method, strict=False)
     return recipe
 
 

@@ -1,5 +1,6 @@
 """Applies a recipe at the calls of a script's lowering: in the script itself, and wherever those calls are repeated."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,9 @@ from opdrift.engine.load.model import state_keeper
 from opdrift.engine.lower import edits, snippets
 from opdrift.engine.lower.calibration import Arguments, Calibration
 from opdrift.engine.lower.memory_order import make_contiguous
-from opdrift.engine.lower.pasting import Pasted, Snippet, one_program
+from opdrift.engine.lower.pasting import Pasted, Snippet, programs_of
 from opdrift.engine.lower.snippets import Flow
+from opdrift.engine.lower.substitutes import substitute
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import snapshot
 from opdrift.engine.record.data import Site
@@ -41,50 +43,68 @@ class _Keeper:
 
 
 class Applying:
-    """Operators are marked in the first graph that the recipe changes: the one that is prepared, or else lowered."""
+    """Follows one graph from `prepare_pt2e` on. A lowering of several methods has one for each, and one `joining`."""
 
     def __init__(self, recipe: Recipe, by_options: bool = False) -> None:
         """`by_options` uses only the backend's own options, as lines that a user can paste."""
         self.recipe, self._by_options = recipe, by_options
         self.pasted = Pasted(Snippet({}))
         self._prepared: Flow | None = None
+        self._joins_prepared = False
         self._calls: list[Arguments] | None = None
         """Those that the prepared graph got, once it has the recipe's first edits."""
         self._buffers: dict[str, torch.Tensor] = {}
         """As they were before those calls."""
 
+    def joining(self, parts: Sequence["Applying | None"]) -> "Applying":
+        """Itself, for the call that lowers several methods. `parts` followed those that were prepared."""
+        ready = [part is not None and (part._prepared is not None or not part.recipe.requantizes) for part in parts]
+        self._joins_prepared = bool(ready) and all(ready)
+        return self
+
     def run(self, call: Call) -> Any:
         return self.made(self.ready_for(call))
 
     def ready_for(self, call: Call) -> Call:
-        """Write the lines that the call needs. Raises `NotApplicable`."""
-        recipe, subject = self.recipe, None
+        """Write the lines that the call needs, and edit its graphs. Raises `NotApplicable`."""
+        recipe = self.recipe
         if call.kind == "prepare" and recipe.requantizes and self._prepared is None:
-            flow = self._prepared = self._flow(snapshot.of_module(subject := call.subject), prepares=True)
+            if recipe.methods:
+                raise NotApplicable("it names methods, and does not say which call of prepare_pt2e is each one's")
+            self._write(flow := self._flow(snapshot.of_module(call.subject), prepares=True))
+            self._edit(call.subject, recipe, rewrites=True)
+            self._prepared = flow
         elif call.kind == "lower" and not recipe.is_default:
-            call, program = one_program(call)
-            if ids := recipe.nodes("contiguous"):
-                make_contiguous(program, ids)
-            subject = None if self._prepared else program
-            flow = self._prepared or self._flow(snapshot.of_program(program), prepares=False)
-            if call.function == targets.find(recipe.target).entry_point:
-                flow = replace(flow, entry=frozenset(call.arguments))
+            call, programs = programs_of(call)
+            for missing in sorted(recipe.methods - programs.keys()):
+                raise NotApplicable(f"it names the method {missing}, which is not among those that are lowered")
+            first = next(iter(programs.values()))
+            flow = self._prepared or self._flow(snapshot.of_program(first), self._joins_prepared)
+            is_entry = call.function == targets.find(recipe.target).entry_point
+            self._write(replace(flow, entry=frozenset(call.arguments)) if is_entry else flow)
+            for method, program in programs.items():
+                make_contiguous(program, (own := recipe.of_methods(method)).nodes("contiguous"))
+                self._edit(program.graph_module, own, rewrites=not flow.prepares)
         elif call.kind == "convert" and self._calls == [] and self._reads_calls:
             raise NotApplicable(
                 "it needs the calibration data, so call the prepared module itself, and not its `forward`"
             )
-        else:
-            return call
-        if recipe.requantizes and not flow.prepares:
+        return call
+
+    def _write(self, flow: Flow) -> None:
+        if self.recipe.requantizes and not flow.prepares:
             raise NotApplicable(
                 "it changes the quantization, and the graph that is lowered did not go through prepare_pt2e"
             )
-        if (snippet := (snippets.with_options if self._by_options else snippets.with_marks)(recipe, flow)) is None:
-            raise NotApplicable(f"the target {recipe.target} cannot make its changes in a script")
-        if subject is not None and not self._by_options:
-            snippets.mark(subject.graph, recipe)
+        if (snippet := (snippets.with_options if self._by_options else snippets.with_marks)(self.recipe, flow)) is None:
+            raise NotApplicable(f"the target {self.recipe.target} cannot make its changes in a script")
         self.pasted.snippet = snippet
-        return call
+
+    def _edit(self, module: fx.GraphModule, recipe: Recipe, rewrites: bool) -> None:
+        if not self._by_options:
+            snippets.mark(module.graph, recipe)
+        if rewrites:
+            substitute(module, recipe.nodes("rewrite"))
 
     def made(self, call: Call) -> Any:
         """The result of a call that is ready."""

@@ -32,8 +32,11 @@ class Edit:
 def edits(backend: Backend) -> Iterator[Edit]:
     """In the order in which they must be made."""
     recipe, whole = backend.recipe, backend.recipe.quantization
-    if whole.scheme == "groupwise":
-        yield Edit("calibrate", ranges.group_weights)
+    if (groupwise := whole.scheme == "groupwise") or recipe.nodes("4bit") or recipe.nodes("8bit"):
+        if (group := backend.four_bit_group()) is None:
+            what = f"{recipe.target} has no 4-bit weights at {recipe.precision} with the scheme {whole.scheme}"
+            raise BadInput(f"The target {what}. Take `4bit` and `8bit` out, or choose another precision or scheme.")
+        yield Edit("calibrate", ranges.set_weight_bits, ("4bit", "8bit", "16bit"), arguments=(group, groupwise))
     if whole.observer:
         yield Edit("calibrate", ranges.observe_with, arguments=(whole.observer,))
     for change, kind in _OBSERVERS.items():
@@ -42,15 +45,17 @@ def edits(backend: Backend) -> Iterator[Edit]:
     if recipe.widened:
         if backend.wide_observer() is None:
             raise BadInput(f"The target {recipe.target} cannot give single operators 16 bits. Use `float` instead.")
-        yield Edit("calibrate", overrides.widen, ("16bit", "16bit-result"), arguments=(backend.wide_observer,))
+        yield Edit(
+            "calibrate", overrides.widen, ("16bit", "16bit-result", "equalize"), arguments=(backend.wide_observer,)
+        )
     if recipe.nodes("float"):
         yield Edit("calibrate", overrides.leave_in_float, ("float",))
     if whole.finite_masks:
         yield Edit("calibrate", ranges.bound_masks)
     if whole.trim_ranges:
         yield Edit("calibrate", ranges.trim_to_readers)
-    if whole.equalize:
-        yield Edit("convert", equalizing.equalize_channels, takes_calls=True)
+    if whole.equalize or recipe.nodes("equalize"):
+        yield Edit("convert", equalizing.equalize_channels, ("equalize",), True, (whole.equalize,))
     if recipe.widened or (whole.observer == "minmax" and recipe.precision.startswith("16")):
         yield Edit("convert", ranges.add_headroom)
     if recipe.nodes("clip"):

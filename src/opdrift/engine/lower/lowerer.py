@@ -24,6 +24,7 @@ from opdrift.engine.lower import cache, lowering
 from opdrift.engine.lower.applying import Applying
 from opdrift.engine.lower.pasting import Pasted, Snippet
 from opdrift.engine.lower.replaying import Replay
+from opdrift.engine.lower.substitutes import substitute
 from opdrift.engine.protocol import Backend, backend_for
 from opdrift.engine.record import pickling, snapshot
 from opdrift.engine.record.data import Recording, ScriptCall
@@ -92,12 +93,15 @@ class Lowerer:
         """Lower a graph from the start, calibrated on the one sample. With `dynamic`, its inputs keep their axes."""
         return self._piece(exported(graph, sample, dynamic), sample, until)
 
-    def prepared(self, graph: Graph, sample: Sample, lines: str = "") -> fx.GraphModule | None:
-        """The graph as `prepare_pt2e` leaves it, with these lines run before; None if the lowering has no such call."""
+    def prepared(
+        self, graph: Graph, sample: Sample, lines: str = "", rewritten: frozenset[str] = frozenset()
+    ) -> fx.GraphModule | None:
+        """The graph as `prepare_pt2e` leaves it after these lines and rewrites; None if nothing calls that."""
         pasted = Pasted(Snippet({"prepare": lines}))
 
         def until_prepared(call: Call) -> Any:
             if call.kind == "prepare":
+                substitute(call.subject, rewritten - self.recipe.nodes("rewrite"))
                 raise _Prepared(pasted.run(call))
             return call.run()
 
@@ -116,7 +120,7 @@ class Lowerer:
 
 class RecipeLowerer(Lowerer):
     def __init__(self, job: Job, loaded: Loaded, dumping: bool = False) -> None:
-        super().__init__(loaded.recipe, dumping)
+        super().__init__(loaded.recipe.of_methods(loaded.method), dumping)
         self._job, self._loaded = job, loaded
         self.scripted = bool(job.subject.quantized or job.subject.quantizer)
         if file := job.subject.quantizer:
@@ -178,7 +182,7 @@ class ScriptLowerer(Lowerer):
         apart: bool | None = None,
     ) -> None:
         """`recipes` are those of the script's backends."""
-        super().__init__(recipe)
+        super().__init__(recipe.of_methods(recording.method))
         self._apart = apart
         self.recording, self._recipes, self.calls, self.method = recording, recipes, calls, recording.method
         self.own_delegates = frozenset(name for name, each in recipes.items() if each.target == recipe.target)
@@ -215,5 +219,6 @@ class ScriptLowerer(Lowerer):
     def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
         if not self.faithful:
             return super()._piece(program, sample, until)
-        with Replay.of(self.method, program, self.backends, Applying(self.recipe)) as replay:
+        with Replay.of(self.backends, self.recipe) as replay:
+            replay.begin(self.method, program, Applying(self.recipe))
             return Lowered(replay.piece(self.calls, sample, until), self.backend, self._recipes)

@@ -1,5 +1,6 @@
 """opdrift's own lowering: the steps that ExecuTorch's docs teach, under a recipe and a recorder."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from opdrift.engine.load.model import arguments
 from opdrift.engine.lower import edits
 from opdrift.engine.lower.calibration import Arguments, Calibration
 from opdrift.engine.lower.memory_order import make_contiguous
+from opdrift.engine.lower.substitutes import substitute
 from opdrift.engine.protocol import Backend
 from opdrift.engine.record import provenance
 from opdrift.engine.record.data import History, Recording
@@ -27,6 +29,7 @@ from opdrift.engine.record.recorder import Recorder
 from opdrift.engine.record.snapshot import exported_like
 
 _UNPACKED = "No kernel takes some of torchao's packed weights, so the .pte holds their values as floats."
+_SAID_SO = "The recipe says so."
 SCAN_OPERATORS = "torch._export.utils:_materialize_cpp_cia_ops"
 
 
@@ -52,11 +55,14 @@ def lower(
         for method, (program, calibration) in methods.items():
             progress("backend", "reading the exported graph")
             graph, _ = recorder.adopt(program, history)
-            if not is_quantized(graph) and (chosen := (quantizer or backend.quantizer)()) is not None:
-                program = quantized(program, chosen, calibration, progress, backend, sequence)
+            if (own := _for_method(backend, method)) is not backend:
+                provenance.set_method(program.graph, method)
+            if not is_quantized(graph):
+                substitute(program.graph_module, own.recipe.nodes("rewrite"))
+            if not is_quantized(graph) and (chosen := (quantizer or own.quantizer)()) is not None:
+                program = quantized(program, chosen, calibration, progress, own, sequence)
                 recorder.adopt(program)
-            if ids := backend.recipe.nodes("contiguous"):
-                make_contiguous(program, ids)
+            make_contiguous(program, own.recipe.nodes("contiguous"))
             programs[method] = program
         if until == "quantize":
             return {method: recorder.unlowered(method, program) for method, program in programs.items()}
@@ -74,8 +80,18 @@ def lower(
                 raise
             no_pte = True
             recorder.note(f"No .pte could be written: {one_line(error)}")
-    refused = dict.fromkeys(backend.off_backend, "The recipe says so.")
-    return {r.method: replace(r, refusals={**r.refusals, **refused}, no_pte=no_pte) for r in recorder.recordings}
+    refused = {method: _for_method(backend, method).off_backend for method in methods}
+    return {
+        r.method: replace(r, refusals={**r.refusals, **dict.fromkeys(refused[r.method], _SAID_SO)}, no_pte=no_pte)
+        for r in recorder.recordings
+    }
+
+
+def _for_method(backend: Backend, method: str) -> Backend:
+    if not backend.recipe.methods:
+        return backend
+    (own := copy.copy(backend)).recipe = backend.recipe.of_methods(method)
+    return own
 
 
 def _unpacks_weights(edge: ExportedProgram) -> bool:

@@ -14,10 +14,13 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def make_contiguous(program: ExportedProgram, ids: frozenset[str]) -> None:
     """Their results get their old order back, so the rest of the program and its outputs stay as they are."""
+    if not ids:
+        return
     module = program.graph_module
-    for node in [
-        node for node in module.graph.nodes if not ids.isdisjoint(provenance.origin(node)) and _can_copy(node)
-    ]:
+    writes = any(
+        operators.mutates(operators.name_of(each.target)) for each in module.graph.nodes if callable(each.target)
+    )
+    for node in [n for n in module.graph.nodes if not ids.isdisjoint(provenance.origin(n)) and _can_copy(n, writes)]:
         for read in (read for read in node.all_input_nodes if _is_reordered(read)):
             with module.graph.inserting_before(node):
                 node.replace_input_with(read, _copy(read, torch.contiguous_format, node))
@@ -33,11 +36,8 @@ def make_contiguous(program: ExportedProgram, ids: frozenset[str]) -> None:
     module.recompile()
 
 
-def _can_copy(node: fx.Node) -> bool:
+def _can_copy(node: fx.Node, writes: bool) -> bool:
     """A view or a write needs the very memory that it was given, and only channels-last can be given back."""
-    writes = any(
-        operators.mutates(operators.name_of(each.target)) for each in node.graph.nodes if callable(each.target)
-    )
     if writes and operators.is_view(operators.name_of(node.target)):  # what works in place counts as a view too
         return False
     order = _FORMATS.get(node.meta["val"].dim()) if _is_reordered(node) else None

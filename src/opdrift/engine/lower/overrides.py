@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from opdrift.engine.lower.ranges import swap_observers
+from opdrift.engine.lower.equalizing import insert_factors
+from opdrift.engine.lower.ranges import follow_input, swap_observers
 
 
 def leave_in_float(prepared: fx.GraphModule, nodes: list[fx.Node]) -> None:
@@ -37,8 +38,15 @@ def recalibrate(prepared: fx.GraphModule, nodes: list[fx.Node], kind: str) -> No
     swap_observers(prepared, new)
 
 
-def widen(prepared: fx.GraphModule, nodes: list[fx.Node], results: list[fx.Node], make: Callable[[], Any]) -> None:
-    """`nodes` read and write 16 bits, and `results` only write them."""
+def widen(
+    prepared: fx.GraphModule,
+    nodes: list[fx.Node],
+    results: list[fx.Node],
+    evened: list[fx.Node],
+    make: Callable[[], Any],
+) -> None:
+    """`nodes` read and write 16 bits, and `results` only write them. `evened` layers get factors in 16 bits."""
+    nodes = [*nodes, *insert_factors(prepared, [layer for layer in evened if layer not in nodes])]
     twins: dict[Any, Any] = {}
     for observer in prepared.graph.find_nodes(op="call_module"):
         source, name = observer.args[0], f"{observer.target}_wide"
@@ -61,11 +69,7 @@ def widen(prepared: fx.GraphModule, nodes: list[fx.Node], results: list[fx.Node]
                 wide = prepared.graph.call_module(name, (wide,))
         for user in readers:
             user.replace_input_with(observer, wide)
-            for other in (
-                getattr(prepared, str(node.target)) for node in user.all_input_nodes if node.op == "call_module"
-            ):
-                if hasattr(other, "obs_or_fqs"):  # a bias takes its scale from these observers
-                    other.obs_or_fqs = [twins[old] if each is old else each for each in other.obs_or_fqs]
+            follow_input(prepared, user, old, twins[old])
         # A ReLU that is fused into its layer clips at the range's end, and a symmetric range does not end at zero.
         clips = str(source.target).startswith(("aten.relu", "aten.hardtanh", "aten.clamp"))
         if writes and clips and (layer := source.args[0]).op == "call_function":

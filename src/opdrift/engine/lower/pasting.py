@@ -69,8 +69,8 @@ class Pasted:
             config = self._part("emit", config=call.arguments.get("config") or ExecutorchBackendConfig())["config"]
             call = replace(call, arguments={**call.arguments, "config": config})
         if call.kind == "lower" and "program" in self.snippet.parts:
-            call, program = one_program(call)
-            call = _with_program(call, self._part("program", program=program)["program"])
+            call, programs = programs_of(call)
+            call = _with_programs(call, {n: self._part("program", program=p)["program"] for n, p in programs.items()})
         if call.kind == "lower" and call.function not in (TO_EDGE, TO_EDGE_AND_LOWER):
             made = self._part("arguments", **call.arguments)
             call = replace(call, arguments={**call.arguments, **{name: made[name] for name in self.snippet.arguments}})
@@ -92,15 +92,16 @@ class Pasted:
         return self._part("partitioner", partitioner=given)["partitioner"] if meant else given
 
 
-def one_program(call: Call) -> tuple[Call, ExportedProgram]:
-    """A call that lowers one method, and its program. A vendor's entry point may be given a module instead."""
-    ((method, program),) = call.subject.items() if isinstance(call.subject, dict) else [("forward", call.subject)]
-    if isinstance(program, torch.nn.Module):
-        given: list[Any] = [call.arguments.get(name) for name in ("inputs", "dynamic_shapes")]
-        inputs, shapes = (each[method] if isinstance(each, dict) and method in each else each for each in given)
-        program = torch.export.export(program, inputs, dynamic_shapes=shapes, strict=True)
-    return _with_program(call, program), program
+def programs_of(call: Call) -> tuple[Call, dict[str, ExportedProgram]]:
+    """A call that lowers, and its programs by method. A vendor's entry point may be given modules instead."""
+    programs = dict(call.subject) if isinstance(call.subject, dict) else {"forward": call.subject}
+    for method, module in programs.items():
+        if isinstance(module, torch.nn.Module):
+            given: list[Any] = [call.arguments.get(name) for name in ("inputs", "dynamic_shapes")]
+            inputs, shapes = (each[method] if isinstance(each, dict) and method in each else each for each in given)
+            programs[method] = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=True)
+    return _with_programs(call, programs), programs
 
 
-def _with_program(call: Call, program: ExportedProgram) -> Call:
-    return replace(call, subject=dict.fromkeys(call.subject, program) if isinstance(call.subject, dict) else program)
+def _with_programs(call: Call, programs: dict[str, ExportedProgram]) -> Call:
+    return replace(call, subject=programs if isinstance(call.subject, dict) else programs["forward"])

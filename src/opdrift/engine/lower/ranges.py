@@ -35,6 +35,13 @@ def swap_observers(prepared: fx.GraphModule, new: dict[Any, Any]) -> None:
             module.obs_or_fqs = [new.get(source, source) for source in module.obs_or_fqs]
 
 
+def follow_input(prepared: fx.GraphModule, layer: fx.Node, old: Any, new: Any) -> None:
+    """The layer's input has another observer now, and its bias takes its scale from that."""
+    for other in (getattr(prepared, str(node.target)) for node in layer.all_input_nodes if node.op == "call_module"):
+        if hasattr(other, "obs_or_fqs"):
+            other.obs_or_fqs = [new if each is old else each for each in other.obs_or_fqs]
+
+
 def stored_tensor(prepared: fx.GraphModule, node: Any) -> tuple[Any, Any]:
     """The node of the constant behind an argument, and its tensor; None twice if the argument is computed."""
     while getattr(node, "op", None) == "call_module":
@@ -183,16 +190,32 @@ def add_headroom(prepared: fx.GraphModule) -> None:
             observer.min_val, observer.max_val = observer.min_val.clamp(max=0) * 2, observer.max_val.clamp(min=0) * 2
 
 
-def group_weights(prepared: fx.GraphModule) -> None:
-    """Give a linear layer's weight 4 bits, with a scale for every 32 inputs, if its inputs divide so."""
+def set_weight_bits(
+    prepared: fx.GraphModule,
+    narrow: list[fx.Node],
+    wide: list[fx.Node],
+    widened: list[fx.Node],
+    group: int,
+    whole: bool,
+) -> None:
+    """Give the weights of `narrow` layers 4 bits, or with `whole` all weights, and those of `wide` layers 8.
+
+    With a `group`, so many inputs of a linear layer share a scale, and any layer that does not divide so keeps 8 bits.
+    TOSA has no 4-bit weights beside 16-bit activations, so a `widened` layer stays as it is.
+    """
     from torchao.quantization.pt2e._affine_quantization import AffineQuantizedMinMaxObserver
     from torchao.quantization.pt2e.observer import MappingType, PerGroup
 
-    new = {
-        observer: AffineQuantizedMinMaxObserver(MappingType.SYMMETRIC, torch.int8, PerGroup(32), -8, 7)
-        for node, observer, weight in quantized_layers(prepared)
-        if str(node.target).startswith("aten.linear.") and weight.shape[1] % 32 == 0
-    }
+    new = {}
+    for node, observer, weight in quantized_layers(prepared):
+        if node in wide:
+            observer.quant_min, observer.quant_max = -127, 127
+        elif node in widened or not (whole or node in narrow):
+            continue
+        elif not group:
+            observer.quant_min, observer.quant_max = -7, 7
+        elif stem_of(node) == "linear" and weight.shape[1] % group == 0:
+            new[observer] = AffineQuantizedMinMaxObserver(MappingType.SYMMETRIC, torch.int8, PerGroup(group), -8, 7)
     swap_observers(prepared, new)
 
 

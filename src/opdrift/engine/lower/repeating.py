@@ -1,7 +1,8 @@
 """Makes a script's whole lowering again from its recorded calls. No other line of the script runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -27,47 +28,64 @@ Only the second holds what training or plain code did to the graph.
 
 
 class Repeater:
-    def __init__(self, captured: Captured, lowerer: ScriptLowerer) -> None:
-        self._captured, self._lowerer, self._calls = captured, lowerer, tuple(lowerer.calls)
-        if captured.unfinished and self._calls[-1].kind != "emit":
-            self._calls += (ScriptCall(0, "emit", TO_EXECUTORCH, pickling.dumps({})),)
-        self._lowers = next(position for position, call in enumerate(self._calls) if call.kind == "lower")
-        self._files: dict[Start, Path] = {
-            "lower": capture_folder.given_to(captured.root, self._calls[self._lowers].number),
-            "export": capture_folder.program(captured.root, captured.description().models[lowerer.method]),
-        }
+    def __init__(self, captured: Captured, lowerers: Sequence[ScriptLowerer]) -> None:
+        """There is a lowerer for each method. From the call that lowers them on, they all have the same calls."""
+        self._captured, self._lowerers = captured, lowerers
+        self._before = {each.method: tuple(takewhile(lambda c: c.kind != "lower", each.calls)) for each in lowerers}
+        self._joint = tuple(lowerers[0].calls[len(self._before[lowerers[0].method]) :])
+        if captured.unfinished and self._joint[-1].kind != "emit":
+            self._joint += (ScriptCall(0, "emit", TO_EXECUTORCH, pickling.dumps({})),)
+        self._models = captured.description().models
 
     def starts(self, requantizing: bool) -> list[Start]:
         """Those that were saved and allow the change, the cheapest first."""
-        prepares = any(call.kind == "prepare" for call in self._calls)
+        prepares = any(call.kind == "prepare" for calls in self._before.values() for call in calls)
         wanted: list[Start] = ["lower", "export"] if not requantizing else ["export"] if prepares else []
-        return [start for start in wanted if self._files[start].exists()]
+        return [start for start in wanted if all(self._file(start, method).exists() for method in self._before)]
 
     @property
     def lost_calibration(self) -> bool:
         """Whether the script calibrated on more than was kept."""
-        return any((self._calibration(call) / capture_folder.LEFT_OUT).exists() for call in self._calls)
+        calls = (call for own in self._before.values() for call in own)
+        return any((self._calibration(call) / capture_folder.LEFT_OUT).exists() for call in calls)
 
-    def program(self, start: Start) -> ExportedProgram:
-        return archive.from_archive(self._files[start], needs_example=start == "export")
+    def program(self, start: Start, method: str) -> ExportedProgram:
+        return archive.from_archive(self._file(start, method), needs_example=start == "export")
 
-    def calibration(self) -> Iterator[Sample]:
-        return (sample for call in self._calls for sample in self._calls_after(call))
+    def calibration(self, method: str) -> list[Sample]:
+        return [sample for call in self._before[method] for sample in self._calls_after(call)]
 
-    def lowered(self, start: Start, applying: Applying) -> Recording:
-        lowerer, program, own = self._lowerer, self.program(start), self._lowerer.recording
-        with Replay.of(lowerer.method, program, lowerer.backends, applying) as replay:
-            history = History(own.sites, own.exported, own.prepared, own.scale_groups, own.rewrites)
-            if start == "export":
-                replay.programs.add(program)
-            elif self._captured.recordings.exists():
-                replay.programs.resume(program, own.reference, history)
-            else:  # the script's process died, and left only the model's first graph
-                replay.programs.add(program, history)
-            for call in self._calls[self._lowers if start == "lower" else 0 :]:
+    def lowered(self, start: Start, applying: Applying) -> list[Recording]:
+        """`applying` is left with the lines that it ran."""
+        recipe, several, parts = applying.recipe, len(self._lowerers) > 1, []
+        with Replay.of(self._lowerers[0].backends, recipe) as replay:
+            for lowerer in self._lowerers:
+                parts.append(Applying(recipe.of_methods(lowerer.method)) if several else applying)
+                replay.begin(lowerer.method, program := self.program(start, lowerer.method), parts[-1])
+                self._take_up(replay, start, program, lowerer.recording)
+                for call in self._before[lowerer.method] if start == "export" else ():
+                    replay.make(call)
+                    replay.calibrate(self._calls_after(call))
+            prepares = (any(call.kind == "prepare" for call in calls) for calls in self._before.values())
+            replay.applying = applying.joining(list(compress(parts, prepares)) if several else ())
+            for call in self._joint:
                 replay.make(call)
-                replay.calibrate(self._calls_after(call))
-            return replace(replay.recording(), keys=own.keys, gaps=own.gaps)
+            made = ((replay.recording(each.method), each.recording) for each in self._lowerers)
+            return [replace(new, keys=own.keys, gaps=own.gaps) for new, own in made]
+
+    def _take_up(self, replay: Replay, start: Start, program: ExportedProgram, own: Recording) -> None:
+        history = History(own.sites, own.exported, own.prepared, own.scale_groups, own.rewrites)
+        if start == "export":
+            replay.programs.add(program)
+        elif self._captured.recordings.exists():
+            replay.programs.resume(program, own.reference, history)
+        else:  # the script's process died, and left only the model's first graph
+            replay.programs.add(program, history)
+
+    def _file(self, start: Start, method: str) -> Path:
+        if start == "export":
+            return capture_folder.program(self._captured.root, self._models[method])
+        return capture_folder.given_to(self._captured.root, self._joint[0].number, method, self._models)
 
     def _calibration(self, call: ScriptCall) -> Path:
         return capture_folder.calibration(self._captured.root, call.number)

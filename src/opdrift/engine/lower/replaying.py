@@ -11,6 +11,7 @@ from executorch.exir.program._program import _transform
 from torch import fx
 from torch.export import ExportedProgram
 
+from opdrift.core.recipe import Recipe
 from opdrift.core.report import Stage
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.load import model
@@ -36,11 +37,12 @@ def for_method(arguments: dict[str, Any], method: str) -> dict[str, Any]:
 
 
 class Replay:
-    def __init__(
-        self, recorder: Recorder, method: str, program: ExportedProgram, backends: Mapping[str, Backend]
-    ) -> None:
-        self._recorder, self.programs, self._method, self._backends = recorder, recorder.programs, method, backends
-        self._first = self._program = program
+    def __init__(self, recorder: Recorder, backends: Mapping[str, Backend]) -> None:
+        self._recorder, self.programs, self._backends = recorder, recorder.programs, backends
+        self.applying: Applying
+        self._earlier: dict[str, ExportedProgram] = {}
+        """The methods before the present one, ready to be lowered."""
+        self._method = ""
         self._sample: Sample | None = None
         """That of a piece."""
         self._module: fx.GraphModule | None = None
@@ -49,15 +51,20 @@ class Replay:
 
     @staticmethod
     @contextmanager
-    def of(
-        method: str, program: ExportedProgram, backends: Mapping[str, Backend], applying: Applying
-    ) -> Iterator["Replay"]:
+    def of(backends: Mapping[str, Backend], recipe: Recipe) -> Iterator["Replay"]:
         """`backends` go by ExecuTorch's names for them."""
         recorder = Recorder(backend.watch for backend in backends.values())
-        recorder.programs.in_eval = True
-        changes = nullcontext() if applying.recipe.is_default else intercepted(applying.run)
+        recorder.programs.in_eval, replay = True, Replay(recorder, backends)
+        changes = nullcontext() if recipe.is_default else intercepted(lambda call: replay.applying.run(call))
         with torch.no_grad(), lowering.one_operator_scan(), recorder, changes:
-            yield Replay(recorder, method, program, backends)
+            yield replay
+
+    def begin(self, method: str, program: ExportedProgram, applying: Applying) -> None:
+        """Go on with the next method."""
+        if self._method:
+            self._earlier[self._method] = self._exported()
+        self._method, self._first, self.applying = method, program, applying
+        self._program: ExportedProgram = program
 
     def piece(self, calls: Sequence[ScriptCall], sample: Sample, until: Stage) -> Recording:
         """It is calibrated on the one sample."""
@@ -67,11 +74,11 @@ class Replay:
             if call.kind == _ENDS.get(until):
                 break
             self.make(call)
-        return self.recording()
+        return self.recording(self._method)
 
-    def recording(self) -> Recording:
-        made = self._recorder.recordings
-        return made[-1] if made else self._recorder.unlowered(self._method, self._exported())
+    def recording(self, method: str) -> Recording:
+        made = [each for each in self._recorder.recordings if each.method == method]
+        return made[-1] if made else self._recorder.unlowered(method, self._earlier.get(method) or self._exported())
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
         """As a script does: nothing resets the buffers."""
@@ -99,7 +106,7 @@ class Replay:
             case "convert":
                 self._module = function(self._module, **arguments)
             case "lower":
-                self._manager = function({self._method: self._program}, **arguments)
+                self._manager = function({**self._earlier, self._method: self._program}, **arguments)
             case _:
                 result = function(self._manager, **arguments)
                 self._manager = self._manager if call.kind == "emit" or call.result_unused else result

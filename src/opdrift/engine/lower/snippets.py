@@ -24,6 +24,10 @@ opdrift.apply_recipe("recipe.json")"""
 _STATE = """\
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 config.passes.append(InitializedMutableBufferPass([""]))  # every buffer's name contains the empty pattern"""
+_SHARED = """\
+import copy
+config.memory_planning_pass = copy.deepcopy(config.memory_planning_pass)  # other configs may have the same object
+config.memory_planning_pass.share_mutable_buffers = True"""
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,15 @@ class _Draft:
             self.lines["prepare"].insert(0, setting)
         if self.backend.recipe.initialize_state:
             self.lines["emit"].append(_STATE)
+        if recipe.share_buffers:
+            self.lines["emit"].append(_SHARED)
         parts = {place: "\n".join(dict.fromkeys(texts)) for place, texts in self.lines.items()}
         entry = targets.find(self.backend.recipe.target).entry_point
         return Snippet(parts, entry, self.flow.delegate)
 
 
 def may_have_options(recipe: Recipe) -> bool:
-    plain = all(override.change in ("cpu", "float") for override in recipe.overrides)
+    plain = all(override.change in ("cpu", "float") and not override.method for override in recipe.overrides)
     return plain and all(edit.changes for edit in edits.edits(backend_for(recipe)))
 
 

@@ -3,6 +3,7 @@
 import atexit
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,10 +14,11 @@ from torch.export import ExportedProgram
 from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Recipe
-from opdrift.engine.load.subject import for_operators
+from opdrift.engine.load.subject import for_methods
 from opdrift.engine.lower.applying import Applying, NotApplicable
-from opdrift.engine.lower.pasting import one_program
+from opdrift.engine.lower.pasting import programs_of
 from opdrift.engine.record import provenance, sites, snapshot
+from opdrift.engine.record.data import Site
 from opdrift.engine.record.interception import TO_EDGE, TO_EDGE_AND_LOWER, Call, delegate_of, intercepted, partitioners
 
 _TAG = "opdrift_applying"
@@ -78,19 +80,23 @@ class _Lowerings:
 
     def _applying(self, call: Call) -> tuple[Call, Applying | None]:
         if call.kind == "prepare":
-            return call, self._new(call.subject) if self._recipe.requantizes else None
+            recipe = self._recipe.for_prepare(self._counts["prepare"])
+            return call, Applying(
+                self._resolved(recipe, {"forward": call.subject})
+            ) if self._recipe.requantizes else None
         if call.kind == "convert":
             return call, self._tagged(call.subject.graph)
         if call.kind != "lower":
             found = self._of_managers.get(call.subject) if call.kind in ("transform", "partition", "emit") else None
         else:
-            if isinstance(call.subject, dict) and len(call.subject) > 1:
-                raise NotApplicable("a recipe covers one method")
-            call, program = one_program(call)
-            found = self._tagged(_with_ids(program).graph)
+            call, programs = programs_of(call)
+            parts = [self._tagged(_with_ids(program).graph) for program in programs.values()]
+            converted = [any(map(provenance.converts, program.graph.nodes)) for program in programs.values()]
+            found = parts[0] if len(parts) == 1 else None
             # A script may lower the float model too, to compare with.
-            if not found and (not self._recipe.requantizes or any(map(provenance.converts, program.graph.nodes))):
-                found = self._new(program)
+            if not found and (not self._recipe.requantizes or any(converted)):
+                prepared = [part for part, quantized in zip(parts, converted, strict=True) if part or quantized]
+                found = Applying(self._resolved(self._recipe, programs)).joining(prepared)
         if found and not self._is_for_target(call):
             raise NotApplicable(f"it is for {self._recipe.target}, and the script lowers for another backend")
         return call, found
@@ -106,12 +112,15 @@ class _Lowerings:
         tags = (tag.partition(":") for node in graph.nodes for tag in provenance.read_tag(node, _TAG))
         return next((self._prepared[int(number)] for owner, _, number in tags if owner == str(id(self))), None)
 
-    def _new(self, subject: fx.GraphModule | ExportedProgram) -> Applying:
-        graph = snapshot.of_program(subject) if isinstance(subject, ExportedProgram) else snapshot.of_module(subject)
-        module = subject.graph_module if isinstance(subject, ExportedProgram) else subject
-        known = [sites.site(node, graph) for node in module.graph.nodes if provenance.origin(node)]
-        ids = [name for _, node in sites.calls(module) for name in provenance.origin(node)]
-        return Applying(for_operators(self._recipe, known, ids, f"The model for {self._file}"))
+    def _resolved(self, recipe: Recipe, subjects: Mapping[str, fx.GraphModule | ExportedProgram]) -> Recipe:
+        return for_methods(recipe, {n: _operators(each) for n, each in subjects.items()}, f"The model for {self._file}")
+
+
+def _operators(subject: fx.GraphModule | ExportedProgram) -> tuple[list[Site], list[str]]:
+    graph = snapshot.of_program(subject) if isinstance(subject, ExportedProgram) else snapshot.of_module(subject)
+    module = subject.graph_module if isinstance(subject, ExportedProgram) else subject
+    known = [sites.site(node, graph) for node in module.graph.nodes if provenance.origin(node)]
+    return known, [name for _, node in sites.calls(module) for name in provenance.origin(node)]
 
 
 def _with_ids(program: ExportedProgram) -> ExportedProgram:

@@ -50,6 +50,11 @@ class ScaleGroup:
         return tensor.reshape(-1, self.block) if self.block else tensor
 
     @property
+    def scale_bytes(self) -> int:
+        """Those of a weight's scales, if they are so many that they count. Each takes half precision."""
+        return 2 * self.scale.numel() if self.block else 0
+
+    @property
     def bits(self) -> int:
         return (self.high - self.low).bit_length()
 

@@ -22,6 +22,7 @@ REPLACE = "torch.fx:Node.replace_all_uses_with"
 REWIRE = "torch.fx:Node.replace_input_with"
 
 _ORIGIN = "opdrift_origin"
+_METHOD = "opdrift_method"
 _HOLDS = "opdrift_holds"
 _LONGEST_FUSION = 12
 
@@ -52,6 +53,21 @@ def origin(node: fx.Node) -> tuple[str, ...]:
 
 def set_origin(node: fx.Node, ids: Iterable[str]) -> None:
     write_tag(node, _ORIGIN, ids)
+
+
+def inherited(node: fx.Node) -> dict[str, Any]:
+    """The part of its `meta` for a node that does some of its work."""
+    return {key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in node.meta}
+
+
+def set_method(graph: fx.Graph, name: str) -> None:
+    """Each method has ids of its own, so one that is lowered beside others says which it is."""
+    for node in filter(origin, graph.nodes):
+        write_tag(node, _METHOD, [name])
+
+
+def method_of(graph: fx.Graph) -> tuple[str, ...]:
+    return next(filter(None, (read_tag(node, _METHOD) for node in graph.nodes)), ())
 
 
 def labels(node: fx.Node) -> tuple[str, ...]:

@@ -1,193 +1,86 @@
 """Searches for the smallest change of the recipe that makes a check clean."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from opdrift.core import worker
-from opdrift.core.job import Settings
 from opdrift.core.recipe import Change, Recipe
-from opdrift.core.report import FAILURES, MAX_SQNR, Attempt, Finding, Fix, Price, Report
+from opdrift.core.report import FAILURES, Finding, Fix, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
-from opdrift.core.words import counted, title
+from opdrift.engine.lower.substitutes import substitute_for
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record import sites
-from opdrift.engine.remedy.prices import changes, price
+from opdrift.engine.remedy.attempts import Log, Trial
+from opdrift.engine.remedy.prices import changes, least_sqnr, price
 from opdrift.engine.remedy.requantizing.planner import Planner
-from opdrift.engine.remedy.requantizing.simulator import Plan
+from opdrift.engine.remedy.requantizing.proofs import meets_limits, needs_bits, of_method, requantized
 from opdrift.engine.remedy.search import Budget
 
-
-@dataclass(frozen=True)
-class Trial:
-    """A whole check under a recipe."""
-
-    report: Report | None
-    files: Path | None = None
-    """The folder with the program that it checked."""
-    lines: str = ""
-    failure: str = ""
-    """Why it has no report."""
-
-
-Check = Callable[[Recipe], Trial]
 Finish = Callable[[Trial, bool], Trial]
 """Hands the best trial's files to the user. If it is the last, it gives the trial with the lines for a script."""
-Planning = Callable[[Report], Planner | None]
-"""The planner that starts from this check's recipe; None where quantization cannot be changed."""
+Planning = Callable[[Report, str | None, int | None], Planner | None]
+"""The planner that starts from this check of this method, whose files have this size. None where there is none."""
 
-# Each proof tells the search a little about the samples, and costs a whole check.
-_MOST_PROOFS = 3
 _INTERRUPTED = "The search was interrupted before it had proved this."
 
 
-class _Log:
-    """Every attempt goes through here, so that the report can list them all."""
-
-    def __init__(self, report: Report, check: Check) -> None:
-        self._report, self._check = report, check
-        self._rows: list[tuple[Recipe, Attempt]] = []
-        self._trials: list[Trial] = []
-
-    @property
-    def lowered(self) -> list[Recipe]:
-        return [recipe for recipe, attempt in self._rows if attempt.lowered]
-
-    def check(self, recipe: Recipe) -> Report | None:
-        self._trials.append(trial := self._check(recipe))
-        own = price(trial.report) if trial.report else Price(None, 1, None, None, None)
-        self._add(recipe, True, own, _shortfall(trial))
-        return trial.report
-
-    def trial_of(self, report: Report) -> Trial:
-        return next(trial for trial in self._trials if trial.report is report)
-
-    def simulated(self, planner: Planner) -> None:
-        known = [recipe for recipe, attempt in self._rows if not attempt.lowered]
-        for plan in (plan for plan in planner.plans.values() if plan and plan.recipe not in known):
-            self._add(plan.recipe, False, Price(plan.score.whole_db, 0, None, None, None, cost=plan.cost))
-
-    def attempts(self, chosen: Recipe | None) -> tuple[Attempt, ...]:
-        return tuple(replace(attempt, chosen=attempt.lowered and recipe == chosen) for recipe, attempt in self._rows)
-
-    def _add(self, recipe: Recipe, lowered: bool, own: Price, shortfall: str = "") -> None:
-        done = tuple(changes(self._report.recipe, recipe, self._report, 1))
-        self._rows.append((recipe, Attempt(done, lowered, own, shortfall=shortfall)))
-
-
-def _shortfall(trial: Trial) -> str:
-    if trial.report is None:
-        return f"It fails: {trial.failure.rstrip('.')}."
-    if trial.report.findings:
-        first, count = trial.report.findings[0], counted(len(trial.report.findings), "finding")
-        return f"It leaves {count}, first {first.stage}, {' '.join(title(first).split())}. {first.summary}"
-    return "No .pte can be written with it." if trial.report.no_pte else ""
-
-
-def search(report: Report, check: Check, budget: Budget, finish: Finish, planning: Planning | None = None) -> Fix:
+def search(report: Report, methods: Sequence[str], log: Log, budget: Budget, finish: Finish, planning: Planning) -> Fix:
     """Mend the worst finding that can be mended, check again, and go on from there.
 
-    Quantization comes after the backend's faults, which would spoil its proof, and all its findings are taken at once.
+    Quantization comes after the backend's faults, which would spoil its proof. It takes one method at a time, and all
+    findings of that at once.
     """
-    best, log, fallback = report, _Log(report, check), None
+    best, fallback, several = report, None, len(methods) > 1
     stuck = {_key(finding) for finding in report.findings if is_by_users_pass(finding)}
+    unplanned: list[str | None] = [*methods] if several else [None]
     while True:
         pending = [f for f in best.findings if _key(f) not in stuck and (f.stage != "quantize" or f.cause in FAILURES)]
+        sized = log.max_size and best.verdict != "error"
         if pending:
-            untried = (r for r in _candidates(best.recipe, pending[0]) if r not in (report.recipe, *log.lowered))
+            untried = (r for r in _candidates(best, pending[0], several) if r not in (report.recipe, *log.lowered))
             checked = (log.check(recipe) for recipe in untried if budget.allows_more())
             if after := next((after for after in checked if after and _mends(best, after, pending[0])), None):
                 best = after
             else:
                 stuck.add(_key(pending[0]))
-        elif planning and fallback is None and _needs_bits(best):
-            fallback, planner = best, planning(best)
-            best = _requantized(best, planner, log, budget) if planner else best
+        elif wanting := [method for method in unplanned if sized or needs_bits(of_method(best, method))]:
+            unplanned.remove(method := wanting[0])
+            before, fallback = best, fallback or best
+            if planner := planning(of_method(best, method), method, log.trial_of(best).size):
+                best = requantized(best, method, planner, log, budget)
             # The limits are met on the NPU, so what 16 bits still get wrong there is not worth the CPU.
-            wider = best.recipe.widened - fallback.recipe.widened if _meets_limits(best) else ()
-            stuck |= {_key(f) for f in best.findings if f.nodes and f.nodes[0].id in wider}
+            own = of_method(best, method)
+            wider = own.recipe.widened - of_method(before, method).recipe.widened if meets_limits(own) else ()
+            stuck |= {_key(f) for f in own.findings if f.nodes and f.nodes[0].id in wider}
         else:
             break
         if best is not report:
             so_far = _fix(report, finish(log.trial_of(best), False), log, budget)
             worker.so_far(replace(report, fix=replace(so_far, verified=False, meets_limits=False, doubt=_INTERRUPTED)))
     # New scales may have brought on a fault of the backend that nothing mends.
-    if fallback and best.findings and _sqnr(best) < _sqnr(fallback):
-        best = fallback
-    if best is report:
-        finish(Trial(None), False)
-        return Fix(False, None, (), price(report), None, len(log.lowered), budget.ran_out, tried=log.attempts(None))
-    return _fix(report, finish(log.trial_of(best), True), log, budget)
+    if fallback and best.findings:
+        best = max(best, fallback, key=lambda each: (-log.excess(each), least_sqnr(each)))
+    if best is not report:
+        return _fix(report, finish(log.trial_of(best), True), log, budget)
+    finish(Trial(None), False)
+    none = Fix(False, None, (), price(report), None, len(log.lowered), budget.ran_out, tried=log.attempts(None))
+    return replace(none, max_size=log.max_size, size=log.trial_of(report).size)
 
 
-def _fix(report: Report, trial: Trial, log: _Log, budget: Budget) -> Fix:
+def _fix(report: Report, trial: Trial, log: Log, budget: Budget) -> Fix:
     best = trial.report or report
     # A check of a bundle's program has no eager module to show an `export` finding again.
     left = {_key(f) for f in best.findings} | {_key(f) for f in report.findings if f.stage == "export"}
     prices = price(report), replace(price(best), findings=len(left))
     done = tuple(changes(report.recipe, best.recipe, best))
-    verified, tried = not (left or best.no_pte), log.attempts(best.recipe)
+    verified, tried = not (left or best.no_pte or log.excess(best)), log.attempts(best.recipe)
     found = Fix(verified, best.recipe, done, *prices, len(log.lowered), budget.ran_out, trial.lines, tried)
     rest = tuple(replace(finding, tensors=None) for finding in best.findings)
-    return replace(found, meets_limits=bool(best.cost) and _meets_limits(best) and not _meets_limits(report), left=rest)
-
-
-def _needs_bits(report: Report) -> bool:
-    """Whether quantization has a finding, or the goal is missed with no operator to blame."""
-    return report.verdict != "error" and any(
-        finding.stage == "quantize" or (not finding.nodes and finding.stage in ("backend", "runtime") and report.cost)
-        for finding in report.findings
-    )
-
-
-def _meets_limits(report: Report) -> bool:
-    """Whether the target's outputs are as good as the user asks, whatever single operators do."""
-    goal = Settings.of(report).goal
-    judged = (each for each in report.outputs if not (goal and goal.judges(each.index)))
-    high_enough = all(each.sqnr_db >= report.tolerances.min_sqnr for each in judged)
-    met = bool(report.goal) == bool(goal) and all(limit.met for limit in report.goal)
-    return bool(report.outputs) and high_enough and met and not _needs_bits(report)
-
-
-def _requantized(start: Report, planner: Planner, log: _Log, budget: Budget) -> Report:
-    """The best proof of the planner's recipes. A gain is kept even if it uncovers another finding."""
-    best = start
-    for number in range(1, _MOST_PROOFS + 1):
-        plan = planner.plan()
-        log.simulated(planner)
-        if plan is None:
-            break
-        after = log.check(plan.recipe)
-        if after and after.verdict != "error" and after.no_pte <= start.no_pte:
-            best = max(best, after, key=_merit)
-        if not _learnt(planner, plan, start, after, number) or not budget.allows_more():
-            break
-    return best
-
-
-def _learnt(planner: Planner, plan: Plan, start: Report, after: Report | None, number: int) -> bool:
-    """Tell the planner what its proof showed. Whether another plan may do better."""
-    widened = plan.recipe.widened - start.recipe.widened
-    if after is None or after.verdict == "error" or after.no_pte > start.no_pte:
-        return planner.bar(widened)
-    on_cpu = {row.id for row in after.operators if row.on_cpu} - {row.id for row in start.operators if row.on_cpu}
-    faulty = (finding for finding in after.findings if finding.stage != "quantize" and not _meets_limits(after))
-    wrong = {node.id for finding in faulty for node in finding.all_nodes}
-    if planner.bar(widened & (on_cpu | wrong)):  # the target does not have these in 16 bits after all
-        return True
-    planner.ask_more(plan, number * ABOUT_EQUAL_DB)
-    return _needs_bits(after)
-
-
-def _merit(report: Report) -> tuple[int, float, int]:
-    """Of builds that are good enough, the one with the fewest operators on the CPU. Of others, the best."""
-    if _meets_limits(report):
-        return 2, -(price(report).cpu_operators or 0), -len(report.findings)
-    return not _needs_bits(report), _sqnr(report), 0
-
-
-def _sqnr(report: Report) -> float:
-    return -MAX_SQNR if (sqnr := price(report).sqnr_db) is None else sqnr
+    gained = bool(log.excess(report)) or not meets_limits(report)
+    met = bool(best.cost) and meets_limits(best) and gained and not log.excess(best)
+    return replace(found, meets_limits=met, left=rest, max_size=log.max_size, size=trial.size)
 
 
 def is_by_users_pass(finding: Finding) -> bool:
@@ -216,37 +109,51 @@ def _mends(before: Report, after: Report, finding: Finding) -> bool:
     """Whether the finding is gone, the .pte is not, and any new finding comes with a clearly better output."""
     if after.no_pte and not before.no_pte:
         return False
+    if after.recipe.nodes("rewrite") > before.recipe.nodes("rewrite") and (
+        after.verdict == "error" or _on_cpu(after) - _on_cpu(before) & after.recipe.nodes("rewrite")
+    ):
+        return False  # the operator itself is as good on the CPU as its pieces
     if finding.cause in FAILURES:
         return True
     own = {(finding.stage, node) for node in finding.all_nodes}
     gone = all(own.isdisjoint((other.stage, node) for node in other.all_nodes) for other in after.findings)
-    if own and gone and _sqnr(after) >= _sqnr(before) + ABOUT_EQUAL_DB:
+    if own and gone and least_sqnr(after) >= least_sqnr(before) + ABOUT_EQUAL_DB:
         return True
     known = {
         (other.stage, node) for other in before.findings if other is not finding for node in other.all_nodes or [None]
     }
     # Which scales are to blame for a harmed output shifts with any change, and they are all mended at once.
-    new = (other for other in after.findings if other.stage != "quantize" or not _needs_bits(before))
+    new = (other for other in after.findings if other.stage != "quantize" or not needs_bits(before))
     return all(any((other.stage, node) in known for node in other.nodes or [None]) for other in new)
 
 
-def _candidates(recipe: Recipe, finding: Finding) -> Iterator[Recipe]:
-    """The cheapest first."""
-    ids = [node.id for node in finding.all_nodes]
+def _on_cpu(report: Report) -> set[str]:
+    return {row.id for row in report.operators if row.on_cpu}
+
+
+def _candidates(report: Report, finding: Finding, several: bool) -> Iterator[Recipe]:
+    """The cheapest first: the export's settings, then other operators for the same result, then the CPU."""
+    recipe, ids = report.recipe, [node.id for node in finding.all_nodes]
     if finding.cause == "state":
-        yield replace(recipe, initialize_state=True)
+        settings: list[dict[str, Any]] = [{"initialize_state": True}]
+        if several and report.scripted:  # `check` gives each method a program of its own
+            settings = [{"share_buffers": True}, *settings, {"share_buffers": True, "initialize_state": True}]
+        yield from (replace(recipe, **each) for each in settings)
     if not ids or finding.stage == "export":
         return
+    changed = partial(recipe.changed, method=finding.nodes[0].method if several else None)
+    places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
     if finding.cause == "layout":
-        yield recipe.changed("contiguous", ids)
+        yield changed("contiguous", ids)
+    if finding.cause not in ("state", "weights", "aliasing") and substitute_for(finding.op or ""):
+        yield changed("rewrite", (place[0] for place in places))
     if not backend_for(recipe).delegates:
         return
     # The CPU does not help an operator that goes wrong before the lowering.
     ways: list[Change] = ["cpu"] if finding.stage in ("backend", "runtime") else []
     if recipe.quantizes:
         ways.append("float")
-    places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
     for chosen in [*zip(*places, strict=False), ids]:
-        yield from (recipe.changed(way, chosen) for way in ways)
+        yield from (changed(way, chosen) for way in ways)
     if len(ways) > 1:
-        yield recipe.changed("cpu", ids).changed("float", ids)
+        yield changed("cpu", ids).with_overrides(changed("float", ids).overrides)

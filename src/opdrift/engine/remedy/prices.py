@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from opdrift.core.recipe import Change, Quantization, Recipe
-from opdrift.core.report import Price, Report
+from opdrift.core.report import MAX_SQNR, Price, Report
 from opdrift.core.words import counted, place
 
 _MOST_NAMED = 6
@@ -15,6 +15,10 @@ _OF_OPERATORS: dict[Change, str] = {
     "minmax": "calibrate {} by minimum and maximum",
     "histogram": "calibrate {} by histogram",
     "contiguous": "give {} contiguous tensors",
+    "rewrite": "compute {} with other operators",
+    "equalize": "even out the input channels of {} in 16 bits",
+    "4bit": "give {} 4-bit weights",
+    "8bit": "give {} 8-bit weights",
     "clip": "halve the widest range of {}",
 }
 
@@ -29,6 +33,10 @@ def price(report: Report) -> Price:
     return Price(sqnr, *counts, report.goal, report.cost, cycles, report.cpu_work)
 
 
+def least_sqnr(report: Report) -> float:
+    return -MAX_SQNR if (sqnr := price(report).sqnr_db) is None else sqnr
+
+
 def changes(original: Recipe, recipe: Recipe, report: Report, most_named: int = _MOST_NAMED) -> Iterator[str]:
     """What holds for the whole model is given as the flag that asks for it. The report knows the operators."""
     flags = [f"--precision {recipe.precision}"] * (recipe.precision != original.precision)
@@ -37,13 +45,17 @@ def changes(original: Recipe, recipe: Recipe, report: Report, most_named: int = 
             flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}"))
     if flags:
         yield " ".join(flags)
-    rows = {row.id: row for row in report.operators}
+    new = set(recipe.overrides) - set(original.overrides)
     for change, words in _OF_OPERATORS.items():
-        ids = recipe.nodes(change) - original.nodes(change)
-        named = [f"{name} ({place(row.source) or row.module})" for name, row in rows.items() if name in ids] or sorted(
-            ids
-        )
-        if ids:
+        own = {(each.method, each.node) for each in new if each.change == change}
+        rows = [row for row in report.operators if own & {(None, row.id), (row.method, row.id)}]
+        where = [
+            f"{row.id}{f' of {row.method}' if recipe.methods else ''} ({place(row.source) or row.module})"
+            for row in rows
+        ]
+        if named := where or sorted(name for _, name in own):
             yield words.format(", ".join(named) if len(named) <= most_named else counted(len(named), "operator"))
+    if recipe.share_buffers != original.share_buffers:
+        yield "let the methods share their mutable buffers"
     if recipe.initialize_state != original.initialize_state:
         yield "store the initial values of mutable buffers in the .pte"

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -107,6 +107,17 @@ class Bench:
                     if ends.isfinite().all():
                         found[index].append(ends)
         return dict(found)
+
+    def channel_extremes(self, axes: Mapping[int, int]) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """The same for each channel along these axes, of groups with one tensor that is finite."""
+        found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        for values in self.runs({}) if axes else ():
+            for index, axis in axes.items():
+                if (tensor := values[self.members[index][0].name].movedim(axis, 0)).numel() and tensor.isfinite().all():
+                    low, high = tensor.reshape(len(tensor), -1).aminmax(dim=1)
+                    before = found.get(index, (low, high))
+                    found[index] = low.minimum(before[0]), high.maximum(before[1])
+        return found
 
     def outputs(self, scales: Scales) -> list[list[Any]]:
         """For each sample."""

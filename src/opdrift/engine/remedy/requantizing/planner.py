@@ -6,7 +6,7 @@ help. If that is not enough, it gives more bits to the operators where they remo
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,9 +19,10 @@ from opdrift.engine.diagnose.noise.bench import Score
 from opdrift.engine.graph import operators
 from opdrift.engine.lower import ranges
 from opdrift.engine.protocol import backend_for
-from opdrift.engine.remedy.requantizing import raising
+from opdrift.engine.remedy.requantizing import raising, sizing
 from opdrift.engine.remedy.requantizing.aim import Aim
 from opdrift.engine.remedy.requantizing.simulator import OutOfTime, Plan, Simulator
+from opdrift.engine.remedy.requantizing.sizing import Room
 
 # A smaller gain is chance, on so few samples.
 _WORTH_DB = 0.3
@@ -29,31 +30,42 @@ _CLIPPING_WORTH_DB = 0.5
 _NEGLIGIBLE_DB = 10.0
 _SAME_PRICE = 1.03
 _MOST_ROUNDS = 5
+_NEARLY_FULL = 0.97
 
 
 class Planner:
-    def __init__(self, simulator: Simulator, aim: Aim) -> None:
+    def __init__(
+        self, simulator: Simulator, aim: Aim, slow: frozenset[str] = frozenset(), sizes: tuple[int, int] | None = None
+    ) -> None:
+        """`slow` operators are rewritten. `sizes` are the most that the files may take, and what they take now."""
         self._simulator, self._aim, self._recipe = simulator, aim, simulator.recipe
         self._simulated, self.plans = simulator.simulated, simulator.plans
         self._spent: list[Recipe] = [self._recipe]
         self._barred: set[str] = set()
+        self._slow, self._sizes = slow, sizes
+        self._room: Room | None = None
 
-    def plan(self) -> Plan | None:
-        """The cheapest that meets the aim, or else the best. None unless it is new, and better than the first."""
+    def plan(self, wanting: bool) -> Plan | None:
+        """The cheapest that meets the aim, or else the best; within a size, the best. None unless it is new and gains.
+
+        `wanting` says that the check has found the first recipe too noisy.
+        """
+        first = None
         with suppress(OutOfTime):
             if (first := self._simulated(self._recipe)) is None:
                 return None
-            if self._meets(first):  # yet the check has found it wanting
+            self._room = self._room or (self._sizes and Room.of(*self._sizes, first.stored))
+            if wanting and self._meets(first):
                 self.ask_more(first, ABOUT_EQUAL_DB)
-            for base in self._bases():
-                if (start := self._simulated(base)) and start.price < self._cheapest_price():
+            for start in filter(None, map(self._fitted, self._bases())):
+                if self._room or start.price < self._cheapest_price():
                     self._improve(start)
             # Floats on an NPU mean the CPU. So the best build without them is proved first, if it has a chance.
-            if math.isinf(self._cheapest_price()) and not backend_for(self._recipe).mixes_floats:
+            if math.isinf(self._cheapest_price()) and not (backend_for(self._recipe).mixes_floats or self._room):
                 best = max(self._allowed(), key=lambda plan: plan.score.mean_db)
                 if self._spent[1:] or best.score.mean_db < self._enough(best):
                     self._raised(best, "float")
-        if not (allowed := self._allowed()):
+        if not (first and (allowed := self._allowed())):
             return None
         best = max(allowed, key=lambda plan: plan.score.mean_db)
         near = [plan for plan in allowed if plan.score.mean_db >= best.score.mean_db - _WORTH_DB]
@@ -62,7 +74,10 @@ class Planner:
         better = max((p for p in allowed if p.price <= chosen.price * _SAME_PRICE), key=lambda p: p.score.mean_db)
         if better.score.mean_db > chosen.score.mean_db + ABOUT_EQUAL_DB and self._meets(better) >= self._meets(chosen):
             chosen = better
-        gains = self._meets(chosen) or chosen.score.mean_db >= allowed[0].score.mean_db + _WORTH_DB
+        if self._room:
+            chosen = max(allowed, key=lambda plan: (self._meets(plan), plan.score.mean_db))
+        gains = (wanting and self._meets(chosen)) or chosen.score.mean_db >= first.score.mean_db + _WORTH_DB
+        gains = gains or self._excess(chosen) < self._excess(first)
         if chosen.recipe in self._spent or not gains:
             return None
         self._spent.append(chosen.recipe)
@@ -71,19 +86,46 @@ class Planner:
     def ask_more(self, failed: Plan, decibels: float) -> None:
         self._aim = replace(self._aim, least_mean_db=max(self._aim.least_mean_db, failed.score.mean_db + decibels))
 
-    def bar(self, ids: frozenset[str]) -> bool:
-        """Give these operators no 16 bits from now on. Whether that is news."""
+    def bar(self, plan: Plan, faulty: Collection[str] | None) -> bool:
+        """Its proof showed these operators wrong or on the CPU, or it failed. Whether that rules a change out."""
+
+        def blamed(changed: Callable[[Recipe], frozenset[str]]) -> frozenset[str]:
+            new = changed(plan.recipe) - changed(self._recipe)
+            return new if faulty is None else new.intersection(faulty)
+
+        if rewritten := blamed(lambda recipe: recipe.nodes("rewrite")):
+            self._slow -= rewritten
+            return True
+        ids = blamed(lambda recipe: recipe.widened) or blamed(lambda recipe: recipe.nodes("4bit"))
         news, self._barred = not ids <= self._barred, self._barred | ids
         return news
 
+    def resize(self, plan: Plan, size: int | None) -> bool:
+        """Its files had this size. Whether they were too large, or left room for more 8-bit weights."""
+        if not (self._room and size):
+            return False
+        self._room = self._room.after(size, plan.stored)
+        return not self._room.most * _NEARLY_FULL <= size <= self._room.most
+
+    def _excess(self, plan: Plan) -> float:
+        return max(0, plan.stored - self._room.for_weights) if self._room else 0
+
     def _allowed(self) -> list[Plan]:
         """A build that leaves most of the arithmetic to the CPU beside an NPU is no way to use that NPU."""
-        plans = list(filter(None, self.plans.values()))
-        barred = self._barred - self._recipe.widened
-        if plans and not backend_for(self._recipe).mixes_floats:
+        plans, own = list(filter(None, self.plans.values())), self._recipe
+        barred, rewritten = self._barred - own.widened - own.nodes("4bit"), self._slow | own.nodes("rewrite")
+        if plans and not backend_for(own).mixes_floats:
             on_npu = [sum(plan.cost.macs.values()) - plan.cost.macs["float"] for plan in plans]
             plans = [plan for plan, macs in zip(plans, on_npu, strict=True) if 2 * macs >= on_npu[0]]
-        return [plan for plan in plans if barred.isdisjoint(plan.recipe.widened)]
+        plans = [plan for plan in plans if barred.isdisjoint(plan.recipe.widened | plan.recipe.nodes("4bit"))]
+        plans = [plan for plan in plans if plan.recipe.nodes("rewrite") <= rewritten]
+        least = min(map(self._excess, plans), default=0)
+        return [plan for plan in plans if self._excess(plan) == least]
+
+    def _fitted(self, recipe: Recipe) -> Plan | None:
+        if (start := self._simulated(recipe)) is None or self._room is None:
+            return start
+        return self._simulated(sizing.fitted(start, self._simulator, self._room.for_weights, self._barred))
 
     def _meets(self, plan: Plan) -> bool:
         return self._aim.is_met(self._simulator.yardstick, plan.outputs, plan.score)
@@ -93,24 +135,26 @@ class Planner:
 
     def _bases(self) -> Iterator[Recipe]:
         """The recipe, and the same with each other scheme or precision that can gain quality."""
-        recipe, target = self._recipe, targets.find(self._recipe.target)
-        yield recipe
-        if recipe.quantization.scheme != "dynamic":
-            others = [recipe.quantized(scheme="dynamic", observer=None)] * (
-                ("dynamic", recipe.precision) in target.schemes
-            )
+        quicker, target = self._recipe.changed("rewrite", sorted(self._slow)), targets.find(self._recipe.target)
+        yield (recipe := quicker if self._simulated(quicker) else self._recipe)
+        # Within a size, single layers of a group-wise build get 8 bits.
+        if recipe.quantization.scheme == "static" or (recipe.quantization.scheme == "groupwise" and not self._room):
+            dynamic = ("dynamic", recipe.precision) in target.schemes
+            others = [recipe.quantized(scheme="dynamic", observer=None)] if dynamic else []
             singly = backend_for(recipe).wide_observer() is not None and not self._barred
             if "16a8w" in target.precisions and recipe.precision != "16a8w" and not singly:
                 others.append(replace(recipe, precision="16a8w"))
             yield from (other for other in others if backend_for(other).quantizer_lines())
 
     def _improve(self, start: Plan) -> None:
+        if self._excess(start) > min(map(self._excess, self._allowed()), default=0):
+            return
         if self._meets(best := self._tuned(start)):
             return
         backend = backend_for(start.recipe)
         best = self._unclipped(best, start)
         wide = self._raised(best, "16bit") if backend.wide_observer() is not None else best
-        if backend.mixes_floats and not self._meets(wide):
+        if backend.mixes_floats and not (self._meets(wide) or self._excess(wide)):
             self._raised(wide, "float")
 
     def _unclipped(self, best: Plan, start: Plan) -> Plan:
@@ -138,9 +182,8 @@ class Planner:
             # Weights that are far better than the best that the rest allows can gain nothing.
             needless = by_weights and best.weights_db >= self._enough(best) + _NEGLIGIBLE_DB
             # These cost nothing, so they are also worth having as a margin against other data.
-            ample = (
-                self._meets(best) and best.score.by_sample[0] >= (self._aim.min_sqnr or DECISIVE_DB) + ABOUT_EQUAL_DB
-            )
+            spare = best.score.by_sample[0] - (self._aim.min_sqnr or DECISIVE_DB)
+            ample = self._meets(best) and spare >= ABOUT_EQUAL_DB and not self._room
             if recipe == best.recipe or needless or ample or (plan := self._simulated(recipe)) is None:
                 return
             gain = plan.weights_db - best.weights_db if by_weights else plan.score.mean_db - best.score.mean_db
@@ -179,13 +222,20 @@ class Planner:
         built, ledger = self._simulator.built(start.recipe)
         bench, barred = raising.by_reader(built), self._barred if change == "16bit" else ()
         groups = {n: needed for n, needed in raising.needs(bench, change) if not any(o.node in barred for o in needed)}
-        steps = list(raising.steps(groups, noise, lambda override: tariff.of_override(override, ledger)))
-
         wide = raising.widened(bench, groups) if change == "16bit" else {}
+        evened = raising.evened(bench, yardstick, groups, noise) if change == "16bit" else {}
+        # Evening out a layer's input removes most of its noise, and is a step on the way to 16 bits.
+        for index, (_, needed, left) in evened.items():
+            groups, noise = (
+                groups | {~index: needed, index: groups[index] | needed},
+                noise | {~index: noise[index] - left, index: left},
+            )
+        steps = list(raising.steps(groups, noise, lambda override: tariff.of_override(override, ledger)))
 
         def foreseen(chosen: raising.Needs) -> tuple[list[list[Any]], Score]:
             raised = {index for index, needed in groups.items() if needed <= chosen}
-            outputs = bench.outputs({**bench.without(raised), **{n: wide[n] for n in raised & wide.keys()}})
+            finer = {n: evened[n][0] for n in evened if ~n in raised} | {n: wide[n] for n in raised & wide.keys()}
+            outputs = bench.outputs({**bench.without(raised), **finer})
             return outputs, yardstick.score(outputs)
 
         # Where even 16 bits are too few, clipping the few largest values can do less harm than rounding the others.

@@ -12,8 +12,10 @@ from opdrift.engine.diagnose.noise import cost
 from opdrift.engine.diagnose.noise.attribution import attributed
 from opdrift.engine.diagnose.noise.bench import Bench, Yardstick
 from opdrift.engine.diagnose.noise.cost import FLOAT, Ledger
+from opdrift.engine.diagnose.simulation import refitted
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Ref
+from opdrift.engine.lower import equalizing
 from opdrift.engine.record.data import ScaleGroup
 
 Needs = frozenset[Override]
@@ -53,7 +55,7 @@ class Tariff:
         if (work := now.work.get(override.node)) is None:
             return 0
         usual = self.of_operator(override.node, work.bits)
-        if override.change == "16bit-result":
+        if override.change in ("16bit-result", "equalize"):
             return usual * _MACS_AN_ELEMENT * work.elements / max(work.macs, 1)
         bits = BITS[override.change]
         # A layer's weights stay in 8 bits beside 16-bit activations. Other constants are as wide as those.
@@ -76,6 +78,28 @@ def widened(bench: Bench, indices: Collection[int]) -> dict[int, ScaleGroup]:
     return found
 
 
+def evened(
+    bench: Bench, yardstick: Yardstick, groups: Mapping[int, Needs], noise: Mapping[int, float]
+) -> dict[int, tuple[ScaleGroup, Needs, float]]:
+    """The layers' inputs that gain by `equalize`: about the scales that they get, what it takes, and the noise left."""
+    graph, scales, found = bench.graph, list(bench.groups), {}
+    readers = {index: graph.readers[bench.members[index][0].name] for index in groups if index not in bench.weights}
+    layers = {index: own[0] for index, own in readers.items() if len(own) == 1 and is_layer(own[0], graph)}
+    axes = {index: 1 - len(spec.shape) for index, layer in layers.items() if (spec := graph.nodes[layer.reads[1]].spec)}
+    for index, (low, high) in bench.channel_extremes(axes).items():
+        peaks, usual = high.maximum(-low), bench.scales[index]
+        factor = equalizing.factors(peaks / peaks.max())
+        span = refitted(usual, [low / factor, high / factor])
+        zeros = span.zero_point.expand(len(factor))
+        scales[index] = replace(span, scale=span.scale * factor, zero_point=zeros, axis=axes[index])
+    left = attributed(bench.on(graph, scales), yardstick, 0, 0).noise if axes else {}
+    for index, layer in layers.items():
+        if (group := scales[index]) and left.get(index, math.inf) < noise.get(index, 0) / 2:
+            before = frozenset(each for each in groups[index] if each.node not in layer.origin)
+            found[index] = group, before | {Override(name, "equalize") for name in layer.origin[:1]}, left[index]
+    return found
+
+
 def loudest(bench: Bench, yardstick: Yardstick, wide: Mapping[int, ScaleGroup]) -> list[int]:
     """The few activations that add the most noise on these scales."""
     groups = [None if index in bench.weights else wide.get(index) for index in range(len(bench.groups))]
@@ -90,7 +114,7 @@ def by_reader(bench: Bench) -> Bench:
     """
     graph, nodes, groups = bench.graph, dict[str, Node](), list(bench.groups)
     for node in graph.nodes.values():
-        read = graph.nodes[node.reads[0]] if _is_layer(node, graph) else None
+        read = graph.nodes[node.reads[0]] if is_layer(node, graph) else None
         if read and read.target == OBSERVER and read.name in graph.varying:
             own = replace(read, name=f"{node.name}.input", args=(read.args[0], len(groups)))
             groups.append(groups[read.args[1]])
@@ -99,7 +123,7 @@ def by_reader(bench: Bench) -> Bench:
     return bench.on(replace(graph, nodes=nodes), groups)
 
 
-def _is_layer(node: Node, graph: Graph) -> bool:
+def is_layer(node: Node, graph: Graph) -> bool:
     """A linear layer or a convolution."""
     weighted = len(node.reads) > 1 and node.args[:1] == (Ref(node.reads[0]),) and node.reads[1] not in graph.varying
     return weighted and cost.macs(node, graph) > 0
@@ -111,7 +135,7 @@ def needs(bench: Bench, change: Change) -> Iterator[tuple[int, Needs]]:
     for index, members in bench.members.items():
         writers = [graph.nodes[member.reads[0]] for member in members]
         readers = [reader for member in members for reader in graph.readers[member.name] if reader.name in graph.live]
-        layers = [node for node in readers if _is_layer(node, graph)]
+        layers = [node for node in readers if is_layer(node, graph)]
         if change == "16bit" and (bench.scales[index].bits >= BITS[change] or (layers and index in bench.weights)):
             continue
         # What a cast makes of integers loses nothing to 8 bits, and a backend may have no wider one.
@@ -120,7 +144,7 @@ def needs(bench: Bench, change: Change) -> Iterator[tuple[int, Needs]]:
         ):
             continue
         result: Change = "16bit-result" if change == "16bit" else change
-        wanted = [(node, result if _is_layer(node, graph) else change) for node in writers]
+        wanted = [(node, result if is_layer(node, graph) else change) for node in writers]
         wanted += [(node, change) for node in readers] + [(node, result) for node in layers]
         found[index] = frozenset(Override(name, each) for node, each in wanted for name in node.origin)
         # What a reshape hands on was rounded before it.
@@ -138,7 +162,7 @@ def with_overrides(recipe: Recipe, chosen: Needs, order: Sequence[str]) -> Recip
     """They are listed in the order of these ids."""
     position = {name: number for number, name in enumerate(order)}
     for each in sorted(chosen, key=lambda each: (position.get(each.node, len(order)), each.node, each.change)):
-        if each.change != "16bit-result" or Override(each.node, "16bit") not in chosen:
+        if each.change not in ("16bit-result", "equalize") or Override(each.node, "16bit") not in chosen:
             recipe = recipe.changed(each.change, [each.node])
     return recipe
 

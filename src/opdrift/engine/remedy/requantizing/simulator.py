@@ -35,6 +35,8 @@ class Plan:
     """As `Score.mean_db`, with only the weights quantized."""
     cost: Cost
     price: float
+    stored: int
+    """The bytes of its weights and their scales."""
     outputs: list[list[Any]] = field(repr=False)
 
 
@@ -44,19 +46,19 @@ class Simulator:
     def __init__(
         self,
         recipe: Recipe,
-        prepare: Callable[[str], fx.GraphModule | None],
+        prepare: Callable[[str, frozenset[str]], fx.GraphModule | None],
         data: Data,
         min_sqnr: float,
         cycles: Mapping[str, float],
         budget: Budget,
         progress: Progress,
     ) -> None:
-        """`prepare` gives the graph that is prepared for this recipe, after some lines have changed the quantizer."""
+        """`prepare` gives the graph that is prepared for this recipe, after lines for the quantizer and rewrites."""
         self.recipe, self._prepare, self._data, self._min_sqnr = recipe, prepare, data, min_sqnr
         self._cycles, self._budget, self._progress = cycles, budget, progress
         self.plans: dict[str, Plan | None] = {}
         """By the `repr` of each recipe that was simulated, in order; None where that failed."""
-        self._workshops: dict[tuple[str, str], Workshop | None] = {}
+        self._workshops: dict[tuple[str, str, frozenset[str]], Workshop | None] = {}
         self._last: tuple[Recipe, Bench, Ledger] | None = None
         self._noise: dict[str, dict[int, float]] = {}
 
@@ -95,7 +97,8 @@ class Simulator:
         weights = yardstick.score(bench.outputs(bench.only(bench.weights)))
         outputs = bench.outputs(bench.scales)
         score = yardstick.score(outputs)
-        return Plan(recipe, score, weights.mean_db, ledger.cost(), tariff.of_build(ledger), outputs)
+        stored = (cost := ledger.cost()).weight_bytes + sum(group.scale_bytes for group in bench.scales.values())
+        return Plan(recipe, score, weights.mean_db, cost, tariff.of_build(ledger), stored, outputs)
 
     def built(self, recipe: Recipe) -> tuple[Bench, Ledger]:
         """Only the last is kept, since each holds a copy of all weights."""
@@ -106,10 +109,10 @@ class Simulator:
         return self._last[1:]
 
     def _workshop(self, recipe: Recipe) -> Workshop | None:
-        if (key := (recipe.precision, recipe.quantization.scheme)) not in self._workshops:
+        if (key := (recipe.precision, recipe.quantization.scheme, recipe.nodes("rewrite"))) not in self._workshops:
             self._on_run()
-            own = key == (self.recipe.precision, self.recipe.quantization.scheme)
-            prepared = self._prepare("" if own else backend_for(recipe).quantizer_lines() or "")
+            own = key[:2] == (self.recipe.precision, self.recipe.quantization.scheme)
+            prepared = self._prepare("" if own else backend_for(recipe).quantizer_lines() or "", key[2])
             self._workshops[key] = None if prepared is None else Workshop(prepared, self._data, self._on_run)
         return self._workshops[key]
 
