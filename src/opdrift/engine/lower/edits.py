@@ -8,7 +8,7 @@ from torch import fx
 
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Change
-from opdrift.engine.lower import equalizing, gptq, overrides, ranges, rewrites
+from opdrift.engine.lower import equalizing, factors, gptq, overrides, ranges, rewrites
 from opdrift.engine.lower.calibration import Calibration
 from opdrift.engine.protocol import Backend, Place
 from opdrift.engine.record import provenance
@@ -37,6 +37,8 @@ def edits(backend: Backend) -> Iterator[Edit]:
             what = f"{recipe.target} has no 4-bit weights at {recipe.precision} with the scheme {whole.scheme}"
             raise BadInput(f"The target {what}. Take `4bit` and `8bit` out, or choose another precision or scheme.")
         yield Edit("calibrate", ranges.set_weight_bits, ("4bit", "8bit", "16bit"), arguments=(group, groupwise))
+    if recipe.nodes("equalize"):
+        yield Edit("calibrate", factors.split_gates, ("equalize",))
     if whole.observer:
         yield Edit("calibrate", ranges.observe_with, arguments=(whole.observer,))
     for change, kind in _OBSERVERS.items():
@@ -73,9 +75,9 @@ def edits(backend: Backend) -> Iterator[Edit]:
 
 
 def apply(place: Place, prepared: fx.GraphModule, backend: Backend, calls: Calibration) -> None:
-    origins = provenance.origins(prepared.graph)
     for edit in (edit for edit in edits(backend) if edit.place == place):
-        given: list[Any] = [calls] * edit.takes_calls
+        given: list[Any] = [calls] if edit.takes_calls else []
+        origins = provenance.origins(prepared.graph) if edit.changes else {}  # an edit may have added nodes
         for ids in map(backend.recipe.nodes, edit.changes):
             given.append([node for node, origin in origins.items() if not ids.isdisjoint(origin)])
         edit.function(prepared, *given, *edit.arguments)

@@ -4,7 +4,6 @@ A channel can be scaled where it is made and scaled back where a layer reads it,
 commutes with a positive factor. All tensors that such operators join, as a residual sum does, take the same factors.
 """
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +11,8 @@ import torch
 from torch import fx
 
 from opdrift.engine.lower.calibration import Calibration
-from opdrift.engine.lower.ranges import follow_input, quantized_layers, readers_of, stem_of, stored_tensor
+from opdrift.engine.lower.ranges import quantized_layers, readers_of, stem_of, stored_tensor
 from opdrift.engine.lower.rewrites import own_tensor, replace_tensor, watch_inputs
-from opdrift.engine.record import provenance
 
 _ELEMENTWISE = frozenset({"relu", "leaky_relu", "dropout", "clone", "contiguous", "alias", "view", "reshape"})
 _SPATIAL = frozenset({"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"})
@@ -32,16 +30,20 @@ class _Stream:
     """The same for the constants that are divided by the factors."""
     layers: list[fx.Node] = field(default_factory=list)
     """Those that read the tensors."""
+    takers: dict[fx.Node, int] = field(default_factory=dict)
+    """As `makers`, for the constants of products that read the tensors. They are multiplied by the factors."""
 
 
 def equalize_channels(prepared: fx.GraphModule, calls: Calibration, chosen: list[fx.Node], whole: bool) -> None:
-    """The inputs of the chosen layers, or with `whole` of all."""
+    """The tensors that the chosen layers read or the other chosen operators write; with `whole`, all."""
     layers = [node for node, _, _ in quantized_layers(prepared, grouped=True)]
     streams, done = list[_Stream](), set[fx.Node]()
-    for layer in (layer for layer in layers if layer not in done and (whole or layer in chosen)):
+    for layer in (layer for layer in layers if layer not in done):
         after, shape = _trailing(prepared, layer), _shape(layer.args[0])
         stream = _Stream(shape[-1 - after] if len(shape) > after else 0)
-        if _joined(prepared, stream, _source(layer.args[0]), after, layers):
+        if _joined(prepared, stream, _source(layer.args[0]), after, layers) and (
+            whole or not {*stream.layers, *stream.after.keys() - layers}.isdisjoint(chosen)
+        ):
             streams.append(stream)
         done.update(stream.layers)
     axes = {node: after for stream in streams for node, after in stream.after.items()}
@@ -61,41 +63,13 @@ def equalize_channels(prepared: fx.GraphModule, calls: Calibration, chosen: list
     _calibrate_anew(prepared, calls)
 
 
-def insert_factors(prepared: fx.GraphModule, chosen: list[fx.Node]) -> list[fx.Node]:
-    """Put a product with a factor of 1 for each channel before these layers, so that any input can be evened out."""
-    graph, made = prepared.graph, dict[tuple[fx.Node, int], fx.Node]()
-    for layer in (layer for layer, _, _ in quantized_layers(prepared, grouped=True) if layer in chosen):
-        read, after = layer.all_input_nodes[0], _trailing(prepared, layer)
-        old = getattr(prepared, str(read.target)) if read.op == "call_module" else None
-        if old is None or not hasattr(old, "min_val") or old.is_dynamic:
-            continue
-        if (read, after) not in made:
-            name, value = f"{layer.name}_factors", _source(read).meta["val"]
-            ones = torch.ones(_shape(read)[-1 - after], *[1] * after, dtype=value.dtype)
-            prepared.register_buffer(name, ones)
-            for observer in ("constant", "result"):
-                setattr(prepared, f"{name}_{observer}", copy.deepcopy(old))
-            with graph.inserting_after(read):
-                constant = graph.get_attr(name)
-            with graph.inserting_before(constant.next):
-                observed = graph.call_module(f"{name}_constant", (constant,))
-                product = graph.call_function(torch.ops.aten.mul.Tensor, (read, observed))
-                made[read, after] = graph.call_module(f"{name}_result", (product,))
-            constant.meta["val"] = value.new_empty(ones.shape)
-            # Arm's partitioner reads in `custom` whether an operator is quantized.
-            product.meta = {"val": value, **provenance.inherited(layer)}
-            provenance.set_labels(product, ())
-        layer.replace_input_with(read, made[read, after])
-        follow_input(prepared, layer, old, getattr(prepared, str(made[read, after].target)))
-    return [each.all_input_nodes[0] for each in made.values()]
+def divisors(share: torch.Tensor, depthwise: bool = False) -> torch.Tensor:
+    """What the channels are divided by, given how much of the range each uses. Each keeps room for other data.
 
-
-def factors(share: torch.Tensor) -> torch.Tensor:
-    """What the channels are divided by, given how much of the range each uses.
-
-    The square root shares the burden with the weights, and leaves a quiet channel room for other data.
+    A depthwise layer's weights have a scale for each channel, so they take any factor. Others share the burden.
     """
-    return (2 * share + share.mean() / 2).sqrt().nan_to_num(1).clamp(1 / 256, 1)
+    whole = 2 * share + share.median() / 2
+    return (whole if depthwise else whole.sqrt()).nan_to_num(1).clamp(1 / 256, 1)
 
 
 def _joined(prepared: fx.GraphModule, stream: _Stream, node: Any, after: int, layers: list[fx.Node]) -> bool:
@@ -124,6 +98,10 @@ def _joined(prepared: fx.GraphModule, stream: _Stream, node: Any, after: int, la
                 if _trailing(prepared, reader) != after:
                     return False
                 stream.layers.append(reader)
+            elif stem_of(reader) == "mul" and (own := own_tensor(prepared, reader.args[1]))[0] is not None:
+                if not _fits(own[1], stream.channels, after):
+                    return False
+                stream.takers[own[0]] = after
             elif node in map(_source, _carried(prepared, reader) or ()):
                 pending.append((reader, after + len(_shape(reader)) - len(_shape(node))))
             else:
@@ -175,11 +153,12 @@ def _scale(prepared: fx.GraphModule, stream: _Stream, share: torch.Tensor) -> No
     weights = [own_tensor(prepared, layer.args[1]) for layer in stream.layers]
     # As groups, outputs of a group, inputs of a group, and the kernel.
     grouped = [w.reshape(len(share) // w.shape[1], -1, w.shape[1], w[0, 0].numel()) for _, w in weights]
-    factor = factors(share)
+    factor = divisors(share, all(weight.shape[1] == 1 for _, weight in weights))
     for (node, weight), split in zip(weights, grouped, strict=True):
         replace_tensor(prepared, node, (split * factor.reshape(len(split), 1, -1, 1)).reshape(weight.shape))
-    for node, after in stream.makers.items():
-        replace_tensor(prepared, node, stored_tensor(prepared, node)[1].detach() / factor.reshape(-1, *[1] * after))
+    for constants, by in ((stream.makers, 1 / factor), (stream.takers, factor)):
+        for node, after in constants.items():
+            replace_tensor(prepared, node, stored_tensor(prepared, node)[1].detach() * by.reshape(-1, *[1] * after))
 
 
 def _calibrate_anew(prepared: fx.GraphModule, calls: Calibration) -> None:

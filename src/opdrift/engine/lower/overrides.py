@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from opdrift.engine.lower.equalizing import insert_factors
+from opdrift.engine.lower import factors
 from opdrift.engine.lower.ranges import follow_input, swap_observers
 
 
@@ -46,7 +46,7 @@ def widen(
     make: Callable[[], Any],
 ) -> None:
     """`nodes` read and write 16 bits, and `results` only write them. `evened` layers get factors in 16 bits."""
-    nodes = [*nodes, *insert_factors(prepared, [layer for layer in evened if layer not in nodes])]
+    nodes = [*nodes, *factors.before_layers(prepared, [layer for layer in evened if layer not in nodes])]
     twins: dict[Any, Any] = {}
     for observer in prepared.graph.find_nodes(op="call_module"):
         source, name = observer.args[0], f"{observer.target}_wide"

@@ -1,5 +1,6 @@
 """Makes a script's whole lowering again from its recorded calls. No other line of the script runs."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress, takewhile
@@ -31,7 +32,8 @@ class Repeater:
     def __init__(self, captured: Captured, lowerers: Sequence[ScriptLowerer]) -> None:
         """There is a lowerer for each method. From the call that lowers them on, they all have the same calls."""
         self._captured, self._lowerers = captured, lowerers
-        self._before = {each.method: tuple(takewhile(lambda c: c.kind != "lower", each.calls)) for each in lowerers}
+        in_order = pickle.loads(captured.calls.read_bytes())  # the script's order decides that of the weights
+        self._before = {name: tuple(takewhile(lambda c: c.kind != "lower", own)) for name, own in in_order.items()}
         self._joint = tuple(lowerers[0].calls[len(self._before[lowerers[0].method]) :])
         if captured.unfinished and self._joint[-1].kind != "emit":
             self._joint += (ScriptCall(0, "emit", TO_EXECUTORCH, pickling.dumps({})),)
@@ -59,7 +61,7 @@ class Repeater:
         """`applying` is left with the lines that it ran."""
         recipe, several, parts = applying.recipe, len(self._lowerers) > 1, []
         with Replay.of(self._lowerers[0].backends, recipe) as replay:
-            for lowerer in self._lowerers:
+            for lowerer in sorted(self._lowerers, key=lambda each: list(self._before).index(each.method)):
                 parts.append(Applying(recipe.of_methods(lowerer.method)) if several else applying)
                 replay.begin(lowerer.method, program := self.program(start, lowerer.method), parts[-1])
                 self._take_up(replay, start, program, lowerer.recording)

@@ -13,7 +13,6 @@ from opdrift.engine.graph import operators
 from opdrift.engine.record import provenance
 
 
-
 def averages_images(rank: int, axes: Any) -> bool:
     return rank == 4 and {axis % rank for axis in axes or ()} == {2, 3}
 
@@ -85,6 +84,6 @@ def _traced(node: fx.Node) -> fx.Graph:
         for n in graph.nodes
         if n.op.startswith(("call", "get"))
     ]
-    if not made or name in made or any(each.startswith(("prims.", "get_attr")) for each in made):
+    if made in ([], [name]) or any(each.startswith(("prims.", "get_attr")) for each in made):
         raise BadInput(f"{refusal} in ATen operators. Take `rewrite` off it, or use `cpu`.")
     return graph

@@ -16,7 +16,7 @@ _OF_OPERATORS: dict[Change, str] = {
     "histogram": "calibrate {} by histogram",
     "contiguous": "give {} contiguous tensors",
     "rewrite": "compute {} with other operators",
-    "equalize": "even out the input channels of {} in 16 bits",
+    "equalize": "even out the input channels of {}",
     "4bit": "give {} 4-bit weights",
     "8bit": "give {} 8-bit weights",
     "clip": "halve the widest range of {}",

@@ -135,8 +135,8 @@ class Planner:
 
     def _bases(self) -> Iterator[Recipe]:
         """The recipe, and the same with each other scheme or precision that can gain quality."""
-        quicker, target = self._recipe.changed("rewrite", sorted(self._slow)), targets.find(self._recipe.target)
-        yield (recipe := quicker if self._simulated(quicker) else self._recipe)
+        recipe, target = self._recipe, targets.find(self._recipe.target)
+        yield recipe
         # Within a size, single layers of a group-wise build get 8 bits.
         if recipe.quantization.scheme == "static" or (recipe.quantization.scheme == "groupwise" and not self._room):
             dynamic = ("dynamic", recipe.precision) in target.schemes
@@ -153,9 +153,18 @@ class Planner:
             return
         backend = backend_for(start.recipe)
         best = self._unclipped(best, start)
-        wide = self._raised(best, "16bit") if backend.wide_observer() is not None else best
+        # That pays for the bits. It comes only now, since a pool has its input's scale and so adds noise.
+        best = self._simulated(best.recipe.changed("rewrite", sorted(self._slow))) or best
+        wide = self._raised(self._with_even_gates(best), "16bit") if backend.wide_observer() is not None else best
         if backend.mixes_floats and not (self._meets(wide) or self._excess(wide)):
             self._raised(wide, "float")
+
+    def _with_even_gates(self, start: Plan) -> Plan:
+        """Where channels differ 100-fold around a hard swish, even 16 bits are too few."""
+        simulator, enough = self._simulator, self._enough(start)
+        noise = simulator.noise(start, enough + ABOUT_EQUAL_DB)
+        ids = raising.uneven_gates(simulator.built(start.recipe)[0], simulator.yardstick, noise, enough)
+        return self._simulated(start.recipe.changed("equalize", (n for n in ids if n not in self._barred))) or start
 
     def _unclipped(self, best: Plan, start: Plan) -> Plan:
         """For a build that is going to need more bits: ranges that clip nothing, unless clipping clearly helps.

@@ -8,14 +8,15 @@ from dataclasses import replace
 import torch
 
 from opdrift.core.recipe import Change, Override, Recipe
+from opdrift.core.thresholds import CLEARLY_BETTER_DB
 from opdrift.engine.diagnose.noise import cost
 from opdrift.engine.diagnose.noise.attribution import attributed
-from opdrift.engine.diagnose.noise.bench import Bench, Yardstick
+from opdrift.engine.diagnose.noise.bench import Bench, Yardstick, power
 from opdrift.engine.diagnose.noise.cost import FLOAT, Ledger
 from opdrift.engine.diagnose.simulation import refitted
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Ref
-from opdrift.engine.lower import equalizing
+from opdrift.engine.lower import equalizing, factors
 from opdrift.engine.record.data import ScaleGroup
 
 Needs = frozenset[Override]
@@ -82,22 +83,42 @@ def evened(
     bench: Bench, yardstick: Yardstick, groups: Mapping[int, Needs], noise: Mapping[int, float]
 ) -> dict[int, tuple[ScaleGroup, Needs, float]]:
     """The layers' inputs that gain by `equalize`: about the scales that they get, what it takes, and the noise left."""
-    graph, scales, found = bench.graph, list(bench.groups), {}
+    graph, found = bench.graph, {}
     readers = {index: graph.readers[bench.members[index][0].name] for index in groups if index not in bench.weights}
     layers = {index: own[0] for index, own in readers.items() if len(own) == 1 and is_layer(own[0], graph)}
     axes = {index: 1 - len(spec.shape) for index, layer in layers.items() if (spec := graph.nodes[layer.reads[1]].spec)}
-    for index, (low, high) in bench.channel_extremes(axes).items():
-        peaks, usual = high.maximum(-low), bench.scales[index]
-        factor = equalizing.factors(peaks / peaks.max())
-        span = refitted(usual, [low / factor, high / factor])
-        zeros = span.zero_point.expand(len(factor))
-        scales[index] = replace(span, scale=span.scale * factor, zero_point=zeros, axis=axes[index])
-    left = attributed(bench.on(graph, scales), yardstick, 0, 0).noise if axes else {}
-    for index, layer in layers.items():
-        if (group := scales[index]) and left.get(index, math.inf) < noise.get(index, 0) / 2:
-            before = frozenset(each for each in groups[index] if each.node not in layer.origin)
-            found[index] = group, before | {Override(name, "equalize") for name in layer.origin[:1]}, left[index]
+    for index, (group, left) in _by_channel(bench, yardstick, axes).items():
+        if left < noise.get(index, 0) / 2:
+            before = frozenset(each for each in groups[index] if each.node not in layers[index].origin)
+            found[index] = group, before | {Override(name, "equalize") for name in layers[index].origin[:1]}, left
     return found
+
+
+def uneven_gates(bench: Bench, yardstick: Yardstick, noise: Mapping[int, float], enough_db: float) -> list[str]:
+    """The hard swishes and SiLUs whose input and result alone miss the aim, and would gain most by `equalize`."""
+    graph, sides, axes = bench.graph, dict[str, list[int]](), dict[int, int]()
+    for node in (node for node in graph.calls if operators.stem(node.target) in factors.GATES and node.spec):
+        around = (graph.nodes[node.reads[0]], *graph.readers[node.name])
+        own = [each.args[1] for each in around if each.target == OBSERVER and each.args[1] in noise]
+        if node.spec and node.origin and sum(map(noise.__getitem__, own)) > power(enough_db):
+            sides[node.origin[0]] = own
+            axes |= dict.fromkeys(own, factors.channel_axis(len(node.spec.shape)))
+    left = {index: each for index, (_, each) in _by_channel(bench, yardstick, axes).items()}
+    ratios = {n: sum(left.get(i, noise[i]) for i in own) / sum(noise[i] for i in own) for n, own in sides.items()}
+    return [name for name, ratio in ratios.items() if ratio < power(CLEARLY_BETTER_DB)]
+
+
+def _by_channel(bench: Bench, yardstick: Yardstick, axes: Mapping[int, int]) -> dict[int, tuple[ScaleGroup, float]]:
+    """About the scales that these groups get if their channels are evened out, and the noise that is left then."""
+    found = {}
+    for index, (low, high) in bench.channel_extremes(axes).items():
+        factor = equalizing.divisors((peaks := high.maximum(-low)) / peaks.max())
+        span = refitted(bench.scales[index], [low / factor, high / factor])
+        zeros = span.zero_point.expand(len(factor))
+        found[index] = replace(span, scale=span.scale * factor, zero_point=zeros, axis=axes[index])
+    groups = [found.get(index, group) for index, group in enumerate(bench.groups)]
+    left = attributed(bench.on(bench.graph, groups), yardstick, 0, 0).noise if found else {}
+    return {index: (group, left[index]) for index, group in found.items()}
 
 
 def loudest(bench: Bench, yardstick: Yardstick, wide: Mapping[int, ScaleGroup]) -> list[int]:
