@@ -203,6 +203,13 @@ def test_a_backend_may_round_each_row_by_itself_where_the_reference_has_one_dyna
     assert judged(lambda x, w: F.linear(rounded(x), w), lambda x, w: F.linear(x, w) * 1.03, x, weight)
 
 
+def test_a_backend_need_not_clip_a_tensor_that_it_does_not_store():
+    x, y = torch.randn(4096) * 4, torch.randn(4096)
+    halved = lambda x, y: on_grid(on_grid(x) / 2 + y)  # noqa: E731
+    assert judged(halved, lambda x, y: on_grid(x / 2 + y), x, y) is None
+    assert judged(halved, lambda x, y: on_grid(x / 2.2 + y), x, y)
+
+
 def test_an_error_at_zero_is_given_as_a_share_of_the_tensors_values():
     assert 0.1 < judged(torch.relu, lambda x: F.leaky_relu(x, 0.1), torch.randn(512) * 50).error < 2
 

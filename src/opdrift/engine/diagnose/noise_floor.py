@@ -90,13 +90,12 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         # Many elements are never all off by the most that one can be.
         self._roundoff, self._error = (roundoff(floats, least) / (1 + self._steady) for least in (0, KERNEL_ERROR))
         self._quantized: dict[str, Tensor] = {}
-        self._last_sum, self._seen = 0.0, list[Tensor]()
+        self._last_sum = 0.0
 
     def given(self, nodes: Sequence[str], inputs: Mapping[str, Any]) -> None:
         """Inputs are exact, unless the backend may feed pointwise operators from an accumulator that it never shows."""
         targets = [n.target for name in nodes if (n := self.graph.nodes[name]).is_call and not is_conversion(n.target)]
         results = {name: v for name, v in inputs.items() if self.graph.nodes[name].is_call and v.is_floating_point()}
-        self._seen += results.values()
         fused = self._backend.fuses_pointwise and targets and all(map(operators.is_pointwise, targets))
         for name, value in results.items() if fused else ():
             grid = grid_after(self.graph, name)
@@ -121,8 +120,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
             inexact = ((value - before).abs() > step / 1024) | (not static)
             own = step * inexact * (LEAST_BIAS if self._steady else self._backend.default_steps + 0.5)
-            if any(before is each for each in self._seen):  # nor need it clip what it has shown unclipped
-                own = own.maximum((value - before).abs())
+            own = own.maximum((value - before).abs())  # nor need it clip what it does not store
             self.spreads[value] = _together(own, self.spreads.get(before))
         return value
 

@@ -68,8 +68,8 @@ def divisors(share: torch.Tensor, depthwise: bool = False) -> torch.Tensor:
 
     A depthwise layer's weights have a scale for each channel, so they take any factor. Others share the burden.
     """
-    whole = 2 * share + share.median() / 2
-    return (whole if depthwise else whole.sqrt()).nan_to_num(1).clamp(1 / 256, 1)
+    found = 1.25 * share + share.median() / 4 if depthwise else (2 * share + share.median() / 2).sqrt()
+    return found.nan_to_num(1).clamp(1 / 256, 1)
 
 
 def _joined(prepared: fx.GraphModule, stream: _Stream, node: Any, after: int, layers: list[fx.Node]) -> bool:

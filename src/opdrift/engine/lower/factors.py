@@ -55,18 +55,29 @@ def _calibrating(prepared: fx.GraphModule, node: fx.Node) -> Any:
 
 
 def _times_ones(prepared: fx.GraphModule, serving: fx.Node, observer: Any, after: int) -> fx.Node:
-    """Of what this node reads. `after` axes follow its channels."""
+    """Of what this node reads. `after` axes follow its channels.
+
+    An image gets a depthwise convolution, which an Ethos-U runs far faster than a 16-bit product.
+    """
+    from torchao.quantization.pt2e import PerChannelMinMaxObserver
+
     read, name = serving.all_input_nodes[0], f"{serving.name}_factors"
     value = _value(read)
-    prepared.register_buffer(name, ones := torch.ones(value.shape[-1 - after], *[1] * after, dtype=value.dtype))
-    setattr(prepared, f"{name}_observer", copy.deepcopy(observer))
+    channels, is_image = value.shape[-1 - after], after == 2
+    prepared.register_buffer(name, ones := torch.ones(channels, *[1] * (after + is_image), dtype=value.dtype))
+    weights = {"dtype": torch.int8, "qscheme": torch.per_channel_symmetric, "quant_min": -127, "quant_max": 127}
+    own = PerChannelMinMaxObserver(**weights, eps=2**-20) if is_image else copy.deepcopy(observer)
+    setattr(prepared, f"{name}_observer", own)
     with prepared.graph.inserting_before(serving):
         (constant := prepared.graph.get_attr(name)).meta["val"] = value.new_empty(ones.shape)
         observed = prepared.graph.call_module(f"{name}_observer", (constant,))
+    if is_image:
+        settings = None, [1, 1], [0, 0], [1, 1], channels
+        return _observed(prepared, serving, observer, torch.ops.aten.conv2d.default, read, observed, *settings)
     return _observed(prepared, serving, observer, torch.ops.aten.mul.Tensor, read, observed)
 
 
-def _observed(prepared: fx.GraphModule, serving: fx.Node, observer: Any, function: Any, *args: fx.Node) -> fx.Node:
+def _observed(prepared: fx.GraphModule, serving: fx.Node, observer: Any, function: Any, *args: Any) -> fx.Node:
     with prepared.graph.inserting_before(serving):
         made = prepared.graph.call_function(function, args)
         setattr(prepared, name := f"{made.name}_observer", copy.deepcopy(observer))
