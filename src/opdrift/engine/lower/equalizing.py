@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from opdrift.engine.lower.calibration import Calibration
+from opdrift.engine.lower.factors import ADDED
 from opdrift.engine.lower.ranges import quantized_layers, readers_of, stem_of, stored_tensor
 from opdrift.engine.lower.rewrites import own_tensor, replace_tensor, watch_inputs
 
@@ -130,7 +131,8 @@ def _carried(prepared: fx.GraphModule, node: fx.Node) -> list[Any] | None:
     flattened = stem in ("flatten", "view", "reshape") and pooled and _shape(operands[0])[2:] == (1, 1)
     axes: Any = node.args[1:2] if stem == "mean" else ()
     averaged = {axis % 4 for each in axes for axis in each or ()} == {2, 3}
-    same = stem in _ELEMENTWISE and _shape(node) == _shape(operands[0])
+    elementwise = stem in _ELEMENTWISE or (stem == "clamp" and ADDED in node.meta)
+    same = elementwise and _shape(node) == _shape(operands[0])
     return operands[:1] if same or flattened or stem in _SPATIAL or (pooled and averaged) else None
 
 

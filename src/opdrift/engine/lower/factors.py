@@ -12,6 +12,9 @@ from torch import fx
 from opdrift.engine.lower.ranges import TOLD_APART, follow_input, quantized_layers, stem_of
 from opdrift.engine.record import provenance
 
+ADDED = "opdrift_added"
+"""A key in the `meta` of the nodes that are made here."""
+_UNREACHED = -1e9
 GATES = {"hardswish": "hardsigmoid", "silu": "sigmoid"}
 """Each of these functions is its argument times a gate."""
 
@@ -20,7 +23,7 @@ def before_layers(prepared: fx.GraphModule, chosen: list[fx.Node]) -> list[fx.No
     """The products. Layers that read one tensor share one."""
     made: dict[tuple[fx.Node, int], fx.Node] = {}
     for layer, _, weight in [each for each in quantized_layers(prepared, grouped=True) if each[0] in chosen]:
-        if (old := _calibrating(prepared, read := layer.all_input_nodes[0])) is None:
+        if ADDED in layer.meta or (old := _calibrating(prepared, read := layer.all_input_nodes[0])) is None:
             continue
         if (key := (read, weight.dim() - 2)) not in made:
             made[key] = _times_ones(prepared, layer, old, key[1])
@@ -35,11 +38,14 @@ def split_gates(prepared: fx.GraphModule, chosen: list[fx.Node]) -> None:
         if (old := _calibrating(prepared, read := node.all_input_nodes[0])) is None:
             continue
         rank, gate = node.meta["val"].dim(), GATES[stem_of(node)]
+        # It clamps nothing. Without it, Vela does a 16-bit product in 32 bits, which takes ten times as long.
+        same = _observed(prepared, node, old, torch.ops.aten.clamp.default, read, _UNREACHED)
+        same.target, node.args = read.target, (same,)
         true = _times_ones(prepared, node, old, -1 - channel_axis(rank))
         ends = TOLD_APART[gate]
         getattr(prepared, str(true.target)).register_forward_pre_hook(lambda _, args, ends=ends: args[0].clamp(*ends))
         opened = _observed(prepared, node, old, getattr(torch.ops.aten, gate).default, true)
-        node.target, node.args = torch.ops.aten.mul.Tensor, (read, opened)
+        node.target, node.args = torch.ops.aten.mul.Tensor, (same, opened)
     prepared.recompile()
 
 
@@ -82,7 +88,7 @@ def _observed(prepared: fx.GraphModule, serving: fx.Node, observer: Any, functio
         made = prepared.graph.call_function(function, args)
         setattr(prepared, name := f"{made.name}_observer", copy.deepcopy(observer))
         # Arm's partitioner reads in `custom` whether an operator is quantized.
-        made.meta = {"val": _value(args[0]), **provenance.inherited(serving)}
+        made.meta = {"val": _value(args[0]), ADDED: True, **provenance.inherited(serving)}
         provenance.set_labels(made, ())
         return prepared.graph.call_module(name, (made,))
 

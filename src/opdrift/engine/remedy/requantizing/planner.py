@@ -229,9 +229,7 @@ class Planner:
         yardstick, tariff = self._simulator.yardstick, self._simulator.tariff
         noise = self._simulator.noise(start, self._enough(start) + ABOUT_EQUAL_DB)
         built, ledger = self._simulator.built(start.recipe)
-        # A split gate's product is very slow at 16 bits, so it gets those only after a proof has failed.
-        gates = frozenset() if self._spent[1:] else start.recipe.nodes("equalize") - self._recipe.nodes("equalize")
-        bench, barred = raising.by_reader(built), self._barred | gates if change == "16bit" else ()
+        bench, barred = raising.by_reader(built), self._barred if change == "16bit" else ()
         groups = {n: needed for n, needed in raising.needs(bench, change) if not any(o.node in barred for o in needed)}
         wide = raising.widened(bench, groups) if change == "16bit" else {}
         evened = raising.evened(bench, yardstick, groups, noise) if change == "16bit" else {}
