@@ -12,11 +12,11 @@ from opdrift.core.errors import BadInput
 T = TypeVar("T")
 
 Change = Literal[
-    "cpu", "contiguous", "rewrite", "float", "16bit", "16bit-result", "equalize", "4bit", "8bit",
+    "cpu", "contiguous", "rewrite", "apart", "float", "16bit", "16bit-result", "equalize", "4bit", "8bit",
     "minmax", "histogram", "clip",
 ]  # fmt: skip
 """docs/remedies.md says what each does to an operator."""
-IN_FLOATS_TOO: frozenset[Change] = frozenset({"cpu", "contiguous", "rewrite"})
+IN_FLOATS_TOO: frozenset[Change] = frozenset({"cpu", "contiguous", "rewrite", "apart"})
 AS_BUILT = "as built"
 """The precision of a .pte that opdrift did not make."""
 AxisOrder = Literal["nchw", "nhwc", "input"]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from stories import TWO_CLAMPS
 
 from opdrift import BadInput
 from opdrift.engine.lower.substitutes import substitute
@@ -70,3 +71,9 @@ def test_uneven_channels_are_evened_out_across_any_function(check, model_file, f
     fix = check(model, "ethos-u85-256", "int8", "--fix").fix
     assert fix.verified and evened in fix.recipe.nodes("equalize")
     assert (fix.after.cost.macs["16-bit"], fix.after.cpu_operators) == (0, 0)
+
+
+def test_operators_that_go_wrong_together_are_parted_by_the_partitioners_own_option(check, model_file):
+    fix = check(model_file(TWO_CLAMPS), "xnnpack", "fp32", "--fix").fix
+    assert (fix.verified, fix.after.cpu_operators) == (True, 0)
+    assert fix.snippet.endswith("partitioner.per_op_mode = True")

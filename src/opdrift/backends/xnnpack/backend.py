@@ -85,7 +85,7 @@ class XnnpackBackend(Backend):
         return 32 if self._dynamic else None
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
-        partitioner = XnnpackPartitioner()
+        partitioner = XnnpackPartitioner(per_op_mode=bool(self.recipe.nodes("apart")))
         if self.off_backend:
             internals.withhold(self.decomposing(partitioner), self.kept_on_cpu)
         return to_edge_transform_and_lower(programs, partitioner=[partitioner])
@@ -102,6 +102,8 @@ class XnnpackBackend(Backend):
         )
 
     def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
+        if choice.change == "apart":
+            return {"partitioner": "partitioner.per_op_mode = True"}
         if choice.change != "cpu" or not (choice.operators or choice.by_marks):
             return None
         lines = (_WITHOUT_CONFIG.format(name.removeprefix("aten.")) for name in choice.operators)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from opdrift.core.errors import one_line
+from opdrift.core.errors import BadInput, one_line
 from opdrift.core.isolation import Progress, quietly
 from opdrift.core.report import Stage
 from opdrift.engine.graph.ir import Sample
@@ -22,7 +22,7 @@ from opdrift.engine.lower import edits
 from opdrift.engine.lower.calibration import Arguments, Calibration
 from opdrift.engine.lower.memory_order import make_contiguous
 from opdrift.engine.lower.substitutes import substitute
-from opdrift.engine.protocol import Backend
+from opdrift.engine.protocol import Backend, Choice
 from opdrift.engine.record import provenance
 from opdrift.engine.record.data import History, Recording
 from opdrift.engine.record.recorder import Recorder
@@ -55,6 +55,10 @@ def lower(
         for method, (program, calibration) in methods.items():
             progress("backend", "reading the exported graph")
             graph, _ = recorder.adopt(program, history)
+            if backend.recipe.nodes("apart") and not backend.lines_for(Choice("apart")):
+                raise BadInput(
+                    f"The target {backend.recipe.target} has no partitioner's option for `apart`. Use `cpu`."
+                )
             if (own := _for_method(backend, method)) is not backend:
                 provenance.set_method(program.graph, method)
             if not is_quantized(graph):

@@ -74,7 +74,7 @@ class _Draft:
 
 
 def may_have_options(recipe: Recipe) -> bool:
-    plain = all(override.change in ("cpu", "float") and not override.method for override in recipe.overrides)
+    plain = all(override.change in ("cpu", "float", "apart") and not override.method for override in recipe.overrides)
     return plain and all(edit.changes for edit in edits.edits(backend_for(recipe)))
 
 
@@ -87,6 +87,8 @@ def with_options(recipe: Recipe, flow: Flow) -> Snippet | None:
     for change, ids in changes.items():
         if ids and not any(map(draft.add, _choices(change, ids, flow))):
             return None
+    if recipe.nodes("apart") and not draft.add(Choice("apart")):
+        return None
     found = draft.finished()
     return found if found and len(found.text.splitlines()) <= MOST_LINES else None
 
@@ -106,7 +108,7 @@ def with_marks(recipe: Recipe, flow: Flow) -> Snippet | None:
     """What the backend needs beside the edits of the prepared graph."""
     draft = _Draft(backend_for(recipe), flow)
     for change in _marked(recipe):
-        if not draft.add(Choice(change, entry=flow.entry)) and change == "cpu":
+        if not draft.add(Choice(change, entry=flow.entry)) and change in ("cpu", "apart"):
             return None
     return draft.finished()
 

@@ -10,7 +10,7 @@ from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, Finding, Fix, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
 from opdrift.engine.lower.substitutes import substitute_for
-from opdrift.engine.protocol import backend_for
+from opdrift.engine.protocol import Choice, backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.attempts import Log, Trial
 from opdrift.engine.remedy.prices import changes, least_sqnr, price
@@ -23,6 +23,8 @@ Finish = Callable[[Trial, bool], Trial]
 Planning = Callable[[Report, str | None, int | None], Planner | None]
 """The planner that starts from this check of this method, whose files have this size. None where there is none."""
 
+_MOST_APART = 16
+"""With more operators, a partition for each costs more than one operator on the CPU."""
 _INTERRUPTED = "The search was interrupted before it had proved this."
 
 
@@ -145,6 +147,9 @@ def _candidates(report: Report, finding: Finding, several: bool) -> Iterator[Rec
     places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
     if finding.cause == "layout":
         yield changed("contiguous", ids)
+    parted = finding.cause == "fusion" and finding.stage == "backend" and len(report.operators) <= _MOST_APART
+    if parted and backend_for(recipe).lines_for(Choice("apart")):
+        yield changed("apart", ids[:1])
     if finding.cause not in ("state", "weights", "aliasing") and substitute_for(finding.op or ""):
         yield changed("rewrite", (place[0] for place in places))
     if not backend_for(recipe).delegates:

@@ -15,6 +15,7 @@ _OF_OPERATORS: dict[Change, str] = {
     "minmax": "calibrate {} by minimum and maximum",
     "histogram": "calibrate {} by histogram",
     "contiguous": "give {} contiguous tensors",
+    "apart": "give each operator a partition of its own, to part {} from its neighbours",
     "rewrite": "compute {} with other operators",
     "equalize": "even out the input channels of {}",
     "4bit": "give {} 4-bit weights",
