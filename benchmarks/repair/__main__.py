@@ -97,8 +97,7 @@ TOOLS = {
     "default": default,
     "settings": settings,
     "fix": fix,
-    "nncf": partial(peer, "nncf"),
-    "aimet": partial(peer, "aimet"),
+    **{name: partial(peer, name) for name in ("nncf", "nncf-exact", "aimet", "aimet-8-bit")},
 }
 
 

@@ -8,6 +8,7 @@ import runpy
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,8 @@ def write_data(samples, folder):
         np.savez(place / f"{number}.npz", *sample)
 
 
-def nncf(model, samples, expected, target, goal):
-    """With SmoothQuant and its default bias correction. It refuses Arm's quantizer, so it always gets XNNPACK's."""
+def nncf(model, samples, expected, target, goal, fast=True):
+    """With SmoothQuant, and its fast or its exact bias correction. It refuses Arm's quantizer, so it gets XNNPACK's."""
     from nncf import Dataset
     from nncf.experimental.torch.fx import quantize_pt2e
 
@@ -43,17 +44,21 @@ def nncf(model, samples, expected, target, goal):
     module = torch.export.export(model, samples[0]).module(check_guards=False)
     quantizer = backend_for(Recipe("xnnpack", "int8")).quantizer()
     with torch.no_grad():
-        converted = quantize_pt2e(module, quantizer, Dataset(samples[:CALIBRATING]), smooth_quant=True)
+        converted = quantize_pt2e(
+            module, quantizer, Dataset(samples[:CALIBRATING]), smooth_quant=True, fast_bias_correction=fast
+        )
     graph, _ = Recorder().adopt(torch.export.export(converted, samples[0]))
     return converted, Ledger(graph).cost().macs
 
 
-def aimet(model, samples, expected, target, goal):
-    """Its mixed precision between 8-bit and 16-bit activations, with 8-bit weights, on the eager module."""
+def aimet(model, samples, expected, target, goal, mixed=True):
+    """SeqMSE for 8-bit weights on the eager module, and if `mixed`, its search between 8-bit and 16-bit activations."""
     from aimet_torch import QuantizationSimModel
+    from aimet_torch.batch_norm_fold import fold_all_batch_norms
     from aimet_torch.common.defs import CallbackFunc, QuantizationDataType
     from aimet_torch.mixed_precision import choose_mixed_precision
     from aimet_torch.nn import QuantizationMixin
+    from aimet_torch.seq_mse import apply_seq_mse
 
     QuantizationMixin.ignore_unknown_modules()  # such as GPT-2's Conv1D, which XNNPACK leaves in float too
 
@@ -65,8 +70,13 @@ def aimet(model, samples, expected, target, goal):
     def on(count):
         return lambda module: worst_sqnr(module, samples[:count], expected[:count])
 
-    simulation = QuantizationSimModel(model, samples[0], default_output_bw=16, default_param_bw=8)
+    if any(isinstance(each, torch.nn.BatchNorm2d) for each in model.modules()):
+        fold_all_batch_norms(model, None, dummy_input=samples[0])
+    simulation = QuantizationSimModel(model, samples[0], default_output_bw=16 if mixed else 8, default_param_bw=8)
+    apply_seq_mse(simulation, samples[:CALIBRATING], forward_fn=lambda module, sample: module(*sample))
     simulation.compute_encodings(calibrate)
+    if not mixed:
+        return simulation.model, layer_macs(simulation.model, samples[0])
     # It aims 1 dB above the goal on the calibration data, as opdrift does.
     drop = max(on(CALIBRATING)(simulation.model) - goal - 1, 0.01)
     candidates = [((bits, QuantizationDataType.int), (8, QuantizationDataType.int)) for bits in (16, 8)]
@@ -113,6 +123,14 @@ class Plain(torch.nn.Module):
         return tree_leaves(self.model(*inputs))[0]
 
 
+TOOLS = {
+    "nncf": nncf,
+    "nncf-exact": partial(nncf, fast=False),
+    "aimet": aimet,
+    "aimet-8-bit": partial(aimet, mixed=False),
+}
+
+
 def main(tool, file, *arguments):
     sys.path.insert(0, str(Path(file).parent))
     names = runpy.run_path(file)
@@ -122,7 +140,7 @@ def main(tool, file, *arguments):
     target, goal, result = arguments
     with torch.no_grad():
         expected = [model(*sample) for sample in samples]
-    quantized, macs = {"nncf": nncf, "aimet": aimet}[tool](model, samples, expected, target, float(goal))
+    quantized, macs = TOOLS[tool](model, samples, expected, target, float(goal))
     sqnr = worst_sqnr(quantized, samples[CALIBRATING:], expected[CALIBRATING:])
     return Path(result).write_text(json.dumps({"sqnr_db": sqnr, "macs": macs}))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from opdrift.core import worker
@@ -31,23 +32,24 @@ _INTERRUPTED = "The search was interrupted before it had proved this."
 def search(report: Report, methods: Sequence[str], log: Log, budget: Budget, finish: Finish, planning: Planning) -> Fix:
     """Mend the worst finding that can be mended, check again, and go on from there.
 
-    Quantization comes after the backend's faults, which would spoil its proof. It takes one method at a time, and all
-    findings of that at once.
+    Quantization comes after the faults that do more harm, which would spoil its proof, and before the others, which
+    new scales may remove. It takes one method at a time, and all findings of that at once.
     """
     best, fallback, several = report, None, len(methods) > 1
     stuck = {_key(finding) for finding in report.findings if is_by_users_pass(finding)}
     unplanned: list[str | None] = [*methods] if several else [None]
     while True:
-        pending = [f for f in best.findings if _key(f) not in stuck and (f.stage != "quantize" or f.cause in FAILURES)]
         sized = log.max_size and best.verdict != "error"
-        if pending:
+        wanting = [method for method in unplanned if sized or needs_bits(of_method(best, method))]
+        ahead = takewhile(lambda each: not _is_noise(each), best.findings) if wanting else best.findings
+        if pending := [each for each in ahead if _key(each) not in stuck and not _is_noise(each)]:
             untried = (r for r in _candidates(best, pending[0], several) if r not in (report.recipe, *log.lowered))
             checked = (log.check(recipe) for recipe in untried if budget.allows_more())
             if after := next((after for after in checked if after and _mends(best, after, pending[0])), None):
                 best = after
             else:
                 stuck.add(_key(pending[0]))
-        elif wanting := [method for method in unplanned if sized or needs_bits(of_method(best, method))]:
+        elif wanting:
             unplanned.remove(method := wanting[0])
             before, fallback = best, fallback or best
             if planner := planning(of_method(best, method), method, log.trial_of(best).size):
@@ -101,6 +103,10 @@ def does_as_well(other: Report | None, best: Report) -> bool:
     own, aim = price(other), price(best)
     exact_enough = min(aim.sqnr_db or 0, SAME_GRAPH_DB) - SNIPPET_SLACK_DB <= (own.sqnr_db or 0)
     return exact_enough and (own.cpu_operators or 0) <= (aim.cpu_operators or 0)
+
+
+def _is_noise(finding: Finding) -> bool:
+    return finding.stage == "quantize" and finding.cause not in FAILURES
 
 
 def _key(finding: Finding) -> tuple[object, ...]:
