@@ -9,7 +9,7 @@ from opdrift.bundle import goals
 from opdrift.commands import options, output
 from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.job import require_model
-from opdrift.core.report import INCOMPLETE_STATUS, Report, exit_status, worst_status
+from opdrift.core.report import INCOMPLETE_STATUS, Report, status_of, worst_status
 from opdrift.driver import pipeline
 from opdrift.render import terminal
 
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             stop = Interrupted.of(interrupt)
             stop.bundles = reports | stop.bundles
             raise stop from None
-        statuses.append(exit_status(report.verdict, report.complete, strict=True))
+        statuses.append(status_of(report, strict=True))
         if arguments.json:
             reports[out] = report
         else:

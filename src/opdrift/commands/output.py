@@ -12,7 +12,7 @@ from pathlib import Path
 from opdrift import bundle
 from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
-from opdrift.core.report import EXIT_STATUS, Report, exit_status
+from opdrift.core.report import EXIT_STATUS, Report, status_of
 from opdrift.core.words import printable
 from opdrift.core.worker import WorkerFailed
 from opdrift.render import terminal
@@ -60,7 +60,7 @@ def reported(report: Report, out: Path, arguments: argparse.Namespace) -> int:
         print_json(report)
     else:
         terminal.show(terminal.console(), report, str(out))
-    return exit_status(report.verdict, report.complete, arguments.strict)
+    return status_of(report, arguments.strict)
 
 
 def interrupted(bundles: Mapping[Path, Report], arguments: argparse.Namespace) -> int:

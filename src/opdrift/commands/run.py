@@ -13,7 +13,7 @@ from opdrift.core.errors import BadInput
 from opdrift.core.isolation import cause_of_death
 from opdrift.core.job import RECIPE
 from opdrift.core.recipe import Reading, Recipe
-from opdrift.core.report import EXIT_STATUS, Report, exit_status, worst_status
+from opdrift.core.report import EXIT_STATUS, Report, status_of, worst_status
 from opdrift.driver import script
 from opdrift.render import terminal
 
@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
         if isinstance(result, BadInput):
             statuses.append(output.refuse(result))
             continue
-        statuses.append(exit_status(result.verdict, result.complete, arguments.strict))
+        statuses.append(status_of(result, arguments.strict))
         reports.append(result)
         if not arguments.json:
             print(flush=True)

@@ -1,5 +1,6 @@
 """How large a model and its data may be; `bundle` has a bundle's own limits."""
 
+import math
 import re
 
 from opdrift.core.errors import BadInput
@@ -18,11 +19,12 @@ def require_samples(count: int, where: object) -> None:
         raise BadInput(f"{where}: holds more than {MAX_SAMPLES:,} samples, which is the limit. Give a part of them.")
 
 
-def in_bytes(size: str | int) -> int:
+def in_bytes(size: str | float) -> int:
     """A size as a user gives it, such as 105MB or 7.5GiB; from Python, also a number of bytes."""
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([KMGT])(i?)B?", str(size).strip(), re.IGNORECASE)
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?)B?|B)", str(size).strip(), re.IGNORECASE)
+    count = size if type(size) in (int, float) else None
     if found:
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper()))) or size
-    if type(size) is not int or size < 1:
-        raise BadInput(f"{size} is no size; give one such as 300KB, 105MB or 7.5GiB.")
-    return size
+        count = float(found[1]) * (1024 if found[3] else 1000) ** "BKMGT".index((found[2] or "B").upper())
+    if not isinstance(count, int | float) or not 1 <= count < math.inf:
+        raise BadInput(f"{size} is no size; give one with its unit, such as 8000B, 300KB, 105MB or 7.5GiB.")
+    return int(count)

@@ -8,6 +8,7 @@ from opdrift.core.report import (
     EXIT_STATUS,
     NOISIEST_LISTED,
     STAGES,
+    Cost,
     Coverage,
     Report,
     Stage,
@@ -29,6 +30,9 @@ def merged(reports: Sequence[Report]) -> Report:
         reports[0],
         verdict=max((report.verdict for report in reports), key=EXIT_STATUS.__getitem__),
         findings=tuple(findings),
+        # A script's methods are in one file.
+        size_bytes=reports[0].size_bytes if reports[0].scripted else sum(r.size_bytes or 0 for r in reports) or None,
+        cost=_total([report.cost for report in reports if report.cost]),
         cpu_work=sum(report.cpu_work or 0 for report in reports),
         coverage=Coverage(
             sum(each.operators for each in coverages),
@@ -50,6 +54,14 @@ def merged(reports: Sequence[Report]) -> Report:
         on_device=any(report.on_device for report in reports),
         sensitivity=min(filter(None, (r.sensitivity for r in reports)), key=lambda each: each.sqnr_db, default=None),
     )
+
+
+def _total(costs: Sequence[Cost]) -> Cost | None:
+    if not costs:
+        return None
+    macs = {width: sum(cost.macs[width] for cost in costs) for width in costs[0].macs}
+    operators = {width: sum(cost.operators[width] for cost in costs) for width in costs[0].operators}
+    return Cost(macs, operators, sum(cost.weight_bytes for cost in costs))
 
 
 def _worst(reports: Sequence[Report], stage: Stage) -> StageQuality | None:

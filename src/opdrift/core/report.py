@@ -375,6 +375,10 @@ class Fix:
     size: int | None = None
     """The bytes that were allowed, and those of the best build's .pte and .ptd files."""
 
+    @property
+    def fits(self) -> bool:
+        return not self.max_size or (self.size or 0) <= self.max_size
+
 
 @dataclass
 class Report:
@@ -491,3 +495,9 @@ def exit_status(verdict: Verdict, complete: bool, strict: bool) -> int:
 def worst_status(statuses: Iterable[int]) -> int:
     """Of several checks. Any fault counts for more than a gap."""
     return max(statuses, key=lambda status: (status not in (0, INCOMPLETE_STATUS), status))
+
+
+def status_of(report: Report, strict: bool) -> int:
+    """A clean check of a build that --max-size rules out ends as a finding does."""
+    too_large = report.verdict == "clean" and report.fix is not None and not report.fix.fits
+    return exit_status("diverged" if too_large else report.verdict, report.complete, strict)

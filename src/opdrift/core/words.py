@@ -142,6 +142,8 @@ def headline(report: Report) -> str:
         text += f"; the quantized graph in PyTorch keeps {decibels(worst.quantized_sqnr_db)}"
     if any(finding.stage == "export" for finding in report.findings):
         text = f"the exported graph is unlike the model; from there on, {text}"
+    if report.fix and not report.fix.fits:
+        text = f"no build fits --max-size; {text}"
     if report.goal:
         text = f"the goal is {'met' if all(each.met for each in report.goal) else 'missed'}; {text}"
     if report.verdict == "clean" and not report.complete:

@@ -1,11 +1,13 @@
 """Opens a bundle again as a job, for the commands that lower its model anew."""
 
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 
@@ -53,7 +55,8 @@ def reopened(
             f"{path}: holds no exported program to lower again. Check the model itself with --fix or --reduce."
         )
     named = [node.method for finding in report.findings for node in finding.nodes]
-    methods = list(dict.fromkeys([operator.method for operator in report.operators] + named))
+    saved = re.findall(rf"^{program_of('(.+)-')}$", "\n".join(report.files), re.MULTILINE)
+    methods = list(dict.fromkeys([operator.method for operator in report.operators] + named + [*map(unquote, saved)]))
     others = {name: prefix for name in methods if program_of(prefix := method_prefix(1, name)) in report.files}
     trust.require(path, bundle.read, [PROGRAM], trusted)
     others = {

@@ -200,6 +200,8 @@ class Backend(ABC):
     """False where the delegates hold something that only the simulator runs. The .pte then serves the check alone."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
+    widens_results: ClassVar[bool] = True
+    """With a `wide_observer`: whether a layer can read 8 bits and write 16."""
     deliverables: ClassVar[tuple[str, ...]] = ()
     """The suffixes of the artifacts that `compile` writes beside the .pte, even unasked."""
     takes_bundles: ClassVar[bool] = False

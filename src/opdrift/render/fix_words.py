@@ -23,7 +23,7 @@ def lines(report: Report) -> list[str]:
         tried = fix.attempts or simulated or fix.out_of_time
         first = f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this."
         if fix.max_size and not report.findings:
-            first = f"No better build was found in {search}." if _fits(fix) else f"No smaller build in {search}."
+            first = f"No {'better' if fix.fits else 'smaller'} build was found" + (f" in {search}." if tried else ".")
         return [first, *_size(report, fix, "The check's own"), *filter(None, [fix.doubt]), *_failed(fix), *more_time]
     kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
     lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]
@@ -32,7 +32,7 @@ def lines(report: Report) -> list[str]:
         lines.append(f"{words.counted(fix.after.findings, 'finding')} left after {search}.{met}")
         for finding in fix.left[:_MOST_LEFT]:
             lines.append(f"Left: {finding.stage}, {words.title(finding).replace('  ', ' ')}. {finding.summary}")
-    elif not (fix.verified or fix.doubt) and _fits(fix):
+    elif not (fix.verified or fix.doubt) and fix.fits:
         lines.append("The check is clean under this recipe, but it still gives no .pte.")
     sides = (fix.before, fix.after)
     figures: dict[str, list[object]] = {
@@ -68,30 +68,25 @@ def lines(report: Report) -> list[str]:
         weights = " It needs the .ptd files beside it." * any("/" not in n and n.endswith(".ptd") for n in report.files)
         others = [name for name in report.files if name.endswith(f"-{FIXED}")]
         more = f" The other methods are in {', '.join(others)}." if others else ""
-        lines.append(f"The program that was proved is {FIXED} in the bundle.{more}{weights}")
+        lines.append(
+            f"The program that was {'tried' if fix.doubt else 'proved'} is {FIXED} in the bundle.{more}{weights}"
+        )
     return [*lines, *(() if fix.verified or fix.meets_limits else _failed(fix)), *more_time]
 
 
 def has_file_to_ship(report: Report) -> bool:
     """Whether the search ended in a clean build that fits: its own, or the check's."""
     fix = report.fix
-    return fix is not None and (fix.verified or (fix.after is None and not report.findings and _fits(fix)))
-
-
-def _fits(fix: Fix) -> bool:
-    return not fix.max_size or (fix.size or 0) <= fix.max_size
+    return fix is not None and (fix.verified or (fix.after is None and not report.findings and fix.fits))
 
 
 def _size(report: Report, fix: Fix, whose: str) -> list[str]:
     if not (fix.max_size and fix.size):
         return []
     said = f"{whose} files take {fix.size:,} bytes, and --max-size allows {fix.max_size:,}."
-    way_out = (
-        "Allow more, or make the model smaller."
-        if report.recipe.quantizes
-        else "Quantize it, as with --precision int8."
-    )
-    return [said if _fits(fix) else f"{said} {way_out}"]
+    way_out = "Allow more: the search can give no further layer 4-bit weights, on this target and in this program."
+    way_out = way_out if report.recipe.quantizes else "Quantize it, as with --precision int8."
+    return [said if fix.fits else f"{said} {way_out}"]
 
 
 def _failed(fix: Fix) -> list[str]:

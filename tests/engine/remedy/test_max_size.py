@@ -53,6 +53,8 @@ def test_a_float_build_fits_or_is_told_to_quantize(check, cli, model_file):
     fitting, too_large = (cli("fix", "out", "--max-size", size) for size in ("2MB", "1MB"))
     assert (fitting.status, fitting.out.split()[0], too_large.status) == (0, "FITS", 1)
     assert "Quantize it" in " ".join(too_large.out.split())
+    checking = cli("check", model_file(**BRANCHES), "--target", "xnnpack", "--fix", "--max-size", "8000B")
+    assert checking.status == 1 and "no build fits --max-size" in checking.out.splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,7 @@ def test_a_float_build_fits_or_is_told_to_quantize(check, cli, model_file):
         (["--max-size", "1MB"], "Add --fix"),
         (["--fix", "--max-size", "105"], "105 is no size"),
         (["--set", "4bit:loud"], "has no 4-bit weights"),
+        (["--set", "4bit::add"], "has no add that can take `4bit`"),
     ],
 )
 def test_bad_input_is_refused(cli, model_file, flags, said):

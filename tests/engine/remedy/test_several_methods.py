@@ -77,6 +77,17 @@ def quantized(model):
 samples = torch.randn(8, 16, 16)
 programs = {"unit": quantized(Head(1)), "pixels": quantized(Head(900))}
 """
+SHARED = (
+    QUANTIZED.replace('"unit": quantized(Head(1)), "pixels": quantized(Head(900))', '"one": quantized(Head(900))')
+    + """
+programs["two"] = torch.export.export(programs["one"].module(check_guards=False), (samples[0],))
+"""
+)
+LATE_CRASH = """
+ModelUnderTest.up, ModelUnderTest.grouped = nn.ConvTranspose2d(4, 6, 3, 2), nn.ConvTranspose2d(4, 6, 3, 2, groups=2)
+Model.other = lambda self, x: self.grouped(x)
+ModelMethods = {"other": ModelInputs}
+"""
 SHRINK = """
 Model.shrink = lambda self, x: F.interpolate(self.stem(x), scale_factor=0.8, mode="bilinear")
 Model.grow = lambda self, x: F.interpolate(self.stem(x), scale_factor=2, mode="bilinear")
@@ -136,3 +147,19 @@ def test_a_bundle_of_a_model_with_methods_is_fixed_and_compiled_with_its_recipe(
     assert Path("all.pte").read_bytes().count(b"aten::upsample_bilinear2d") == 1
     refused = cli("check", model_file(HEALTHY), "--recipe", "out/recipe.json")
     assert refused.status == 2 and "has no method 'shrink'" in refused.err
+
+
+def test_methods_of_one_prepared_graph_are_proved_with_the_changes_that_they_share(cli):
+    assert fixed_in_script(cli, SHARED).recipe.lowering.prepares == {"one": 1, "two": 1}
+
+
+@pytest.mark.fault_of("1.6")
+def test_a_crash_in_a_later_method_changes_only_that_method(check, cli, model_file):
+    model = extended(model_file("return self.up(x)"), LATE_CRASH)
+    at_once = check(model, "tosa", "int8", "--fix").fix
+    assert cli("fix", "out").status == 0
+    for fix in (at_once, opdrift.load("out").fix):
+        assert fix.verified and [(each.method, each.change) for each in fix.recipe.overrides] == [("other", "float")]
+        assert fix.after.size_bytes == sum(file.stat().st_size for file in Path("out").glob("*fixed.pte"))
+    report = check(model, "tosa", "int8", "--set", "float:grouped")
+    assert {row.method for row in report.operators if row.on_cpu} == {"other"}

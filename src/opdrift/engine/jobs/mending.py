@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from opdrift.core.words import place
 from opdrift.engine.jobs import remedies
 from opdrift.engine.jobs.planning import Planners
 from opdrift.engine.jobs.trials import ScriptTrials, Trials
+from opdrift.engine.load.subject import load
 from opdrift.engine.lower import snippets
 from opdrift.engine.lower.lowerer import Lowerer, ScriptLowerer
 from opdrift.engine.protocol import backend_for
@@ -80,20 +82,26 @@ def _in_own_lowering(
         if own is None or {f.nodes for f in own.findings} != {f.nodes for f in report.findings}:
             why = "with the target's defaults, the findings are not those of your own lowering"
             return noted(report, f"No fix was looked for: {why}. Ask for the fix in the call that made this bundle.")
-    named = [
-        *(row.method for row in report.operators),
-        *(node.method for each in report.findings for node in each.nodes),
-    ]
-    found = _searched(
-        job, report, list(dict.fromkeys(named)), trials, trials.under if defaults else trials.applied, planners
-    )
+    methods = list(dict.fromkeys(row.method for row in report.operators))
+    if report.verdict == "error":  # the report ends at the failure
+        methods = _methods(job, progress)
+    found = _searched(job, report, methods, trials, trials.under if defaults else trials.applied, planners)
+    if found.recipe and found.recipe.methods and found.recipe.requantizes:
+        found = replace(found, snippet="")  # nothing says which of a script's graphs will be which method
     if found.recipe and found.recipe.precision != job.recipe.precision:  # a script has to be told what to change
         found = replace(found, recipe=replace(found.recipe, lowering=ScriptLowering({}, job.recipe.precision)))
     return replace(noted(report, *[_UNPROVED] * bool(found.recipe and report.scripted and defaults)), fix=found)
 
 
+def _methods(job: Job, progress: Progress) -> list[str]:
+    """None of a model that cannot be exported."""
+    with suppress(Exception), load(job, progress) as loaded:
+        return [loaded.method, *loaded.others, *job.subject.others]
+    return []
+
+
 def _searched(job: Job, report: Report, methods: list[str], trials: Trials, check: Check, planners: Planners) -> Fix:
-    log = Log(Trial(report, tuple(shipped_files(job.folder))), check, job.workspace.max_size)
+    log = Log(Trial(report, tuple(shipped_files(job.folder))), check, job.workspace.max_size, shrinks=len(methods) < 2)
     return fix.search(report, methods, log, planners.budget, partial(_finished, job, trials), planners)
 
 

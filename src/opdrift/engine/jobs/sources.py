@@ -23,6 +23,11 @@ from opdrift.engine.protocol import Device
 from opdrift.engine.record import snapshot
 from opdrift.engine.record.data import Recording
 
+_NOT_SHARED = (
+    "`check` lowers each method on its own, so the recipe's `share_buffers` has no effect here. "
+    "`compile` writes one program with it, and `run` checks a script that does."
+)
+
 
 @dataclass(frozen=True)
 class Method:
@@ -63,6 +68,8 @@ def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumpin
     lowerer, handed_over = RecipeLowerer(job, loaded, dumping), job.subject.export_result
     added = len(loaded.samples) - loaded.count if isinstance(loaded.samples, list) else 0
     report = replace(blank_report(job), recipe=loaded.recipe, added_calls=added)
+    if loaded.recipe.share_buffers:
+        report = noted(report, _NOT_SHARED)
     gatherer = None
     if job.workspace.gather and not position:
         gatherer = Gatherer(job.folder, snapshot.of_program(loaded.program), loaded.samples, loaded.calibration)

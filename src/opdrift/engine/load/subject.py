@@ -16,6 +16,7 @@ from opdrift.core.errors import BadInput
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Selection
 from opdrift.core.recipe import Recipe
+from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, decoding, model, order
@@ -23,6 +24,9 @@ from opdrift.engine.load.samples import Samples
 from opdrift.engine.protocol import Compiler
 from opdrift.engine.record import custom_operators, provenance, sites, snapshot
 from opdrift.engine.record.data import Site
+
+_LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
+_ONLY_FOR = {"4bit": _LAYERS, "8bit": _LAYERS, "equalize": (*_LAYERS, "hardswish", "silu")}
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,15 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     subject, settings, recipe = job.subject, job.settings, job.recipe
     if any(map(provenance.converts, program.graph.nodes)):
         recipe = targets.at_precision(recipe, precision_of(snapshot.of_program(program)))
+        if recipe.nodes("rewrite") or any(rule.change == "rewrite" for rule in recipe.rules):
+            raise BadInput(f"{subject}: is quantized already, and `rewrite` comes before that. Give the float model.")
     if recipe.rules or recipe.overrides:
         ids = [name for name, _ in sites.calls(program.graph_module)]
         known = sites.of_program(program).values() if recipe.rules else ()
         several = bool(recipe.methods or (eager.others if eager else subject.others))
+        if eager and eager.others:  # a module may be another method's alone
+            patterns = [rule.module for rule in recipe.rules if rule.module]
+            sites.require_modules(patterns, (name for name, _ in eager.module.named_modules()), "--set")
         recipe = for_operators(
             recipe, known, ids, subject, subject.method if several else None, subject.method == "forward"
         )
@@ -164,9 +173,12 @@ def for_operators(
         raise BadInput(f"{model}: has no operator {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
     for rule in recipe.rules:
         meant = Selection((rule.module,) * bool(rule.module), (rule.operator,) * bool(rule.operator))
-        ids = [site.id for site in known if meant.admits(site.module, site.op)]
-        if strict and not ids:
+        kinds = _ONLY_FOR.get(rule.change)
+        own = (site for site in known if not kinds or operators.stem(site.op) in kinds)
+        ids = [site.id for site in own if meant.admits(site.module, site.op)]
+        if method is None and strict and not ids:
             what = " in ".join(filter(None, (rule.operator or "operator", rule.module and f"a module {rule.module}")))
+            what += f" that can take `{rule.change}`, which is for {', '.join(kinds)}" if kinds else ""
             raise BadInput(f"{model}: has no {what}. `opdrift show BUNDLE --operators` lists operators and modules.")
         recipe = recipe.changed(rule.change, ids, method)
     return recipe

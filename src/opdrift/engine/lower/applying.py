@@ -20,7 +20,7 @@ from opdrift.engine.lower.pasting import Pasted, Snippet, programs_of
 from opdrift.engine.lower.snippets import Flow
 from opdrift.engine.lower.substitutes import substitute
 from opdrift.engine.protocol import backend_for
-from opdrift.engine.record import snapshot
+from opdrift.engine.record import provenance, snapshot
 from opdrift.engine.record.data import Site
 from opdrift.engine.record.interception import Call
 
@@ -70,7 +70,7 @@ class Applying:
         recipe = self.recipe
         if call.kind == "prepare" and recipe.requantizes and self._prepared is None:
             if recipe.methods:
-                raise NotApplicable("it names methods, and does not say which call of prepare_pt2e is each one's")
+                raise NotApplicable("it names methods, and its `lowering.prepares` does not say which graph is which")
             self._write(flow := self._flow(snapshot.of_module(call.subject), prepares=True))
             self._edit(call.subject, recipe, rewrites=True)
             self._prepared = flow
@@ -84,7 +84,7 @@ class Applying:
             self._write(replace(flow, entry=frozenset(call.arguments)) if is_entry else flow)
             for method, program in programs.items():
                 make_contiguous(program, (own := recipe.of_methods(method)).nodes("contiguous"))
-                self._edit(program.graph_module, own, rewrites=not flow.prepares)
+                self._edit(program.graph_module, own, rewrites=not any(map(provenance.converts, program.graph.nodes)))
         elif call.kind == "convert" and self._calls == [] and self._reads_calls:
             raise NotApplicable(
                 "it needs the calibration data, so call the prepared module itself, and not its `forward`"

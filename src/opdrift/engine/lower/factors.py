@@ -37,11 +37,13 @@ def split_gates(prepared: fx.GraphModule, chosen: list[fx.Node]) -> None:
     for node in (node for node in chosen if stem_of(node) in GATES):
         if (old := _calibrating(prepared, read := node.all_input_nodes[0])) is None:
             continue
-        rank, gate = node.meta["val"].dim(), GATES[stem_of(node)]
+        axis, gate = channel_axis(node.meta["val"].dim(), stem_of(read.all_input_nodes[0])), GATES[stem_of(node)]
+        if not (node.meta["val"].dim() and isinstance(node.meta["val"].shape[axis], int)):
+            continue
         # It clamps nothing. Without it, Vela does a 16-bit product in 32 bits, which takes ten times as long.
         same = _observed(prepared, node, old, torch.ops.aten.clamp.default, read, _UNREACHED)
         same.target, node.args = read.target, (same,)
-        true = _times_ones(prepared, node, old, -1 - channel_axis(rank))
+        true = _times_ones(prepared, node, old, -1 - axis)
         ends = TOLD_APART[gate]
         getattr(prepared, str(true.target)).register_forward_pre_hook(lambda _, args, ends=ends: args[0].clamp(*ends))
         opened = _observed(prepared, node, old, getattr(torch.ops.aten, gate).default, true)
@@ -49,9 +51,9 @@ def split_gates(prepared: fx.GraphModule, chosen: list[fx.Node]) -> None:
     prepared.recompile()
 
 
-def channel_axis(rank: int) -> int:
-    """From the end: that of an image, and otherwise the last."""
-    return -3 if rank == 4 else -1
+def channel_axis(rank: int, writer: str) -> int:
+    """From the end: that of an image or of a convolution's result, and otherwise the last."""
+    return 1 - rank if rank == 4 or writer.startswith("conv") else -1
 
 
 def _calibrating(prepared: fx.GraphModule, node: fx.Node) -> Any:

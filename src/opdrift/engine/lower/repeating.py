@@ -62,7 +62,10 @@ class Repeater:
         recipe, several, parts = applying.recipe, len(self._lowerers) > 1, []
         with Replay.of(self._lowerers[0].backends, recipe) as replay:
             for lowerer in sorted(self._lowerers, key=lambda each: list(self._before).index(each.method)):
-                parts.append(Applying(recipe.of_methods(lowerer.method)) if several else applying)
+                # Methods that share a prepared graph share its changes, as they will in the script.
+                ordinal = recipe.lowering.prepares.get(lowerer.method) if recipe.lowering else None
+                own = recipe.for_prepare(ordinal) if ordinal else recipe.of_methods(lowerer.method)
+                parts.append(Applying(own) if several else applying)
                 replay.begin(lowerer.method, program := self.program(start, lowerer.method), parts[-1])
                 self._take_up(replay, start, program, lowerer.recording)
                 for call in self._before[lowerer.method] if start == "export" else ():
@@ -73,7 +76,7 @@ class Repeater:
             for call in self._joint:
                 replay.make(call)
             made = ((replay.recording(each.method), each.recording) for each in self._lowerers)
-            return [replace(new, keys=own.keys, gaps=own.gaps) for new, own in made]
+            return [replace(new, keys=old.keys, gaps=old.gaps) for new, old in made]
 
     def _take_up(self, replay: Replay, start: Start, program: ExportedProgram, own: Recording) -> None:
         history = History(own.sites, own.exported, own.prepared, own.scale_groups, own.rewrites)

@@ -62,6 +62,7 @@ class _Lowerings:
             call, applying = self._applying(call)
             result = applying.run(call) if applying else call.run()
         except NotApplicable as reason:
+            self._used = True  # this error says it all
             raise BadInput(
                 f"{self._file}: cannot be applied: {reason}. Run `opdrift run --fix` on this script."
             ) from None

@@ -12,6 +12,8 @@ from opdrift.core.errors import BadInput
 from opdrift.engine.graph import operators
 from opdrift.engine.record import provenance
 
+_DONE = "opdrift_rewritten"
+
 
 def averages_images(rank: int, axes: Any) -> bool:
     return rank == 4 and {axis % rank for axis in axes or ()} == {2, 3}
@@ -53,8 +55,9 @@ def substitute(module: fx.GraphModule, ids: frozenset[str]) -> None:
     if not ids:
         return
     graph = module.graph
-    for node in [node for node in graph.nodes if not ids.isdisjoint(provenance.origin(node))]:
+    for node in [n for n in graph.nodes if not (ids.isdisjoint(provenance.origin(n)) or provenance.read_tag(n, _DONE))]:
         traced = _traced(node)
+        provenance.write_tag(node, _DONE, ["yes"])
         copies = dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
         with graph.inserting_before(node):
             last: Any = graph.graph_copy(traced, copies)

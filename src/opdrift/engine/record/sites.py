@@ -117,12 +117,12 @@ def whole_stacks(usual: dict[str, str] | None = None) -> AbstractContextManager[
     return hooked(FILTER_FRAMES, keep)
 
 
-def require_modules(patterns: Sequence[str], modules: Iterable[str]) -> None:
+def require_modules(patterns: Sequence[str], modules: Iterable[str], flag: str = "--modules") -> None:
     known = sorted(set(filter(None, modules)))
     for pattern in patterns:
         if not any(_is_in(pattern, module) for module in known):
             near = ", ".join(difflib.get_close_matches(pattern, known, n=3, cutoff=0)) or "none"
-            raise BadInput(f"--modules {pattern}: no module has such a name. The nearest are: {near}.")
+            raise BadInput(f"{flag} {pattern}: no module has such a name. The nearest are: {near}.")
 
 
 def outside_modules(patterns: Sequence[str], sites: Mapping[str, Site]) -> frozenset[str]:

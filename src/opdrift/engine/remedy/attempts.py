@@ -32,11 +32,12 @@ Check = Callable[[Recipe], Trial]
 class Log:
     """Every attempt goes through here, so that the report can list them all."""
 
-    def __init__(self, first: Trial, check: Check, max_size: int | None) -> None:
+    def __init__(self, first: Trial, check: Check, max_size: int | None, shrinks: bool) -> None:
+        """`shrinks` says whether the search chooses the widths of weights."""
         assert first.report is not None
         self._report, self._check, self.max_size = first.report, check, max_size
         self._rows: list[tuple[Recipe, Attempt]] = []
-        self._trials = [first]
+        self._trials, self._shrinks = [first], shrinks
 
     @property
     def lowered(self) -> list[Recipe]:
@@ -54,6 +55,10 @@ class Log:
     def excess(self, report: Report) -> int:
         """The bytes by which its files are too large."""
         return max(0, (self.trial_of(report).size or 0) - self.max_size) if self.max_size else 0
+
+    def fit(self, report: Report) -> int:
+        """Higher for a build that fits. If none does, a search that shrinks shows how small it can get."""
+        return -self.excess(report) if self._shrinks else -bool(self.excess(report))
 
     def simulated(self, results: Iterable[tuple[Recipe, Price]]) -> None:
         known = [recipe for recipe, attempt in self._rows if not attempt.lowered]

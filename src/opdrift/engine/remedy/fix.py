@@ -65,7 +65,7 @@ def search(report: Report, methods: Sequence[str], log: Log, budget: Budget, fin
             worker.so_far(replace(report, fix=replace(so_far, verified=False, meets_limits=False, doubt=_INTERRUPTED)))
     # New scales may have brought on a fault of the backend that nothing mends.
     if fallback and best.findings:
-        best = max(best, fallback, key=lambda each: (-log.excess(each), least_sqnr(each)))
+        best = max(best, fallback, key=lambda each: (log.fit(each), least_sqnr(each)))
     if best is not report:
         return _fix(report, finish(log.trial_of(best), True), log, budget)
     finish(Trial(None), False)

@@ -230,7 +230,8 @@ class Planner:
         noise = self._simulator.noise(start, self._enough(start) + ABOUT_EQUAL_DB)
         built, ledger = self._simulator.built(start.recipe)
         bench, barred = raising.by_reader(built), self._barred if change == "16bit" else ()
-        groups = {n: needed for n, needed in raising.needs(bench, change) if not any(o.node in barred for o in needed)}
+        wanted = raising.needs(bench, change, backend_for(start.recipe).widens_results)
+        groups = {n: needed for n, needed in wanted if not any(o.node in barred for o in needed)}
         wide = raising.widened(bench, groups) if change == "16bit" else {}
         evened = raising.evened(bench, yardstick, groups, noise) if change == "16bit" else {}
         # Evening out a layer's input removes most of its noise, and is a step on the way to 16 bits.

@@ -62,7 +62,7 @@ def requantized(start: Report, method: str | None, planner: Planner, log: Log, b
         own = of_method(report, method)
         if meets_limits(own) and not log.max_size:
             return 0, 2, -(price(own).cpu_operators or 0), -len(own.findings)
-        return -log.excess(report), 2 if meets_limits(own) else not needs_bits(own), least_sqnr(own)
+        return log.fit(report), 2 if meets_limits(own) else not needs_bits(own), least_sqnr(own)
 
     for number in range(1, _MOST_PROOFS + 1):
         plan = planner.plan(wanting=needs_bits(before))

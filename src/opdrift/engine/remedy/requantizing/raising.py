@@ -102,7 +102,8 @@ def uneven_gates(bench: Bench, yardstick: Yardstick, noise: Mapping[int, float],
         own = [each.args[1] for each in around if each.target == OBSERVER and each.args[1] in noise]
         if node.spec and node.origin and sum(map(noise.__getitem__, own)) > power(enough_db):
             sides[node.origin[0]] = own
-            axes |= dict.fromkeys(own, factors.channel_axis(len(node.spec.shape)))
+            writer = operators.stem(graph.nodes[next(iter(around[0].reads), node.name)].target)
+            axes |= dict.fromkeys(own, factors.channel_axis(len(node.spec.shape), writer))
     left = {index: each for index, (_, each) in _by_channel(bench, yardstick, axes).items()}
     ratios = {n: sum(left.get(i, noise[i]) for i in own) / sum(noise[i] for i in own) for n, own in sides.items()}
     return [name for name, ratio in ratios.items() if ratio < power(CLEARLY_BETTER_DB)]
@@ -150,7 +151,7 @@ def is_layer(node: Node, graph: Graph) -> bool:
     return weighted and cost.macs(node, graph) > 0
 
 
-def needs(bench: Bench, change: Change) -> Iterator[tuple[int, Needs]]:
+def needs(bench: Bench, change: Change, widens_results: bool) -> Iterator[tuple[int, Needs]]:
     """Of a bench `by_reader`: the groups whose noise this change can remove, each with the overrides that it takes."""
     graph, found = bench.graph, dict[int, Needs]()
     for index, members in bench.members.items():
@@ -164,7 +165,7 @@ def needs(bench: Bench, change: Change) -> Iterator[tuple[int, Needs]]:
             operators.is_cast(node.target) and operators.is_computing(node, graph) for node in writers
         ):
             continue
-        result: Change = "16bit-result" if change == "16bit" else change
+        result: Change = "16bit-result" if change == "16bit" and widens_results else change
         wanted = [(node, result if is_layer(node, graph) else change) for node in writers]
         wanted += [(node, change) for node in readers] + [(node, result) for node in layers]
         found[index] = frozenset(Override(name, each) for node, each in wanted for name in node.origin)
