@@ -202,6 +202,8 @@ class Backend(ABC):
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
     widens_results: ClassVar[bool] = True
     """With a `wide_observer`: whether a layer can read 8 bits and write 16."""
+    widens_both_factors: ClassVar[bool] = True
+    """And whether a matrix product of two activations can have both in 16 bits. If not, the second keeps 8."""
     deliverables: ClassVar[tuple[str, ...]] = ()
     """The suffixes of the artifacts that `compile` writes beside the .pte, even unasked."""
     takes_bundles: ClassVar[bool] = False

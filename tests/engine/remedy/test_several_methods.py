@@ -74,11 +74,11 @@ def quantized(model):
         prepared(sample)
     return torch.export.export(convert_pt2e(prepared), (samples[0],))
 
-samples = torch.randn(8, 16, 16)
-programs = {"unit": quantized(Head(1)), "pixels": quantized(Head(900))}
+samples, unit, pixels = torch.randn(8, 16, 16), Head(1), Head(900)
+programs = {"unit": quantized(unit), "pixels": quantized(pixels)}
 """
 SHARED = (
-    QUANTIZED.replace('"unit": quantized(Head(1)), "pixels": quantized(Head(900))', '"one": quantized(Head(900))')
+    QUANTIZED.replace('"unit": quantized(unit), "pixels"', '"one"')
     + """
 programs["two"] = torch.export.export(programs["one"].module(check_guards=False), (samples[0],))
 """

@@ -75,7 +75,7 @@ outputs = loaded.load_method("forward").execute(inputs)"""
 class QnnBackend(Backend):
     runs_pte = True
     stays_loaded = False
-    widens_results = False
+    widens_results = widens_both_factors = False
     arithmetic = Arithmetic(floats=torch.float16, steps=_STEPS, fuses_pointwise=True, sums=torch.float32)
     dumps: ClassVar[bool] = False
     """Whether the .pte itself is compiled to dump."""

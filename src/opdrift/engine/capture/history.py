@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from executorch.exir import EdgeProgramManager
 from torch import fx
 from torch.export import ExportedProgram
@@ -36,6 +37,7 @@ class CallHistory:
             pickled, trouble = None, one_line(error)
         self._counts[call.kind] += 1
         made = ScriptCall(next(self._numbers), call.kind, call.function, pickled, trouble, self._counts[call.kind])
+        made = replace(made, onednn=bool(torch.backends.mkldnn.enabled))
         if isinstance(call.subject, EdgeProgramManager):
             earlier = self._by_manager.get(call.subject, {})
             if call.kind == "transform":

@@ -23,7 +23,7 @@ from opdrift.core.job import FIXED, Job, Route, shipped_files
 from opdrift.core.recipe import Recipe, ScriptLowering
 from opdrift.core.report import Report
 from opdrift.core.words import size
-from opdrift.engine.graph.ir import Ref, mapped
+from opdrift.engine.graph.likeness import equal_but_for_last_bits, operators_of
 from opdrift.engine.jobs import pipeline, script
 from opdrift.engine.lower import lowering
 from opdrift.engine.lower.applying import Applying
@@ -117,12 +117,12 @@ class ScriptTrials(Trials):
 
     def _start(self, recipe: Recipe) -> Start | None:
         starts = self._repeater.starts(recipe.requantizes)[-1 if self._trouble else 0 :]
-        for start in starts:
-            if start not in self._doubts:
-                self._doubts[start] = _NOT_HERE.format(self._trouble) if self._trouble else self._doubted(start)
-            if not self._doubts[start]:
-                return start
-        return starts[0] if starts else None
+        return next((start for start in starts if not self._doubt_of(start)), starts[0] if starts else None)
+
+    def _doubt_of(self, start: Start) -> str:
+        if start not in self._doubts:
+            self._doubts[start] = _NOT_HERE.format(self._trouble) if self._trouble else self._doubted(start)
+        return self._doubts[start]
 
     def _lowered(self, start: Start, applying: Applying) -> list[Recording]:
         if not self._trouble:
@@ -145,6 +145,11 @@ class ScriptTrials(Trials):
         recording, own = again[0], self._lowerers[0].recording
         if recording.pte is not None and (recording.pte, recording.data) == (own.pte, own.data):
             return ""
+        # Calibrating anew can change a scale's last bit. Then the calls after it are held to the script's own graph.
+        pairs = ((new.reference, old.recording.reference) for new, old in zip(again, self._lowerers, strict=True))
+        requantized = start == "export" and "lower" in self._repeater.starts(requantizing=False)
+        if requantized and all(equal_but_for_last_bits(*pair) for pair in pairs):
+            return self._doubt_of("lower")
         # Some compilers never give the same bytes twice, and a trial writes no debug files.
         same_files = dict(recording.data).keys() == dict(own.data).keys()
         same_operators = list(map(_operators, again)) == [_operators(each.recording) for each in self._lowerers]
@@ -169,14 +174,7 @@ class ScriptTrials(Trials):
 def _operators(recording: Recording) -> list[Counter[str]]:
     """Those on the CPU, and those of each partition, with their plain arguments."""
     graphs = (recording.lowered, *(partition.graph for partition in recording.partitions))
-    return [
-        Counter(repr((n.target, mapped((n.args, n.kwargs), _unnamed))) for n in graph.calls if "assert" not in n.target)
-        for graph in graphs
-    ]
-
-
-def _unnamed(argument: object) -> object:
-    return None if isinstance(argument, Ref) else argument
+    return list(map(operators_of, graphs))
 
 
 def _outputs_digest(folder: Path) -> str:

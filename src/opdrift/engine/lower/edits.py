@@ -48,7 +48,10 @@ def edits(backend: Backend) -> Iterator[Edit]:
         if backend.wide_observer() is None:
             raise BadInput(f"The target {recipe.target} cannot give single operators 16 bits. Use `float` instead.")
         yield Edit(
-            "calibrate", overrides.widen, ("16bit", "16bit-result", "equalize"), arguments=(backend.wide_observer,)
+            "calibrate",
+            overrides.widen,
+            ("16bit", "16bit-result", "equalize"),
+            arguments=(backend.wide_observer, backend.widens_both_factors),
         )
     if recipe.nodes("float"):
         yield Edit("calibrate", overrides.leave_in_float, ("float",))

@@ -9,7 +9,9 @@ from typing import Any
 from torch import fx
 
 from opdrift.engine.lower import factors
-from opdrift.engine.lower.ranges import follow_input, swap_observers
+from opdrift.engine.lower.ranges import follow_input, stem_of, swap_observers
+
+_PRODUCTS = ("matmul", "bmm", "mm")
 
 
 def leave_in_float(prepared: fx.GraphModule, nodes: list[fx.Node]) -> None:
@@ -44,6 +46,7 @@ def widen(
     results: list[fx.Node],
     evened: list[fx.Node],
     make: Callable[[], Any],
+    both_factors: bool,
 ) -> None:
     """`nodes` read and write 16 bits, and `results` only write them. `evened` layers get factors in 16 bits."""
     nodes = [*nodes, *factors.before_layers(prepared, [layer for layer in evened if layer not in nodes])]
@@ -52,6 +55,8 @@ def widen(
         source, name = observer.args[0], f"{observer.target}_wide"
         writes = source in nodes or source in results
         readers = [user for user in observer.users if user in nodes or (user.op == "output" and writes)]
+        if not both_factors:
+            readers = [each for each in readers if stem_of(each) not in _PRODUCTS or each.args[0] is observer]
         old = getattr(prepared, observer.target)
         layers = (user for user in observer.users if str(user.target).startswith(("aten.linear", "aten.conv")))
         if hasattr(old, "obs_or_fqs") or any(observer in layer.args[1:] for layer in layers) or not (readers or writes):

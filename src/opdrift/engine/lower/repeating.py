@@ -60,7 +60,8 @@ class Repeater:
     def lowered(self, start: Start, applying: Applying) -> list[Recording]:
         """`applying` is left with the lines that it ran."""
         recipe, several, parts = applying.recipe, len(self._lowerers) > 1, []
-        with Replay.of(self._lowerers[0].backends, recipe) as replay:
+        kernels = torch.backends.mkldnn.flags(self._joint[0].onednn, None, None, None)
+        with kernels, Replay.of(self._lowerers[0].backends, recipe) as replay:
             for lowerer in sorted(self._lowerers, key=lambda each: list(self._before).index(each.method)):
                 # Methods that share a prepared graph share its changes, as they will in the script.
                 ordinal = recipe.lowering.prepares.get(lowerer.method) if recipe.lowering else None

@@ -98,6 +98,8 @@ class ScriptCall:
     """Its place among the script's calls of this kind, from 1."""
     result_unused: bool = False
     """Whether the script went on with the manager that it gave to this call. Passes may have changed that in place."""
+    onednn: bool = True
+    """Whether torch used oneDNN then. Qualcomm's wrapper turns it off, which changes the last bits of calibration."""
 
 
 @dataclass(frozen=True)
