@@ -208,6 +208,8 @@ def test_a_backend_need_not_clip_a_tensor_that_it_does_not_store():
     halved = lambda x, y: on_grid(on_grid(x) / 2 + y)  # noqa: E731
     assert judged(halved, lambda x, y: on_grid(x / 2 + y), x, y) is None
     assert judged(halved, lambda x, y: on_grid(x / 2.2 + y), x, y)
+    far_below = lambda x: on_grid(F.hardswish(on_grid(x)))  # noqa: E731
+    assert judged(far_below, lambda x: far_below(x) + (x < -20), x * 3)
 
 
 def test_an_error_at_zero_is_given_as_a_share_of_the_tensors_values():

@@ -1,5 +1,7 @@
 """Other operators for the same result: they cure a backend's fault without the CPU, or save an NPU's time."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,3 +79,12 @@ def test_operators_that_go_wrong_together_are_parted_by_the_partitioners_own_opt
     fix = check(model_file(TWO_CLAMPS), "xnnpack", "fp32", "--fix").fix
     assert (fix.verified, fix.after.cpu_operators) == (True, 0)
     assert fix.snippet.endswith("partitioner.per_op_mode = True")
+
+
+def test_a_gate_whose_scale_is_shared_with_a_flattened_tensor_is_left_whole(check, model_file):
+    init = UNEVEN + "    self.head = nn.Linear(32 * 7 * 9, 16)\n    self.head.weight.data[:, : 7 * 9] /= 100\n"
+    fix = check(
+        model_file("return self.head(F.hardswish(self.stem(x)).flatten(1))", init=init), "tosa", "int8", "--fix"
+    ).fix
+    assert fix.verified and "hardswish" not in fix.recipe.nodes("equalize")
+    assert "Traceback" not in Path("out/artifacts/worker.log").read_text()

@@ -22,7 +22,7 @@ from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, MOST_LOST_IN_A_SUM
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Node, copied
-from opdrift.engine.graph.quantization import grid_after, grid_of, is_conversion, is_dequantize
+from opdrift.engine.graph.quantization import before_conversions, grid_after, grid_of, is_conversion, is_dequantize
 from opdrift.engine.protocol import Arithmetic
 
 Extent = Literal["whole", "quick", "steady"]
@@ -113,14 +113,17 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         if not is_dequantize(node.target):
             self._quantized[node.name] = args[0]
         elif (before := self._quantized.get(node.reads[0])) is not None and node.name in self.graph.varying:
-            if not (static := grid_of(node) is not None) and self._steady:
+            if not (static := grid_of(node)) and self._steady:
                 return before  # the judge counts what this changes, since many small values can be rounded one way
             # The backend may round to another step, by another dynamic scale, or not at all.
             other = torch.where(args[0] > 0, args[0] - 1, args[0] + 1)
             step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
-            inexact = ((value - before).abs() > step / 1024) | (not static)
-            own = step * inexact * (LEAST_BIAS if self._steady else self._backend.default_steps + 0.5)
-            own = own.maximum((value - before).abs())  # nor need it clip what it does not store
+            if self._steady:  # nor need it clip what it does not store, and the judge counts that too
+                value = torch.where((value - before).abs() > step, before, value)
+            maker = static.bits if static else 8, operators.kind(before_conversions(self.graph, node.name).target)
+            steps = max(self._backend.steps.get(maker, 0), self._backend.default_steps)
+            inexact = ((value - before).abs() > step / 1024) | (not static or steps > self._backend.default_steps)
+            own = step * inexact * (LEAST_BIAS + max(steps - 2, 0) if self._steady else steps + 0.5)
             self.spreads[value] = _together(own, self.spreads.get(before))
         return value
 

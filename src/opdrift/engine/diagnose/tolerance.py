@@ -53,9 +53,13 @@ class Judge:
 
     def wide(self, segment: Segment) -> torch.dtype:
         """Beside the steps of a static or a dynamic scale, float32 is exact enough."""
-        conversions = [node for name in segment.nodes if is_conversion((node := self.graph.nodes[name]).target)]
-        dynamic = any(node.name in self.graph.varying and not grid_of(node) for node in conversions)
-        return torch.float32 if dynamic or (conversions and grid_after(self.graph, segment.end)) else torch.float64
+        quantized = any(is_conversion(self.graph.nodes[name].target) for name in segment.nodes)
+        stepped = self._is_dynamic(segment) or (quantized and grid_after(self.graph, segment.end))
+        return torch.float32 if stepped else torch.float64
+
+    def _is_dynamic(self, segment: Segment) -> bool:
+        nodes = (self.graph.nodes[name] for name in segment.nodes if name in self.graph.varying)
+        return any(is_conversion(node.target) and not grid_of(node) for node in nodes)
 
     def narrowest(self, segment: Segment) -> torch.dtype:
         specs = [self.graph.nodes[name].spec for name in (*segment.inputs, *segment.nodes)]
@@ -105,7 +109,11 @@ class Judge:
             (exact, spread), (unrounded, steady) = measured(wide, "whole"), measured(wide, "steady")
             # What a dynamic scale's rounding does to one element of the reference, it can do to any of the backend's.
             apart = metrics.difference(exact, unrounded).nan_to_num(0, 0) * exact.is_floating_point()
-            yield exact, spread + 2 * (apart.max() if apart.numel() else 0), steady + apart
+            yield (
+                exact,
+                spread + 2 * (apart.max() if apart.numel() and self._is_dynamic(segment) else apart),
+                steady + apart,
+            )
 
     def _run(self, segment: Segment, inputs: Mapping[str, Any], interpreter: Interpreter) -> Any:
         """The segment's result, before it is rounded to its grid."""

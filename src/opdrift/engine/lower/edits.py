@@ -57,7 +57,7 @@ def edits(backend: Backend) -> Iterator[Edit]:
         yield Edit("calibrate", overrides.leave_in_float, ("float",))
     if whole.finite_masks:
         yield Edit("calibrate", ranges.bound_masks)
-    if whole.trim_ranges:
+    if whole.trim_ranges or recipe.nodes("equalize"):  # a split gate needs it
         yield Edit("calibrate", ranges.trim_to_readers)
     if whole.equalize or recipe.nodes("equalize"):
         yield Edit("convert", equalizing.equalize_channels, ("equalize",), True, (whole.equalize,))

@@ -14,6 +14,7 @@ from opdrift.engine.lower.calibration import Calibration
 from opdrift.engine.lower.factors import ADDED
 from opdrift.engine.lower.ranges import quantized_layers, readers_of, stem_of, stored_tensor
 from opdrift.engine.lower.rewrites import own_tensor, replace_tensor, watch_inputs
+from opdrift.engine.lower.substitutes import averages_images
 
 _ELEMENTWISE = frozenset({"relu", "leaky_relu", "dropout", "clone", "contiguous", "alias", "view", "reshape"})
 _SPATIAL = frozenset({"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"})
@@ -129,8 +130,7 @@ def _carried(prepared: fx.GraphModule, node: fx.Node) -> list[Any] | None:
         _shape(operands[0])[:2],
     )
     flattened = stem in ("flatten", "view", "reshape") and pooled and _shape(operands[0])[2:] == (1, 1)
-    axes: Any = node.args[1:2] if stem == "mean" else ()
-    averaged = {axis % 4 for each in axes for axis in each or ()} == {2, 3}
+    averaged = stem == "mean" and any(averages_images(4, axes) for axes in node.args[1:2])
     elementwise = stem in _ELEMENTWISE or (stem == "clamp" and ADDED in node.meta)
     same = elementwise and _shape(node) == _shape(operands[0])
     return operands[:1] if same or flattened or stem in _SPATIAL or (pooled and averaged) else None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from opdrift.engine.lower.ranges import TOLD_APART, follow_input, quantized_layers, stem_of
+from opdrift.engine.lower.ranges import follow_input, quantized_layers, stem_of
 from opdrift.engine.record import provenance
 
 ADDED = "opdrift_added"
@@ -44,8 +44,6 @@ def split_gates(prepared: fx.GraphModule, chosen: list[fx.Node]) -> None:
         same = _observed(prepared, node, old, torch.ops.aten.clamp.default, read, _UNREACHED)
         same.target, node.args = read.target, (same,)
         true = _times_ones(prepared, node, old, -1 - axis)
-        ends = TOLD_APART[gate]
-        getattr(prepared, str(true.target)).register_forward_pre_hook(lambda _, args, ends=ends: args[0].clamp(*ends))
         opened = _observed(prepared, node, old, getattr(torch.ops.aten, gate).default, true)
         node.target, node.args = torch.ops.aten.mul.Tensor, (same, opened)
     prepared.recompile()

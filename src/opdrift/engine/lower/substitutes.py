@@ -40,7 +40,14 @@ _OWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def substitute_for(target: str) -> Callable[..., Any] | None:
+def may_cure(target: str, cause: str | None) -> bool:
+    """A sum has a substitute only if it has an `alpha`, which a backend ignores or refuses."""
+    if target in _OWN:
+        return cause in ("argument-ignored", "crash")
+    return cause not in ("state", "weights", "aliasing") and _substitute_for(target) is not None
+
+
+def _substitute_for(target: str) -> Callable[..., Any] | None:
     """None also where the pieces would be indexing, or the operator is one that PyTorch takes for a piece."""
     if target in _OWN or not (target.startswith("aten.") and operators.schema(target)):
         return _OWN.get(target)
@@ -71,12 +78,12 @@ def substitute(module: fx.GraphModule, ids: frozenset[str]) -> None:
 
 def _traced(node: fx.Node) -> fx.Graph:
     name, inputs = operators.name_of(node.target), node.all_input_nodes
-    function, refusal = substitute_for(name), f"opdrift has no other way to compute {node.name} ({name})"
+    function, refusal = _substitute_for(name), f"opdrift has no other way to compute {node.name} ({name})"
 
     def pieces(*values: Any) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
         if not (function and torch.is_tensor(result := function(*args, **kwargs))):
-            raise BadInput(f"{refusal}. Take `rewrite` off it, or use `cpu`.")
+            raise BadInput(f"{refusal}, so `rewrite` does not apply to it. `cpu` may.")
         return result
 
     graph: fx.Graph = make_fx(pieces, tracing_mode="symbolic", pre_dispatch=True)(
@@ -88,5 +95,5 @@ def _traced(node: fx.Node) -> fx.Graph:
         if n.op.startswith(("call", "get"))
     ]
     if made in ([], [name]) or any(each.startswith(("prims.", "get_attr")) for each in made):
-        raise BadInput(f"{refusal} in ATen operators. Take `rewrite` off it, or use `cpu`.")
+        raise BadInput(f"{refusal} in ATen operators, so `rewrite` does not apply to it. `cpu` may.")
     return graph

@@ -10,7 +10,7 @@ from opdrift.core import worker
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, Finding, Fix, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
-from opdrift.engine.lower.substitutes import substitute_for
+from opdrift.engine.lower.substitutes import may_cure
 from opdrift.engine.protocol import Choice, backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.attempts import Log, Trial
@@ -156,7 +156,7 @@ def _candidates(report: Report, finding: Finding, several: bool) -> Iterator[Rec
     parted = finding.cause == "fusion" and finding.stage == "backend" and len(report.operators) <= _MOST_APART
     if parted and backend_for(recipe).lines_for(Choice("apart")):
         yield changed("apart", ids[:1])
-    if finding.cause not in ("state", "weights", "aliasing") and substitute_for(finding.op or ""):
+    if may_cure(finding.op or "", finding.cause):
         yield changed("rewrite", (place[0] for place in places))
     if not backend_for(recipe).delegates:
         return

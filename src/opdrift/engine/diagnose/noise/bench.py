@@ -109,15 +109,19 @@ class Bench:
         return dict(found)
 
     def channel_extremes(self, axes: Mapping[int, int]) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        """The same for each channel along these axes, of groups with one tensor that is finite."""
+        """The same for each channel along these axes, of groups whose tensors are finite and keep their channels."""
         found: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        varying = set[int]()
         for values in self.runs({}) if axes else ():
             for index, axis in axes.items():
                 if (tensor := values[self.members[index][0].name].movedim(axis, 0)).numel() and tensor.isfinite().all():
                     low, high = tensor.reshape(len(tensor), -1).aminmax(dim=1)
                     before = found.get(index, (low, high))
-                    found[index] = low.minimum(before[0]), high.maximum(before[1])
-        return found
+                    if len(before[0]) != len(low):
+                        varying.add(index)
+                    else:
+                        found[index] = low.minimum(before[0]), high.maximum(before[1])
+        return {index: ends for index, ends in found.items() if index not in varying}
 
     def outputs(self, scales: Scales) -> list[list[Any]]:
         """For each sample."""

@@ -6,8 +6,8 @@ help. If that is not enough, it gives more bits to the operators where they remo
 
 import bisect
 import math
+import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -50,21 +50,13 @@ class Planner:
 
         `wanting` says that the check has found the first recipe too noisy.
         """
-        first = None
-        with suppress(OutOfTime):
-            if (first := self._simulated(self._recipe)) is None:
-                return None
-            self._room = self._room or (self._sizes and Room.of(*self._sizes, first.stored))
-            if wanting and self._meets(first):
-                self.ask_more(first, ABOUT_EQUAL_DB)
-            for start in filter(None, map(self._fitted, self._bases())):
-                if self._room or start.price < self._cheapest_price():
-                    self._improve(start)
-            # Floats on an NPU mean the CPU. So the best build without them is proved first, if it has a chance.
-            if math.isinf(self._cheapest_price()) and not (backend_for(self._recipe).mixes_floats or self._room):
-                best = max(self._allowed(), key=lambda plan: plan.score.mean_db)
-                if self._spent[1:] or best.score.mean_db < self._enough(best):
-                    self._raised(best, "float")
+        try:
+            self._explore(wanting)
+        except OutOfTime:
+            pass
+        except Exception:  # what has been simulated is still worth a proof
+            traceback.print_exc()
+        first = self.plans.get(repr(self._recipe))
         if not (first and (allowed := self._allowed())):
             return None
         best = max(allowed, key=lambda plan: plan.score.mean_db)
@@ -82,6 +74,21 @@ class Planner:
             return None
         self._spent.append(chosen.recipe)
         return chosen
+
+    def _explore(self, wanting: bool) -> None:
+        if (first := self._simulated(self._recipe)) is None:
+            return
+        self._room = self._room or (self._sizes and Room.of(*self._sizes, first.stored))
+        if wanting and self._meets(first):
+            self.ask_more(first, ABOUT_EQUAL_DB)
+        for start in filter(None, map(self._fitted, self._bases())):
+            if self._room or start.price < self._cheapest_price():
+                self._improve(start)
+        # Floats on an NPU mean the CPU. So the best build without them is proved first, if it has a chance.
+        if math.isinf(self._cheapest_price()) and not (backend_for(self._recipe).mixes_floats or self._room):
+            best = max(self._allowed(), key=lambda plan: plan.score.mean_db)
+            if self._spent[1:] or best.score.mean_db < self._enough(best):
+                self._raised(best, "float")
 
     def ask_more(self, failed: Plan, decibels: float) -> None:
         self._aim = replace(self._aim, least_mean_db=max(self._aim.least_mean_db, failed.score.mean_db + decibels))

@@ -100,7 +100,13 @@ def uneven_gates(bench: Bench, yardstick: Yardstick, noise: Mapping[int, float],
     for node in (node for node in graph.calls if operators.stem(node.target) in factors.GATES and node.spec):
         around = (graph.nodes[node.reads[0]], *graph.readers[node.name])
         own = [each.args[1] for each in around if each.target == OBSERVER and each.args[1] in noise]
-        if node.spec and node.origin and sum(map(noise.__getitem__, own)) > power(enough_db):
+        # A scale may be shared with a reshaped tensor, whose channels are others.
+        alike = all(
+            member.spec and node.spec and member.spec.shape == node.spec.shape
+            for index in own
+            for member in bench.members[index]
+        )
+        if alike and node.spec and node.origin and sum(map(noise.__getitem__, own)) > power(enough_db):
             sides[node.origin[0]] = own
             writer = operators.stem(graph.nodes[next(iter(around[0].reads), node.name)].target)
             axes |= dict.fromkeys(own, factors.channel_axis(len(node.spec.shape), writer))
