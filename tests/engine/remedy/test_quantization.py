@@ -67,8 +67,8 @@ def test_on_an_npu_the_search_widens_and_leaves_nothing_to_the_cpu(check, cli, m
     model = model_file(**SHARED_OUTLIER)
     fix = check(model, "ethos-u85-256", "int8", *DATA, "--fix").fix
     assert (fix.verified, fix.after.cpu_operators, fix.after.sqnr_db > 20, bool(fix.snippet)) == (True, 0, True, True)
-    # Only the layer that reads the outlier multiplies in 16 bits. The one that makes it just writes them.
-    assert fix.after.cost.macs["16-bit"] == 8 * 32 * 16
+    # The layer that makes the outlier only writes 16 bits, and the one that reads it gets even channels.
+    assert (fix.after.cost.macs["16-bit"], fix.recipe.nodes("equalize")) == (0, {"linear_1"})
     assert "linear" in fix.recipe.nodes("16bit-result")
     assert cli("check", model, "--recipe", "out/recipe.json", "--inputs", "test.npy", "--out", "again").status == 0
 

@@ -12,7 +12,7 @@ from stories import HEALTHY, NO_OUT_VARIANT, RESIZE, blamed, extended, marked
 
 import opdrift
 from opdrift.engine.record.recorder import Recorder
-from opdrift.engine.remedy.fix import Trial
+from opdrift.engine.remedy.attempts import Log, Trial
 from opdrift.engine.remedy.fix import search as search_fix
 from opdrift.engine.remedy.search import Budget, Search
 from opdrift.engine.remedy.specimen import SpecimenSource
@@ -100,7 +100,8 @@ def test_a_recipe_that_yields_no_pte_is_no_verified_fix(check, model_file):
     clean = replace(report, findings=(), verdict="clean")
 
     def searched(**changes):
-        return search_fix(report, lambda r: Trial(replace(clean, recipe=r, **changes)), Budget(60), lambda own, _: own)
+        log = Log(Trial(report), lambda r: Trial(replace(clean, recipe=r, **changes)), None, shrinks=True)
+        return search_fix(report, ["forward"], log, Budget(60), lambda own, _: own, lambda *_: None)
 
     without_pte = searched(no_pte=True)
     assert (without_pte.verified, without_pte.recipe, without_pte.attempts) == (False, None, 1)
