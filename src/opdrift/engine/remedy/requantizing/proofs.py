@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opdrift.core.job import Settings
 from opdrift.core.recipe import Recipe
-from opdrift.core.report import Price, Report
+from opdrift.core.report import MAX_SQNR, Price, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB
 from opdrift.engine.remedy.attempts import Log
 from opdrift.engine.remedy.prices import least_sqnr, price
@@ -85,7 +85,10 @@ def requantized(start: Report, method: str | None, planner: Planner, log: Log, b
 def _learnt(planner: Planner, plan: Plan, start: Report, after: Report, number: int) -> bool:
     """Whether another plan may do better."""
     on_cpu = {row.id for row in after.operators if row.on_cpu} - {row.id for row in start.operators if row.on_cpu}
-    faulty = (finding for finding in after.findings if finding.stage != "quantize" and not meets_limits(after))
+    # An operator that is inexact at 16 bits still does far better than at 8, unless the outputs show otherwise.
+    spoilt = any((each.quantized_sqnr_db or MAX_SQNR) > each.sqnr_db + ABOUT_EQUAL_DB for each in after.outputs)
+    harmless = meets_limits(after) or (needs_bits(after) and not spoilt)
+    faulty = (finding for finding in after.findings if finding.stage != "quantize" and not harmless)
     if planner.bar(plan, on_cpu | {node.id for finding in faulty for node in finding.all_nodes}):
         return True
     if needs_bits(after):
