@@ -63,9 +63,9 @@ def lower(
                 provenance.set_method(program.graph, method)
             if not is_quantized(graph):
                 substitute(program.graph_module, own.recipe.nodes("rewrite"))
-            if not is_quantized(graph) and (chosen := (quantizer or own.quantizer)()) is not None:
-                program = quantized(program, chosen, calibration, progress, own, sequence)
-                recorder.adopt(program)
+                if (chosen := (quantizer or own.quantizer)()) is not None:
+                    program = quantized(program, chosen, calibration, progress, own, sequence)
+                    recorder.adopt(program)
             make_contiguous(program, own.recipe.nodes("contiguous"))
             programs[method] = program
         if until == "quantize":

@@ -14,7 +14,7 @@ from opdrift.engine.lower.substitutes import may_cure
 from opdrift.engine.protocol import Choice, backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.attempts import Log, Trial
-from opdrift.engine.remedy.prices import changes, least_sqnr, price
+from opdrift.engine.remedy.prices import changes, ids_on_cpu, least_sqnr, price
 from opdrift.engine.remedy.requantizing.planner import Planner
 from opdrift.engine.remedy.requantizing.proofs import meets_limits, needs_bits, of_method, requantized
 from opdrift.engine.remedy.search import Budget
@@ -118,7 +118,7 @@ def _mends(before: Report, after: Report, finding: Finding) -> bool:
     if after.no_pte and not before.no_pte:
         return False
     if after.recipe.nodes("rewrite") > before.recipe.nodes("rewrite") and (
-        after.verdict == "error" or _on_cpu(after) - _on_cpu(before) & after.recipe.nodes("rewrite")
+        after.verdict == "error" or (ids_on_cpu(after) - ids_on_cpu(before)) & after.recipe.nodes("rewrite")
     ):
         return False  # the operator itself is as good on the CPU as its pieces
     if finding.cause in FAILURES:
@@ -133,10 +133,6 @@ def _mends(before: Report, after: Report, finding: Finding) -> bool:
     # Which scales are to blame for a harmed output shifts with any change, and they are all mended at once.
     new = (other for other in after.findings if other.stage != "quantize" or not needs_bits(before))
     return all(any((other.stage, node) in known for node in other.nodes or [None]) for other in new)
-
-
-def _on_cpu(report: Report) -> set[str]:
-    return {row.id for row in report.operators if row.on_cpu}
 
 
 def _candidates(report: Report, finding: Finding, several: bool) -> Iterator[Recipe]:

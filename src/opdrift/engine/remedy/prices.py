@@ -34,6 +34,10 @@ def price(report: Report) -> Price:
     return Price(sqnr, *counts, report.goal, report.cost, cycles, report.cpu_work)
 
 
+def ids_on_cpu(report: Report) -> set[str]:
+    return {row.id for row in report.operators if row.on_cpu}
+
+
 def least_sqnr(report: Report) -> float:
     return -MAX_SQNR if (sqnr := price(report).sqnr_db) is None else sqnr
 

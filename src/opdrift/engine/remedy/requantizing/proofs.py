@@ -7,7 +7,7 @@ from opdrift.core.recipe import Recipe
 from opdrift.core.report import MAX_SQNR, Price, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB
 from opdrift.engine.remedy.attempts import Log
-from opdrift.engine.remedy.prices import least_sqnr, price
+from opdrift.engine.remedy.prices import ids_on_cpu, least_sqnr, price
 from opdrift.engine.remedy.requantizing.planner import Planner
 from opdrift.engine.remedy.requantizing.simulator import Plan
 from opdrift.engine.remedy.search import Budget
@@ -84,7 +84,7 @@ def requantized(start: Report, method: str | None, planner: Planner, log: Log, b
 
 def _learnt(planner: Planner, plan: Plan, start: Report, after: Report, number: int) -> bool:
     """Whether another plan may do better."""
-    on_cpu = {row.id for row in after.operators if row.on_cpu} - {row.id for row in start.operators if row.on_cpu}
+    on_cpu = ids_on_cpu(after) - ids_on_cpu(start)
     # An operator that is inexact at 16 bits still does far better than at 8, unless the outputs show otherwise.
     spoilt = any((each.quantized_sqnr_db or MAX_SQNR) > each.sqnr_db + ABOUT_EQUAL_DB for each in after.outputs)
     harmless = meets_limits(after) or (needs_bits(after) and not spoilt)
