@@ -90,6 +90,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         # Many elements are never all off by the most that one can be.
         self._roundoff, self._error = (roundoff(floats, least) / (1 + self._steady) for least in (0, KERNEL_ERROR))
         self._quantized: dict[str, Tensor] = {}
+        self._kinds: dict[str, operators.Kind] = {}
         self._last_sum = 0.0
 
     def given(self, nodes: Sequence[str], inputs: Mapping[str, Any]) -> None:
@@ -106,7 +107,7 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_conversion(node.target):
             self.spreads.update({t: self.spreads.get(t) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)})
-            self._node = node
+            self._node, self._kinds[node.name] = node, operators.kind(node.target)
             with self:
                 return super().call(node, args, kwargs)
         value = super().call(node, args, kwargs)
@@ -120,7 +121,11 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
             if self._steady:  # nor need it clip what it does not store, and the judge counts that too
                 value = torch.where((value - before).abs() > step, before, value)
-            maker = static.bits if static else 8, operators.kind(before_conversions(self.graph, node.name).target)
+            # A value that the segment was given has no error of its maker's to add.
+            maker = (
+                static.bits if static else 8,
+                self._kinds.get(before_conversions(self.graph, node.name).name, "move"),
+            )
             steps = max(self._backend.steps.get(maker, 0), self._backend.default_steps)
             inexact = ((value - before).abs() > step / 1024) | (not static or steps > self._backend.default_steps)
             own = step * inexact * (LEAST_BIAS + max(steps - 2, 0) if self._steady else steps + 0.5)
