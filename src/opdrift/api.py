@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opdrift import bundle
 from opdrift.bundle import recipes
+from opdrift.bundle.data import prose
 from opdrift.bundle.measures import Measures
 from opdrift.core import capture_folder, children, limits, targets
 from opdrift.core.backports import add_note
@@ -58,6 +59,9 @@ def check(
     quantization: Mapping[str, Any] | None = None,
     sensitivity: bool = False,
     max_size: str | int | None = None,
+    text: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    max_tokens: int | None = None,
 ) -> Report:
     """Lower the module for the target, run it, and say which operators went wrong.
 
@@ -74,7 +78,8 @@ def check(
     recipe = requantized(recipe, quantization, quantizer)
     tolerances = Tolerances(max_lsb=max_lsb, rtol=rtol)
     settings = Settings(recipe, tolerances, verify, 1, sequence, decode, _names(modules), sensitivity=sensitivity)
-    job = Job(Subject(), settings, Workspace(keep_tensors=keep_tensors, cache=cache, timeout=timeout, budget=budget))
+    subject = Subject(text=prose.read(text, tokenizer, max_tokens))
+    job = Job(subject, settings, Workspace(keep_tensors=keep_tensors, cache=cache, timeout=timeout, budget=budget))
     job = aimed(job.with_workspace(max_size=_bytes(max_size)), min_sqnr, goal, measures)
     remedies = pipeline.remedies(reduce, fix, job.workspace.max_size)
     with handed_over(job, module, inputs, samples, calibration, kwargs, dynamic_shapes, quantizer) as job:
@@ -105,6 +110,9 @@ def capture(
     measure: Callable[..., Any] | None = None,
     recipe: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
     max_size: str | int | None = None,
+    text: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    max_tokens: int | None = None,
 ) -> Iterator[list[Report]]:
     """Record the lowerings that the block makes, from `torch.export` on, and diagnose them when it ends.
 
@@ -117,7 +125,8 @@ def capture(
     files = list(map(Path, [recipe] if isinstance(recipe, str | os.PathLike) else recipe))
     given, tolerances = list(map(recipes.for_script, files)), Tolerances(max_lsb=max_lsb, rtol=rtol)
     settings = Settings(Recipe(targets.OTHER.name, ""), tolerances, sequence=sequence, modules=_names(modules))
-    job = Job(Subject(name="captured lowering"), settings, Workspace(timeout=timeout, budget=budget))
+    subject = Subject(name="captured lowering", text=prose.read(text, tokenizer, max_tokens))
+    job = Job(subject, settings, Workspace(timeout=timeout, budget=budget))
     job = job.with_workspace(max_size=_bytes(max_size))
     job = aimed(job, min_sqnr, goal, measures := Measures.of(top_k, labels, measure))
     remedies = pipeline.remedies(reduce, fix, job.workspace.max_size)

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from opdrift.bundle import measures
 from opdrift.bundle.measures import Measures, Pairs, Unmeasurable
@@ -14,6 +15,8 @@ from opdrift.core.report import Limit, Measure
 
 def with_goal(job: Job, goal: Goal | None, given: Measures, dumps: Callable[[object], bytes] = pickle.dumps) -> Job:
     """The job with the goal, and with the labels and the function that the worker needs to judge it."""
+    others = goal and replace(goal, max_kl=None, with_sqnr=False) != Goal()
+    job = job.with_workspace(keep_logits=bool(others or given.top_k or given.function) or given.labels is not None)
     if goal is None:
         return job
     if goal.min_accuracy is not None and given.labels is None:
@@ -30,19 +33,21 @@ def with_goal(job: Job, goal: Goal | None, given: Measures, dumps: Callable[[obj
     return job.with_settings(goal=goal).with_subject(measures=needed)
 
 
-def limits(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> tuple[Limit, ...] | str:
-    """Or else why the target's outputs cannot be measured, which misses the goal.
+def limits(
+    goal: Goal, given: Measures, pairs: Callable[[], Pairs], kl: Measure | None = None
+) -> tuple[Limit, ...] | str:
+    """Or else why the target's outputs cannot be measured, which misses the goal. `kl` may be known already.
 
     Raises `BadInput` if PyTorch's own outputs cannot be measured either, or are not accurate enough themselves.
     """
     try:
         found = tuple(
             Limit(measure, bound, at_most, measure.target <= bound if at_most else measure.target >= bound)
-            for measure, bound, at_most in _measured(goal, given, pairs)
+            for measure, bound, at_most in _measured(goal, given, pairs, kl)
         )
     except Unmeasurable as reason:
         with suppress(Unmeasurable):
-            list(_measured(goal, given, lambda: ((pytorch, pytorch) for _, pytorch in pairs())))
+            list(_measured(goal, given, lambda: ((pytorch, pytorch) for _, pytorch in pairs()), kl))
             return str(reason)
         raise BadInput(f"The goal cannot be judged: {reason}") from None
     for each in found:
@@ -54,7 +59,11 @@ def limits(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> tuple[Lim
     return found
 
 
-def _measured(goal: Goal, given: Measures, pairs: Callable[[], Pairs]) -> Iterator[tuple[Measure, float, bool]]:
+def _measured(
+    goal: Goal, given: Measures, pairs: Callable[[], Pairs], kl: Measure | None
+) -> Iterator[tuple[Measure, float, bool]]:
+    if goal.max_kl is not None:
+        yield kl or measures.divergence(pairs()), goal.max_kl, True
     if goal.min_agreement is not None:
         yield measures.agreement(pairs(), goal.top_k), goal.min_agreement, False
     if goal.min_accuracy is not None and given.labels is not None:

@@ -13,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from opdrift.bundle.data.labels import read
+from opdrift.bundle.divergence import Divergence
 from opdrift.bundle.gathered import Array
 from opdrift.core import words
 from opdrift.core.errors import BadInput, one_line
@@ -129,6 +130,13 @@ def _over_samples(name: str, figures: Mapping[int, tuple[float, int]], worse: Wo
 def agreement(pairs: Pairs, k: int) -> Measure:
     each = ((float(agreeing(pytorch, target, k).sum()), len(target)) for target, pytorch in _class_scores(pairs, k))
     return _over_samples(f"top-{k} agreement", dict(enumerate(each)))
+
+
+def divergence(pairs: Pairs) -> Measure:
+    tally = Divergence()
+    for sample, sides in enumerate(_class_scores(pairs, 1)):
+        tally.add(sample, *sides)
+    return tally.measures()[0]
 
 
 def accuracies(pairs: Pairs, labels: Array, ks: list[int]) -> list[Measure]:

@@ -27,7 +27,7 @@ REMAINS = (
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage not_checked recipe tolerances samples watching outputs stages "
     "noisiest operators partitions size_bytes fix versions measures steps cached scripted on_device no_pte killed "
-    "dtype complete goal cost sensitivity missing added_calls interrupted cpu_work",
+    "dtype complete goal cost sensitivity missing added_calls interrupted cpu_work harm",
     report.Gap: "",
     report.Finding: "stage op nodes module source cause deviation sample quantization_range faulty_pass group step "
     "instances pinned prediction pass_source",
@@ -42,9 +42,11 @@ _KEPT: Mapping[type, str] = {
     report.Instance: "nodes module deviation",
     report.Step: "index sqnr_db buffer buffer_sqnr_db layers",
     report.NoisyTensor: "id op module source sqnr_db",
-    report.Measure: "target pytorch count worst_sample worst",
+    report.Measure: "target pytorch count worst_sample worst interval",
     report.Limit: "measure bound at_most met",
-    report.Cost: "macs operators weight_bytes",
+    report.Cost: "macs operators weight_bytes layer_bytes",
+    report.Harm: "kl predictions parts",
+    report.HarmedBy: "kind kl simulated bytes bits group module id",
     report.Sensitivity: "subject samples sqnr_db weights_sqnr_db activations_sqnr_db scales modules forecasts method "
     "forecast_samples",
     report.ScaleCost: "id op module source weight bits sqnr_db simulated range clipped input",
@@ -98,11 +100,13 @@ _WRITTEN_ANEW: Mapping[type, Mapping[str, Callable[[Any], Any]]] = {
     report.Finding: {"summary": _summary, "evidence": lambda own: tuple(filter(None, [own.prediction]))},
     report.Gap: {"reason": lambda _: "a part of the proof is missing"},
     report.Source: {"file": lambda own: _file_name(own.file)},
-    report.Measure: {
-        "name": lambda own: own.name if words.is_share(own) or own.name == words.COSINE else "your measure"
-    },
+    report.Measure: {"name": lambda own: own.name if words.is_own(own) else "your measure"},
     report.Fix: {"doubt": lambda own: own.doubt and "The reason is left out."},
-    recipe.Recipe: {"calibration": lambda own: own.calibration and REMOVED, "options": _options},
+    recipe.Recipe: {
+        "calibration": lambda own: own.calibration and REMOVED,
+        "weights": lambda own: own.weights and REMOVED,
+        "options": _options,
+    },
 }
 _SUMMARY = ("outcome", "seed", "eiq_neutron_sdk_version", "eiq_nsys_version")
 _NAMED_CALLS = ("test_name", "comparator")

@@ -18,6 +18,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, "models", "+")
     options.add_recipe(parser)
     options.add_inputs(parser)
+    options.add_text(parser)
     parser.add_argument(
         "--out",
         type=Path,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 from opdrift.bundle import recipes
+from opdrift.bundle.data import prose
 from opdrift.bundle.data.functions import FileFunction
 from opdrift.bundle.measures import Measures
 from opdrift.core import limits, targets
@@ -29,6 +30,7 @@ from opdrift.core.recipe import (
 )
 from opdrift.core.runner import RunnerCommand
 from opdrift.core.targets import Option
+from opdrift.core.thresholds import MAX_KL
 from opdrift.driver import pipeline
 from opdrift.driver.pipeline import Remedy
 
@@ -58,8 +60,9 @@ def job(arguments: argparse.Namespace, model: Path, recipe: Recipe, name: str | 
     settings = Settings(
         recipe, Tolerances(**given(Tolerances)).with_min_sqnr(vars(arguments).get("min_sqnr")), **given(Settings)
     )
+    text = prose.read(*map(vars(arguments).get, ("text", "tokenizer", "max_tokens")))
     return Job(
-        Subject(model, inputs, Path(recipe.calibration) if recipe.calibration else None, name),
+        Subject(model, inputs, Path(recipe.calibration) if recipe.calibration else None, name, text=text),
         replace(settings, modules=tuple(settings.modules)),
         Workspace(**given(Workspace)),
     )
@@ -254,6 +257,20 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_text(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a language model's text", "Its predictions are compared with the float model's.")
+    group.add_argument("--text", type=Path, metavar="FILE", help="a file of prose")
+    group.add_argument(
+        "--tokenizer", metavar="NAME", help="a tokenizer.json or tokenizer.model, its folder, or a name on Hugging Face"
+    )
+    group.add_argument(
+        "--max-tokens",
+        type=count,
+        metavar="N",
+        help=f"how many tokens to measure (default: {prose.DEFAULT_TOKENS}); a search calibrates on those that follow",
+    )
+
+
 def add_min_sqnr(parser: argparse.ArgumentParser, usual: str) -> None:
     text = f"the least SQNR that an output must keep (default: {usual})"
     parser.add_argument("--min-sqnr", type=number, metavar="DB", help=text)
@@ -336,6 +353,8 @@ def add_measures(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--min-cosine", type=number, metavar="C", help="cosine similarity to PyTorch's outputs")
     group.add_argument("--min-measure", type=number, metavar="V", help="the least that --measure may give")
     group.add_argument("--max-measure", type=number, metavar="V", help="the most that --measure may give")
+    text = f"the mean KL divergence from the float model's predictions (default for a language model: {MAX_KL:g})"
+    group.add_argument("--max-kl", type=number, metavar="V", help=text)
 
 
 def add_sensitivity(parser: argparse.ArgumentParser) -> None:

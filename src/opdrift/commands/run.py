@@ -36,6 +36,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help="a recipe.json to apply, so that the script writes its files fixed; give one for each lowering",
     )
     parser.add_argument("--inputs", type=Path, metavar="PATH", help="samples, in place of those that the script uses")
+    options.add_text(parser)
     options.add_reading(parser)
     parser.add_argument(
         "--max-samples",

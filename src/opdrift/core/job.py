@@ -26,6 +26,7 @@ PROGRAM = "artifacts/exported_program.pt2"
 RECIPE = "recipe.json"
 SNIPPET = "fix.txt"
 FIXED = "fixed.pte"
+TEXT = "artifacts/text.json"
 
 Work = Literal[
     "diagnose",
@@ -50,6 +51,17 @@ DumpFormat = Literal["safetensors", "npy", "txt"]
 
 
 @dataclass(frozen=True)
+class Text:
+    """The user's text, as tokens."""
+
+    measured: tuple[int, ...]
+    spare: tuple[int, ...] = ()
+    """Those that follow, for a search."""
+    start: tuple[int, ...] = ()
+    """Those with which the tokenizer begins any text."""
+
+
+@dataclass(frozen=True)
 class Subject:
     """A model and its data."""
 
@@ -71,6 +83,7 @@ class Subject:
     """Where each method is a file of its own, as in a bundle: those after the first, by name."""
     measures: bytes | None = None
     """The labels and the user's function that a goal needs, as pickled `Measures`."""
+    text: Text | None = None
 
     def __str__(self) -> str:
         return self.name or str(self.model)
@@ -115,6 +128,8 @@ class Workspace:
     folder: Path = Path()
     """The staged bundle."""
     keep_tensors: bool = False
+    keep_logits: bool = False
+    """Whether a measure needs a language model's outputs for every sample."""
     gather: bool = False
     """Whether the worker also leaves the tensors of `bundle.gathered`."""
     cache: bool = True
@@ -305,3 +320,8 @@ def shipped_files(bundle: Path) -> list[Path]:
 def fixed_files(bundle: Path) -> list[Path]:
     """The same for the program that a search has proved."""
     return [*bundle.glob(f"*{FIXED}"), *bundle.glob("*.ptd")]
+
+
+def weights_file(digest: str) -> str:
+    """The name of a recipe's weights in a bundle, which may hold those of its check and those of its fix."""
+    return f"weights-{digest[:8]}.safetensors"

@@ -136,20 +136,23 @@ class Recipe:
     """Only `run` reads it. Without it, a recipe is for each lowering that has the operators which it names."""
     share_buffers: bool = False
     """Whether the methods of a .pte share the mutable buffers that have one name."""
+    weights: str | None = None
+    """A file beside the recipe, with quantized layers that take the place of the model's and of any quantizer."""
 
     @property
     def is_default(self) -> bool:
         """Whether it leaves the target's own lowering, or the script's, as it is."""
-        return not (self.overrides or self.rules or self.initialize_state or self.share_buffers or self.requantizes)
+        changes = self.overrides, self.rules, self.initialize_state, self.share_buffers, self.weights
+        return not (any(changes) or self.requantizes)
 
     @property
     def requantizes(self) -> bool:
-        """Whether it changes how the model is quantized."""
+        """Whether it changes what a PT2E quantizer does."""
         changes = {each.change for each in self.overrides} | {each.change for each in self.rules}
         widens = self.lowering is not None and self.lowering.precision != self.precision
         # The pieces of a rewritten operator need scales.
         others = changes - IN_FLOATS_TOO or (self.quantizes and "rewrite" in changes)
-        return bool(others) or self.quantization != Quantization() or widens
+        return not self.weights and (bool(others) or self.quantization != Quantization() or widens)
 
     @property
     def quantizes(self) -> bool:
@@ -213,6 +216,7 @@ class Goal:
     top_k: int = 1
     with_sqnr: bool = False
     """Whether the user gave a limit on SQNR too. If not, these limits alone judge what quantization does."""
+    max_kl: float | None = None
 
     def judges(self, output: int | None) -> bool:
         """Whether it takes the place of the limit on this output's SQNR. Classes are those of the first output."""
@@ -235,12 +239,14 @@ class Goal:
             flag = f"--{name.replace('_', '-')}"
             if not math.isfinite(value):
                 raise BadInput(f"{flag} is {value}. Give a finite number.")
-            if not name.endswith("measure") and not 0 <= value <= 1:
+            if name == "max_kl" and value <= 0:
+                raise BadInput(f"{flag} is {value:g}. Give a divergence above 0, such as 0.1.")
+            if name.startswith("min") and name != "min_measure" and not 0 <= value <= 1:
                 raise BadInput(f"{flag} is {value:g}. Give a share between 0 and 1, such as 0.95.")
         return goal if given else None
 
 
-GOAL_LIMITS = ("min_agreement", "min_accuracy", "min_cosine", "min_measure", "max_measure")
+GOAL_LIMITS = ("min_agreement", "min_accuracy", "min_cosine", "min_measure", "max_measure", "max_kl")
 
 
 def _from_flags(kind: type[T], flags: Mapping[str, Any], what: str) -> T:

@@ -221,6 +221,8 @@ class Measure:
     worst_sample: int | None = field(default=None, compare=False)
     worst: float | None = field(default=None, compare=False)
     """The figure of that sample alone. Both are None for the user's function, unless a goal says which way is worse."""
+    interval: tuple[float, float] | None = field(default=None, compare=False)
+    """Where the figure on more data of the same kind lies, with a confidence of 95%."""
 
 
 @dataclass(frozen=True)
@@ -242,6 +244,8 @@ class Cost:
     operators: dict[str, int]
     """Computing operators, by the same widths."""
     weight_bytes: int
+    layer_bytes: int = 0
+    """Of a language model: those of its linear layers and embeddings, with their scales."""
 
 
 @dataclass(frozen=True)
@@ -312,6 +316,34 @@ class Sensitivity:
     """The best first. Unlike the other figures, each is that of the worst of `forecast_samples`."""
     method: str = "forward"
     forecast_samples: int = 0
+
+
+@dataclass(frozen=True)
+class HarmedBy:
+    """One part of a language model, and the divergence that quantizing it alone causes."""
+
+    kind: str
+    """`embedding`, `head`, `KV cache`, `activations`, or else the last word of a layer's module."""
+    kl: float
+    simulated: bool
+    """If not, it is this layer's estimated share of what all inner layers cause together."""
+    bytes: int
+    bits: int
+    group: int = 0
+    """How many weights share a scale; 0 for a whole row."""
+    module: str = ""
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Harm:
+    """Where a language model's divergence comes from, simulated in PyTorch."""
+
+    kl: float
+    """With all parts quantized."""
+    predictions: int
+    parts: tuple[HarmedBy, ...]
+    """In running order."""
 
 
 @dataclass(frozen=True)
@@ -445,6 +477,8 @@ class Report:
     """The words after `opdrift run` that check the script in this way again."""
     interrupted: bool = False
     """Whether Ctrl-C ended a search for an operator, reproducers or a fix. What had been found is there."""
+    harm: Harm | None = None
+    """It takes the place of `sensitivity` for a language model that is judged by its divergence."""
 
     def __post_init__(self) -> None:
         self.complete = not gaps(self)

@@ -65,6 +65,10 @@ LARGEST_COMPARED_SEGMENT = 4
 """A backend fuses about this many: convolution, batch norm, sum and clamp. In a longer segment a fault can hide."""
 LEAST_COMPARED = 0.9
 """The share of operators that a complete check compares. Every backend fuses a few beyond recognition."""
+MAX_KL = 0.1
+"""A language model's default goal. Good 4-bit builds of large models lose 0.03 to 0.07, and 8-bit ones under 0.01."""
+EXPLAINED_SHARE = 1 / 3
+"""A simulation on part of the text explains the target's divergence if it gives this much of it."""
 COLLAPSED_BY = 0.1
 """An agreement or an accuracy that lies this far below PyTorch's needs a goal, even where no SQNR is too low."""
 

@@ -1,7 +1,8 @@
 """The wording that every kind of report shares."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import PurePath
 
@@ -11,6 +12,8 @@ from opdrift.core.report import (
     RANDOM,
     Deviation,
     Finding,
+    Harm,
+    HarmedBy,
     Limit,
     Measure,
     NodeId,
@@ -27,6 +30,7 @@ from opdrift.core.report import (
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PLACES = 6
+_MOST_PARTS = 4
 _STATISTICS = {
     "element": "up to {}",
     "bias": "{} in one direction",
@@ -36,6 +40,9 @@ _STATISTICS = {
 _MOST_ZEROS = 6
 
 COSINE = "cosine similarity"
+KL, KL_TAIL = "KL divergence", "KL divergence at the 99th percentile"
+TOP_TOKEN, PERPLEXITY = "top-token agreement", "perplexity"
+OF_PREDICTIONS = (KL, KL_TAIL, TOP_TOKEN, PERPLEXITY)
 
 TERMS = {
     "SQNR": "The signal against the error, in decibels (dB). Higher is better: at 20 dB the error is a tenth of the "
@@ -144,6 +151,8 @@ def headline(report: Report) -> str:
         text = f"the exported graph is unlike the model; from there on, {text}"
     if report.fix and not report.fix.fits:
         text = f"no build fits --max-size; {text}"
+    for each in (each.measure for each in report.goal if each.measure.name == KL):
+        text = f"{KL} {each.target:.3g} over {counted(each.count, 'prediction')}; {text}"
     if report.goal:
         text = f"the goal is {'met' if all(each.met for each in report.goal) else 'missed'}; {text}"
     if report.verdict == "clean" and not report.complete:
@@ -156,7 +165,8 @@ def title(finding: Finding) -> str:
     module = f"  in {finding.module}" if finding.module else ""
     where = f"{module}{_of(finding.nodes[0].method) if finding.nodes else ''}"
     where += f", and {counted(len(finding.instances) - 1, 'more place')}" if finding.instances else ""
-    return f"{finding.op}{others}{where}" if finding.op else "no operator" if finding.source else "not located"
+    elsewhere = "no operator" if finding.source else "the model as a whole" if finding.cause == "goal" else ""
+    return f"{finding.op}{others}{where}" if finding.op else elsewhere or "not located"
 
 
 def _of(method: str) -> str:
@@ -221,14 +231,46 @@ def weights_and_activations(found: Sensitivity) -> str:
     )
 
 
+def by_kind(parts: Iterable[HarmedBy]) -> list[HarmedBy]:
+    """The parts of each kind as one, the most harmful first. Its bits are the fewest of any."""
+    kinds: dict[str, HarmedBy] = {}
+    for part in parts:
+        sum_ = kinds.get(part.kind, HarmedBy(part.kind, 0, part.simulated, 0, part.bits))
+        kinds[part.kind] = replace(
+            sum_, kl=sum_.kl + part.kl, bytes=sum_.bytes + part.bytes, bits=min(sum_.bits, part.bits)
+        )
+    return sorted(kinds.values(), key=lambda part: -part.kl)
+
+
+def divergence(part: HarmedBy) -> str:
+    return f"{'' if part.simulated else '~'}{Decimal(f'{part.kl:.2g}'):f}"
+
+
+def harm(found: Harm) -> list[str]:
+    def listed(parts: Iterable[HarmedBy]) -> str:
+        harmful = [part for part in sorted(parts, key=lambda part: -part.kl) if part.kl][:_MOST_PARTS]
+        return ", ".join(f"{part.module or part.kind} {divergence(part)}" for part in harmful) or "none"
+
+    return [
+        f"Simulated on {counted(found.predictions, 'prediction')}, quantization gives {found.kl:.3g}. "
+        f"With one kind of part quantized at a time, the worst are {listed(by_kind(found.parts))}.",
+        f"The worst layers are {listed(part for part in found.parts if part.module)}. A ~ marks an estimate.",
+    ]
+
+
 def _worst(measure: Measure) -> str:
     known = measure.worst is not None and measure.worst != measure.target
     return f"; worst {measure.worst:.4g}, on sample {measure.worst_sample}" if known else ""
 
 
+def _interval(measure: Measure) -> str:
+    return " (95% interval {:.3g} to {:.3g})".format(*measure.interval) if measure.interval else ""
+
+
 def _measure(measure: Measure) -> str:
     beside = "" if measure.pytorch is None else f" on the target, {measure.pytorch:.4g} in PyTorch"
-    return f"Measured {measure.name}: {measure.target:.4g}{beside} (of {measure.count}){_worst(measure)}."
+    figure = f"{measure.target:.4g}{_interval(measure)}"
+    return f"Measured {measure.name}: {figure}{beside} (of {measure.count}){_worst(measure)}."
 
 
 def limit(one: Limit) -> str:
@@ -238,8 +280,8 @@ def limit(one: Limit) -> str:
     )
     beside = "" if measure.pytorch is None else f", PyTorch has {measure.pytorch:.4g}"
     return (
-        f"The goal is {'met' if one.met else 'missed'}: {measure.name} is {figure} on average and must be {way} "
-        f"{one.bound:g}{beside}{_worst(measure)}."
+        f"The goal is {'met' if one.met else 'missed'}: {measure.name} is {figure} on average{_interval(measure)} "
+        f"and must be {way} {one.bound:g}{beside}{_worst(measure)}."
     )
 
 
@@ -247,7 +289,7 @@ def _beside_clean(report: Report) -> list[str]:
     if report.verdict != "clean":
         return []
     lines = [f"To complete the check: {way}" for way in dict.fromkeys(gap.way_out for gap in gaps(report)) if way]
-    if not report.goal and not all(map(is_share, report.measures)):
+    if not report.goal and not all(map(is_own, report.measures)):
         lines.append("Your own measure does not decide the verdict, so judge its figure yourself.")
     return lines
 
@@ -255,6 +297,11 @@ def _beside_clean(report: Report) -> list[str]:
 def is_share(measure: Measure) -> bool:
     """Whether it is one of opdrift's own, which lie between 0 and 1."""
     return re.fullmatch(r"top-\d+ (agreement|accuracy)", measure.name) is not None
+
+
+def is_own(measure: Measure) -> bool:
+    """Whether opdrift took it, and not a function of the user's."""
+    return is_share(measure) or measure.name in (COSINE, *OF_PREDICTIONS)
 
 
 def step(call: Step) -> str:

@@ -11,10 +11,11 @@ from pathlib import Path
 import yaml
 
 from opdrift import bundle
-from opdrift.bundle import staging
+from opdrift.bundle import recipes, staging
 from opdrift.bundle.measures import Measures
 from opdrift.core.backports import no_warnings
 from opdrift.core.errors import BadInput
+from opdrift.core.job import weights_file
 from opdrift.core.report import Report, Source
 from opdrift.render import html
 
@@ -39,6 +40,7 @@ def finish(
     folder: Path, report: Report, measures: Measures | None = None, more: Mapping[str, object] | None = None
 ) -> Report:
     """Write the report into a staged folder, with the list of all that the folder holds. `more` is for the summary."""
+    report = _with_weights(folder, report)
     report = bundle.within_limits(folder, measures.measured(report, folder) if measures else report)
     summary = {
         **(summary_of(bundle.Bundle(folder)) if more is None else more),
@@ -55,6 +57,16 @@ def finish(
     report = replace(report, files=tuple(sorted(staging.files(folder) | {bundle.REPORT})))
     (folder / bundle.REPORT).write_bytes(bundle.encode(report))
     return report
+
+
+def _with_weights(folder: Path, report: Report) -> Report:
+    """The folder keeps those that the report's recipes name, and not those of other attempts."""
+    own, fix = recipes.kept(report.recipe, folder), report.fix
+    fix = replace(fix, recipe=recipes.kept(fix.recipe, folder)) if fix and fix.recipe else fix
+    for file in folder.glob(weights_file("*")):
+        if file.name not in (own.weights, fix and fix.recipe and fix.recipe.weights):
+            file.unlink()
+    return replace(report, recipe=own, fix=fix)
 
 
 def listing(report: Report) -> tuple[Source, ...]:

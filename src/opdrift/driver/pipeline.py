@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opdrift import bundle
-from opdrift.bundle import manifests, staging
+import msgspec
+
+from opdrift.bundle import manifests, recipes, staging
 from opdrift.bundle.manifests import DumpIndex, InputSet, Kit, Manifest
 from opdrift.bundle.measures import Measures
 from opdrift.core import targets, words, worker
 from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import LOG, RECIPE, SNIPPET, Job, Route, Work, fixed_files
+from opdrift.core.job import LOG, RECIPE, SNIPPET, TEXT, Job, Route, Work, fixed_files
 from opdrift.core.report import Finding, Report, noted, without_idle_stages
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.driver import finishing, gathering, packing, salvage
@@ -131,7 +132,9 @@ def examine(
             report = salvage.after_failure(job, route, failed, diagnosed, locate)
     # The recipe may have come from the very bundle that this one replaces.
     if not job.recipe.is_default:
-        (job.folder / RECIPE).write_bytes(bundle.encode(job.recipe))
+        recipes.write(job.recipe, job.folder)
+    if job.subject.text:
+        (job.folder / TEXT).write_bytes(msgspec.json.encode(job.subject.text))
     report = replace(without_idle_stages(report), listing=finishing.listing(report))
     return remedied(job, report, route, progress, remedies)
 
@@ -171,7 +174,7 @@ def checked_again(job: Job, report: Report, route: Route, progress: Progress = q
         not_checked=tuple(stage for stage in again.not_checked if stage != "export" or stage in report.not_checked),
         stages=(*(quality for quality in report.stages if quality.stage == "export"), *again.stages),
         listing=report.listing,
-        measures=report.measures,
+        measures=(*again.measures, *(each for each in report.measures if each.name not in words.OF_PREDICTIONS)),
     )
 
 
@@ -211,11 +214,11 @@ def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) 
 
 def _write_fix(folder: Path, report: Report) -> None:
     if report.fix and report.fix.recipe:
-        (folder / RECIPE).write_bytes(bundle.encode(report.fix.recipe))
+        recipes.write(report.fix.recipe, folder)
     elif report.recipe.is_default:
         (folder / RECIPE).unlink(missing_ok=True)
     else:
-        (folder / RECIPE).write_bytes(bundle.encode(report.recipe))
+        recipes.write(report.recipe, folder)
     (folder / SNIPPET).unlink(missing_ok=True)
     if report.fix and report.fix.snippet:
         (folder / SNIPPET).write_text(f"{report.fix.snippet}\n", encoding="utf-8")

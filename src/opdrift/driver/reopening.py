@@ -16,7 +16,7 @@ from opdrift.bundle.data.discovery import natural
 from opdrift.core import children, targets
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
-from opdrift.core.job import PROGRAM, Job, Route, Settings, Subject, Workspace, method_prefix, program_of
+from opdrift.core.job import PROGRAM, TEXT, Job, Route, Settings, Subject, Text, Workspace, method_prefix, program_of
 from opdrift.core.report import Report
 from opdrift.core.words import printable
 from opdrift.driver import pipeline
@@ -46,8 +46,8 @@ def reopened(
     if kept_lowering.is_usable(report):
         with kept_lowering.opened(bundle, report, trusted) as captured, _copied(bundle, report, out) as folder:
             subject = Subject(Path(report.model), _given_samples(report, captured, settings.decode), name=report.model)
-            job = Job(subject, settings, replace(workspace, folder=folder))
-            yield aimed(job) if aimed else job, report, Route(captured)
+            job = _with_files(Job(subject, settings, replace(workspace, folder=folder)), report)
+            yield aimed(job) if aimed else job, replace(report, recipe=job.recipe), Route(captured)
         return
     _refer_to_script(path, bundle, report, "--fix" if aimed else "--reduce")
     if PROGRAM not in report.files:
@@ -83,8 +83,20 @@ def reopened(
         first = next((name for name in methods if program_of(method_prefix(1, name)) not in report.files), "forward")
         inputs = _samples(report, "", settings.decode, samples / "samples")
         subject = Subject(folder / PROGRAM, inputs, calibration, report.model, first, others=subjects)
-        job = Job(subject, replace(settings, recipe=recipe), replace(workspace, folder=folder))
+        job = _with_files(Job(subject, replace(settings, recipe=recipe), replace(workspace, folder=folder)), report)
         yield aimed(job) if aimed else job, replace(report, recipe=job.recipe), Route()
+
+
+def _with_files(job: Job, report: Report) -> Job:
+    """With the text and the recipe's weights that its folder holds."""
+    if weights := job.recipe.weights:
+        job = job.with_settings(recipe=replace(job.recipe, weights=str(job.folder.resolve() / Path(weights).name)))
+    if TEXT not in report.files:
+        return job
+    try:
+        return job.with_subject(text=msgspec.json.decode((job.folder / TEXT).read_bytes(), type=Text))
+    except msgspec.DecodeError as error:
+        raise BadInput(f"{report.model}: the bundle's {TEXT} is damaged ({error}). Check again.") from None
 
 
 @contextmanager

@@ -204,6 +204,8 @@ class Backend(ABC):
     """With a `wide_observer`: whether a layer can read 8 bits and write 16."""
     widens_both_factors: ClassVar[bool] = True
     """And whether a matrix product of two activations can have both in 16 bits. If not, the second keeps 8."""
+    weight_groups: ClassVar[tuple[int, ...]] = ()
+    """For linear layers whose input gets a scale for each token: how many 4-bit weights can share a scale."""
     deliverables: ClassVar[tuple[str, ...]] = ()
     """The suffixes of the artifacts that `compile` writes beside the .pte, even unasked."""
     takes_bundles: ClassVar[bool] = False

@@ -12,7 +12,7 @@ from rich.text import Text
 from opdrift.core import words
 from opdrift.core.job import RECIPE
 from opdrift.core.report import NOISIEST_LISTED, NodeId, Operator, Report
-from opdrift.render import fix_words
+from opdrift.render import fix_words, harm
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "incomplete": "yellow"}
 _MOST_SHOWN = 10
@@ -55,9 +55,9 @@ def show(out: Console, report: Report, bundle: str, named: bool = False, whole: 
     if report.fix:
         out.print()
         _fix(out, report, bundle)
-    elif not report.settings.get("sensitivity"):
+    elif not (report.settings.get("sensitivity") or report.harm):
         _noisiest(out, report)
-    if report.settings.get("sensitivity") and report.sensitivity and not whole:
+    if report.settings.get("sensitivity") and (report.sensitivity or report.harm) and not whole:
         show_sensitivity(out, report)
     for step in report.steps if whole else ():
         out.print(line(words.step(step)))
@@ -128,6 +128,12 @@ def _fix(out: Console, report: Report, bundle: str) -> None:
 
 def show_sensitivity(out: Console, report: Report, most: int | None = _MOST_WEIGHED) -> None:
     out.print()
+    if report.harm:
+        out.print(line(harm.key(report.harm)))
+        layers = harm.rows([part for part in report.harm.parts if part.module])
+        for own in (harm.rows(words.by_kind(report.harm.parts)), layers[:most]):
+            _table(out, harm.HEADINGS, own, harm.HEADINGS[:1])
+        return
     if (found := report.sensitivity) is None:
         out.print(
             line("There is no sensitivity analysis. `opdrift check --sensitivity` makes one of a quantized model.")

@@ -63,6 +63,7 @@ _SUMS_IN_HALF = torch.cpu.get_capabilities().get("avx512_fp16", True)
 class XnnpackBackend(Backend):
     runs_pte = True
     mixes_floats = True
+    weight_groups = (32, 64, 128)
     arithmetic = Arithmetic(steps={(8, "linear"): 1, (8, "move"): 1}, sums=None if _SUMS_IN_HALF else torch.float32)
     on_devices = Arithmetic()
 

@@ -48,7 +48,7 @@ def faults(
     """`model` and `final` are the outputs before the first step and after the last."""
     found, before, limit = list[Fault](), model, NEVER_ROUNDING_DB
     # A run of a large model takes seconds, so steps of one kind are first taken together.
-    for quantizes, listed in itertools.groupby(steps, lambda step: any(_layers(step))):
+    for quantizes, listed in itertools.groupby(steps, lambda step: any(layers(step))):
         group = list(listed)
         after = final if group[-1] is steps[-1] else call(group[-1].after)
         if quantizes or any(step.change.bits or _is_narrow(step.after) for step in group):
@@ -85,7 +85,7 @@ def _wrong_step(step: Step, before: list[Any], after: list[Any], sites: Mapping[
     return Fault("export", (), summary, deviation, None, mismatch, evidence=evidence, faulty_pass=named)
 
 
-def _layers(step: Step) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+def layers(step: Step) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     """Each layer whose weight the step has quantized, before and after."""
     after = dict(step.after.named_modules())
     for changed in step.paths if step.change.bits else ():
@@ -99,14 +99,14 @@ def _coarse_layers(step: Step, call: Call, sites: Mapping[str, Site]) -> list[Fa
     bits, seen = step.change.bits or 0, dict[str, tuple[Any, ...]]()
     explained = DB_PER_BIT * bits - BELOW_FULL_SCALE_DB
     least = min(explained - COARSE_LAYER_DB, Tolerances.min_sqnr)
-    layers = list(_layers(step))
+    changed = list(layers(step))
     with ExitStack() as hooks:
-        for path, layer, _ in layers:
+        for path, layer, _ in changed:
             hook = layer.register_forward_hook(lambda _, *given, path=path: seen.update({path: copied(given)}))
             hooks.callback(hook.remove)
         call(step.before)
     found = []
-    for path, layer, quantized in (each for each in layers if each[0] in seen):
+    for path, layer, quantized in (each for each in changed if each[0] in seen):
         inputs, expected = seen[path]
         with torch.no_grad():
             actual = quantized(*inputs)

@@ -17,7 +17,7 @@ from opdrift.bundle import goals
 from opdrift.bundle.measures import Measures
 from opdrift.core import children, job, targets
 from opdrift.core.errors import BadInput, one_line
-from opdrift.core.job import Data, Subject, require_data
+from opdrift.core.job import Data, require_data
 from opdrift.core.recipe import Goal, Quantization, Recipe
 from opdrift.engine import startup
 from opdrift.engine.diagnose.stages.export import check_export
@@ -67,7 +67,9 @@ def handed_over(
             (calibrating := Samples(program, calibration_path, label, reading)).count(calibrating=True)
             source = label or str(Path(str(calibration_path)).resolve())
             job = job.with_settings(recipe=replace(job.recipe, calibration=source))
-        subject = Subject(folder / "model.pt2", sample_path, calibration_path, name, measures=job.subject.measures)
+        subject = replace(
+            job.subject, model=folder / "model.pt2", inputs=sample_path, calibration=calibration_path, name=name
+        )
         subject = replace(subject, export_result=folder / "export.pickle", operators=folder / "operators.pickle")
         used = set(custom_operators.in_graph(snapshot.of_program(program)))
         custom_operators.Kernels().write(used, folder / "operators.pickle")

@@ -22,12 +22,14 @@ from opdrift.engine.capture import charging
 from opdrift.engine.capture.calls import MethodCalls, ScriptCalls
 from opdrift.engine.capture.changes import Change
 from opdrift.engine.capture.charging import Step
-from opdrift.engine.diagnose.case import Original
+from opdrift.engine.diagnose import goal
+from opdrift.engine.diagnose.case import FLOAT_WEIGHTS, Original
 from opdrift.engine.diagnose.stages.export import ExportResult, check_graph
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample, initial_state
 from opdrift.engine.load import copies, decoding, order
+from opdrift.engine.load.language import LanguageModel
 from opdrift.engine.load.model import Eager, arguments
 from opdrift.engine.load.samples import Signature
 from opdrift.engine.record import snapshot
@@ -189,6 +191,10 @@ def _before_changes(callers: Sequence[Caller], number: int, calls: Calls, folder
         sites = caller.recording.sites
         faults = charging.faults(steps, lambda module: list(outputs(module, span))[-1][-1], model, final, index, sites)
     names = " and ".join(dict.fromkeys(step.change.name for step in steps if step.change.bits))
+    if names and LanguageModel.of(caller.recording.exported):
+        layers = (each for step in reversed(steps) for each in charging.layers(step))
+        torch.save({path: layer.weight.data for path, layer, _ in layers}, folder / FLOAT_WEIGHTS)
+        settings = goal.with_default(settings, caller.recording, None)
     cost = (
         f"Before the export, {names} leaves {decibels(kept)} of the float model's output. No layer loses more than its "
         "bits explain, so that is no finding. --min-sqnr or another goal sets a limit."

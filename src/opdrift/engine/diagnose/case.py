@@ -10,7 +10,7 @@ import torch
 
 from opdrift.bundle.measures import Measures
 from opdrift.core.isolation import Progress, quietly
-from opdrift.core.job import Settings, Workspace
+from opdrift.core.job import Settings, Text, Workspace
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import (
     Cost,
@@ -18,8 +18,10 @@ from opdrift.core.report import (
     Deviation,
     Finding,
     Gap,
+    Harm,
     Instance,
     Limit,
+    Measure,
     NodeId,
     NoisyTensor,
     Operator,
@@ -41,6 +43,8 @@ from opdrift.engine.load.order import Turn
 from opdrift.engine.lower.lowerer import Lowered, Lowerer
 from opdrift.engine.record.data import Recording, Site
 from opdrift.engine.record.sites import outside_modules
+
+FLOAT_WEIGHTS = "weights.pt"
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class Case:
     original: "Original | None" = None
     added_calls: int = 0
     """As in `Report`."""
+    text: Text | None = None
 
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances, remote: Remote | None = None) -> "Case":
@@ -191,6 +196,11 @@ class Original:
     def outputs(self, index: int) -> list[Any]:
         return list(torch.load(self.folder / f"{index}.pt", weights_only=True))
 
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Of a language model: by module, those that the changes have quantized."""
+        file = self.folder / FLOAT_WEIGHTS
+        return torch.load(file, weights_only=True, mmap=True) if file.exists() else {}
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -212,3 +222,5 @@ class Diagnosis:
     cost: Cost | None = None
     sensitivity: Sensitivity | None = None
     missing: tuple[Gap, ...] = ()
+    measures: tuple[Measure, ...] = ()
+    harm: Harm | None = None

@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from opdrift.core.report import Gap, Limit, Stage
+from opdrift.core.report import Cost, Gap, Stage
 from opdrift.engine.diagnose import blame, branches, coverage, focus, goal, harm, narrowing, sizes
 from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.followers import without_followers
+from opdrift.engine.diagnose.goal import Judged
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.noise import sensitivity
 from opdrift.engine.diagnose.noise.cost import Ledger
 from opdrift.engine.diagnose.stages import written_inputs
 from opdrift.engine.diagnose.state import State
-from opdrift.engine.graph import operators
+from opdrift.engine.graph import operators, weighted
+from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.load import order
 
@@ -65,21 +67,32 @@ def no_state(executor: str) -> Gap:
     return Gap(f"the model has state, and each call on the {executor} starts from its initial one", way_out)
 
 
-def _goal(ladder: Ladder, evidence: Evidence) -> tuple[tuple[Limit, ...], list[str]]:
-    limits, misses = goal.judged(ladder.case, evidence, ladder.samples)
-    if limits and ladder.case.settings.goal and not misses:
+def _goal(ladder: Ladder, evidence: Evidence) -> Judged:
+    found = goal.judged(ladder.case, evidence, ladder.samples, ladder.predictions)
+    # Where a language model misses its goal, its own analysis says why, and one of single scales adds nothing.
+    if found.limits and ladder.case.settings.goal and (not found.misses or _weighs_layers(ladder)):
         ladder.waive(ladder.case.settings.goal.judges)
-    return limits, misses
+    return found
 
 
-def _diagnosis(
-    fresh: Case, ladder: Ladder, faults: list[Fault], aim: tuple[tuple[Limit, ...], list[str]], gaps: Sequence[Gap]
-) -> Diagnosis:
+def _weighs_layers(ladder: Ladder) -> bool:
+    own = ladder.case.settings.goal
+    return bool(own and own.max_kl and ladder.predictions and ladder.predictions.can_be_weighed)
+
+
+def _diagnosis(fresh: Case, ladder: Ladder, faults: list[Fault], aim: Judged, gaps: Sequence[Gap]) -> Diagnosis:
     """`fresh` is the case as it takes a call from fresh state."""
-    case, recording, judge, (limits, misses) = ladder.case, ladder.case.recording, ladder.judge, aim
+    case, recording, judge, language = ladder.case, ladder.case.recording, ladder.judge, ladder.predictions
     faults = [_with_remarks(case, fault) for fault in faults]
-    faults += goal.missed(limits, misses, judge.by_stage(), faults)
-    notes = [*recording.notes, *(case.original.notes if case.original else ()), *(() if limits else misses)]
+    by_layers = _weighs_layers(ladder) and aim.measures
+    harmed = (
+        language.harm()
+        if language and by_layers and case.advises and (aim.misses or case.settings.sensitivity)
+        else None
+    )
+    faults += goal.missed(case, aim, judge.by_stage(), faults, harmed)
+    notes = [*recording.notes, *(case.original.notes if case.original else ()), *(() if aim.limits else aim.misses)]
+    notes, gaps = [*notes, *language.notes] if language else notes, [*gaps, *language.gaps] if language else gaps
     if case.until == "quantize":
         return Diagnosis(faults, not_checked=frozenset(["backend", "runtime"]), stages=judge.by_stage())
     simulators = case.executor.simulators
@@ -94,7 +107,11 @@ def _diagnosis(
         "runtime": bool(not_run) or "runtime" not in judge.stages,
     }
     weighed = None
-    if case.advises and (case.settings.sensitivity or any(fault.stage == "quantize" for fault in faults)):
+    if (
+        case.advises
+        and not by_layers
+        and (case.settings.sensitivity or any(fault.stage == "quantize" for fault in faults))
+    ):
         weighed = sensitivity.analysed(case, min(judge.worst_samples.values(), default=(0, 0))[1])
         faults = sensitivity.with_advice(faults, weighed, case.tolerances.min_sqnr) if weighed else faults
         notes += [_NOT_WEIGHED] if weighed is None else []
@@ -116,11 +133,18 @@ def _diagnosis(
         noisiest=ladder.quantize.noisiest() if ladder.quantize else (),
         steps=tuple(ladder.steps.rows) if ladder.steps else (),
         token_change=ladder.steps.token_change(faults) if ladder.steps else None,
-        goal=limits,
-        cost=Ledger(recording.reference).cost() if is_quantized(recording.reference) else None,
+        goal=aim.limits,
+        cost=_cost(fresh.recording.reference, bool(language and language.can_be_weighed)),
+        measures=aim.measures,
+        harm=harmed,
         sensitivity=weighed,
         missing=missing,
     )
+
+
+def _cost(graph: Graph, by_layers: bool) -> Cost | None:
+    layer_bytes = sum(layer.bytes for layer in weighted.layers(graph).values()) if by_layers else 0
+    return replace(Ledger(graph).cost(), layer_bytes=layer_bytes) if is_quantized(graph) else None
 
 
 def _notes(ladder: Ladder, faults: Sequence[Fault]) -> Iterator[str]:

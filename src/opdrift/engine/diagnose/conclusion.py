@@ -61,6 +61,8 @@ def with_diagnosis(report: Report, diagnosis: Diagnosis, recording: Recording, e
         goal=diagnosis.goal,
         cost=diagnosis.cost,
         sensitivity=diagnosis.sensitivity,
+        measures=diagnosis.measures,
+        harm=diagnosis.harm,
     )
 
 

@@ -75,10 +75,12 @@ class Evidence:
     keep_all: bool = False
     gatherer: Gatherer | None = None
     prefix: str = ""
+    keep_logits: bool = False
 
     @staticmethod
     def of(workspace: Workspace, position: int, method: str, gatherer: Gatherer | None = None) -> "Evidence":
-        return Evidence(workspace.folder, workspace.keep_tensors, gatherer, method_prefix(position, method))
+        logits = workspace.keep_logits or workspace.keep_tensors
+        return Evidence(workspace.folder, workspace.keep_tensors, gatherer, method_prefix(position, method), logits)
 
     def path(self, artifact: str) -> Path:
         return self.folder / "artifacts" / f"{self.prefix}{artifact}"

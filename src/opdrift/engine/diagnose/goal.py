@@ -1,18 +1,24 @@
 """Judges the target's outputs by the user's goal, which then decides what quantization may do."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from opdrift.bundle import goals, measures
 from opdrift.bundle.measures import Measures
 from opdrift.core import words
 from opdrift.core.errors import BadInput
-from opdrift.core.job import Subject
-from opdrift.core.report import Limit, StageQuality
-from opdrift.core.thresholds import ABOUT_EQUAL_DB, ROUNDING_DB
+from opdrift.core.job import Settings, Subject, Text
+from opdrift.core.recipe import Goal
+from opdrift.core.report import Harm, Limit, Measure, StageQuality
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, EXPLAINED_SHARE, MAX_KL, ROUNDING_DB
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.language.predictions import Predictions
+from opdrift.engine.graph.quantization import is_quantized
+from opdrift.engine.load.language import LanguageModel
 from opdrift.engine.record import pickling
+from opdrift.engine.record.data import Recording
 
 
 def means_of(subject: Subject) -> Measures:
@@ -21,31 +27,59 @@ def means_of(subject: Subject) -> Measures:
     return given
 
 
-def judged(case: Case, evidence: Evidence, samples: int) -> tuple[tuple[Limit, ...], list[str]]:
-    """The limits, and a sentence for each that is missed. A goal is for the first method, whose outputs are kept."""
-    if case.settings.goal is None or evidence.prefix or case.until == "quantize":
-        return (), []
+@dataclass(frozen=True)
+class Judged:
+    limits: tuple[Limit, ...] = ()
+    misses: tuple[str, ...] = ()
+    """A sentence for each that is missed."""
+    measures: tuple[Measure, ...] = ()
+    """Of a language model's predictions."""
+
+
+def with_default(settings: Settings, recording: Recording, text: Text | None) -> Settings:
+    """Decibels of logits say little: adding a constant to all of them changes no prediction."""
+    quantized = is_quantized(recording.reference)
+    if settings.goal or settings.tolerances.min_sqnr_given or not (quantized or text):
+        return settings
+    own = Goal(max_kl=MAX_KL, with_sqnr=not quantized)
+    return replace(settings, goal=own) if LanguageModel.of(recording.exported) else settings
+
+
+def judged(case: Case, evidence: Evidence, samples: int, predictions: Predictions | None) -> Judged:
+    """A goal is for the first method, whose outputs are kept."""
     # A script's example inputs and the made-up calls come last, and say nothing about the data.
+    own = predictions.measures(samples - case.added_calls) if predictions else ()
+    if case.settings.goal is None or evidence.prefix or case.until == "quantize":
+        return Judged(measures=own)
     pairs = partial(measures.pairs_in, evidence.folder, samples - case.added_calls)
-    if isinstance(found := goals.limits(case.settings.goal, case.measures, pairs), str):
-        return (), [f"The goal is missed, since the target's outputs cannot be measured: {found}"]
-    return found, [words.limit(limit) for limit in found if not limit.met]
+    if isinstance(found := goals.limits(case.settings.goal, case.measures, pairs, next(iter(own), None)), str):
+        return Judged((), (f"The goal is missed, since the target's outputs cannot be measured: {found}",), own)
+    return Judged(found, tuple(words.limit(limit) for limit in found if not limit.met), own)
 
 
 def missed(
-    limits: Sequence[Limit], misses: Sequence[str], stages: Sequence[StageQuality], faults: Sequence[Fault]
+    case: Case, goal: Judged, stages: Sequence[StageQuality], faults: Sequence[Fault], harm: Harm | None
 ) -> list[Fault]:
     """A fault for a missed goal, unless the stage behind it has one already."""
-    if not misses or not stages:
+    if not goal.misses or not stages:
         return []
     stage = next(each for each in stages if each.sqnr_db <= stages[-1].sqnr_db + ABOUT_EQUAL_DB)
-    if any(fault.stage == stage.stage for fault in faults):
+    worst = next((limit.measure.worst_sample for limit in goal.limits if not limit.met), None)
+    fault = Fault(stage.stage, (), " ".join(goal.misses), sample=worst, cause="goal")
+    if harm and harm.kl >= EXPLAINED_SHARE * goal.measures[0].target:
+        most = max(harm.parts, key=lambda part: part.kl)
+        ids = (most.id,) if most.id and most.kl > harm.kl / 2 else ()
+        return [replace(fault, stage="quantize", ids=ids, evidence=tuple(words.harm(harm)))]
+    if case.text and (harm or not is_quantized(case.recording.reference)):
+        why = f"Quantization explains only {harm.kl:.3g} of that." if harm else "The program is not quantized."
+        way = "Operators are compared only on the samples, so give tokens of the text with --inputs to find the fault."
+        return [] if faults else [replace(fault, stage="backend", evidence=(why, way))]
+    if any(each.stage == stage.stage for each in faults):
         return []
-    if stage.sqnr_db >= ROUNDING_DB:
+    if stage.sqnr_db >= ROUNDING_DB and not case.text:
         raise BadInput(
-            f"{misses[0]} Yet the target's outputs are PyTorch's but for rounding ({words.decibels(stage.sqnr_db)}), "
-            "so no build can do better. Check the measure, or ease the limit."
+            f"{goal.misses[0]} Yet the target's outputs are PyTorch's but for rounding "
+            f"({words.decibels(stage.sqnr_db)}), so no build can do better. Check the measure, or ease the limit."
         )
     why = f"Most of the output's error arises in this stage, which leaves {words.decibels(stage.sqnr_db)}."
-    worst = next((limit.measure.worst_sample for limit in limits if not limit.met), None)
-    return [Fault(stage.stage, (), " ".join(misses), sample=worst, cause="goal", evidence=(why,))]
+    return [replace(fault, evidence=(why,))]

@@ -16,6 +16,7 @@ from opdrift.engine.diagnose import blame, focus
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
+from opdrift.engine.diagnose.language.predictions import Predictions
 from opdrift.engine.diagnose.output_judge import OutputJudge, Outputs, Precision
 from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.stages import memory, written_inputs
@@ -30,7 +31,11 @@ from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.quantization import is_conversion, is_quantized
+from opdrift.engine.load.language import LanguageModel
 from opdrift.engine.record.data import Recording
+
+_MOST_LOGITS = 32_000_000
+"""The bytes of a language model's outputs that a bundle keeps, beside those of the first sample."""
 
 
 class Ladder:
@@ -39,6 +44,9 @@ class Ladder:
     def __init__(self, case: Case, state: State, peers: dict[Any, Any], evidence: Evidence | None = None) -> None:
         """The ladders of one program's methods have the same `state` and `peers`."""
         method, self._state, self._evidence = case.recording.method, state, evidence
+        judged = evidence and not evidence.prefix and case.until != "quantize"
+        language = LanguageModel.of(case.recording.exported) if judged else None
+        self.predictions, self._logits = Predictions(case, language) if language else None, 0
         self._hidden = self._behind_hidden_buffers(case.recording)
         self.case = case = case if self._hidden else state.followed(case)
         recording, self.samples = case.recording, 0
@@ -155,6 +163,8 @@ class Ladder:
         self.samples += 1
         if trace:
             self._record(index, own, model, outputs, values, trace)
+        if trace and self.predictions:
+            self.predictions.add(index, own, fresh, model[0], (trace.shipped or trace.outputs)[0])
         if trace and self.steps:
             buffers = zip(recording.exported.paths.values(), self._in_model.values, self._on_target.values, strict=True)
             layers = self.steps.layers.sqnrs(at_ends, trace.observed)
@@ -240,7 +250,8 @@ class Ladder:
             if gatherer.from_simulator:
                 gatherer.results(index, own, outputs.get("quantize", model), final)
         tensors = {f"input.{number}": value for number, value in enumerate(own)}
-        for side, listed in (("pytorch", model), ("target", final)):
+        self._logits += 2 * model[0].nbytes if self.predictions and index and not evidence.keep_logits else 0
+        for side, listed in (("pytorch", model), ("target", final)) if self._logits <= _MOST_LOGITS else ():
             tensors |= {f"output.{number}.{side}": value for number, value in enumerate(listed)}
         for name, value in trace.observed.items() if evidence.keep_all else ():
             tensors |= {f"value.{name}.reference": values.get(name), f"value.{name}.target": value}

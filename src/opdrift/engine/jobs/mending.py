@@ -46,7 +46,8 @@ def mend(job: Job, report: Report, route: Route, progress: Progress) -> Report:
         found = search(job, report, route, progress, planners, Path(shelf))
     if found.fix and found.fix.recipe and not backend_for(job.recipe).ships:
         found = noted(found, _NO_PROGRAM)
-    if found.fix and any(not attempt.lowered for attempt in found.fix.tried):
+    found = noted(found, *planners.notes)
+    if found.fix and (any(not each.lowered for each in found.fix.tried) or (found.fix.recipe or job.recipe).weights):
         found = replace(found, fix=replace(found.fix, flattered=any(planners.shared)))
     if found.fix and not found.fix.verified and any(finding.cause == "calibration" for finding in report.findings):
         found = noted(found, _UNLIKE)

@@ -31,6 +31,7 @@ from opdrift.engine.execute.devices import executing
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.jobs import kit, script, sources
 from opdrift.engine.jobs.sources import Method
+from opdrift.engine.load import language
 from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Arithmetic, Device
 from opdrift.engine.record import provenance
@@ -75,6 +76,8 @@ def _built(job: Job, route: Route, progress: Progress, method: Method, devices: 
     built = _Built(method, conclusion.with_export(method.report, method.export, method.name, method.evidence))
     if method.export.in_training:
         return built
+    if job.subject.text and not method.evidence.prefix:
+        language.require_text(method.graph, job.subject.text, job.subject)
     if route.board and method.loaded and board.stands_for(job, route.board, method.loaded):
         built = replace(built, fitted=board.Fitted(job, route.board, method.loaded))
     if route.until == "export":
@@ -146,8 +149,12 @@ def _case(
         for suffix, content in executor.simulators.backend_of(partition).artifacts(partition, recording.sites).items():
             evidence.artifact(f"partition-{partition.index}{suffix}", content)
     report = noted(built.report, *sources.calibration_notes(job, recording) if method.loaded else ())
+    settings, text = replace(job.settings, decode=0), None
+    if not evidence.prefix:
+        settings, text = goal.with_default(job.settings, recording, job.subject.text), job.subject.text
     report = replace(
         report,
+        settings=settings.stored(),
         executed_on=executor.name,
         on_device=bool(remote) or not executor.runs_pieces,
         cached=lowered.cached,
@@ -158,7 +165,7 @@ def _case(
         recording,
         executor,
         method.samples,
-        replace(job.settings, decode=0) if evidence.prefix else job.settings,
+        settings,
         lowerer if route.narrows and lowerer.lowers_pieces and executor.runs_pieces else None,
         job.workspace.experiment_seconds,
         progress,
@@ -172,6 +179,7 @@ def _case(
         turns=method.turns,
         original=method.export.original,
         added_calls=report.added_calls,
+        text=text,
     )
     if evidence.gatherer and _runner(route, built, case) and not (case.turns and recording.exported.state):
         evidence.gatherer.from_simulator = False

@@ -1,27 +1,39 @@
 """Gives the search for a way of quantizing its graph and its data: the calibration data, and never the samples."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+
+import torch
 
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, Settings
 from opdrift.core.report import Report
 from opdrift.engine.capture.calls import digest
 from opdrift.engine.diagnose import goal
+from opdrift.engine.diagnose.language import harm
+from opdrift.engine.diagnose.language import twin as twins
+from opdrift.engine.diagnose.language.twin import NoTwin, Run
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.jobs import remedies
+from opdrift.engine.load.language import LanguageModel
 from opdrift.engine.lower.substitutes import averages_images
+from opdrift.engine.protocol import backend_for
+from opdrift.engine.remedy.attempts import Log
 from opdrift.engine.remedy.requantizing.aim import Aim
 from opdrift.engine.remedy.requantizing.planner import Planner
+from opdrift.engine.remedy.requantizing.proofs import of_method, requantized
 from opdrift.engine.remedy.requantizing.simulator import Simulator
 from opdrift.engine.remedy.requantizing.workshop import Data
+from opdrift.engine.remedy.reweighting.search import reweighted
 from opdrift.engine.remedy.search import Budget
 
 _SLOW = 0.05
 """A share of the cycles."""
+_MOST_TOKENS = 2048
 
 
 @dataclass
@@ -32,8 +44,41 @@ class Planners:
     progress: Progress
     shared: list[bool] = field(default_factory=list)
     """For each sample of the proof, whether the search has had the same as calibration data."""
+    notes: list[str] = field(default_factory=list)
 
-    def __call__(self, start: Report, name: str | None, size: int | None) -> Planner | None:
+    def __call__(self, start: Report, name: str | None, log: Log) -> Report:
+        own, goal = of_method(start, name), Settings.of(start).goal
+        by_layers = goal and goal.max_kl and start.cost and start.cost.layer_bytes and not self.job.subject.quantizer
+        if by_layers and name is None and backend_for(start.recipe).weight_groups:
+            try:
+                return self._reweighted(start, log)
+            except NoTwin as reason:
+                self.notes.append(f"No better weights were looked for, since {reason}.")
+        planner = None if start.recipe.weights else self._planner(own, name, log.trial_of(start).size)
+        return requantized(start, name, planner, log, self.budget) if planner else start
+
+    def _reweighted(self, start: Report, log: Log) -> Report:
+        """The search has the calibration data, or else the text that follows the measured one."""
+        with closing(remedies.exported(self.job, self.route, self.progress)) as methods:
+            method = next(methods)
+        model, original, text = LanguageModel.of(method.graph), method.original, self.job.subject.text
+        assert model is not None
+        first = [(next(iter(method.samples)), original.outputs(0)[0])] if original else []
+        twin, spare = twins.checked(model, original, first), model.windows(text, text.spare) if text else []
+        if any(weight.dtype != torch.float32 for weight in twin.weights.values()):
+            raise NoTwin("the model does not compute in float32")
+        given = list(itertools.islice(method.calibration, _MOST_TOKENS))
+        if text and (spare or not given) and not self.job.subject.calibration:
+            runs: Iterable[Run] = (list(model.calls(each)) for each in spare or model.windows(text, text.measured))
+            self.shared.append(not spare)
+        else:
+            given = given or list(method.samples)
+            runs, seen = [given] if method.consecutive else ([each] for each in given), set(map(digest, given))
+            self.shared += [not text and digest(sample) in seen for sample in method.samples]
+        on_step, runs = partial(self.progress, "quantize"), harm.first_runs(twin, runs, _MOST_TOKENS)
+        return reweighted(twin, runs, self.job.folder.resolve(), self.budget, on_step, start, log)
+
+    def _planner(self, start: Report, name: str | None, size: int | None) -> Planner | None:
         # In the user's own lowering a recipe is only lines, which edit the graph after it is prepared.
         own = (
             start.recipe

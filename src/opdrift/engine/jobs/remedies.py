@@ -10,7 +10,7 @@ from opdrift.core.failure import Failure
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
 from opdrift.core.report import Finding, Report
-from opdrift.engine.diagnose.case import Fault
+from opdrift.engine.diagnose.case import Fault, Original
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
@@ -39,6 +39,7 @@ class Exported:
     consecutive: bool
     calibration: Iterable[Sample]
     turns: Sequence[Turn] = ()
+    original: Original | None = None
 
 
 def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, None, None]:
@@ -50,7 +51,15 @@ def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, 
             assert isinstance(lowerer, ScriptLowerer)
             graph, sites = lowerer.recording.exported, lowerer.recording.sites
             yield Exported(
-                method.name, graph, sites, method.samples, lowerer, bool(method.turns), method.calibration, method.turns
+                method.name,
+                graph,
+                sites,
+                method.samples,
+                lowerer,
+                bool(method.turns),
+                method.calibration,
+                method.turns,
+                method.export.original,
             )
         return
     with closing(each_method(job, progress)) as each:

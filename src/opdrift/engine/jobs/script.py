@@ -81,6 +81,7 @@ def _recorded(captured: Captured) -> tuple[list[Recording], list[Signature]]:
 def _export(captured: Captured, position: int, recording: Recording) -> ExportResult:
     file = captured.export_result(position)
     own: ExportResult = pickle.loads(file.read_bytes()) if file.exists() else ExportResult(recording.sites)
+    own = replace(own, original=replace(own.original, folder=captured.model_outputs(position))) if own.original else own
     return training_mode(recording.reference, recording.sites) or own
 
 

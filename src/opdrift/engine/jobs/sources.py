@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from opdrift.core.errors import one_line
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, blank_report
+from opdrift.core.recipe import Quantization
 from opdrift.core.report import Report, noted
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.evidence import Evidence, Gatherer
 from opdrift.engine.diagnose.stages.export import ExportResult, check_export
 from opdrift.engine.execute import board
-from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.load import archive, order
 from opdrift.engine.load.order import Turn
 from opdrift.engine.load.subject import Loaded, each_method
-from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer
+from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer, RecordedLowerer, ScriptLowerer
 from opdrift.engine.protocol import Device
 from opdrift.engine.record import snapshot
 from opdrift.engine.record.data import Recording
@@ -51,6 +52,14 @@ class Method:
     """What a script calibrated on, as far as that was kept."""
     turns: tuple[Turn, ...] = ()
     """The order of a script's calls."""
+
+    @property
+    def graph(self) -> Graph:
+        """The exported one. Ask before the method is lowered."""
+        if self.loaded:
+            return snapshot.of_program(self.loaded.program)
+        assert isinstance(self.lowerer, ScriptLowerer | RecordedLowerer)
+        return self.lowerer.recording.exported
 
 
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
@@ -108,7 +117,9 @@ def in_turn(cases: Sequence[Case]) -> list[Case]:
 
 
 def calibration_notes(job: Job, recording: Recording) -> list[str]:
-    if recording.reference is recording.exported or job.subject.calibration is not None:
+    own = job.recipe.quantization
+    calibrated = not job.recipe.weights and (own.scheme == "static" or own != Quantization(own.scheme))
+    if recording.reference is recording.exported or job.subject.calibration is not None or not calibrated:
         return []
     return ["The samples also calibrated the quantizer, which flatters it. Give other data with --calibration."]
 

@@ -116,7 +116,7 @@ class ScriptTrials(Trials):
         return self._doubts[start] if (start := self._start(recipe)) else ""
 
     def _start(self, recipe: Recipe) -> Start | None:
-        starts = self._repeater.starts(recipe.requantizes)[-1 if self._trouble else 0 :]
+        starts = self._repeater.starts(recipe)[-1 if self._trouble else 0 :]
         return next((start for start in starts if not self._doubt_of(start)), starts[0] if starts else None)
 
     def _doubt_of(self, start: Start) -> str:
@@ -147,7 +147,7 @@ class ScriptTrials(Trials):
             return ""
         # Calibrating anew can change a scale's last bit. Then the calls after it are held to the script's own graph.
         pairs = ((new.reference, old.recording.reference) for new, old in zip(again, self._lowerers, strict=True))
-        requantized = start == "export" and "lower" in self._repeater.starts(requantizing=False)
+        requantized = start == "export" and "lower" in self._repeater.starts()
         if requantized and all(equal_but_for_last_bits(*pair) for pair in pairs):
             return self._doubt_of("lower")
         # Some compilers never give the same bytes twice, and a trial writes no debug files.

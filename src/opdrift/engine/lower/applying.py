@@ -13,10 +13,10 @@ from opdrift.core.recipe import Recipe
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.operators import is_computing
 from opdrift.engine.load.model import state_keeper
-from opdrift.engine.lower import edits, snippets
+from opdrift.engine.lower import edits, snippets, stored_weights
 from opdrift.engine.lower.calibration import Arguments, Calibration
 from opdrift.engine.lower.memory_order import make_contiguous
-from opdrift.engine.lower.pasting import Pasted, Snippet, programs_of
+from opdrift.engine.lower.pasting import Pasted, Snippet, programs_of, with_programs
 from opdrift.engine.lower.snippets import Flow
 from opdrift.engine.lower.substitutes import substitute
 from opdrift.engine.protocol import backend_for
@@ -68,7 +68,11 @@ class Applying:
     def ready_for(self, call: Call) -> Call:
         """Write the lines that the call needs, and edit its graphs. Raises `NotApplicable`."""
         recipe = self.recipe
-        if call.kind == "prepare" and recipe.requantizes and self._prepared is None:
+        if call.kind == "prepare" and recipe.weights:  # the graph stays in float until it gets those
+            from torchao.quantization.pt2e.quantizer import ComposableQuantizer
+
+            call = replace(call, arguments={"quantizer": ComposableQuantizer([])})
+        elif call.kind == "prepare" and recipe.requantizes and self._prepared is None:
             if recipe.methods:
                 raise NotApplicable("it names methods, and its `lowering.prepares` does not say which graph is which")
             self._write(flow := self._flow(snapshot.of_module(call.subject), prepares=True))
@@ -76,6 +80,9 @@ class Applying:
             self._prepared = flow
         elif call.kind == "lower" and not recipe.is_default:
             call, programs = programs_of(call)
+            if recipe.weights:
+                programs = {name: stored_weights.applied(each, recipe.weights) for name, each in programs.items()}
+                call = with_programs(call, programs)
             for missing in sorted(recipe.methods - programs.keys()):
                 raise NotApplicable(f"it names the method {missing}, which is not among those that are lowered")
             first = next(iter(programs.values()))

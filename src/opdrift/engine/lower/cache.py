@@ -55,13 +55,16 @@ def key_of(
     """A digest of all that a lowering depends on. `sources` are the files whose code ran to make the model."""
     digest, target = hashlib.sha256(), targets.find(recipe.target)
     settings = (
-        replace(recipe, calibration=None, reading=Reading()),
+        replace(recipe, calibration=None, reading=Reading(), weights=None),
         how,
         versions,
         target.environment(),
         target.notes,
     )
-    files = [*sources, *(Path(value) for value in recipe.options.values() if Path(value).is_file())]
+    files = [
+        *sources,
+        *(Path(value) for value in (*recipe.options.values(), recipe.weights or "") if Path(value).is_file()),
+    ]
     code = code_of(recipe)
     for part in itertools.chain([settings, code], map(Path.read_bytes, files), _program_parts(program), calibration):
         for leaf in part if type(part) is tuple else [part]:

@@ -31,7 +31,7 @@ def round_weights(prepared: fx.GraphModule, calls: Calibration) -> None:
     for batch in _batches([layer for layer in layers if keys[layer] not in calls.memo], weights):
         for layer, (correlations, rows) in _correlations(prepared, calls, batch).items():
             with suppress(RuntimeError):  # no factorization, as when the inputs overflow. It keeps the nearest rounding
-                calls.memo[keys[layer]] = _rounded(weights[layer][1], correlations, rows, *grids[layer])
+                calls.memo[keys[layer]] = rounded(weights[layer][1], _damped(correlations, rows), *grids[layer])
     for layer, (node, weight) in weights.items():
         if (steps := calls.memo.get(keys[layer])) is not None:
             node.meta["uncorrected"] = weight
@@ -95,15 +95,19 @@ def _patches(layer: fx.Node, args: Any) -> Any:
     return cut.movedim(-1 - len(kernel), -1).reshape(-1, channels * size)
 
 
-def _rounded(
-    weight: torch.Tensor, correlations: torch.Tensor, rows: int, scale: torch.Tensor, zero: torch.Tensor, *ends: int
+def _damped(correlations: torch.Tensor, rows: int) -> torch.Tensor:
+    """With few rows, most of what looks like correlation is chance."""
+    energy = correlations.diagonal(dim1=1, dim2=2)
+    energy.mul_(1 + _DAMPING * (1 + energy.shape[1] / rows)).add_(energy.mean(1, keepdim=True) * _DAMPING + 1e-12)
+    return correlations
+
+
+def rounded(
+    weight: torch.Tensor, correlations: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor, *ends: int
 ) -> torch.Tensor:
     """The weights in steps of their scales. The inputs with the most energy are rounded first."""
     groups, size = correlations.shape[:2]
-    energy = correlations.diagonal(dim1=1, dim2=2)
-    order = energy.mean(0).argsort(descending=True)
-    # With few rows, most of what looks like correlation is chance.
-    energy.mul_(1 + _DAMPING * (1 + size / rows)).add_(energy.mean(1, keepdim=True) * _DAMPING + 1e-12)
+    order = correlations.diagonal(dim1=1, dim2=2).mean(0).argsort(descending=True)
     backwards = order.flip(0)
     upper = torch.linalg.cholesky(correlations[:, backwards][:, :, backwards]).flip(1, 2)
     feedback = upper.div_(upper.diagonal(dim1=1, dim2=2)[:, None].clone())

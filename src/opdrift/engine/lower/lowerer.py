@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -113,8 +113,13 @@ class Lowerer:
             return module
         return None
 
+    @property
+    def _for_pieces(self) -> Recipe:
+        """Stored weights fit only the whole model."""
+        return replace(self.recipe, weights=None)
+
     def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
-        backend, methods = backend_for(self.recipe), {"forward": (program, [sample])}
+        backend, methods = backend_for(self._for_pieces), {"forward": (program, [sample])}
         return Lowered(lowering.lower(methods, backend, until=until, quantizer=self.quantizer)["forward"], backend)
 
 
@@ -162,10 +167,10 @@ class RecordedLowerer(Lowerer):
 
     def __init__(self, recipe: Recipe, recording: Recording) -> None:
         super().__init__(recipe, dumping=True)
-        self._recording = recording
+        self.recording = recording
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
-        return Lowered(self._recording, self.backend)
+        return Lowered(self.recording, self.backend)
 
 
 class ScriptLowerer(Lowerer):
@@ -219,6 +224,6 @@ class ScriptLowerer(Lowerer):
     def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
         if not self.faithful:
             return super()._piece(program, sample, until)
-        with Replay.of(self.backends, self.recipe) as replay:
-            replay.begin(self.method, program, Applying(self.recipe))
+        with Replay.of(self.backends, self._for_pieces) as replay:
+            replay.begin(self.method, program, Applying(self._for_pieces))
             return Lowered(replay.piece(self.calls, sample, until), self.backend, self._recipes)

@@ -18,7 +18,7 @@ from opdrift.engine.graph.operators import name_of
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.hooks import hooked, if_there
 from opdrift.engine.load.model import arguments
-from opdrift.engine.lower import edits
+from opdrift.engine.lower import edits, stored_weights
 from opdrift.engine.lower.calibration import Arguments, Calibration
 from opdrift.engine.lower.memory_order import make_contiguous
 from opdrift.engine.lower.substitutes import substitute
@@ -61,7 +61,10 @@ def lower(
                 )
             if (own := _for_method(backend, method)) is not backend:
                 provenance.set_method(program.graph, method)
-            if not is_quantized(graph):
+            if own.recipe.weights:
+                substitute(program.graph_module, own.recipe.nodes("rewrite"))
+                program = stored_weights.applied(program, own.recipe.weights)
+            elif not is_quantized(graph):
                 substitute(program.graph_module, own.recipe.nodes("rewrite"))
                 if (chosen := (quantizer or own.quantizer)()) is not None:
                     program = quantized(program, chosen, calibration, progress, own, sequence)

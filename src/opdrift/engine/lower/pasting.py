@@ -70,7 +70,7 @@ class Pasted:
             call = replace(call, arguments={**call.arguments, "config": config})
         if call.kind == "lower" and "program" in self.snippet.parts:
             call, programs = programs_of(call)
-            call = _with_programs(call, {n: self._part("program", program=p)["program"] for n, p in programs.items()})
+            call = with_programs(call, {n: self._part("program", program=p)["program"] for n, p in programs.items()})
         if call.kind == "lower" and call.function not in (TO_EDGE, TO_EDGE_AND_LOWER):
             made = self._part("arguments", **call.arguments)
             call = replace(call, arguments={**call.arguments, **{name: made[name] for name in self.snippet.arguments}})
@@ -100,8 +100,8 @@ def programs_of(call: Call) -> tuple[Call, dict[str, ExportedProgram]]:
             given: list[Any] = [call.arguments.get(name) for name in ("inputs", "dynamic_shapes")]
             inputs, shapes = (each[method] if isinstance(each, dict) and method in each else each for each in given)
             programs[method] = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=True)
-    return _with_programs(call, programs), programs
+    return with_programs(call, programs), programs
 
 
-def _with_programs(call: Call, programs: dict[str, ExportedProgram]) -> Call:
+def with_programs(call: Call, programs: dict[str, ExportedProgram]) -> Call:
     return replace(call, subject=programs if isinstance(call.subject, dict) else programs["forward"])

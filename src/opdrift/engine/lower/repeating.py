@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from opdrift.core import capture_folder
 from opdrift.core.capture_folder import Captured
+from opdrift.core.recipe import Recipe
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.load import archive
 from opdrift.engine.lower.applying import Applying
@@ -39,9 +40,10 @@ class Repeater:
             self._joint += (ScriptCall(0, "emit", TO_EXECUTORCH, pickling.dumps({})),)
         self._models = captured.description().models
 
-    def starts(self, requantizing: bool) -> list[Start]:
-        """Those that were saved and allow the change, the cheapest first."""
+    def starts(self, recipe: Recipe | None = None) -> list[Start]:
+        """Those that were saved and allow the recipe's changes, the cheapest first."""
         prepares = any(call.kind == "prepare" for calls in self._before.values() for call in calls)
+        requantizing = recipe is not None and (recipe.requantizes or (prepares and recipe.weights))
         wanted: list[Start] = ["lower", "export"] if not requantizing else ["export"] if prepares else []
         return [start for start in wanted if all(self._file(start, method).exists() for method in self._before)]
 

@@ -60,7 +60,7 @@ class _Draft:
 
     def finished(self) -> Snippet | None:
         recipe = self.backend.recipe
-        if recipe.quantization.scheme != "static" or recipe.precision != self.flow.precision:
+        if not recipe.weights and (recipe.quantization.scheme != "static" or recipe.precision != self.flow.precision):
             if (setting := self.backend.quantizer_lines()) is None:
                 return None
             self.lines["prepare"].insert(0, setting)
@@ -75,7 +75,7 @@ class _Draft:
 
 def may_have_options(recipe: Recipe) -> bool:
     plain = all(override.change in ("cpu", "float", "apart") and not override.method for override in recipe.overrides)
-    return plain and all(edit.changes for edit in edits.edits(backend_for(recipe)))
+    return plain and not recipe.weights and all(edit.changes for edit in edits.edits(backend_for(recipe)))
 
 
 def with_options(recipe: Recipe, flow: Flow) -> Snippet | None:

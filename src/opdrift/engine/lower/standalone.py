@@ -84,7 +84,7 @@ class _Lowerings:
             recipe = self._recipe.for_prepare(self._counts["prepare"])
             return call, Applying(
                 self._resolved(recipe, {"forward": call.subject})
-            ) if self._recipe.requantizes else None
+            ) if self._recipe.requantizes or self._recipe.weights else None
         if call.kind == "convert":
             return call, self._tagged(call.subject.graph)
         if call.kind != "lower":

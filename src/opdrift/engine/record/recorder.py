@@ -75,6 +75,8 @@ class Recorder:
         for hook, loss in hooks:
             self._enter(self._hooks, hook, loss)
         self._watch(self._hooks, self._watchers)
+        _ACTIVE.append(self)
+        self._hooks.callback(_ACTIVE.remove, self)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -229,6 +231,15 @@ class Recorder:
             interior=next((interior for interior in seen if interior.method in (None, method)), None),
             method=method,
         )
+
+
+_ACTIVE: list[Recorder] = []
+
+
+def announce(program: ExportedProgram) -> None:
+    """Tell whoever is recording of a program that was made of another, and not by `torch.export`."""
+    for recorder in _ACTIVE:
+        recorder.adopt(program)
 
 
 def _recording(method: str, parent: AtenProgram, lowered: Graph, partitions: tuple[Partition, ...]) -> Recording:

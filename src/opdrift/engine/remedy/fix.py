@@ -14,22 +14,23 @@ from opdrift.engine.lower.substitutes import may_cure
 from opdrift.engine.protocol import Choice, backend_for
 from opdrift.engine.record import sites
 from opdrift.engine.remedy.attempts import Log, Trial
-from opdrift.engine.remedy.prices import changes, ids_on_cpu, least_sqnr, price
-from opdrift.engine.remedy.requantizing.planner import Planner
-from opdrift.engine.remedy.requantizing.proofs import meets_limits, needs_bits, of_method, requantized
+from opdrift.engine.remedy.prices import changes, ids_on_cpu, least_sqnr, price, quality
+from opdrift.engine.remedy.requantizing.proofs import meets_limits, needs_bits, of_method
 from opdrift.engine.remedy.search import Budget
 
 Finish = Callable[[Trial, bool], Trial]
 """Hands the best trial's files to the user. If it is the last, it gives the trial with the lines for a script."""
-Planning = Callable[[Report, str | None, int | None], Planner | None]
-"""The planner that starts from this check of this method, whose files have this size. None where there is none."""
+Requantizing = Callable[[Report, str | None, Log], Report]
+"""Gives the best check with this method quantized in another way, or else the check that it starts from."""
 
 _MOST_APART = 16
 """With more operators, a partition for each costs more than one operator on the CPU."""
 _INTERRUPTED = "The search was interrupted before it had proved this."
 
 
-def search(report: Report, methods: Sequence[str], log: Log, budget: Budget, finish: Finish, planning: Planning) -> Fix:
+def search(
+    report: Report, methods: Sequence[str], log: Log, budget: Budget, finish: Finish, requantized: Requantizing
+) -> Fix:
     """Mend the worst finding that can be mended, check again, and go on from there.
 
     Quantization comes after the faults that do more harm, which would spoil its proof, and before the others, which
@@ -52,8 +53,7 @@ def search(report: Report, methods: Sequence[str], log: Log, budget: Budget, fin
         elif wanting:
             unplanned.remove(method := wanting[0])
             before, fallback = best, fallback or best
-            if planner := planning(of_method(best, method), method, log.trial_of(best).size):
-                best = requantized(best, method, planner, log, budget)
+            best = requantized(best, method, log)
             # The limits are met on the NPU, so what 16 bits still get wrong there is not worth the CPU.
             own = of_method(best, method)
             wider = own.recipe.widened - of_method(before, method).recipe.widened if meets_limits(own) else ()
@@ -65,7 +65,7 @@ def search(report: Report, methods: Sequence[str], log: Log, budget: Budget, fin
             worker.so_far(replace(report, fix=replace(so_far, verified=False, meets_limits=False, doubt=_INTERRUPTED)))
     # New scales may have brought on a fault of the backend that nothing mends.
     if fallback and best.findings:
-        best = max(best, fallback, key=lambda each: (log.fit(each), least_sqnr(each)))
+        best = max(best, fallback, key=lambda each: (log.fit(each), *quality(each)))
     if best is not report:
         return _fix(report, finish(log.trial_of(best), True), log, budget)
     finish(Trial(None), False)

@@ -1,10 +1,12 @@
 """What a recipe changes, in words, and what a check under it gave and cost."""
 
+import math
 from collections.abc import Iterator
 
 from opdrift.core.recipe import Change, Quantization, Recipe
 from opdrift.core.report import MAX_SQNR, Price, Report
-from opdrift.core.words import counted, place
+from opdrift.core.words import KL, counted, place
+from opdrift.engine.lower import stored_weights
 
 _MOST_NAMED = 6
 _OF_OPERATORS: dict[Change, str] = {
@@ -42,14 +44,26 @@ def least_sqnr(report: Report) -> float:
     return -MAX_SQNR if (sqnr := price(report).sqnr_db) is None else sqnr
 
 
+def divergence(report: Report) -> float:
+    """If the goal limits it."""
+    return next((each.measure.target for each in report.goal if each.measure.name == KL), math.inf)
+
+
+def quality(report: Report) -> tuple[float, float]:
+    """Higher for better outputs."""
+    return -divergence(report), least_sqnr(report)
+
+
 def changes(original: Recipe, recipe: Recipe, report: Report, most_named: int = _MOST_NAMED) -> Iterator[str]:
     """What holds for the whole model is given as the flag that asks for it. The report knows the operators."""
     flags = [f"--precision {recipe.precision}"] * (recipe.precision != original.precision)
     for name in vars(Quantization()):
         if (value := getattr(recipe.quantization, name)) not in (None, getattr(original.quantization, name)):
             flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}"))
-    if flags:
+    if flags and not recipe.weights:
         yield " ".join(flags)
+    if recipe.weights and recipe.weights != original.weights:
+        yield f"round the weights anew, {stored_weights.in_words(recipe.weights)}"
     new = set(recipe.overrides) - set(original.overrides)
     for change, words in _OF_OPERATORS.items():
         own = {(each.method, each.node) for each in new if each.change == change}

@@ -17,7 +17,7 @@ from opdrift.bundle import Bundle
 from opdrift.bundle.status import Level, statuses
 from opdrift.core import words
 from opdrift.core.report import STAGES, Report, Stage, StageQuality
-from opdrift.render import fix_words, overlay
+from opdrift.render import fix_words, harm, overlay
 from opdrift.render.html import data, log, steps
 
 _HERE = Path(__file__).parent
@@ -58,6 +58,7 @@ def render(report: Report, bundle: Bundle) -> str:
         report=report,
         words=words,
         fix_words=fix_words,
+        harm=harm,
         name=Path(report.model).name,
         findings=report.findings[:_MOST_SHOWN],
         link=lambda node: f"#op={quote(words.name(node), safe='')}",

@@ -7,7 +7,7 @@ from opdrift.core.recipe import Recipe
 from opdrift.core.report import MAX_SQNR, Price, Report
 from opdrift.core.thresholds import ABOUT_EQUAL_DB
 from opdrift.engine.remedy.attempts import Log
-from opdrift.engine.remedy.prices import ids_on_cpu, least_sqnr, price
+from opdrift.engine.remedy.prices import ids_on_cpu, price, quality
 from opdrift.engine.remedy.requantizing.planner import Planner
 from opdrift.engine.remedy.requantizing.simulator import Plan
 from opdrift.engine.remedy.search import Budget
@@ -62,7 +62,7 @@ def requantized(start: Report, method: str | None, planner: Planner, log: Log, b
         own = of_method(report, method)
         if meets_limits(own) and not log.max_size:
             return 0, 2, -(price(own).cpu_operators or 0), -len(own.findings)
-        return log.fit(report), 2 if meets_limits(own) else not needs_bits(own), least_sqnr(own)
+        return log.fit(report), 2 if meets_limits(own) else not needs_bits(own), *quality(own)
 
     for number in range(1, _MOST_PROOFS + 1):
         plan = planner.plan(wanting=needs_bits(before))

@@ -1,0 +1,90 @@
+"""How far a model's predictions are from the float model's, in the figures by which language models are compared.
+
+Logits are reduced as they come, to a few numbers for each prediction.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from opdrift.bundle.gathered import Array
+from opdrift.core import words
+from opdrift.core.report import Measure
+
+_BLOCK = 16
+"""Neighbouring predictions err together, so an interval rests on the means of blocks of at least so many."""
+_MOST_BLOCKS = 32
+_STUDENT = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 12: 2.20, 20: 2.09, 32: 2.04}
+"""By the number of blocks, the half width of a 95% interval in standard errors."""
+_ROWS = 64
+LOST = 100.0
+"""The divergence of a prediction that has NaN or infinity where the float model has none."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    sample: int
+    kl: Array
+    agrees: Array
+    losses: Array
+    """A row for each prediction whose right token is known: its loss on the target, and in PyTorch."""
+
+
+class Divergence:
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+
+    def add(self, sample: int, target: Array, pytorch: Array, following: Array | None = None) -> None:
+        """Both have a row for each prediction. `following` has the right token for each, or -1."""
+        following = np.full(len(pytorch), -1) if following is None else following
+        for rows in (slice(start, start + _ROWS) for start in range(0, len(pytorch), _ROWS)):
+            with np.errstate(all="ignore"):
+                own, right = _log_softmax(target[rows]), _log_softmax(pytorch[rows])
+                terms = np.where((shares := np.exp(right)) > 0, shares * (right - own), 0)
+                kl = np.clip(np.nan_to_num(terms.sum(1, dtype=np.float64), nan=LOST), 0, LOST)
+            best = np.take_along_axis(right, own.argmax(1)[:, None], 1)[:, 0]
+            known = np.flatnonzero(following[rows] >= 0)
+            losses = np.stack([-side[known, following[rows][known]] for side in (own, right)], 1)
+            agrees = ((best == right.max(1)) & (kl < LOST)) | np.isnan(right).all(1)
+            self._calls.append(_Call(sample, kl, agrees, np.nan_to_num(losses, nan=LOST).clip(0, LOST)))
+
+    def measures(self, samples: float = math.inf) -> tuple[Measure, ...]:
+        """Of the first samples, beginning with the mean divergence. None without a prediction."""
+        if not (calls := [call for call in self._calls if call.sample < samples]):
+            return ()
+        kl, agrees, losses = (np.concatenate([vars(c)[name] for c in calls]) for name in ("kl", "agrees", "losses"))
+        owners = np.concatenate([np.full(len(call.kl), call.sample) for call in calls])
+        by_sample = np.bincount(owners, kl) / np.bincount(owners).clip(1)
+        worst, count = int(by_sample.argmax()), len(kl)
+        found = [
+            Measure(words.KL, float(kl.mean()), None, count, worst, float(by_sample[worst]), _interval(kl)),
+            Measure(words.KL_TAIL, float(np.percentile(kl, 99)), None, count),
+            Measure(words.TOP_TOKEN, float(agrees.mean()), None, count, interval=_interval(agrees, 1)),
+        ]
+        if len(losses):
+            (own, right), more = losses.mean(0, dtype=np.float64), _half_width(losses[:, 0] - losses[:, 1])
+            # The text's own difficulty is the same on both sides, so only the gap between them is uncertain.
+            ends = None if more is None else (math.exp(own - more), math.exp(min(own + more, LOST)))
+            found.append(Measure(words.PERPLEXITY, math.exp(own), math.exp(right), len(losses), interval=ends))
+        return tuple(found)
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float32) - logits.max(1, keepdims=True)
+    found: Array = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    return found
+
+
+def _half_width(values: Array) -> float | None:
+    if (count := min(len(values) // _BLOCK, _MOST_BLOCKS)) < 2:
+        return None
+    means = [block.mean(dtype=np.float64) for block in np.array_split(values, count)]
+    return next(t for blocks, t in reversed(_STUDENT.items()) if blocks <= count) * float(
+        np.std(means, ddof=1) / math.sqrt(count)
+    )
+
+
+def _interval(values: Array, most: float = math.inf) -> tuple[float, float] | None:
+    mean, more = float(values.mean()), _half_width(values)
+    return None if more is None else (max(mean - more, 0), min(mean + more, most))

@@ -1,0 +1,1 @@
+"""What quantization does to a language model's predictions."""

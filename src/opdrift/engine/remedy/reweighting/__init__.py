@@ -1,0 +1,1 @@
+"""The search for better weights of a language model, and for the format of each."""
