@@ -1,10 +1,12 @@
 """`opdrift run` on ExecuTorch's own exporter for language models, with its custom attention and KV cache."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
+from language_models import TEXT, write_text
 from stories import TESTS
 
 import opdrift
@@ -35,18 +37,8 @@ def tiny(layers):
 
 
 def smollm2():
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
-    names = {"model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn": "attention"}
-    names |= {f"{letter}_proj": f"w{letter}" for letter in "qkvo"} | {"mlp": "feed_forward"}
-    names |= {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-    names |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
-    weights = model.state_dict()
-    for old, new in names.items():
-        weights = {name.replace(old, new): value for name, value in weights.items()}
-    sizes = {"dim": 576, "hidden_dim": 1536, "n_heads": 9, "n_kv_heads": 3, "n_layers": 30, "vocab_size": 49152}
-    return arguments(weights, **sizes, rope_theta=model.config.rope_parameters["rope_theta"], use_hf_rope=True)
+    weights, params = runpy.run_path(TESTS / "models/smollm2_checkpoint.py")["weights_and_parameters"]()
+    return arguments(weights, **params)
 
 
 def assert_planted_fault(report, module):
@@ -75,6 +67,19 @@ def test_a_fault_of_the_backend_gets_a_verified_fix(cli):
         ["aten.upsample_bilinear2d.vec"],
         True,
     )
+
+
+def test_text_goes_through_prefill_and_decode_and_the_exporter_gets_better_weights(cli):
+    write_text()
+    flags, command = (*TEXT, "--max-kl", "0.0003"), (*EXPORTER, *tiny(layers=1), *ALL_QUANTIZED)
+    assert cli("run", *flags, "--fix", "--out", "out", *command).status == 1
+    report = opdrift.load("out")
+    assert report.goal[0].measure.count == 8 * 25 + 7  # a window has a prompt of 7 tokens, and 24 more
+    assert report.harm.kl == pytest.approx(report.goal[0].measure.target, 0.1) and report.fix.verified
+    parts = {part.kind: part for part in report.harm.parts}
+    assert 0 < parts["KV cache"].kl < parts["head"].kl and (parts["embedding"].bits, parts["wq"].group) == (8, 32)
+    assert cli("run", *flags, "--recipe", "out/recipe.json", "--out", "again", *command).status == 0
+    assert Path("model.pte").read_bytes() == Path("out/fixed.pte").read_bytes()
 
 
 @pytest.mark.slow

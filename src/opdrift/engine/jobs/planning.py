@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from opdrift.core.isolation import Progress
-from opdrift.core.job import Job, Route, Settings
+from opdrift.core.job import Job, Route, Settings, Workspace
 from opdrift.core.report import Report
 from opdrift.engine.capture.calls import digest
 from opdrift.engine.diagnose import goal
@@ -34,6 +34,8 @@ from opdrift.engine.remedy.search import Budget
 _SLOW = 0.05
 """A share of the cycles."""
 _MOST_TOKENS = 2048
+_SECONDS_FOR_WEIGHTS = 720
+"""In place of the default budget, which one proof of a language model would use up."""
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Planners:
 
     def _reweighted(self, start: Report, log: Log) -> Report:
         """The search has the calibration data, or else the text that follows the measured one."""
+        if self.job.workspace.budget == Workspace.budget:
+            self.budget.extend(_SECONDS_FOR_WEIGHTS - Workspace.budget)
         with closing(remedies.exported(self.job, self.route, self.progress)) as methods:
             method = next(methods)
         model, original, text = LanguageModel.of(method.graph), method.original, self.job.subject.text

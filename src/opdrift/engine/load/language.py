@@ -38,10 +38,11 @@ class LanguageModel:
         if operators.stem(head.target) not in _PRODUCTS:
             return None
         tables = (each for each in weighted.layers(graph).values() if each.embeds and each.shape[0] == spec.shape[-1])
-        looked_up = [_source(graph, use.input) for layer in tables for use in layer.uses]
-        # In a model that translates, the last is the decoder's.
-        places = [graph.inputs.index(node) for node in looked_up if node in graph.inputs]
-        return LanguageModel(graph, places[-1], head) if places else None
+        # In a model that translates, the last lookup is the decoder's.
+        last = max((use for layer in tables for use in layer.uses), key=lambda u: graph.position[u.input], default=None)
+        before = graph.ancestors([last.input]) if last else ()
+        places = [graph.inputs.index(node) for node in before if node in graph.inputs and node.spec]
+        return LanguageModel(graph, places[0], head) if places else None
 
     @property
     def _inputs(self) -> tuple[Node, ...]:
@@ -124,7 +125,7 @@ def require_text(graph: Graph, text: Text, name: object) -> None:
         raise BadInput(f"{name}: {error}") from None
 
 
-def _source(graph: Graph, name: str, past: Sequence[str] = ()) -> Node:
+def _source(graph: Graph, name: str, past: Sequence[str]) -> Node:
     """The node that made this value, before operators that move or convert it, and before those in `past`."""
     node = graph.nodes[name]
     while (

@@ -11,6 +11,7 @@ from executorch.exir.program._program import _transform
 from torch import fx
 from torch.export import ExportedProgram
 
+from opdrift.core import targets
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Stage
 from opdrift.engine.graph.ir import Sample
@@ -39,7 +40,8 @@ def for_method(arguments: dict[str, Any], method: str) -> dict[str, Any]:
 class Replay:
     def __init__(self, recorder: Recorder, backends: Mapping[str, Backend]) -> None:
         self._recorder, self.programs, self._backends = recorder, recorder.programs, backends
-        self.applying: Applying
+        self.applying = Applying(Recipe(targets.OTHER.name, ""))
+        """It changes nothing until a method begins. Loading a program may unpack its weights, which is a call too."""
         self._earlier: dict[str, ExportedProgram] = {}
         """The methods before the present one, ready to be lowered."""
         self._method = ""

@@ -152,11 +152,8 @@ class _Editor:
         call, floats = self._call, self._serving.meta["val"].dtype
         steps = call(_ATEN.embedding.default, integers, tokens)
         if bits == 4:
-            halves = [
-                call(_ATEN.bitwise_right_shift.Tensor_Scalar, steps, 4),
-                call(_ATEN.bitwise_and.Scalar, steps, 15),
-            ]
-            steps = call(_ATEN.cat.default, halves, -1)
+            high = call(_ATEN.div.Tensor_mode, steps, 16, rounding_mode="floor")
+            steps = call(_ATEN.cat.default, [high, call(_ATEN.bitwise_and.Scalar, steps, 15)], -1)
         steps = call(_ATEN._to_copy.default, steps, dtype=floats)
         steps = call(_ATEN.sub.Tensor, steps, 8.0) if bits == 4 else steps
         sizes = call(_ATEN._to_copy.default, call(_ATEN.embedding.default, scales, tokens), dtype=floats)
@@ -196,17 +193,15 @@ class _Editor:
 
     def finished(self) -> ExportedProgram:
         program, graph = self._program, self._graph
-        for node in reversed(graph.nodes):  # nothing but a check of its type reads what a layer has left behind
-            if node.op == "call_function" and all(
-                each.target is _ATEN._assert_tensor_metadata.default for each in node.users
-            ):
-                if node.users and not node.is_impure():
-                    for check in list(node.users):
-                        graph.erase_node(check)
-                if not (node.users or node.is_impure()):
-                    graph.erase_node(node)
+        written = set(program.graph_signature.buffers_to_mutate.values())
+        for node in (node for node in reversed(graph.nodes) if node.op == "call_function" and not node.is_impure()):
+            # A check of its type is all that may still read what a layer has left behind.
+            if all(each.target is _ATEN._assert_tensor_metadata.default for each in node.users):
+                for dead in (*node.users, node):
+                    graph.erase_node(dead)
         for node in graph.find_nodes(op="placeholder"):
-            if not node.users and self._specs[node.name].kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            spec = self._specs[node.name]
+            if not (node.users or spec.target in written) and spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
                 graph.erase_node(node)
         self._module.recompile()
         specs = [self._specs[node.name] for node in graph.nodes if node.op == "placeholder"]

@@ -13,6 +13,9 @@ class Budget:
         self._end = time.monotonic() + seconds
         self.ran_out = False
 
+    def extend(self, seconds: float) -> None:
+        self._end += seconds
+
     def allows_more(self) -> bool:
         """Whether to start another experiment. One that has started may finish."""
         self.ran_out = time.monotonic() >= self._end
