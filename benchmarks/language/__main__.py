@@ -1,4 +1,4 @@
-"""SmolLM2-135M in 4 bits: KL divergence against bytes, for `opdrift run --fix` and for other tools.
+"""SmolLM2-135M in 4 bits: KL divergence against bytes, for `opdrift fix` and for other tools.
 
 python -m benchmarks.language --out DIR [--peers PACKAGES] [--llama-cpp BIN] [--only hqq-32 fix-105MB ...]
 
@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.overhead import cost
+from tests.models.smollm2_checkpoint import NAME
 
 STEPS = Path(__file__).with_name("steps.py")
 EXPORT = """\
@@ -24,10 +25,9 @@ export.max_context_length=128 export.output_name=model.pte quantization.embeddin
 quantization.qmode=8da4w quantization.group_size=32""".split()  # noqa: SIM905
 EXPORTS = {
     "hqq-32": [],
-    "plain-32": ["quantization.use_hqq=False"],
     "8da8w": ["quantization.qmode=8da8w", "quantization.group_size=0"],
 }
-SIZES = {"fix-105MB": "105MB", "fix-126MB": "126MB", "fix": None}
+SIZES = {"fix-126MB": "126MB", "fix-105MB": "105MB", "fix-92MB": "92MB"}
 PEERS = ["torchao-awq", "torchao-gptq", "nncf", "nncf-mixed", "Q4_0", "Q4_1", "IQ4_NL", "Q4_K_M"]
 QUIET = {"OMP_WAIT_POLICY": "PASSIVE"}
 
@@ -51,11 +51,12 @@ def built(name, command, file):
 def measured(name, arguments):
     if name in EXPORTS:
         return built(name, [*EXPORT, *EXPORTS[name]], "model.pte")
+    if name == "check":
+        command = ["-m", "opdrift", "run", "--text", "text.txt", "--tokenizer", NAME, "--out", name, *EXPORT]
+        return built(name, command, "model.pte")
     if name in SIZES:
-        from tests.models.smollm2_checkpoint import NAME
-
-        flags = ["--text", "text.txt", "--tokenizer", NAME, *(["--max-size", SIZES[name]] if SIZES[name] else [])]
-        return built(name, ["-m", "opdrift", "run", "--fix", "--out", name, *flags, *EXPORT], f"{name}/fixed.pte")
+        command = ["-m", "opdrift", "fix", "check", "--out", name, "--max-size", SIZES[name]]
+        return built(name, command, f"{name}/fixed.pte")
     return step("peer", name, PYTHONPATH=arguments.peers, PATH=f"{arguments.llama_cpp}:{os.environ['PATH']}")
 
 
@@ -64,7 +65,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--peers", default="")
     parser.add_argument("--llama-cpp", default="")
-    parser.add_argument("--only", nargs="+", default=[*EXPORTS, *SIZES, *PEERS, "speed"])
+    parser.add_argument("--only", nargs="+", default=[*EXPORTS, "check", *SIZES, *PEERS, "speed"])
     arguments = parser.parse_args()
     arguments.out.mkdir(exist_ok=True)
     os.chdir(arguments.out)
@@ -72,7 +73,7 @@ def main():
         assert not (failure := step("prepare")), failure
     for name in arguments.only:
         if name == "speed":
-            print("tokens a second:", step("speed", *sorted(map(str, Path().glob("*-*.pte")))))
+            print("tokens a second:", step("speed", *sorted(map(str, Path().glob("[!m]*.pte")))))
             continue
         if not (file := Path(f"{name}.json")).exists():
             file.write_text(json.dumps(measured(name, arguments)))

@@ -33,7 +33,7 @@ def windows(text, start, count):
 
 
 def calibration():
-    """What `opdrift run --fix` calibrates on."""
+    """What `opdrift fix` calibrates on."""
     return windows(GIVEN, 1024, 17)
 
 
