@@ -3,6 +3,7 @@
 Logits are reduced as they come, to a few numbers for each prediction.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from opdrift.core.report import Measure
 _BLOCK = 16
 """Neighbouring predictions err together, so an interval rests on the means of blocks of at least so many."""
 _MOST_BLOCKS = 32
-_STUDENT = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 12: 2.20, 20: 2.09, 32: 2.04}
+_STUDENT = {4: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 12: 2.20, 20: 2.09, 32: 2.04}
 """By the number of blocks, the half width of a 95% interval in standard errors."""
 _ROWS = 64
 LOST = 100.0
@@ -49,14 +50,18 @@ class Divergence:
             agrees = ((best == right.max(1)) & (kl < LOST)) | np.isnan(right).all(1)
             self._calls.append(_Call(sample, kl, agrees, np.nan_to_num(losses, nan=LOST).clip(0, LOST)))
 
+    def by_sample(self) -> dict[int, Array]:
+        """The divergence of each prediction."""
+        groups = itertools.groupby(self._calls, lambda call: call.sample)
+        return {sample: np.concatenate([call.kl for call in calls]) for sample, calls in groups}
+
     def measures(self, samples: float = math.inf) -> tuple[Measure, ...]:
         """Of the first samples, beginning with the mean divergence. None without a prediction."""
         if not (calls := [call for call in self._calls if call.sample < samples]):
             return ()
         kl, agrees, losses = (np.concatenate([vars(c)[name] for c in calls]) for name in ("kl", "agrees", "losses"))
-        owners = np.concatenate([np.full(len(call.kl), call.sample) for call in calls])
-        by_sample = np.bincount(owners, kl) / np.bincount(owners).clip(1)
-        worst, count = int(by_sample.argmax()), len(kl)
+        by_sample = {sample: each.mean() for sample, each in self.by_sample().items() if sample < samples}
+        worst, count = max(by_sample, key=by_sample.__getitem__), len(kl)
         found = [
             Measure(words.KL, float(kl.mean()), None, count, worst, float(by_sample[worst]), _interval(kl)),
             Measure(words.KL_TAIL, float(np.percentile(kl, 99)), None, count),
@@ -77,12 +82,12 @@ def _log_softmax(logits: Array) -> Array:
 
 
 def _half_width(values: Array) -> float | None:
-    if (count := min(len(values) // _BLOCK, _MOST_BLOCKS)) < 2:
+    """None for too few values, and for blocks that are all alike, which is luck and not certainty."""
+    if (count := min(len(values) // _BLOCK, _MOST_BLOCKS)) < min(_STUDENT):
         return None
     means = [block.mean(dtype=np.float64) for block in np.array_split(values, count)]
-    return next(t for blocks, t in reversed(_STUDENT.items()) if blocks <= count) * float(
-        np.std(means, ddof=1) / math.sqrt(count)
-    )
+    factor = next(each for blocks, each in reversed(_STUDENT.items()) if blocks <= count)
+    return factor * float(np.std(means, ddof=1)) / math.sqrt(count) or None
 
 
 def _interval(values: Array, most: float = math.inf) -> tuple[float, float] | None:

@@ -231,6 +231,13 @@ def require_quantization(recipe: Recipe) -> Recipe:
             f"--scheme {scheme} calibrates no activation, so it cannot go with an observer, "
             "from --observer or a recipe. Leave one out."
         )
+    changes = {each.change for each in recipe.rules} | {each.change for each in recipe.overrides}
+    others = changes - IN_FLOATS_TOO or recipe.quantization != Quantization(scheme) or not recipe.quantizes
+    if recipe.weights and others:
+        raise BadInput(
+            "The recipe's `weights` are quantized already, so no other precision or remedy can change them. "
+            "Leave those out, or search anew with them: with --fix and no --recipe."
+        )
     if not recipe.quantizes and (
         recipe.quantization != Quantization() or {r.change for r in recipe.rules} - IN_FLOATS_TOO
     ):

@@ -68,7 +68,7 @@ LEAST_COMPARED = 0.9
 MAX_KL = 0.1
 """A language model's default goal. Good 4-bit builds of large models lose 0.03 to 0.07, and 8-bit ones under 0.01."""
 EXPLAINED_SHARE = 1 / 3
-"""A simulation on part of the text explains the target's divergence if it gives this much of it."""
+"""A simulation explains the target's divergence on the same tokens if it gives this much of it."""
 COLLAPSED_BY = 0.1
 """An agreement or an accuracy that lies this far below PyTorch's needs a goal, even where no SQNR is too low."""
 

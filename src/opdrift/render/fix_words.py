@@ -54,7 +54,10 @@ def lines(report: Report) -> list[str]:
     for each in fix.after.goal:
         was = before.get((each.measure.name, each.at_most))
         lines.append("With the fix, t" + words.limit(each)[1:] + ("" if was is None else f" Before, it was {was:.4g}."))
-    if fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
+    if fix.after.cost and fix.recipe and fix.recipe.weights:
+        was_so = f", from {words.size(fix.before.cost.layer_bytes)}" if fix.before.cost else ""
+        lines.append(f"The layers and embeddings take {words.size(fix.after.cost.layer_bytes)}{was_so}.")
+    elif fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
         was_so = f" Before: {widths(fix.before.cost)}." if fix.before.cost else ""
         lines.append(f"After the fix: {widths(fix.after.cost)}.{was_so}")
     elif fix.before.cost:

@@ -145,3 +145,52 @@ def test_the_interval_covers_the_true_mean_although_neighbours_err_together():
         low, high = tally.measures()[0].interval
         covered += low < 0.1**2 / 2 < high
     assert 88 <= covered < 100
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_a_classifier_with_a_label_for_each_token_type_is_no_language_model(labels):
+    class Classifier(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.types = torch.nn.Embedding(96, 8), torch.nn.Embedding(labels, 8)
+            self.head = torch.nn.Linear(8, labels)
+
+        def forward(self, tokens, types):
+            return self.head((self.words(tokens) + self.types(types)).mean(1))
+
+    inputs = windows(0, 32), torch.zeros(1, 32, dtype=torch.long)
+    report = opdrift.check(Classifier().eval(), inputs, target="xnnpack", precision="int8")
+    assert (report.measures, report.goal, bool(report.outputs)) == ((), (), True)
+
+
+def test_a_model_that_comes_quantized_is_not_said_to_meet_the_goal(cli):
+    quantizing = "from torchao import quantization as ao"
+    quantizing += "; ao.quantize_(self, ao.Int8DynamicActivationIntxWeightConfig(torch.int4))"
+    run = cli("check", model_file(quantizing), "--target", "xnnpack", *TEXT, "--out", "out")
+    assert (run.status, opdrift.load("out").measures) == (4, ()) and "comes quantized" in run.out
+
+
+def test_an_easy_beginning_of_the_text_does_not_put_the_blame_on_the_backend(cli):
+    Path("text.txt").write_text("e" * 640 + Path("text.txt").read_text())
+    easy = windows(0, 32)[0, 0]
+    model = model_file(f"self.tokens.weight.data[{easy}] = 1e4 * self.head.weight.data[0]; self.norm.weight.data *= 3")
+    assert cli("check", model, *GROUPWISE, *TEXT, "--max-tokens", 2048, "--out", "out").status == 1
+    report = opdrift.load("out")
+    assert [finding.stage for finding in report.findings] == ["quantize"]
+    assert report.harm.kl == pytest.approx(report.goal[0].measure.target, 0.5)
+
+
+def test_a_model_that_takes_one_token_a_call_gets_the_text_step_by_step():
+    class Stepping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.head = torch.nn.Embedding(96, 32), torch.nn.Linear(32, 96)
+            self.register_buffer("cache", torch.zeros(32, 32))
+
+        def forward(self, token, position):
+            self.cache.index_copy_(0, position, self.tokens(token)[0])
+            return self.head((self.cache * (torch.arange(32) <= position)[:, None]).sum(0, keepdim=True))
+
+    example, text = (torch.tensor([[3]]), torch.tensor([0])), {"text": "text.txt", "tokenizer": ".", "max_tokens": 64}
+    report = opdrift.check(Stepping().eval(), example, target="xnnpack", **text)
+    assert (report.verdict, report.complete, report.goal[0].measure.count) == ("clean", True, 64)

@@ -60,13 +60,17 @@ def test_the_least_size_within_the_goal_and_then_the_least_divergence_within_a_s
     trained = model_file("self.blocks[0].out.weight.data[3] *= 1.1", name="trained.py")
     run = cli("check", trained, "--recipe", "again/recipe.json")
     assert run.status == 2 and "blocks.0.out has other weights" in run.err
+    run = cli("check", model_file("self.blocks.append(Block())", name="deep.py"), "--recipe", "again/recipe.json")
+    assert run.status == 2 and "blocks.2.qkv is new" in run.err
+    assert cli("check", "lm.py", "--recipe", "again/recipe.json", "--set", "float:head").status == 2
     shutil.copy("again/recipe.json", ".")
     run = cli("check", "lm.py", "--recipe", "recipe.json")
     assert run.status == 2 and "needs its weights" in run.err
 
 
 def test_a_size_that_no_build_has_ends_in_the_smallest_and_a_proof_on_calibration_data_is_called_flattered(cli):
-    assert cli("check", "lm.py", *GROUPWISE, "--fix", "--max-size", "10KB", "--out", "out").status == 1
+    Path("text.txt").write_text(Path("text.txt").read_text()[:300])
+    assert cli("check", "lm.py", *GROUPWISE, *TEXT, "--fix", "--max-size", "10KB", "--out", "out").status == 1
     report = opdrift.load("out")
     assert report.fix.size < 0.85 * report.size_bytes and report.fix.flattered and not report.fix.verified
 

@@ -24,8 +24,8 @@ def read(file: str | os.PathLike[str] | None, tokenizer: Any, most: int | None) 
         if (file, tokenizer, most) != (None, None, None):
             raise BadInput("Text needs both --text, a file of prose, and --tokenizer, the model's tokenizer.")
         return None
-    if not 2 <= (most := DEFAULT_TOKENS if most is None else most) <= MOST_TOKENS:
-        raise BadInput(f"--max-tokens is {most:,}. Give a number from 2 to {MOST_TOKENS:,}.")
+    if not isinstance(most := DEFAULT_TOKENS if most is None else most, int) or not 2 <= most <= MOST_TOKENS:
+        raise BadInput(f"--max-tokens is {most!r}. Give a whole number from 2 to {MOST_TOKENS:,}.")
     try:
         with Path(file).open("rb") as stream:
             content = stream.read((most + _FOR_SEARCH) * _BYTES_FOR_TOKEN)

@@ -18,7 +18,7 @@ from opdrift.core.report import Gap
 from opdrift.core.words import counted
 from opdrift.engine.execute.trace import sample_from_target
 from opdrift.engine.graph.ir import Sample, TensorSpec, as_bytes, refs
-from opdrift.engine.load import order
+from opdrift.engine.load import language, order
 from opdrift.engine.load.order import Turn
 from opdrift.engine.load.samples import Samples, Signature
 from opdrift.engine.load.subject import for_method
@@ -151,7 +151,11 @@ class ScriptCalls:
     def planned(self, continuation: Continuation) -> "ScriptCalls":
         runs, given, first = list(self._kept(self._runs)), self._given(), next(iter(self.methods.values()))
         runs = [run for run in runs if run.method not in given]
-        decodes = self._job.settings.decode > 0
+        decodes, name = self._job.settings.decode > 0, first.recording.method
+        if text := self._job.subject.text:
+            usual = language.first_calls(first.recording.exported, text, self._job.settings.decode, self._job.subject)
+            if name not in given and not any(run.method == name for run in runs):
+                given[name], first.as_fed = Samples(self._signatures[name], None, usual=usual), False
         for name, own in self.methods.items():
             # Calibration and the runtime each have buffers of their own, so their calls are not one sequence.
             needless = self.consecutive and any(run.method == name for run in runs)

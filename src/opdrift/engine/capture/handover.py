@@ -25,7 +25,7 @@ from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, model
 from opdrift.engine.load.samples import Samples
-from opdrift.engine.load.subject import calls_of
+from opdrift.engine.load.subject import calls_of, of_text
 from opdrift.engine.lower import lowering
 from opdrift.engine.record import custom_operators, pickling, snapshot
 from opdrift.engine.record.recorder import Recorder
@@ -57,7 +57,8 @@ def handed_over(
                 archive.save(program, folder / "model.pt2")
         except Exception as error:
             raise BadInput(f"{name}: torch.export fails ({one_line(error)}). Make the model exportable.") from error
-        given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading)
+        usual = of_text(job.with_subject(name=name), program)
+        given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading, usual)
         archive.require_within_limits(name, program, count := given.count())
         calls, consecutive = calls_of(job.with_subject(name=name), program, given, count)
         export = check_export(eager, program, calls, job.settings.sequence)

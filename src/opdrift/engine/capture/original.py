@@ -194,7 +194,7 @@ def _before_changes(callers: Sequence[Caller], number: int, calls: Calls, folder
     if names and LanguageModel.of(caller.recording.exported):
         layers = (each for step in reversed(steps) for each in charging.layers(step))
         torch.save({path: layer.weight.data for path, layer, _ in layers}, folder / FLOAT_WEIGHTS)
-        settings = goal.with_default(settings, caller.recording, None)
+        settings = goal.with_default(settings, caller.recording, None, has_original=True)
     cost = (
         f"Before the export, {names} leaves {decibels(kept)} of the float model's output. No layer loses more than its "
         "bits explain, so that is no finding. --min-sqnr or another goal sets a limit."

@@ -136,7 +136,7 @@ def _diagnosis(fresh: Case, ladder: Ladder, faults: list[Fault], aim: Judged, ga
         goal=aim.limits,
         cost=_cost(fresh.recording.reference, bool(language and language.can_be_weighed)),
         measures=aim.measures,
-        harm=harmed,
+        harm=harmed[0] if harmed else None,
         sensitivity=weighed,
         missing=missing,
     )

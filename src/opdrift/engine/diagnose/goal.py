@@ -36,10 +36,12 @@ class Judged:
     """Of a language model's predictions."""
 
 
-def with_default(settings: Settings, recording: Recording, text: Text | None) -> Settings:
+def with_default(settings: Settings, recording: Recording, text: Text | None, has_original: bool) -> Settings:
     """Decibels of logits say little: adding a constant to all of them changes no prediction."""
     quantized = is_quantized(recording.reference)
     if settings.goal or settings.tolerances.min_sqnr_given or not (quantized or text):
+        return settings
+    if is_quantized(recording.exported) and not has_original:  # the float model is not known
         return settings
     own = Goal(max_kl=MAX_KL, with_sqnr=not quantized)
     return replace(settings, goal=own) if LanguageModel.of(recording.exported) else settings
@@ -58,21 +60,33 @@ def judged(case: Case, evidence: Evidence, samples: int, predictions: Prediction
 
 
 def missed(
-    case: Case, goal: Judged, stages: Sequence[StageQuality], faults: Sequence[Fault], harm: Harm | None
+    case: Case,
+    goal: Judged,
+    stages: Sequence[StageQuality],
+    faults: Sequence[Fault],
+    weighed: tuple[Harm, float] | None,
 ) -> list[Fault]:
-    """A fault for a missed goal, unless the stage behind it has one already."""
+    """A fault for a missed goal, unless the stage behind it has one already.
+
+    `weighed` has the simulation of a language model, and the target's divergence on the same tokens.
+    """
     if not goal.misses or not stages:
         return []
+    harm, on_target = weighed or (None, 0)
     stage = next(each for each in stages if each.sqnr_db <= stages[-1].sqnr_db + ABOUT_EQUAL_DB)
     worst = next((limit.measure.worst_sample for limit in goal.limits if not limit.met), None)
     fault = Fault(stage.stage, (), " ".join(goal.misses), sample=worst, cause="goal")
-    if harm and harm.kl >= EXPLAINED_SHARE * goal.measures[0].target:
+    if harm and harm.kl >= EXPLAINED_SHARE * on_target:
         most = max(harm.parts, key=lambda part: part.kl)
         ids = (most.id,) if most.id and most.kl > harm.kl / 2 else ()
         return [replace(fault, stage="quantize", ids=ids, evidence=tuple(words.harm(harm)))]
     if case.text and (harm or not is_quantized(case.recording.reference)):
-        why = f"Quantization explains only {harm.kl:.3g} of that." if harm else "The program is not quantized."
-        way = "Operators are compared only on the samples, so give tokens of the text with --inputs to find the fault."
+        why = (
+            f"Where the target has {on_target:.3g}, quantization explains {harm.kl:.3g}."
+            if harm
+            else "The program is not quantized."
+        )
+        way = "Operators are compared only on the samples, so give more of the text's tokens with --inputs."
         return [] if faults else [replace(fault, stage="backend", evidence=(why, way))]
     if any(each.stage == stage.stage for each in faults):
         return []

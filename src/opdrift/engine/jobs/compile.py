@@ -71,10 +71,11 @@ def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
         _stage_partitions(job, build, compiler, recordings[name], prefixes[name], alone=pte is None)
     if any(in_training_mode(node) for each in recordings.values() for node in each.exported.calls):
         notes.append("The model was compiled in training mode. Call `.eval()` on it.")
-    if main.reference is not main.exported and job.recipe.calibration is None:
+    calibrated = main.reference is not main.exported and not job.recipe.weights
+    if calibrated and job.recipe.calibration is None:
         data = "samples" if job.subject.inputs else "example inputs"
         notes.append(f"The quantizer was calibrated on the {data}. Give real data with --calibration_data.")
-    elif main.reference is not main.exported:
+    elif calibrated:
         lacking = (name for name, each in methods.items() if each.calibration is each.samples)
         notes += (
             f"The calibration data has no folder {name}, so that method's own samples were used." for name in lacking

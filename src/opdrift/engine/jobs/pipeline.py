@@ -31,7 +31,6 @@ from opdrift.engine.execute.devices import executing
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.jobs import kit, script, sources
 from opdrift.engine.jobs.sources import Method
-from opdrift.engine.load import language
 from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Arithmetic, Device
 from opdrift.engine.record import provenance
@@ -76,8 +75,6 @@ def _built(job: Job, route: Route, progress: Progress, method: Method, devices: 
     built = _Built(method, conclusion.with_export(method.report, method.export, method.name, method.evidence))
     if method.export.in_training:
         return built
-    if job.subject.text and not method.evidence.prefix:
-        language.require_text(method.graph, job.subject.text, job.subject)
     if route.board and method.loaded and board.stands_for(job, route.board, method.loaded):
         built = replace(built, fitted=board.Fitted(job, route.board, method.loaded))
     if route.until == "export":
@@ -151,7 +148,8 @@ def _case(
     report = noted(built.report, *sources.calibration_notes(job, recording) if method.loaded else ())
     settings, text = replace(job.settings, decode=0), None
     if not evidence.prefix:
-        settings, text = goal.with_default(job.settings, recording, job.subject.text), job.subject.text
+        text = job.subject.text
+        settings = goal.with_default(job.settings, recording, text, method.export.original is not None)
     report = replace(
         report,
         settings=settings.stored(),

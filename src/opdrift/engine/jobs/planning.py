@@ -11,9 +11,9 @@ import torch
 from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, Settings, Workspace
 from opdrift.core.report import Report
+from opdrift.core.words import counted
 from opdrift.engine.capture.calls import digest
 from opdrift.engine.diagnose import goal
-from opdrift.engine.diagnose.language import harm
 from opdrift.engine.diagnose.language import twin as twins
 from opdrift.engine.diagnose.language.twin import NoTwin, Run
 from opdrift.engine.graph.ir import Graph
@@ -33,7 +33,7 @@ from opdrift.engine.remedy.search import Budget
 
 _SLOW = 0.05
 """A share of the cycles."""
-_MOST_TOKENS = 2048
+_FEWEST_TOKENS, _MOST_TOKENS = 256, 2048
 _SECONDS_FOR_WEIGHTS = 720
 """In place of the default budget, which one proof of a language model would use up."""
 
@@ -51,7 +51,9 @@ class Planners:
     def __call__(self, start: Report, name: str | None, log: Log) -> Report:
         own, goal = of_method(start, name), Settings.of(start).goal
         by_layers = goal and goal.max_kl and start.cost and start.cost.layer_bytes and not self.job.subject.quantizer
-        if by_layers and name is None and backend_for(start.recipe).weight_groups:
+        if start.cost and start.cost.layer_bytes and not (goal and goal.max_kl) and not start.recipe.weights:
+            self.notes.append("The search for a language model's weights needs a limit on divergence. Give --max-kl.")
+        elif by_layers and name is None and backend_for(start.recipe).weight_groups:
             try:
                 return self._reweighted(start, log)
             except NoTwin as reason:
@@ -60,27 +62,41 @@ class Planners:
         return requantized(start, name, planner, log, self.budget) if planner else start
 
     def _reweighted(self, start: Report, log: Log) -> Report:
-        """The search has the calibration data, or else the text that follows the measured one."""
         if self.job.workspace.budget == Workspace.budget:
             self.budget.extend(_SECONDS_FOR_WEIGHTS - Workspace.budget)
         with closing(remedies.exported(self.job, self.route, self.progress)) as methods:
             method = next(methods)
-        model, original, text = LanguageModel.of(method.graph), method.original, self.job.subject.text
+        model, original = LanguageModel.of(method.graph), method.original
         assert model is not None
         first = [(next(iter(method.samples)), original.outputs(0)[0])] if original else []
-        twin, spare = twins.checked(model, original, first), model.windows(text, text.spare) if text else []
+        twin = twins.checked(model, original, first)
         if any(weight.dtype != torch.float32 for weight in twin.weights.values()):
             raise NoTwin("the model does not compute in float32")
-        given = list(itertools.islice(method.calibration, _MOST_TOKENS))
-        if text and (spare or not given) and not self.job.subject.calibration:
-            runs: Iterable[Run] = (list(model.calls(each)) for each in spare or model.windows(text, text.measured))
-            self.shared.append(not spare)
-        else:
-            given = given or list(method.samples)
-            runs, seen = [given] if method.consecutive else ([each] for each in given), set(map(digest, given))
-            self.shared += [not text and digest(sample) in seen for sample in method.samples]
-        on_step, runs = partial(self.progress, "quantize"), harm.first_runs(twin, runs, _MOST_TOKENS)
+        runs, count = list[Run](), 0
+        for run in self._runs(method, model):
+            runs.append(run)
+            if (count := count + sum(sample[model.tokens].numel() for sample in run)) >= _MOST_TOKENS:
+                break
+        if count < _FEWEST_TOKENS:
+            self.notes.append(f"The search had only {counted(count, 'token')}. It does better with a long --text.")
+        on_step = partial(self.progress, "quantize")
         return reweighted(twin, runs, self.job.folder.resolve(), self.budget, on_step, start, log)
+
+    def _runs(self, method: remedies.Exported, model: LanguageModel) -> Iterable[Run]:
+        """The calibration data, the text after the measured one, a script's own calls, or else the proof's data."""
+        text, subject = self.job.subject.text, self.job.subject
+        own = (
+            list(itertools.islice(method.calibration, _MOST_TOKENS))
+            if self.route.captured or subject.calibration
+            else []
+        )
+        spare = model.windows(text, text.spare) if text and not subject.calibration else []
+        if text and ((ample := sum(map(len, spare)) >= _FEWEST_TOKENS) or not own):
+            self.shared.append(not ample)
+            return (list(model.calls(each)) for each in spare + ([] if ample else model.windows(text, text.measured)))
+        seen = set(map(digest, own := own or list(itertools.islice(method.samples, _MOST_TOKENS))))
+        self.shared += [not text and digest(sample) in seen for sample in method.samples]
+        return [own] if method.consecutive else ([each] for each in own)
 
     def _planner(self, start: Report, name: str | None, size: int | None) -> Planner | None:
         # In the user's own lowering a recipe is only lines, which edit the graph after it is prepared.

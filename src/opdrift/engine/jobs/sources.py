@@ -15,11 +15,11 @@ from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.evidence import Evidence, Gatherer
 from opdrift.engine.diagnose.stages.export import ExportResult, check_export
 from opdrift.engine.execute import board
-from opdrift.engine.graph.ir import Graph, Sample
+from opdrift.engine.graph.ir import Sample
 from opdrift.engine.load import archive, order
 from opdrift.engine.load.order import Turn
 from opdrift.engine.load.subject import Loaded, each_method
-from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer, RecordedLowerer, ScriptLowerer
+from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer
 from opdrift.engine.protocol import Device
 from opdrift.engine.record import snapshot
 from opdrift.engine.record.data import Recording
@@ -52,14 +52,6 @@ class Method:
     """What a script calibrated on, as far as that was kept."""
     turns: tuple[Turn, ...] = ()
     """The order of a script's calls."""
-
-    @property
-    def graph(self) -> Graph:
-        """The exported one. Ask before the method is lowered."""
-        if self.loaded:
-            return snapshot.of_program(self.loaded.program)
-        assert isinstance(self.lowerer, ScriptLowerer | RecordedLowerer)
-        return self.lowerer.recording.exported
 
 
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:

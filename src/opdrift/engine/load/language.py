@@ -15,6 +15,7 @@ from opdrift.engine.graph.quantization import is_conversion
 
 _PRODUCTS = ("linear", "addmm", "mm", "matmul")
 _AFTER_THE_HEAD = ("add", "mul", "div", "tanh", "log_softmax", "_log_softmax")
+_FEWEST_TOKENS = 32
 _LONGEST_WINDOW = 256
 _STEPPED_WINDOW = 32
 """For a model that takes one token a call. Its graph does not say how many its cache holds."""
@@ -22,7 +23,7 @@ _STEPPED_WINDOW = 32
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """Its first output has a logit for each row of an embedding, in which one of its inputs is looked up."""
+    """Its first output has a logit for each row of an embedding, in which its first integer input is looked up."""
 
     graph: Graph
     tokens: int
@@ -37,12 +38,15 @@ class LanguageModel:
         head = _source(graph, graph.outputs[0].name, _AFTER_THE_HEAD)
         if operators.stem(head.target) not in _PRODUCTS:
             return None
-        tables = (each for each in weighted.layers(graph).values() if each.embeds and each.shape[0] == spec.shape[-1])
+        fitting = (each for each in weighted.layers(graph).values() if each.embeds and each.shape[0] == spec.shape[-1])
+        uses = sorted((use.input for layer in fitting for use in layer.uses), key=graph.position.__getitem__)
+        integers = [node for node in graph.inputs if node.spec and not node.spec.dtype.is_floating_point]
+        given = [next(filter(integers.__contains__, graph.ancestors([name])), None) for name in uses]
+        # A classifier may have as many classes as its table of token types has rows.
+        if spec.shape[-1] < _FEWEST_TOKENS or not integers or integers[0] not in given:
+            return None
         # In a model that translates, the last lookup is the decoder's.
-        last = max((use for layer in tables for use in layer.uses), key=lambda u: graph.position[u.input], default=None)
-        before = graph.ancestors([last.input]) if last else ()
-        places = [graph.inputs.index(node) for node in before if node in graph.inputs and node.spec]
-        return LanguageModel(graph, places[0], head) if places else None
+        return LanguageModel(graph, graph.inputs.index([*filter(None, given)][-1]), head)
 
     @property
     def _inputs(self) -> tuple[Node, ...]:
@@ -82,7 +86,7 @@ class LanguageModel:
     def calls(self, window: Sequence[int], stepping: bool = False) -> Iterator[Sample]:
         """As few as the model allows. With `stepping`, a model with a cache gets a prompt and then a token a call."""
         least, most = self._lengths
-        first = max(least, len(window) // 4) if stepping and self.graph.state and least == 1 else min(most, len(window))
+        first = min(most, max(len(window) // 4, 1) if stepping and self.graph.state and least == 1 else len(window))
         ends = [0, *range(first, len(window) + 1)]
         for start, end in pairwise(ends):
             yield tuple(self._input(node, window[start:end], start) for node in self._inputs)
@@ -105,8 +109,8 @@ class LanguageModel:
         return values.to(spec.dtype).reshape([*[1] * (len(spec.shape) - 1), -1][: len(spec.shape)])
 
 
-def require_text(graph: Graph, text: Text, name: object) -> None:
-    """Refuse a text that the model cannot take, before any long work. `name` is for messages."""
+def first_calls(graph: Graph, text: Text, decode: int, name: object) -> list[Sample]:
+    """Those of the text's first window, less the room to decode. Refuses a text that the model cannot take."""
     if (model := LanguageModel.of(graph)) is None:
         raise BadInput(f"{name}: does not take tokens and return logits for them first, so it takes no --text.")
     spec, rows = model.spec, model.head.spec.shape[-1] if model.head.spec else 0
@@ -120,7 +124,7 @@ def require_text(graph: Graph, text: Text, name: object) -> None:
             "Give a longer text, or raise --max-tokens."
         )
     try:
-        next(model.calls(windows[0]))
+        return list(model.calls(windows[0][: max(len(windows[0]) - decode, 1)]))
     except BadInput as error:
         raise BadInput(f"{name}: {error}") from None
 

@@ -49,8 +49,10 @@ class Samples:
         path: Path | None,
         label: str | None = None,
         reading: Reading = Reading(),  # noqa: B008
+        usual: Sequence[Sample] = (),
     ) -> None:
-        """Messages use the label, if there is one, in place of file names."""
+        """Messages use the label, if there is one, in place of file names. `usual` take the place of the example."""
+        self._usual = usual
         self._path, self._label, self._reading = path, label, reading
         signature = program if isinstance(program, Signature) else Signature.of(program)
         self._example, self._slots = signature.example, signature.slots
@@ -76,7 +78,7 @@ class Samples:
 
     def _named(self) -> Iterator[tuple[str, Sample]]:
         if self._path is None:
-            yield "The example inputs", self._example
+            yield from (("The example inputs", sample) for sample in self._usual or [self._example])
             return
         total = 0
         for where, stacks in self._stacks(self._path):

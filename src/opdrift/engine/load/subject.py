@@ -19,7 +19,7 @@ from opdrift.core.recipe import Recipe
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import precision_of
-from opdrift.engine.load import archive, decoding, model, order
+from opdrift.engine.load import archive, decoding, language, model, order
 from opdrift.engine.load.samples import Samples
 from opdrift.engine.protocol import Compiler
 from opdrift.engine.record import custom_operators, provenance, sites, snapshot
@@ -80,7 +80,8 @@ def load(
         eager = eager.halved() if halve else eager
         data = (job.subject.inputs, job.subject.calibration)
         inputs, calibration = (for_method(path, method, ["forward", *whole.others], flat) for path in data)
-        own = job.with_subject(method=method, inputs=inputs, calibration=calibration)
+        text = None if apart else job.subject.text
+        own = job.with_subject(method=method, inputs=inputs, calibration=calibration, text=text)
         return _with_data(own, eager.export(), eager, compiler)
 
     given = own and model.eager(str(path), own[0], own[1] if example is None else example)
@@ -99,7 +100,7 @@ def each_method(job: Job, progress: Progress) -> Generator[tuple[Job, Loaded], N
     for position, subject in enumerate(subjects):
         own = replace(job, subject=subject).with_settings(decode=0 if position else job.settings.decode)
         with load(own, progress) as loaded:
-            subjects += [replace(subject, method=name) for name in loaded.others if not position]
+            subjects += [replace(subject, method=name, text=None) for name in loaded.others if not position]
             yield own, loaded
 
 
@@ -122,7 +123,7 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     for unknown in sorted(recipe.methods - {"forward", *eager.others}) if eager else ():
         raise BadInput(f"{subject}: has no method {unknown!r}, which the recipe names. Run `opdrift fix` anew.")
     inputs, data = subject.inputs, subject.calibration
-    samples = Samples(program, inputs, reading=recipe.reading)
+    samples = Samples(program, inputs, reading=recipe.reading, usual=of_text(job, program))
     count = samples.count(calibrating=data is None and job.recipe.quantizes)
     calibration: Iterable[Sample] = samples
     if data is not None:
@@ -139,6 +140,11 @@ def _with_data(job: Job, program: ExportedProgram, eager: model.Eager | None, co
     calls, consecutive = calls_of(job, program, samples, count, methods)
     calibration = calls if calibration is samples else calibration
     return Loaded(subject.method, recipe, program, eager, calls, count + settings.decode, calibration, consecutive)
+
+
+def of_text(job: Job, program: ExportedProgram) -> list[Sample]:
+    text = job.subject.text
+    return language.first_calls(snapshot.of_program(program), text, job.settings.decode, job.subject) if text else []
 
 
 def calls_of(

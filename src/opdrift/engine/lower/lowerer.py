@@ -167,10 +167,10 @@ class RecordedLowerer(Lowerer):
 
     def __init__(self, recipe: Recipe, recording: Recording) -> None:
         super().__init__(recipe, dumping=True)
-        self.recording = recording
+        self._recording = recording
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
-        return Lowered(self.recording, self.backend)
+        return Lowered(self._recording, self.backend)
 
 
 class ScriptLowerer(Lowerer):

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from opdrift.engine.graph.ir import Graph
 from opdrift.engine.record import labelling, provenance, recorder, snapshot
 
 _ATEN: Any = torch.ops.aten
+_LEFT = "left"
 _SAME_WEIGHT = 2e-3
 """A quantizer may round a few weights the other way on another machine. Training moves them by far more."""
 
@@ -64,19 +65,22 @@ def sketch(weight: Tensor) -> Tensor:
     return torch.cat([along[0] @ weight.float(), (weight.float() @ along[1])[:1024]])
 
 
-def save(layers: Mapping[str, Quantized], folder: Path) -> Path:
+def save(layers: Mapping[str, Quantized], left: Collection[str], folder: Path) -> Path:
+    """`left` are the model's other layers."""
     parts = {f"{name}/{part}": each for name, own in layers.items() for part, each in vars(own).items()}
+    parts |= {f"{name}/{_LEFT}": torch.zeros(0) for name in left}
     content = safetensors.torch.save({name: each.contiguous() for name, each in parts.items() if each is not None})
     (file := folder / weights_file(hashlib.sha256(content).hexdigest())).write_bytes(content)
     return file
 
 
-def load(file: str) -> dict[str, Quantized]:
+def load(file: str) -> dict[str, Quantized | None]:
+    """None for a layer that stays as it is."""
     try:
         parts: dict[str, dict[str, Tensor]] = {}
         for key, tensor in safetensors.torch.load_file(file).items():
             parts.setdefault(key.rpartition("/")[0], {})[key.rpartition("/")[2]] = tensor
-        return {name: Quantized(**own) for name, own in parts.items()}
+        return {name: None if _LEFT in own else Quantized(**own) for name, own in parts.items()}
     except (OSError, SafetensorError, TypeError) as error:
         raise BadInput(
             f"{file}: cannot be read as a recipe's weights ({one_line(error)}). Copy it from the fix's bundle again."
@@ -85,19 +89,20 @@ def load(file: str) -> dict[str, Quantized]:
 
 def in_words(file: str) -> str:
     """Such as `with 200 layers in 4 bits and 12 in 8`."""
-    bits = Counter(each.bits for each in load(file).values())
+    bits = Counter(each.bits for each in load(file).values() if each)
     return f"with {counted(bits[4], 'layer')} in 4 bits and {bits[8]} in 8"
 
 
 def applied(program: ExportedProgram, file: str) -> ExportedProgram:
     """A copy of the program with the file's weights. Raises `BadInput` if they were made for another model."""
-    program, stored = labelling.with_plain_weights(program), load(file)
-    graph = snapshot.of_program(program)
+    program, named = labelling.with_plain_weights(program), load(file)
+    graph, stored = snapshot.of_program(program), {name: own for name, own in named.items() if own}
     known = weighted.layers(graph)
     folds = {fold.readers[0]: fold for fold in weighted.folds(graph, known)}
-    for name, own in stored.items():
-        if why := _misfit(own, known.get(name), graph, name in folds):
-            raise BadInput(f"{file}: is for another model: {name} {why}. Search anew, with --fix and no --recipe.")
+    misfits = {name: "is new" for name in known if name not in named}
+    misfits |= {name: _misfit(own, known.get(name), graph, name in folds) for name, own in stored.items()}
+    for name, why in (pair for pair in misfits.items() if pair[1]):
+        raise BadInput(f"{file}: is for another model: {name} {why}. Search anew, with --fix and no --recipe.")
     editor = _Editor(program)
     for name, own in stored.items():
         for constant in folds[name].constants if own.factors is not None else ():

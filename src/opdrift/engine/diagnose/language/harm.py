@@ -1,7 +1,7 @@
 """Which parts of a quantized language model take its predictions away from the float model's."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import torch
@@ -16,26 +16,14 @@ from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import is_dequantize
 from opdrift.engine.graph.weighted import Layer
 
-_MOST_TOKENS = 512
 
-
-def first_runs(twin: Twin, runs: Iterable[Run], most: int) -> list[Run]:
-    """As many as have this many tokens."""
-    found, count = list[Run](), 0
-    for run in runs:
-        found.append(run)
-        if (count := count + sum(sample[twin.model.tokens].numel() for sample in run)) >= most:
-            break
-    return found
-
-
-def analysed(twin: Twin, build: Graph, runs: Iterable[Run], on_run: Callable[[], None]) -> Harm:
+def analysed(twin: Twin, build: Graph, runs: Sequence[Run], on_run: Callable[[], None]) -> Harm:
     """`build` is the quantized graph. Raises `NoTwin`."""
     layers = {name: layer for name, layer in weighted.layers(build).items() if name in twin.layers}
     rounded = {name for name, layer in layers.items() if layer.format.bits <= 8}
     head = {twin.of_result.get(twin.model.head.name, "")} & layers.keys()
     tables = {name for name, layer in layers.items() if layer.embeds}
-    inner, runs = rounded - head - tables, first_runs(twin, runs, _MOST_TOKENS)
+    inner = rounded - head - tables
     inputs = {n for n in layers.keys() - tables if is_dequantize(build.nodes[layers[n].uses[0].result.reads[0]].target)}
 
     def weight(chosen: Collection[str], name: str) -> Tensor | None:

@@ -1,12 +1,13 @@
 """A language model's predictions on the target against the float model's: on the samples, or on the user's text."""
 
-import itertools
-from collections.abc import Iterator
+import math
+from bisect import bisect
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from opdrift.bundle.divergence import Divergence
@@ -25,7 +26,14 @@ from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import grid_of, is_quantized
 from opdrift.engine.load.language import LanguageModel
 
-_FEW = 256
+_VOUCHING = 32
+"""On so many calls of the first run, the twin must give the outputs of the user's model."""
+_FEW, _WEIGHED = 256, 512
+"""These two count predictions."""
+_NO_FLOATS = Gap(
+    "the model comes quantized, so no divergence from its float version could be measured",
+    "Give the float model: under `opdrift run`, a script may quantize it in any way.",
+)
 
 
 class Predictions:
@@ -41,7 +49,7 @@ class Predictions:
     def add(self, index: int, sample: Sample, fresh: bool, pytorch: Any, target: Any) -> None:
         """One call's logits."""
         self._run_starts += [index] if fresh or not self._run_starts else []
-        if len(self._run_starts) == 1 and index < twins.VOUCHING:
+        if len(self._run_starts) == 1 and index < (_VOUCHING if self._case.text else 1):
             self._first.append((sample, pytorch))
         if index not in self._case.stand_ins:
             following = self._model.rows(sample, pytorch)[1] if not self._model.graph.state else None
@@ -76,6 +84,10 @@ class Predictions:
 
     def measures(self, samples: int) -> tuple[Measure, ...]:
         """On the text if there is one, and otherwise on the first samples."""
+        case = self._case
+        if is_quantized(case.recording.exported) and not case.original:
+            self.gaps += [_NO_FLOATS] if case.text or (case.settings.goal and case.settings.goal.max_kl) else []
+            return ()
         if self._case.text and (found := self._of_text()):
             return found
         found = self._divergence.measures(samples)
@@ -90,6 +102,7 @@ class Predictions:
     def _is_quantized(self) -> bool:
         return is_quantized(self._case.recording.reference)
 
+    @cached_property
     def _windows(self) -> list[list[int]]:
         assert self._case.text is not None
         return self._model.windows(self._case.text, self._case.text.measured)
@@ -102,7 +115,7 @@ class Predictions:
             self.gaps.append(Gap(f"the text was not measured, since {why}", "Give its tokens with --inputs."))
             return ()
         with closing(case.executor.open(Request(recording))) as session:
-            for number, window in enumerate(windows := self._windows()):
+            for number, window in enumerate(windows := self._windows):
                 case.progress("runtime", f"measuring the text, window {number + 1} of {len(windows)}")
                 try:
                     right = torch.cat(list(twin.logits(self._model.calls(window))))
@@ -119,7 +132,7 @@ class Predictions:
                     end = min(end + call[self._model.tokens].numel(), len(right))
                     rows = slice(max(end - len(own), 0), end)
                     self._count(tally, number, call, right[rows], own, following[rows])
-        self._on_text = True
+        self._on_text, self._divergence = True, tally
         # The windows are no samples of the bundle, so none is named as the worst.
         return tuple(replace(each, worst_sample=None, worst=None) for each in tally.measures())
 
@@ -129,25 +142,33 @@ class Predictions:
         graph = self._case.recording.reference
         return self._is_quantized and not any(grid_of(node) for node in graph.calls if node.name in graph.varying)
 
-    def harm(self) -> Harm | None:
-        """None, with a note, if the parts cannot be told apart."""
+    def harm(self) -> tuple[Harm, float] | None:
+        """With the target's divergence on the same tokens. None, with a note, if the parts cannot be told apart."""
         case = self._case
         try:
             if case.settings.recipe.weights:
                 raise NoTwin("the recipe's weights have taken the place of the model's")
             if isinstance(twin := self._twin, str):
                 raise NoTwin(twin)
-            return harm.analysed(
-                twin, case.recording.reference, self._runs(), lambda: case.progress("quantize", "weighing the layers")
-            )
+            runs, kl = self._some_runs()
+            on_run = partial(case.progress, "quantize", "weighing the layers")
+            return harm.analysed(twin, case.recording.reference, runs, on_run), kl
         except NoTwin as reason:
             self.notes.append(f"The divergence was not divided among the layers, since {reason}.")
             return None
 
-    def _runs(self) -> Iterator[Run]:
+    def _some_runs(self) -> tuple[list[Run], float]:
+        """From the worst on the target to the best, at even steps. A text may begin with a part that is easy."""
+        by_run: dict[int, list[int]] = {}
+        for number in (measured := self._divergence.by_sample()):
+            by_run.setdefault(number if self._on_text else bisect(self._run_starts, number), []).append(number)
+        kl = {tuple(own): np.concatenate([measured[number] for number in own]) for own in by_run.values()}
+        ranked, share = sorted(kl, key=lambda own: -kl[own].mean()), _WEIGHED / sum(map(len, kl.values()))
+        places = np.linspace(0, len(ranked) - 1, min(math.ceil(share * len(ranked)), len(ranked))).round()
+        chosen, runs = [ranked[int(place)] for place in places], list[Run]()
         if self._on_text:
-            yield from (list(self._model.calls(window)) for window in self._windows())
-            return
-        real = ((n, each) for n, each in enumerate(self._case.samples) if n not in self._case.stand_ins)
-        for _, run in itertools.groupby(real, lambda pair: sum(start <= pair[0] for start in self._run_starts)):
-            yield [sample for _, sample in run]
+            runs += (list(self._model.calls(self._windows[number])) for (number,) in chosen)
+        else:
+            samples = {n: each for n, each in enumerate(self._case.samples) if any(n in own for own in chosen)}
+            runs += ([samples[number] for number in own] for own in chosen)
+        return runs, float(np.concatenate([kl[own] for own in chosen]).mean())

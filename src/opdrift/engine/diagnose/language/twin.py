@@ -17,9 +17,6 @@ from opdrift.engine.graph.ir import CONSTANT, Graph, Node, OperatorName, Ref, Sa
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.load.language import LanguageModel
 
-VOUCHING = 2
-"""On so many calls, the twin must give the outputs of the user's model."""
-
 Run = Sequence[Sample]
 """Consecutive calls, from fresh state."""
 

@@ -89,7 +89,8 @@ def reweighted(
         if (choice := chosen(table, *limits)) in tried:
             break
         tried.append(choice)
-        file = stored_weights.save({name: options.quantized(name, own.format) for name, own in choice.items()}, folder)
+        layers = {name: options.quantized(name, own.format) for name, own in choice.items()}
+        file = stored_weights.save(layers, twin.layers.keys() - layers.keys(), folder)
         startup.release_memory()
         after = log.check(_with_weights(start.recipe, file))
         if after is None or after.verdict == "error" or not (size := log.trial_of(after).size):
