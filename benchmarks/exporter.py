@@ -74,7 +74,8 @@ def main():
             fix = json.loads(Path("bundle/report.json").read_text())["fix"]
             print(
                 f"the search: {search[0]:.1f} s, {search[1]:.0f} MB, in {time.monotonic() - start:.0f} s of wall time; "
-                f"{search[1] / plain[1]:.2f}x the exporter's memory; {fix['attempts']} proofs, verified: {fix['verified']}"
+                f"{search[1] / plain[1]:.2f}x the exporter's memory; "
+                f"{fix['attempts']} proofs, verified: {fix['verified']}"
             )
 
 

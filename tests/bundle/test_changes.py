@@ -1,13 +1,15 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 from sample_bundles import made
 
 import opdrift
 from opdrift.bundle import encode
-from opdrift.core.report import OutputQuality
+from opdrift.core.report import Gap, Limit, Measure, OutputQuality
 
 pytestmark = pytest.mark.fault_of("1.6")
 RESIZE = "upsample_bilinear2d"
@@ -118,3 +120,44 @@ def test_unrelated_models_are_refused(cli, bundle, name):
 def test_bad_arguments_are_refused(cli, bundle):
     assert "no such bundle" in cli("diff", bundle("clean"), "nowhere").err
     assert cli("diff", bundle("clean"), bundle("clean"), "--max-drop", "nan").status == 2
+
+
+def test_the_gate_of_the_docs_fails_when_accuracy_falls_though_each_build_matches_its_own_model(cli, model_file):
+    np.save("test.npy", images := np.random.default_rng(0).normal(size=(64, 1, 4, 9, 11)).astype("float32"))
+    Path("labels.txt").write_text("\n".join(map(str, images[:, 0, :, 0, 0].argmax(1))))
+
+    def gate(noise, inputs="test.npy"):
+        model = model_file(f"return x[:, :, 0, 0] + {noise} * x[:, :, 1, 1]")
+        flags = "--target", "xnnpack", "--inputs", inputs, "--labels", "labels.txt"
+        assert cli("check", model, *flags, "--out", "today").status == 0
+        if not Path("baseline").exists():
+            Path("baseline").mkdir()
+            shutil.copy("today/report.json", "baseline")
+        return cli("diff", "baseline", "today", "--max-size-growth", 5, "--max-more-on-cpu", 0)
+
+    assert gate(0.1).status == 0
+    assert (run := gate(0.15)).status == 0 and "different samples" not in run.out
+    assert (run := gate(1.0)).status == 1 and "REGRESSION  top-1 accuracy went from 0.9" in run.out
+    np.save("other.npy", images + 1)
+    assert (run := gate(0.1, "other.npy")).status == 0 and "different samples" in run.out
+
+
+def test_costs_are_shown_and_fail_only_past_a_limit_and_a_gap_always_does(cli, bundle, changed):
+    report = opdrift.load(bundle("clean"))
+    moved = (replace(report.operators[0], on_cpu=True), *report.operators[1:])
+    after = changed("clean", size_bytes=report.size_bytes * 11 // 10, operators=moved)
+    assert (run := cli("diff", bundle("clean"), after)).status == 0 and "bytes of the .pte went from" in run.out
+    limits = ("--max-size-growth", 11), ("--max-size-growth", 9), ("--max-more-on-cpu", 1), ("--max-more-on-cpu", 0)
+    assert [cli("diff", bundle("clean"), after, *limit).status for limit in limits] == [0, 1, 0, 1]
+    run = cli("diff", bundle("clean"), changed("clean", missing=(Gap("a branch was not entered"),)))
+    assert run.status == 1 and "no longer complete: a branch was not entered" in run.out
+
+
+def test_a_divergence_is_worse_when_it_rises_and_your_own_measure_only_under_a_goal(cli, changed):
+    def status(name, before, after, at_most=None):
+        sides = (Measure(name, value, count=64, interval=(value - 0.01, value + 0.01)) for value in (before, after))
+        fields = ({"measures": (m,)} if at_most is None else {"goal": (Limit(m, 1, at_most, True),)} for m in sides)
+        return cli("diff", *(changed("clean", **each) for each in fields)).status
+
+    assert [status("KL divergence", 0.05, after) for after in (0.02, 0.06, 0.07)] == [0, 0, 1]
+    assert [status("mine", 0.5, 0.4, at_most) for at_most in (None, True, False)] == [0, 0, 1]

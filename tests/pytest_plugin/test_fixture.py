@@ -306,3 +306,23 @@ def test_a_quantizer_of_the_test_s_own_gets_a_fix_and_an_incomplete_check_warns(
     assert "Fix, verified" in session.failure("test_own") and "# After making each partitioner" in session.out
     assert session.failure("test_incomplete[False]") is None and "check is incomplete" in session.out
     assert "The check is incomplete: no .pte could be made" in session.failure("test_incomplete[None]")
+
+
+GATE = """
+import json
+
+def test_gate(opdrift):
+    model, example = Net(), image()
+    on_cpu = {"target": "xnnpack", "precision": "fp32", "overrides": [{"node": "relu", "change": "cpu"}]}
+    json.dump(on_cpu, open("recipe.json", "w"))
+    __import__("opdrift").check(model, (example,), target="xnnpack", out="baseline")
+    report = opdrift.assert_matches(model, example, recipe="recipe.json", baseline="baseline")
+    assert [each.id for each in report.operators if each.on_cpu] == ["relu"]
+    opdrift.assert_matches(model, example, recipe="recipe.json", baseline="baseline", allowed={"max_more_on_cpu": 0})
+"""
+
+
+def test_the_fixture_takes_a_recipe_and_fails_on_a_regression_from_its_baseline(tmp_path):
+    assert "Against the baseline, operators on the CPU went from 0 to 1." in run_pytest(tmp_path, GATE).failure(
+        "test_gate"
+    )

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
 
+from opdrift.bundle import figures
+from opdrift.bundle.figures import Allowed, FigureChange
 from opdrift.bundle.status import Level, OperatorStatus, statuses
 from opdrift.core import words
-from opdrift.core.report import STAGES, Deviation, Finding, NodeId, Operator, Report
+from opdrift.core.report import STAGES, Deviation, Finding, NodeId, Operator, Report, gaps
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, ROUNDING_DB, ROUNDING_ERROR
 
 DEFAULT_MAX_DROP = ABOUT_EQUAL_DB
@@ -59,10 +61,13 @@ class Difference:
     """Those whose local error changed, the gravest first."""
     matched: int
     notes: tuple[str, ...]
+    measures: tuple[FigureChange, ...] = ()
+    costs: tuple[FigureChange, ...] = ()
 
 
-def between(before: Report, after: Report, max_drop: float | None = None) -> Difference:
+def between(before: Report, after: Report, allowed: Allowed = Allowed()) -> Difference:  # noqa: B008
     """Without `max_drop`, outputs are judged only where target and precision are the same."""
+    max_drop, measures = allowed.max_drop, tuple(figures.measures(before, after))
     ours, theirs = ({status.node: status for status in statuses(report)} for report in (before, after))
     pairs = _pairs(before, after, ours, theirs)
     matched = [
@@ -78,17 +83,26 @@ def between(before: Report, after: Report, max_drop: float | None = None) -> Dif
     )
     outputs = [OutputChange(a.index, a.sqnr_db, b.sqnr_db) for a, b in zip(before.outputs, after.outputs, strict=False)]
     dropped = [output for output in outputs if _drop(output.before_sqnr_db, output.after_sqnr_db) > limit]
+    if max_drop is None and any(each.name == words.KL and each.allowed for each in measures):
+        dropped = [output for output in dropped if output is not outputs[0]]  # the decibels of logits say little
+    costs = tuple(figures.costs(before, after, allowed))
     changed = sorted((pair for pair in matched if _changed(*pair)), key=lambda pair: _gravity(*pair), reverse=True)
     notes = list(_notes(before, after, matched))
     if dropped and not judged:
         notes.append("Across targets or precisions a lower SQNR is no regression, unless --max-drop is given.")
+    unjudged = (each for each in measures if each.allowed is None and each.before != each.after)
+    if names := ", ".join(each.name for each in unjudged if each.name != words.KL_TAIL):
+        notes.append(f"Not judged: {names}. That takes at least 4 samples, and for your own measure a goal.")
+    worse = (figures.in_words(each) for each in (*measures, *costs) if each.worse)
     return Difference(
-        regressions=tuple(_regressions(before, after, findings, dropped if judged else [])),
+        regressions=(*_regressions(before, after, findings, dropped if judged else []), *worse),
         findings=tuple(findings),
         outputs=tuple(outputs),
         operators=tuple(OperatorChange(a.operator, b.operator) for a, b in changed),
         matched=len(matched),
         notes=tuple(notes),
+        measures=measures,
+        costs=costs,
     )
 
 
@@ -198,6 +212,8 @@ def _regressions(
 ) -> Iterator[str]:
     if before.outputs and not after.outputs:
         yield "the check no longer runs to its end"
+    elif before.complete and not after.complete:
+        yield f"the check is no longer complete: {' and '.join(gap.reason for gap in gaps(after))}"
     if new := sum(change.fate == "new" for change in findings):
         yield words.counted(new, "new finding")
     if worse := sum(change.fate == "worse" for change in findings):
@@ -220,6 +236,12 @@ def _notes(before: Report, after: Report, matched: list[tuple[OperatorStatus, Op
         yield f"A has {words.counted(len(before.outputs), 'output')} and B {len(after.outputs)}, paired in order."
     if before.samples and after.samples and before.samples != after.samples:
         yield f"A ran {words.counted(before.samples, 'sample')} and B {after.samples}."
+    elif before.data and after.data and before.data != after.data:
+        yield "A and B had different samples or text, so any change may be the data's."
+    if after.outputs and (
+        lost_measures := [name for name in figures.taken(before) if name not in figures.taken(after)]
+    ):
+        yield f"A measured what B did not: {', '.join(lost_measures)}."
     if before.tolerances != after.tolerances:
         yield "The checks were given different tolerances."
 

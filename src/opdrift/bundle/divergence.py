@@ -9,15 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opdrift.bundle import intervals
 from opdrift.bundle.gathered import Array
 from opdrift.core import words
 from opdrift.core.report import Measure
 
 _BLOCK = 16
 """Neighbouring predictions err together, so an interval rests on the means of blocks of at least so many."""
-_MOST_BLOCKS = 32
-_STUDENT = {4: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 12: 2.20, 20: 2.09, 32: 2.04}
-"""By the number of blocks, the half width of a 95% interval in standard errors."""
 _ROWS = 64
 LOST = 100.0
 """The divergence of a prediction that has NaN or infinity where the float model has none."""
@@ -63,12 +61,25 @@ class Divergence:
         by_sample = {sample: each.mean() for sample, each in self.by_sample().items() if sample < samples}
         worst, count = max(by_sample, key=by_sample.__getitem__), len(kl)
         found = [
-            Measure(words.KL, float(kl.mean()), None, count, worst, float(by_sample[worst]), _interval(kl)),
+            Measure(
+                words.KL,
+                float(kl.mean()),
+                None,
+                count,
+                worst,
+                float(by_sample[worst]),
+                intervals.of_mean(kl, _BLOCK, 0),
+            ),
             Measure(words.KL_TAIL, float(np.percentile(kl, 99)), None, count),
-            Measure(words.TOP_TOKEN, float(agrees.mean()), None, count, interval=_interval(agrees, 1)),
+            Measure(
+                words.TOP_TOKEN, float(agrees.mean()), None, count, interval=intervals.of_mean(agrees, _BLOCK, 0, 1)
+            ),
         ]
         if len(losses):
-            (own, right), more = losses.mean(0, dtype=np.float64), _half_width(losses[:, 0] - losses[:, 1])
+            (own, right), more = (
+                losses.mean(0, dtype=np.float64),
+                intervals.half_width(losses[:, 0] - losses[:, 1], _BLOCK),
+            )
             # The text's own difficulty is the same on both sides, so only the gap between them is uncertain.
             ends = None if more is None else (math.exp(own - more), math.exp(min(own + more, LOST)))
             found.append(Measure(words.PERPLEXITY, math.exp(own), math.exp(right), len(losses), interval=ends))
@@ -79,17 +90,3 @@ def _log_softmax(logits: Array) -> Array:
     shifted = logits.astype(np.float32) - logits.max(1, keepdims=True)
     found: Array = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
     return found
-
-
-def _half_width(values: Array) -> float | None:
-    """None for too few values, and for blocks that are all alike, which is luck and not certainty."""
-    if (count := min(len(values) // _BLOCK, _MOST_BLOCKS)) < min(_STUDENT):
-        return None
-    means = [block.mean(dtype=np.float64) for block in np.array_split(values, count)]
-    factor = next(each for blocks, each in reversed(_STUDENT.items()) if blocks <= count)
-    return factor * float(np.std(means, ddof=1)) / math.sqrt(count) or None
-
-
-def _interval(values: Array, most: float = math.inf) -> tuple[float, float] | None:
-    mean, more = float(values.mean()), _half_width(values)
-    return None if more is None else (max(mean - more, 0), min(mean + more, most))

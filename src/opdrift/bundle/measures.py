@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from opdrift.bundle import intervals
 from opdrift.bundle.data.labels import read
 from opdrift.bundle.divergence import Divergence
 from opdrift.bundle.gathered import Array
@@ -127,6 +128,14 @@ def _over_samples(name: str, figures: Mapping[int, tuple[float, int]], worse: Wo
     return Measure(name, total / count, None, int(count), worst, None if worst is None else own[worst])
 
 
+def _of_figures(
+    name: str, figures: Mapping[int, tuple[float, int]], worse: Worse | None, most: float = math.inf
+) -> Measure:
+    """With one figure for each sample."""
+    values = np.array([value for value, _ in figures.values()])
+    return replace(_over_samples(name, figures, worse), interval=intervals.of_mean(values, most=most))
+
+
 def agreement(pairs: Pairs, k: int) -> Measure:
     each = ((float(agreeing(pytorch, target, k).sum()), len(target)) for target, pytorch in _class_scores(pairs, k))
     return _over_samples(f"top-{k} agreement", dict(enumerate(each)))
@@ -175,7 +184,7 @@ def cosine(pairs: Pairs) -> Measure:
         if not (each := [of(*pair) for pair in zip(*sides, strict=True) if pair[1].dtype.kind == "f"]):
             raise Unmeasurable("the model has no output of floats, so there is no cosine. Choose another measure.")
         figures[sample] = min(each), 1
-    return _over_samples(words.COSINE, figures)
+    return _of_figures(words.COSINE, figures, min, most=1)
 
 
 def means(pairs: Pairs, function: Callable[..., Any], worse: Worse | None = None) -> list[Measure]:
@@ -196,7 +205,7 @@ def means(pairs: Pairs, function: Callable[..., Any], worse: Worse | None = None
             figures.setdefault(str(name), {})[index] = figure, 1
     if not figures:
         raise Unmeasurable("it gave no figure.")
-    found = [_over_samples(name, each, worse) for name, each in figures.items()]
+    found = [_of_figures(name, each, worse) for name, each in figures.items()]
     if not all(math.isfinite(measure.target) for measure in found):
         raise Unmeasurable("its figures have no finite mean.")
     return found

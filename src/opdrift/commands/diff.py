@@ -5,7 +5,8 @@ from pathlib import Path
 
 from opdrift import bundle
 from opdrift.bundle import changes, survey_changes, survey_folder
-from opdrift.commands import output
+from opdrift.bundle.figures import Allowed
+from opdrift.commands import options, output
 from opdrift.core.errors import BadInput
 from opdrift.render import diff, survey_table, terminal
 
@@ -22,6 +23,11 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help=f"the SQNR that an output or a finding may lose (default: {changes.DEFAULT_MAX_DROP:g}, "
         "and no limit across targets or precisions)",
     )
+    for flag, what in (("size", "the .pte"), ("cycles", "the compiler's estimate of the NPU's cycles")):
+        text = f"by how many per cent {what} may grow (default: no limit)"
+        parser.add_argument(f"--max-{flag}-growth", type=options.amount, metavar="PERCENT", help=text)
+    text = "how many more operators may run on the CPU (default: no limit)"
+    parser.add_argument("--max-more-on-cpu", type=options.count_or_none, metavar="N", help=text)
     parser.add_argument("--operators", action="store_true", help="list every operator whose error changed")
     parser.add_argument("--json", action="store_true", help="print the difference as JSON")
 
@@ -34,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput(f"--max-drop {arguments.max_drop:g}: is no loss of SQNR. Give 0 or more dB.")
     before, after = bundle.load(arguments.before), bundle.load(arguments.after)
     try:
-        found = changes.between(before, after, arguments.max_drop)
+        found = changes.between(before, after, _allowed(arguments))
     except changes.Unrelated as reason:
         raise BadInput(
             f"{arguments.before} and {arguments.after}: these look like unrelated models, since {reason}. "
@@ -48,9 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if found.regressions else 0
 
 
+def _allowed(arguments: argparse.Namespace) -> Allowed:
+    return Allowed(**{name: getattr(arguments, name) for name in vars(Allowed())})
+
+
 def _of_surveys(arguments: argparse.Namespace) -> int:
-    if arguments.max_drop is not None or arguments.operators:
-        raise BadInput("--max-drop and --operators are for bundles, and these are surveys. Leave them out.")
+    if _allowed(arguments) != Allowed() or arguments.operators:
+        raise BadInput("The limits and --operators are for bundles, and these are surveys. Leave them out.")
     for path in (arguments.before, arguments.after):
         if path.exists() and not survey_folder.is_survey(path):
             raise BadInput(f"{path}: is no survey, and the other is one. Give two surveys, or two bundles.")

@@ -61,7 +61,7 @@ class Quantization:
 
     @staticmethod
     def of(flags: Mapping[str, Any]) -> "Quantization":
-        return _from_flags(Quantization, flags, "quantization")
+        return from_flags(Quantization, flags, "quantization")
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ class Goal:
                 "top_k, labels and measure are arguments of their own."
             )
         given = {name: value for name, value in limits.items() if value is not None}
-        goal = _from_flags(Goal, {**given, "top_k": top_k or 1, "with_sqnr": with_sqnr}, "goal")
+        goal = from_flags(Goal, {**given, "top_k": top_k or 1, "with_sqnr": with_sqnr}, "goal")
         for name, value in given.items():
             flag = f"--{name.replace('_', '-')}"
             if not math.isfinite(value):
@@ -249,7 +249,7 @@ class Goal:
 GOAL_LIMITS = ("min_agreement", "min_accuracy", "min_cosine", "min_measure", "max_measure", "max_kl")
 
 
-def _from_flags(kind: type[T], flags: Mapping[str, Any], what: str) -> T:
+def from_flags(kind: type[T], flags: Mapping[str, Any], what: str) -> T:
     known = vars(kind())
     for unknown in sorted(flags.keys() - known.keys()):
         raise BadInput(f"{what} has no setting {unknown!r}. Its settings are {', '.join(known)}.")

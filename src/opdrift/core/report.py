@@ -477,6 +477,8 @@ class Report:
     """The words after `opdrift run` that check the script in this way again."""
     interrupted: bool = False
     """Whether Ctrl-C ended a search for an operator, reproducers or a fix. What had been found is there."""
+    data: str = ""
+    """A digest of the samples, in any order, and of the text."""
     harm: Harm | None = None
     """It takes the place of `sensitivity` for a language model that is judged by its divergence."""
 

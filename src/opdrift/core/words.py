@@ -264,7 +264,9 @@ def _worst(measure: Measure) -> str:
 
 
 def _interval(measure: Measure) -> str:
-    return " (95% interval {:.3g} to {:.3g})".format(*measure.interval) if measure.interval else ""
+    """Those of other measures serve `diff`."""
+    shown = measure.interval and measure.name in OF_PREDICTIONS
+    return " (95% interval {:.3g} to {:.3g})".format(*measure.interval or ()) if shown else ""
 
 
 def _measure(measure: Measure) -> str:

@@ -1,6 +1,7 @@
 """The object behind the `opdrift` fixture: one test's checks, and the bundles that they leave."""
 
 import io
+import os
 import shutil
 import tempfile
 import warnings
@@ -12,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from rich.console import Console
 
-from opdrift import comparators
-from opdrift.bundle import gathered
+from opdrift import bundle, comparators
+from opdrift.bundle import changes, gathered, recipes
+from opdrift.bundle.figures import Allowed
 from opdrift.bundle.measures import Measures
 from opdrift.comparators import Comparator
 from opdrift.core import targets
@@ -85,18 +87,29 @@ class Opdrift:
         labels: Data | None = None,
         measure: Callable[..., Any] | None = None,
         quantization: Mapping[str, Any] | None = None,
+        recipe: str | os.PathLike[str] | None = None,
+        baseline: str | os.PathLike[str] | None = None,
+        allowed: Mapping[str, float] | None = None,
     ) -> Report:
         """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
 
-        An incomplete check fails too, unless `strict` is false. The other arguments are those of `opdrift.check`.
+        An incomplete check fails too, unless `strict` is false. So does one that `opdrift diff` finds worse than the
+        bundle `baseline`, within the limits `allowed`. `recipe` is a fix's recipe.json, which takes the place of the
+        target and its settings. The other arguments are those of `opdrift.check`.
         """
         __tracebackhide__ = True
         chosen = list(compare) if isinstance(compare, list | tuple) else [compare]
         judges = [judge for judge in chosen if isinstance(judge, Comparator)]
         if not chosen or judges != chosen:
             raise BadInput(f"compare={compare!r}: give a comparator such as opdrift.AllClose(atol=0.1), or a list.")
-        recipe, tolerances = self._recipe(target, precision, options or {}), Tolerances(max_lsb=max_lsb, rtol=rtol)
-        recipe = handover.requantized(recipe, quantization, quantizer)
+        if recipe is None:
+            lowering = handover.requantized(self._recipe(target, precision, options or {}), quantization, quantizer)
+        elif any(each is not None for each in (target, precision, options, quantization, quantizer)):
+            raise BadInput("A recipe has its own target, precision, options and quantization. Leave yours out.")
+        else:
+            lowering, calibration = self._of_fix(Path(recipe), calibration)
+        before, limits = None if baseline is None else bundle.load(baseline), Allowed.of(allowed or {})
+        tolerances = Tolerances(max_lsb=max_lsb, rtol=rtol)
         measures = Measures.of(top_k, labels, measure, samples)
         provenance = gathering.Provenance(
             self._item.name, self._item.path.parent, handover.seed(), ", ".join(map(str, judges)), passed=True
@@ -105,13 +118,13 @@ class Opdrift:
         name = self._name if self._calls == 1 else f"{self._name}.{self._calls}"
         folder = Path(tempfile.mkdtemp(prefix="opdrift-"))
         try:
-            settings = Settings(recipe, tolerances, verify, sequence=sequence)
+            settings = Settings(lowering, tolerances, verify, sequence=sequence)
             job = Job(Subject(), settings, Workspace(folder, gather=True, timeout=timeout))
             job = handover.aimed(job, min_sqnr, goal, measures)
             with handover.handed_over(job, model, inputs, samples, calibration, quantizer=quantizer) as job:
                 report = pipeline.examine(job, remedies=pipeline.remedies(reduce, fix))
             report = measures.measured(report, folder)
-            objections = list(_objections(report, folder, judges))
+            objections = [*_objections(report, folder, judges), *_regressions(before, report, limits)]
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -156,6 +169,16 @@ class Opdrift:
             pytest.skip(f"{target} has no precision {precision}")
         own = {option.name: options[option.name] for option in known.options if option.name in options}
         return targets.recipe_for(target, asked or precision, own)
+
+    def _of_fix(self, file: Path, calibration: Data | None) -> tuple[Recipe, Data | None]:
+        """The recipe, and the data to calibrate on."""
+        own = recipes.read(file)
+        if self._target is not None and self._target not in (own.target, f"{own.target}:{own.precision}"):
+            pytest.skip(f"{file} is for {own.target}:{own.precision}")
+        if calibration is None and own.calibration and not (calibration := file.parent / own.calibration).exists():
+            raise BadInput(f"{file}: was calibrated on {own.calibration}, which is not here. Give calibration=...")
+        options = targets.recipe_for(own.target, own.precision, own.options).options
+        return targets.require_quantization(replace(own, options=options, calibration=None, lowering=None)), calibration
 
     def _finish(self, check: _Check, failed: bool) -> Path | None:
         """Gather the check if that is wanted, and return its bundle. No trouble here changes the test's result."""
@@ -205,10 +228,20 @@ def _objections(report: Report, folder: Path, judges: Sequence[Comparator]) -> I
         yield from (f"{judge}: {objection}." for objection in judge.objections(report, gathered.results(folder)))
 
 
-def _message(report: Report, objections: Sequence[str], bundle: Path | None) -> str:
+def _regressions(before: Report | None, after: Report, allowed: Allowed) -> list[str]:
+    try:
+        found = changes.between(before, after, allowed) if before else None
+    except changes.Unrelated as reason:
+        raise BadInput(f"The baseline is of another model, since {reason}. Give a bundle of this test.") from None
+    if not (found and found.regressions):
+        return []
+    return [*(f"Against the baseline, {each}." for each in found.regressions), *found.notes]
+
+
+def _message(report: Report, objections: Sequence[str], place: Path | None) -> str:
     """The diagnosis as `opdrift check` prints it, and what the comparators object to."""
     console = Console(file=(text := io.StringIO()), markup=False, highlight=False, soft_wrap=True, color_system=None)
-    terminal.show(console, report, str(bundle or "not gathered"))
+    terminal.show(console, report, str(place or "not gathered"))
     shown = list(objections[:_MOST_OBJECTIONS])
     if len(objections) > len(shown):
         shown.append(f"And {counted(len(objections) - len(shown), 'more objection')}.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table
 
+from opdrift.bundle import figures
 from opdrift.bundle.changes import Difference, Fate, FindingChange, OperatorChange
 from opdrift.core import words
 from opdrift.core.report import Report
@@ -33,8 +34,12 @@ def show(out: Console, difference: Difference, sides: list[tuple[str, Report]], 
     for sentence in _settings(sides[0][1], sides[1][1]):
         out.print(line(sentence))
     for output in difference.outputs:
-        figures = " -> ".join(map(words.decibels, (output.before_sqnr_db, output.after_sqnr_db)))
-        out.print(line(f"Output {output.index}: {figures}"))
+        both = " -> ".join(map(words.decibels, (output.before_sqnr_db, output.after_sqnr_db)))
+        out.print(line(f"Output {output.index}: {both}"))
+    for figure in (*difference.measures, *(cost for cost in difference.costs if cost.before != cost.after)):
+        chance = figure.allowed and figure in difference.measures and figure.before != figure.after
+        why = f"; chance explains {figure.allowed:.2g}" if chance else ""
+        out.print(line((f"The {figures.in_words(figure)}{why}.", "red" if figure.worse else "")))
     for change in difference.findings:
         out.print()
         _finding(out, change)

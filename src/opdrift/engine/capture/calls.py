@@ -1,6 +1,5 @@
 """The calls that a script makes on its graphs and its .pte: kept as files, and read back as each method's samples."""
 
-import hashlib
 import itertools
 import shutil
 from collections import Counter, defaultdict
@@ -17,7 +16,7 @@ from opdrift.core.job import Job
 from opdrift.core.report import Gap
 from opdrift.core.words import counted
 from opdrift.engine.execute.trace import sample_from_target
-from opdrift.engine.graph.ir import Sample, TensorSpec, as_bytes, refs
+from opdrift.engine.graph.ir import Sample, TensorSpec, digest, refs
 from opdrift.engine.load import language, order
 from opdrift.engine.load.order import Turn
 from opdrift.engine.load.samples import Samples, Signature
@@ -280,11 +279,3 @@ def _fitted(value: Any, spec: TensorSpec) -> torch.Tensor | None:
     # Scripts calibrate in larger batches than they deploy.
     first = value[: spec.shape[0]] if value.dim() and spec.shape else value
     return first if spec.admits(tuple(first.shape)) else None
-
-
-def digest(sample: Sample) -> bytes:
-    hashed = hashlib.sha256()
-    for value in (value for value in sample if isinstance(value, torch.Tensor)):
-        hashed.update(repr((value.shape, value.dim_order())).encode())
-        hashed.update(as_bytes(value).numpy().data)
-    return hashed.digest()

@@ -224,3 +224,4 @@ class Diagnosis:
     missing: tuple[Gap, ...] = ()
     measures: tuple[Measure, ...] = ()
     harm: Harm | None = None
+    data: str = ""

@@ -126,6 +126,7 @@ def _diagnosis(fresh: Case, ladder: Ladder, faults: list[Fault], aim: Judged, ga
         coverage=covered,
         not_checked=frozenset(stage for stage in unchecked if unchecked[stage]),
         samples=ladder.samples,
+        data=f"{ladder.data % 2**32:08x}",
         watching=ladder.session.watching.state,
         notes=tuple(notes),
         outputs=judge.outputs(recording.method),

@@ -29,7 +29,7 @@ from opdrift.engine.execute.executor import Request
 from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import Graph, Sample
+from opdrift.engine.graph.ir import Graph, Sample, digest
 from opdrift.engine.graph.quantization import is_conversion, is_quantized
 from opdrift.engine.load.language import LanguageModel
 from opdrift.engine.record.data import Recording
@@ -50,6 +50,8 @@ class Ladder:
         self._hidden = self._behind_hidden_buffers(case.recording)
         self.case = case = case if self._hidden else state.followed(case)
         recording, self.samples = case.recording, 0
+        self.data = hash(case.text.measured) if case.text else 0
+        """The sum of the digests of the user's own data."""
         self._in_model = state.carried("export", method, recording.exported)
         self._in_reference = state.carried("quantize", method, recording.reference)
         self._on_target = state.carried("backend", method, recording.lowered)
@@ -161,6 +163,7 @@ class Ladder:
                 pytorch, outputs = in_turn.pop("export"), in_turn | {s: outputs[s] for s in outputs if s == "runtime"}
         model = self._judged(index, sample, pytorch, outputs)
         self.samples += 1
+        self.data += int.from_bytes(digest(own), "big") if self._evidence and index not in case.stand_ins else 0
         if trace:
             self._record(index, own, model, outputs, values, trace)
         if trace and self.predictions:

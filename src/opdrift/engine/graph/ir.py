@@ -1,5 +1,6 @@
 """A graph as plain data. Unlike an FX graph it pickles, and no later pass can change it."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -112,6 +113,14 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().reshape(-1)
     dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8) if dense.numel() else torch.empty(0, dtype=torch.uint8)
+
+
+def digest(sample: Sample) -> bytes:
+    hashed = hashlib.sha256()
+    for value in (value for value in sample if isinstance(value, torch.Tensor)):
+        hashed.update(repr((value.shape, value.dim_order())).encode())
+        hashed.update(as_bytes(value).numpy().data)
+    return hashed.digest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,10 @@ from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, Settings, Workspace
 from opdrift.core.report import Report
 from opdrift.core.words import counted
-from opdrift.engine.capture.calls import digest
 from opdrift.engine.diagnose import goal
 from opdrift.engine.diagnose.language import twin as twins
 from opdrift.engine.diagnose.language.twin import NoTwin, Run
-from opdrift.engine.graph.ir import Graph
+from opdrift.engine.graph.ir import Graph, digest
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.jobs import remedies
 from opdrift.engine.load.language import LanguageModel

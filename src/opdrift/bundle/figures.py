@@ -1,0 +1,88 @@
+"""How the task's measures and the program's costs changed from one check to another."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opdrift.core import words
+from opdrift.core.recipe import from_flags
+from opdrift.core.report import Measure, Report
+
+_STANDARD_ERRORS = 1.96
+"""Chance moves a figure further than so many in one comparison of 20, and half of those for the better."""
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """By how much the second check may be worse. None sets no limit on a cost."""
+
+    max_drop: float | None = None
+    max_size_growth: float | None = None
+    max_cycles_growth: float | None = None
+    """These two are in per cent."""
+    max_more_on_cpu: int | None = None
+
+    @staticmethod
+    def of(limits: Mapping[str, Any]) -> "Allowed":
+        return from_flags(Allowed, limits, "allowed")
+
+
+@dataclass(frozen=True)
+class FigureChange:
+    name: str
+    before: float
+    after: float
+    allowed: float | None
+    """How far it may move for the worse. None if that, or which way is worse, is not known."""
+    worse: bool
+    """Whether it moved further."""
+
+
+def measures(before: Report, after: Report) -> Iterator[FigureChange]:
+    """Those that both checks took, for a goal or not."""
+    new, at_most = taken(after), {each.measure.name: each.at_most for each in (*before.goal, *after.goal)}
+    for name, old in ((name, old) for name, old in taken(before).items() if name in new):
+        falls = at_most.get(name, name in (words.KL, words.PERPLEXITY) if words.is_own(old) else None)
+        chance = None if falls is None else _chance(old, new[name])
+        loss = (new[name].target - old.target) * (1 if falls else -1)
+        yield FigureChange(name, old.target, new[name].target, chance, chance is not None and loss > chance)
+
+
+def taken(report: Report) -> dict[str, Measure]:
+    return {each.name: each for each in (*report.measures, *(limit.measure for limit in report.goal))}
+
+
+def _chance(old: Measure, new: Measure) -> float | None:
+    """How far two sets of samples of one kind can make it differ."""
+    if old.interval and new.interval:
+        return math.hypot(*((high - low) / 2 for low, high in (old.interval, new.interval)))
+    if not (old.count and new.count and (words.is_share(old) or old.name == words.TOP_TOKEN)):
+        return None
+    share = (old.target * old.count + new.target * new.count) / (old.count + new.count)
+    return _STANDARD_ERRORS * math.sqrt(max(share * (1 - share), 0) * (1 / old.count + 1 / new.count))
+
+
+def costs(before: Report, after: Report, allowed: Allowed) -> Iterator[FigureChange]:
+    """Those that both checks know."""
+    limits = allowed.max_size_growth, allowed.max_cycles_growth, allowed.max_more_on_cpu
+    for (name, old), new, limit in zip(_costs(before).items(), _costs(after).values(), limits, strict=True):
+        if old is not None and new is not None:
+            most = limit if limit is None or name == ON_CPU else old * limit / 100
+            yield FigureChange(name, old, new, most, most is not None and new - old > most)
+
+
+SIZE, CYCLES, ON_CPU = "bytes of the .pte", "estimated NPU cycles", "operators on the CPU"
+
+
+def _costs(report: Report) -> dict[str, float | None]:
+    cycles = sum(operator.metrics.get("cycles", 0) for operator in report.operators)
+    on_cpu = sum(operator.on_cpu for operator in report.operators) if report.operators else None
+    return {SIZE: report.size_bytes, CYCLES: cycles or None, ON_CPU: on_cpu}
+
+
+def in_words(change: FigureChange) -> str:
+    digits = ",.0f" if change.name in (SIZE, CYCLES, ON_CPU) else ".4g"
+    if change.before == change.after:
+        return f"{change.name} stayed at {change.after:{digits}}"
+    return f"{change.name} went from {change.before:{digits}} to {change.after:{digits}}"
