@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from language_models import GROUPWISE, TEXT, divergence, load, model_file, on_runtime, windows, write_text
 
 import opdrift
+from opdrift.engine.graph import weighted
+from opdrift.engine.record import snapshot
 from opdrift.engine.remedy.reweighting.options import Option
 from opdrift.engine.remedy.reweighting.search import chosen
 
@@ -97,3 +100,19 @@ def test_bytes_go_where_they_remove_most_divergence():
     picks = (chosen(table, *limits) for limits in ((115, 0), (210, 0), (220, 0), (1e9, 0.5)))
     formats = [[option.format for option in pick.values()] for pick in picks]
     assert formats == [["4", "fine"], ["4", "8"], ["8", "8"], ["4", "8"]]
+
+
+def test_a_layer_whose_result_is_only_written_in_place_is_found():
+    class Caching(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.key = torch.nn.Linear(4, 4)
+            self.register_buffer("cache", torch.zeros(4))
+
+        def forward(self, x):
+            torch.add(self.key(x), 1, out=self.cache)
+            return self.cache * 2
+
+    with torch.no_grad():
+        graph = snapshot.of_program(torch.export.export(Caching(), (torch.randn(4),)))
+    assert graph.aliased and list(weighted.layers(graph)) == ["key"]

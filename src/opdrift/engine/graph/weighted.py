@@ -56,7 +56,8 @@ def layers(graph: Graph) -> dict[str, Layer]:
     """In running order."""
     found, counts = dict[tuple[str, frozenset[str]], Layer](), Counter[str]()
     last, taken = {node.origin: node for node in graph.calls if node.name in graph.varying and node.spec}, set[object]()
-    for node in (node for node in graph.calls if node.name in graph.varying and node.name in graph.live):
+    # What is written in place, as a KV cache may be, reaches the outputs by no edge of the graph.
+    for node in (n for n in graph.calls if n.name in graph.varying and (graph.aliased or n.name in graph.live)):
         embeds = operators.stem(node.target) in ("embedding", "embedding_byte", "embedding_4bit", "embedding_2bit")
         if not (embeds or node.target == LINEAR) or (node.origin or node) in taken:
             continue

@@ -14,7 +14,7 @@ from opdrift.core.report import Report
 from opdrift.core.words import counted
 from opdrift.engine.diagnose import goal
 from opdrift.engine.diagnose.language import twin as twins
-from opdrift.engine.diagnose.language.twin import NoTwin, Run
+from opdrift.engine.diagnose.language.twin import NoTwin, Run, Twin
 from opdrift.engine.graph.ir import Graph, digest
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.jobs import remedies
@@ -27,7 +27,7 @@ from opdrift.engine.remedy.requantizing.planner import Planner
 from opdrift.engine.remedy.requantizing.proofs import of_method, requantized
 from opdrift.engine.remedy.requantizing.simulator import Simulator
 from opdrift.engine.remedy.requantizing.workshop import Data
-from opdrift.engine.remedy.reweighting.search import reweighted
+from opdrift.engine.remedy.reweighting.search import Search
 from opdrift.engine.remedy.search import Budget
 
 _SLOW = 0.05
@@ -63,6 +63,10 @@ class Planners:
     def _reweighted(self, start: Report, log: Log) -> Report:
         if self.job.workspace.budget == Workspace.budget:
             self.budget.extend(_SECONDS_FOR_WEIGHTS - Workspace.budget)
+        on_step = partial(self.progress, "quantize")
+        return Search(self._calibrated, self.job.folder.resolve(), self.budget, on_step).best(start, log)
+
+    def _calibrated(self) -> tuple[Twin, list[Run]]:
         with closing(remedies.exported(self.job, self.route, self.progress)) as methods:
             method = next(methods)
         model, original = LanguageModel.of(method.graph), method.original
@@ -78,8 +82,7 @@ class Planners:
                 break
         if count < _FEWEST_TOKENS:
             self.notes.append(f"The search had only {counted(count, 'token')}. It does better with a long --text.")
-        on_step = partial(self.progress, "quantize")
-        return reweighted(twin, runs, self.job.folder.resolve(), self.budget, on_step, start, log)
+        return twin, runs
 
     def _runs(self, method: remedies.Exported, model: LanguageModel) -> Iterable[Run]:
         """The calibration data, the text after the measured one, a script's own calls, or else the proof's data."""

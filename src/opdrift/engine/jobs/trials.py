@@ -1,7 +1,6 @@
 """The attempts of a search for a fix. Each is a whole check in a process of its own."""
 
 import fnmatch
-import hashlib
 import itertools
 import shutil
 import tempfile
@@ -13,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from safetensors import safe_open
 
 from opdrift.core import limits
@@ -23,6 +21,8 @@ from opdrift.core.job import FIXED, Job, Route, shipped_files
 from opdrift.core.recipe import Recipe, ScriptLowering
 from opdrift.core.report import Report
 from opdrift.core.words import size
+from opdrift.engine import startup
+from opdrift.engine.graph.ir import digest
 from opdrift.engine.graph.likeness import equal_but_for_last_bits, operators_of
 from opdrift.engine.jobs import pipeline, script
 from opdrift.engine.lower import lowering
@@ -105,6 +105,7 @@ class ScriptTrials(Trials):
         def work(progress: Progress, kept: Path) -> Trial:
             progress("backend", "lowering")
             again = self._lowered(start, applying := Applying(recipe, by_options))
+            startup.release_memory()
             return _of(recipe, _checked(self._job, self._route, progress, kept, again), applying)
 
         return self._trial(work)
@@ -122,6 +123,7 @@ class ScriptTrials(Trials):
     def _doubt_of(self, start: Start) -> str:
         if start not in self._doubts:
             self._doubts[start] = _NOT_HERE.format(self._trouble) if self._trouble else self._doubted(start)
+            startup.release_memory()
         return self._doubts[start]
 
     def _lowered(self, start: Start, applying: Applying) -> list[Recording]:
@@ -162,13 +164,16 @@ class ScriptTrials(Trials):
     def _runs_alike(self, again: Sequence[Recording]) -> bool:
         """Whether it gives the very outputs of the script's program on every sample, or fails as that does."""
 
-        def outputs(progress: Progress) -> str:
+        def outputs(progress: Progress) -> dict[str, bytes]:
             with _checking(self._job, self._route, progress, again) as (_, folder):
-                return _outputs_digest(folder)
+                return _outputs_digests(folder)
 
-        failed = self._report.verdict == "error"
-        found = self._attempt(outputs)
-        return isinstance(found, Died) if failed else found == _outputs_digest(self._job.folder)
+        failed, found = self._report.verdict == "error", self._attempt(outputs)
+        if failed or isinstance(found, Died):
+            return failed and isinstance(found, Died)
+        own = _outputs_digests(self._job.folder)
+        # One of the two may have kept only the first of a language model's logits.
+        return own.keys() == found.keys() and all(own[n] == found[n] for n in own if own[n] and found[n])
 
 
 def _operators(recording: Recording) -> list[Counter[str]]:
@@ -177,13 +182,14 @@ def _operators(recording: Recording) -> list[Counter[str]]:
     return list(map(operators_of, graphs))
 
 
-def _outputs_digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for file in sorted(folder.glob("tensors/*sample-*.safetensors")):
+def _outputs_digests(folder: Path) -> dict[str, bytes]:
+    """By each sample's file; empty for one without outputs."""
+    found = {}
+    for file in folder.glob("tensors/*sample-*.safetensors"):
         with safe_open(file, "pt") as tensors:
-            for name in sorted(fnmatch.filter(tensors.keys(), "output.*.target")):
-                digest.update(tensors.get_tensor(name).reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+            names = sorted(fnmatch.filter(tensors.keys(), "output.*.target"))
+            found[file.name] = digest(tuple(map(tensors.get_tensor, names))) if names else b""
+    return found
 
 
 def _of(recipe: Recipe, trial: Trial, applying: Applying) -> Trial:

@@ -57,6 +57,8 @@ class Reduction:
         finding, lowerer = self._finding, self._lab.lowerer
         if finding.stage == "export" or not self._ids:
             raise NotReduced("it names no operator of the lowering")
+        if finding.cause == "goal":
+            raise NotReduced("it is the noise of quantization, and no fault to report. `opdrift fix` searches for less")
         if lowerer.backend.script() is None and not (lowerer.scripted and lowerer.faithful):
             raise NotReduced("this backend does not tell opdrift how to write its lowering as a script")
         if finding.sample is None:

@@ -40,7 +40,6 @@ class Options:
         self._factors: dict[str, Tensor] = {}
         self._rows: dict[str, Tensor] = {}
         self._folded: dict[str, Tensor] = {}
-        self._made: dict[str, tuple[Format, Quantized]] = {}
         self._trace(runs)
         self._smooth()
 
@@ -107,16 +106,11 @@ class Options:
         ]
 
     def quantized(self, name: str, form: Format) -> Quantized:
-        if name not in self._made or self._made[name][0] != form:
-            self._on_step(f"rounding {name}")
-            layer = self._twin.layers[name]
-            steps, scales = rounding.compensated(self._weight(name), self._weighed(name), form, _scales(layer, form))
-            sketch = stored_weights.sketch(weighted.weight_of(layer, self._twin.model.graph))
-            self._made[name] = (
-                form,
-                Quantized(Quantized.packed(steps, form.bits), scales, sketch, self._folded.get(name)),
-            )
-        return self._made[name][1]
+        self._on_step(f"rounding {name}")
+        layer = self._twin.layers[name]
+        steps, scales = rounding.compensated(self._weight(name), self._weighed(name), form, _scales(layer, form))
+        sketch = stored_weights.sketch(weighted.weight_of(layer, self._twin.model.graph))
+        return Quantized(Quantized.packed(steps, form.bits), scales, sketch, self._folded.get(name))
 
 
 def _scales(layer: Layer, form: Format) -> torch.dtype:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opdrift.core.job import Settings
 from opdrift.core.recipe import IN_FLOATS_TOO, Quantization, Recipe
 from opdrift.core.report import Report
 from opdrift.engine import startup
-from opdrift.engine.diagnose.language.twin import Run, Twin
+from opdrift.engine.diagnose.language.twin import NoTwin, Run, Twin
 from opdrift.engine.graph.weighted import Format, Layer
 from opdrift.engine.lower import stored_weights
 from opdrift.engine.protocol import backend_for
@@ -60,47 +60,62 @@ def chosen(table: Table, most_bytes: float, enough_kl: float) -> Choice:
     return choice
 
 
-def reweighted(
-    twin: Twin,
-    runs: Sequence[Run],
-    folder: Path,
-    budget: Budget,
-    on_step: Callable[[str], None],
-    start: Report,
-    log: Log,
-) -> Report:
-    """The best of the start and the proofs. The weights of each go into the folder. Raises `NoTwin`."""
-    allowed = {name: own for name, layer in twin.layers.items() if (own := formats(layer, start.recipe))}
-    goal, size = Settings.of(start).goal, log.trial_of(start).size
-    if not (allowed and goal and goal.max_kl is not None and start.cost and size and budget.allows_more()):
-        return start
-    options = Options(twin, runs, allowed, on_step)
-    table = {name: options.estimated(name) for name in allowed}
-    kept = sum(layer.bytes for name, layer in twin.layers.items() if name not in allowed)
-    others, doubt = size - start.cost.layer_bytes + kept + _FOR_EACH_LAYER * len(table), _UNDERESTIMATE
-    best, tried = start, list[Choice]()
+@dataclass
+class Search:
+    calibrated: Callable[[], tuple[Twin, Sequence[Run]]]
+    """Loads the float model and the data. Both leave memory again before each proof, which needs the room."""
+    folder: Path
+    """For the weights of each proof."""
+    budget: Budget
+    on_step: Callable[[str], None]
+    _table: Table = field(default_factory=dict)
+    _left: dict[str, int] = field(default_factory=dict)
+    """The bytes of the layers that stay as they are."""
 
-    def merit(report: Report) -> tuple[float, ...]:
-        met = not log.max_size and divergence(report) <= (goal.max_kl or 0)
-        return log.fit(report), met, -(log.trial_of(report).size or 0) if met else -divergence(report)
+    def best(self, start: Report, log: Log) -> Report:
+        """Of the start and the proofs. Raises `NoTwin`."""
+        goal, size, most = Settings.of(start).goal, log.trial_of(start).size, log.max_size
+        assert goal and goal.max_kl and start.cost
+        enough, doubt, best, tried = goal.max_kl, _UNDERESTIMATE, start, list[Choice]()
+        others = (size or 0) - start.cost.layer_bytes
 
-    while len(tried) < _MOST_PROOFS and (not tried or budget.allows_more()):
-        limits = (log.max_size - others, 0.0) if log.max_size else (math.inf, goal.max_kl * _SPARE / doubt)
-        if (choice := chosen(table, *limits)) in tried:
-            break
-        tried.append(choice)
+        def merit(report: Report) -> tuple[float, ...]:
+            met = not most and divergence(report) <= enough
+            return log.fit(report), met, -(log.trial_of(report).size or 0) if met else -divergence(report)
+
+        def choose() -> Choice:
+            room = (most or math.inf) - others - sum(self._left.values())
+            return chosen(
+                self._table,
+                room - (0 if tried else _FOR_EACH_LAYER * len(self._table)),
+                0 if most else enough * _SPARE / doubt,
+            )
+
+        while len(tried) < _MOST_PROOFS and self.budget.allows_more() and not (tried and choose() in tried):
+            choice, file = self._rounded(start.recipe, choose)
+            startup.release_memory()
+            after = log.check(_with_weights(start.recipe, file))
+            if after is None or after.verdict == "error" or not (size := log.trial_of(after).size):
+                break
+            best, layers = max(best, after, key=merit), sum(option.bytes for option in choice.values())
+            tried.append(choice)
+            others = size - layers - sum(self._left.values()) + _FOR_EACH_LAYER * 4
+            doubt = divergence(after) / max(sum(option.kl for option in choice.values()), 1e-12)
+            if size <= most <= size * 1.03 if most else divergence(after) <= enough:
+                break
+        return best
+
+    def _rounded(self, recipe: Recipe, choose: Callable[[], Choice]) -> tuple[Choice, Path]:
+        twin, runs = self.calibrated()
+        allowed = {name: own for name, layer in twin.layers.items() if (own := formats(layer, recipe))}
+        if not allowed:
+            raise NoTwin("no layer is large enough, or each is to stay in float")
+        options = Options(twin, runs, allowed, self.on_step)
+        self._left = {name: layer.bytes for name, layer in twin.layers.items() if name not in allowed}
+        self._table = self._table or {name: options.estimated(name) for name in allowed}
+        choice = choose()
         layers = {name: options.quantized(name, own.format) for name, own in choice.items()}
-        file = stored_weights.save(layers, twin.layers.keys() - layers.keys(), folder)
-        startup.release_memory()
-        after = log.check(_with_weights(start.recipe, file))
-        if after is None or after.verdict == "error" or not (size := log.trial_of(after).size):
-            break
-        best = max(best, after, key=merit)
-        others = size - sum(option.bytes for option in choice.values()) + _FOR_EACH_LAYER * 4
-        doubt = divergence(after) / max(sum(option.kl for option in choice.values()), 1e-12)
-        if size <= log.max_size <= size * 1.03 if log.max_size else divergence(after) <= goal.max_kl:
-            break
-    return best
+        return choice, stored_weights.save(layers, self._left, self.folder)
 
 
 def _with_weights(recipe: Recipe, file: Path) -> Recipe:
