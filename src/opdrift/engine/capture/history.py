@@ -37,7 +37,7 @@ class CallHistory:
             pickled, trouble = None, one_line(error)
         self._counts[call.kind] += 1
         made = ScriptCall(next(self._numbers), call.kind, call.function, pickled, trouble, self._counts[call.kind])
-        made = replace(made, onednn=bool(torch.backends.mkldnn.enabled))
+        made = replace(made, onednn=bool(torch.backends.mkldnn.enabled), grad=torch.is_grad_enabled())
         if isinstance(call.subject, EdgeProgramManager):
             earlier = self._by_manager.get(call.subject, {})
             if call.kind == "transform":

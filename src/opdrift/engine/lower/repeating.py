@@ -77,7 +77,8 @@ class Repeater:
             prepares = (any(call.kind == "prepare" for call in calls) for calls in self._before.values())
             replay.applying = applying.joining(list(compress(parts, prepares)) if several else ())
             for call in self._joint:
-                replay.make(call)
+                with torch.set_grad_enabled(call.grad):
+                    replay.make(call)
             made = ((replay.recording(each.method), each.recording) for each in self._lowerers)
             return [replace(new, keys=old.keys, gaps=old.gaps) for new, old in made]
 

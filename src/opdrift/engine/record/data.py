@@ -100,6 +100,8 @@ class ScriptCall:
     """Whether the script went on with the manager that it gave to this call. Passes may have changed that in place."""
     onednn: bool = True
     """Whether torch used oneDNN then. Qualcomm's wrapper turns it off, which changes the last bits of calibration."""
+    grad: bool = False
+    """Whether gradients were on. A .pte notes that for each tensor."""
 
 
 @dataclass(frozen=True)
