@@ -33,7 +33,7 @@ print(f"{sum(each.numel() for each in model.parameters()) / 1e9:.2f} billion par
 
 
 def random_text():
-    """The weights are random too, so only the time and the memory mean anything."""
+    """The weights are random too, so only time and memory mean anything. The goal is one that it must miss."""
     import tokenizers
 
     words = [f"w{number}" for number in range(SIZES["vocab_size"])]
@@ -41,7 +41,7 @@ def random_text():
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save("tokenizer.json")
     Path("text.txt").write_text(" ".join(random.Random(0).choices(words, k=4096)))
-    return ["--text", "text.txt", "--tokenizer", "tokenizer.json"]
+    return ["--text", "text.txt", "--tokenizer", "tokenizer.json", "--max-kl", "1e-6"]
 
 
 def main():
@@ -75,7 +75,7 @@ def main():
             print(
                 f"the search: {search[0]:.1f} s, {search[1]:.0f} MB, in {time.monotonic() - start:.0f} s of wall time; "
                 f"{search[1] / plain[1]:.2f}x the exporter's memory; "
-                f"{fix['attempts']} proofs, verified: {fix['verified']}"
+                f"{fix['attempts']} proofs; {fix['changes']}"
             )
 
 

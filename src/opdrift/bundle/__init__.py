@@ -39,8 +39,11 @@ class Bundle:
         self.path = path.parent if path.name == REPORT and path.is_file() else path
 
     def read(self, name: str) -> bytes:
+        return b"".join(self.chunks(name))
+
+    def chunks(self, name: str) -> Iterator[bytes]:
         with self.opened() as chunks:
-            return b"".join(chunks(name))
+            yield from chunks(name)
 
     def tail(self, name: str, size: int) -> bytes:
         """The last bytes of a file that may be too large to hold."""

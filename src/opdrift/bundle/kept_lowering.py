@@ -40,7 +40,7 @@ def is_usable(report: Report) -> bool:
 
 @contextmanager
 def opened(bundle: Bundle, report: Report, trusted: bool) -> Iterator[Captured]:
-    trust.require(bundle.path, bundle.read, [ARCHIVE], trusted)
+    trust.require(bundle.path, bundle.chunks, [ARCHIVE], trusted)
     with children.scratch() as root:
         with tempfile.NamedTemporaryFile(dir=root) as copy:
             bundle.copy(ARCHIVE, Path(copy.name))
@@ -53,6 +53,6 @@ def opened(bundle: Bundle, report: Report, trusted: bool) -> Iterator[Captured]:
                 raise BadInput(f"{bundle.path}: {ARCHIVE} is damaged ({error}). Ask for a new copy.") from None
         for position, (method, model) in enumerate(captured.description().models.items()):
             if (name := program_of(method_prefix(position, method))) in report.files:
-                trust.require(bundle.path, bundle.read, [name], trusted)
+                trust.require(bundle.path, bundle.chunks, [name], trusted)
                 bundle.copy(name, capture_folder.program(root, model))
         yield captured

@@ -13,6 +13,8 @@ from opdrift.core.backports import file_digest
 from opdrift.core.errors import BadInput
 
 SIGNATURES = "artifacts/signatures.json"
+Chunks = Callable[[str], Iterable[bytes]]
+"""Gives a file by its name, piece by piece: a language model's can take gigabytes."""
 
 
 def mark(folder: Path, names: Iterable[str]) -> None:
@@ -25,8 +27,8 @@ def mark(folder: Path, names: Iterable[str]) -> None:
         file.write_text(json.dumps(signed, indent=2))
 
 
-def require(path: Path, read: Callable[[str], bytes], names: Iterable[str], trusted: bool) -> None:
-    """Refuse unless the user passed --trust or the files are as they were signed. `read` gives a file by name."""
+def require(path: Path, read: Chunks, names: Iterable[str], trusted: bool) -> None:
+    """Refuse unless the user passed --trust or the files are as they were signed."""
     for name in () if trusted else names:
         if not is_signed(read, name):
             raise BadInput(
@@ -35,20 +37,20 @@ def require(path: Path, read: Callable[[str], bytes], names: Iterable[str], trus
             )
 
 
-def is_signed(read: Callable[[str], bytes], name: str) -> bool:
-    signed, key, content = {}, _key(), read(name)
+def is_signed(read: Chunks, name: str) -> bool:
+    if (own := signer()) is None:
+        return False
+    signed = {}
+    for chunk in read(name):
+        own.update(chunk)
     with suppress(BadInput, OSError, ValueError, TypeError):
-        signed = dict(json.loads(read(SIGNATURES)))
-    return key is not None and signed.get(name) == _signature(key, content)
+        signed = dict(json.loads(b"".join(read(SIGNATURES))))
+    return signed.get(name) == own.hexdigest()
 
 
 def signer() -> hmac.HMAC | None:
     """For signing a stream with this user's key; None without a place for that."""
     return hmac.new(key, digestmod=hashlib.sha256) if (key := _key()) else None
-
-
-def _signature(key: bytes, content: bytes) -> str:
-    return hmac.new(key, content, hashlib.sha256).hexdigest()
 
 
 def _file_signature(key: bytes, file: Path) -> str:

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     targets.find(kit.recipe.target)
     route = Route(dumps=tuple(manifests.dump_folders(arguments.dumps, kit)))
     signed = [kit.recording, *[PROGRAM] * (PROGRAM in kit.files)]
-    trust.require(arguments.kit, lambda name: _file(arguments.kit, name), signed, arguments.trust)
+    trust.require(arguments.kit, lambda name: [_file(arguments.kit, name)], signed, arguments.trust)
     out = arguments.out or options.DEFAULT_OUT / Path(kit.model).stem
     with output.progress(kit.model) as progress:
         report = pipeline.check(

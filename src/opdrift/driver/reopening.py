@@ -58,9 +58,9 @@ def reopened(
     saved = re.findall(rf"^{program_of('(.+)-')}$", "\n".join(report.files), re.MULTILINE)
     methods = list(dict.fromkeys([operator.method for operator in report.operators] + named + [*map(unquote, saved)]))
     others = {name: prefix for name in methods if program_of(prefix := method_prefix(1, name)) in report.files}
-    trust.require(path, bundle.read, [PROGRAM], trusted)
+    trust.require(path, bundle.chunks, [PROGRAM], trusted)
     others = {
-        name: prefix for name, prefix in others.items() if trusted or trust.is_signed(bundle.read, program_of(prefix))
+        name: prefix for name, prefix in others.items() if trusted or trust.is_signed(bundle.chunks, program_of(prefix))
     }
     recipe = report.recipe
     targets.recipe_for(recipe.target, recipe.precision if not report.scripted else None, recipe.options)

@@ -136,9 +136,9 @@ def _examined(
     if job.subject.inputs:
         captured.inputs_mark.touch()
     report = replace(pipeline.examine(job, Route(captured), progress), command=command)
-    # Without a finding, only a stricter goal can call for a search, and that needs a quantizer or weights to change.
+    # Without a finding, only a stricter goal can call for a search, and that needs a quantizer to change.
     prepares = job.recipe.lowering and "prepare" in job.recipe.lowering.calls
-    if report.findings or prepares or (report.cost and report.cost.layer_bytes):
+    if report.findings or prepares:
         with pipeline.having(report):
             kept_lowering.store(captured, job.folder)
     return pipeline.remedied(job, report, Route(captured), progress, remedies)
