@@ -57,6 +57,7 @@ def lines(report: Report) -> list[str]:
     if fix.after.cost and fix.recipe and fix.recipe.weights:
         was_so = f", from {words.size(fix.before.cost.layer_bytes)}" if fix.before.cost else ""
         lines.append(f"The layers and embeddings take {words.size(fix.after.cost.layer_bytes)}{was_so}.")
+        lines += [f"Keep {fix.recipe.weights} beside the recipe."] if fix.recipe.weights in report.files else []
     elif fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
         was_so = f" Before: {widths(fix.before.cost)}." if fix.before.cost else ""
         lines.append(f"After the fix: {widths(fix.after.cost)}.{was_so}")
