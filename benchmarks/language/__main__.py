@@ -23,10 +23,6 @@ EXPORT = """\
 backend.xnnpack.enabled=True model.use_kv_cache=True model.use_sdpa_with_kv_cache=True export.max_seq_length=128
 export.max_context_length=128 export.output_name=model.pte quantization.embedding_quantize="8,0"
 quantization.qmode=8da4w quantization.group_size=32""".split()  # noqa: SIM905
-EXPORTS = {
-    "hqq-32": [],
-    "8da8w": ["quantization.qmode=8da8w", "quantization.group_size=0"],
-}
 SIZES = {"fix-126MB": "126MB", "fix-105MB": "105MB", "fix-92MB": "92MB"}
 PEERS = ["torchao-awq", "torchao-gptq", "nncf", "nncf-mixed", "Q4_0", "Q4_1", "IQ4_NL", "Q4_K_M"]
 QUIET = {"OMP_WAIT_POLICY": "PASSIVE"}
@@ -49,8 +45,8 @@ def built(name, command, file):
 
 
 def measured(name, arguments):
-    if name in EXPORTS:
-        return built(name, [*EXPORT, *EXPORTS[name]], "model.pte")
+    if name == "hqq-32":
+        return built(name, EXPORT, "model.pte")
     if name == "check":
         command = ["-m", "opdrift", "run", "--text", "text.txt", "--tokenizer", NAME, "--out", name, *EXPORT]
         return built(name, command, "model.pte")
@@ -65,7 +61,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--peers", default="")
     parser.add_argument("--llama-cpp", default="")
-    parser.add_argument("--only", nargs="+", default=[*EXPORTS, "check", *SIZES, *PEERS, "speed"])
+    parser.add_argument("--only", nargs="+", default=["hqq-32", "check", *SIZES, *PEERS, "speed"])
     arguments = parser.parse_args()
     arguments.out.mkdir(exist_ok=True)
     os.chdir(arguments.out)

@@ -123,7 +123,7 @@ def test_redaction_keeps_every_field_but_those_that_it_means_to_drop():
     kept, _ = redaction.redacted(whole, {})
     assert (kept.on_device, kept.settings) == (True, whole.settings)
     listed = {*redaction._KEPT[type(whole)].split(), *redaction._WRITTEN_ANEW[type(whole)]}
-    assert {field.name for field in fields(whole)} - listed == {"listing", "files", "token_change", "command"}
+    assert {field.name for field in fields(whole)} - listed == {"listing", "files", "token_change", "command", "data"}
 
 
 def test_reducing_again_drops_the_old_reason(check, cli, model_file):
