@@ -18,8 +18,8 @@ from overhead import check
 
 from opdrift.bundle import staging
 from opdrift.core import targets
-from opdrift.core.isolation import quietly
 from opdrift.core.job import Job, Route, Settings, Subject, Workspace
+from opdrift.core.progress import quietly
 from opdrift.driver import finishing
 from opdrift.engine import hooks
 

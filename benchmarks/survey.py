@@ -13,8 +13,8 @@ from pathlib import Path
 from cache import tree_seconds
 
 from opdrift.core import targets
-from opdrift.core.isolation import quietly
 from opdrift.core.job import Job, Settings, Subject, Workspace
+from opdrift.core.progress import quietly
 from opdrift.core.worker import WorkerFailed
 from opdrift.driver import pipeline
 from opdrift.driver.survey import tasks

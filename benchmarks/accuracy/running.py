@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from opdrift.core import targets
-from opdrift.core.isolation import Progress
+from opdrift.core.progress import Progress
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.record.data import Recording

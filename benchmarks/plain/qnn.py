@@ -2,7 +2,7 @@ import sys
 
 from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.runtime import Runtime
-from steps import exported
+from steps import exported, run
 
 SOC = qnn.QcomChipset.SM8650
 
@@ -20,4 +20,4 @@ program, inputs = exported(quantizer)
 specs = qnn.generate_qnn_executorch_compiler_spec(SOC, qnn.generate_htp_compiler_spec(sys.argv[2] == "fp16"))
 pte = qnn.to_edge_transform_and_lower_to_qnn(program, None, specs).to_executorch().buffer
 loaded = Runtime.get().load_program(pte)
-loaded.load_method("forward").execute(inputs)
+run(loaded.load_method("forward"), inputs)

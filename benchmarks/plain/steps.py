@@ -1,19 +1,42 @@
 """The steps that every plain lowering shares. No script here uses opdrift.
 
-Each takes MODEL, PRECISION and the number of tokens to decode.
+Each takes MODEL, PRECISION and the number of tokens to decode. The variables SAMPLES and CALIBRATION may each name a
+folder of .npy files, for a model with one input.
 """
 
+import functools
+import os
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
+
+
+@functools.cache
+def model_file():
+    sys.path.insert(0, str(Path(sys.argv[1]).parent))
+    return runpy.run_path(sys.argv[1])
+
+
+def read(variable):
+    return ((torch.from_numpy(np.load(file)),) for file in sorted(Path(os.environ[variable]).iterdir()))
+
+
+def samples(example):
+    """The inputs for the backend. PyTorch runs each of SAMPLES too, as it must for any comparison."""
+    if "SAMPLES" not in os.environ:
+        yield example
+        return
+    for sample in read("SAMPLES"):
+        model_file()["ModelUnderTest"](*sample)
+        yield sample
 
 
 def exported(make_quantizer):
     """The model's ATen program, quantized unless the precision is a float, and its inputs."""
-    sys.path.insert(0, str(Path(sys.argv[1]).parent))
-    model = runpy.run_path(sys.argv[1])
+    model = model_file()
     inputs, shapes = model["ModelInputs"], model.get("ModelDynamicShapes")
     given = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
     inputs = (*given[0], *given[1].values())
@@ -24,14 +47,16 @@ def exported(make_quantizer):
         from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
         prepared = prepare_pt2e(program.module(check_guards=False), make_quantizer())
-        prepared(*given[0], **given[1])
+        for sample in read("CALIBRATION") if "CALIBRATION" in os.environ else [given[0]]:
+            prepared(*sample, **given[1])
         program = torch.export.export(convert_pt2e(prepared), *given, dynamic_shapes=shapes)
     return program, inputs
 
 
 def run(method, inputs):
-    """Call the loaded method once, and once more for each token to decode."""
-    outputs = method.execute(inputs)
+    """Call the loaded method for each sample, and once more for each token to decode."""
+    for sample in samples(inputs):
+        outputs = method.execute(sample)
     for _ in range(int(sys.argv[3])):
         inputs = outputs[0][:, -1:].argmax(-1), inputs[1][-1:] + 1
         outputs = method.execute(inputs)

@@ -7,7 +7,7 @@ from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-from steps import exported
+from steps import exported, samples
 
 spec = TosaCompileSpec("TOSA-1.0+FP" if sys.argv[2] == "fp32" else "TOSA-1.0+INT")
 
@@ -21,6 +21,8 @@ def quantizer():
 program, inputs = exported(quantizer)
 config = EdgeCompileConfig(_check_ir_validity=False)
 lowered = to_edge_transform_and_lower(program, partitioner=[TOSAPartitioner(spec)], compile_config=config)
-with TosaReferenceModelDispatch():
-    lowered.exported_program().module(check_guards=False)(*inputs)
+module = lowered.exported_program().module(check_guards=False)
+for sample in samples(inputs):
+    with TosaReferenceModelDispatch():
+        module(*sample)
 lowered.to_executorch()

@@ -15,8 +15,8 @@ from opdrift.core import capture_folder, children, limits, targets
 from opdrift.core.backports import add_note
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import quietly
 from opdrift.core.job import Data, Job, Settings, Subject, Workspace
+from opdrift.core.progress import quietly
 from opdrift.core.recipe import Reading, Recipe, Tolerances
 from opdrift.core.report import Report
 from opdrift.driver import pipeline, script

@@ -1,24 +1,27 @@
 """What several commands print alike."""
 
 import argparse
+import math
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from rich.console import Console
+
 from opdrift import bundle
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
-from opdrift.core.report import EXIT_STATUS, Report, status_of
+from opdrift.core.progress import Found, Progress, Status
+from opdrift.core.report import EXIT_STATUS, Report, Stage, status_of
 from opdrift.core.words import printable
 from opdrift.core.worker import WorkerFailed
 from opdrift.render import terminal
 
 BAD_INPUT = 2
 BEAT_SECONDS = 30.0
+FOUND_SECONDS = 2.0
 
 
 @contextmanager
@@ -29,25 +32,67 @@ def progress(subject: str) -> Iterator[Progress]:
         with heartbeat(subject) as told:
             yield told
         return
-    with console.status(terminal.line(subject)) as status:
-        yield lambda _, doing: status.update(terminal.line(f"{subject}: {doing}"))
+    with console.status(terminal.line(subject)) as status, _Ticker(subject, console, math.inf) as ticker:
+
+        def show(stage: Stage, doing: str) -> None:
+            ticker.hear(stage, doing)
+            status.update(terminal.line(f"{subject}: {ticker.latest}"))
+
+        yield show
 
 
 @contextmanager
 def heartbeat(subject: str) -> Iterator[Progress]:
-    """By the clock, since one step, such as a lowering, can take minutes."""
-    start, ended, latest = time.monotonic(), threading.Event(), deque(["working"], maxlen=1)
+    with _Ticker(subject, terminal.console(stderr=True), BEAT_SECONDS) as ticker:
+        yield ticker.hear
 
-    def beat() -> None:
-        while not ended.wait(BEAT_SECONDS):
-            terminal.say(f"opdrift: {subject}: {latest[0]} ({time.monotonic() - start:.0f} s so far)", stderr=True)
 
-    (thread := threading.Thread(target=beat, daemon=True)).start()
-    try:
-        yield lambda _, doing: latest.append(doing)
-    finally:
-        ended.set()
-        thread.join()
+class _Ticker:
+    """Prints by the clock, since one step, such as a lowering, can take minutes."""
+
+    def __init__(self, subject: str, console: Console, beat: float) -> None:
+        self._subject, self._console, self._beat = subject, console, beat
+        self._doing, self._status = "working", ""
+        self._found: dict[str, float] = {}
+        self._ended, self._thread = threading.Event(), threading.Thread(target=self._tick, daemon=True)
+
+    def __enter__(self) -> "_Ticker":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    @property
+    def latest(self) -> str:
+        return self._status or self._doing
+
+    def hear(self, stage: Stage, doing: str) -> None:
+        if isinstance(doing, Found):
+            self._found.setdefault(doing, time.monotonic())
+        elif isinstance(doing, Status):
+            self._status = doing
+        else:
+            self._doing = doing
+
+    def _tick(self) -> None:
+        start = last = time.monotonic()
+        told, estimated = 0, ""
+        while not self._ended.wait(min(self._beat, FOUND_SECONDS / 4)):
+            now, status = time.monotonic(), self._status
+            # If the report follows at once, it says the same.
+            for text in [text for text, at in list(self._found.items())[told:] if now - at >= FOUND_SECONDS]:
+                told += 1
+                self._say(f"found so far: {text}")
+            # The first estimate of a pass does not wait for the whole beat.
+            early = status and status.partition(":")[0] != estimated and now - last >= self._beat / 6
+            if early or now - last >= self._beat:
+                last, estimated = now, status.partition(":")[0]
+                self._say(f"{self.latest} ({now - start:.0f} s so far)")
+
+    def _say(self, text: str) -> None:
+        self._console.print(terminal.line(f"opdrift: {self._subject}: {text}"))
 
 
 def print_json(content: object) -> None:

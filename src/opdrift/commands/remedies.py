@@ -13,8 +13,8 @@ from opdrift import bundle
 from opdrift.bundle import goals
 from opdrift.commands import options, output
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, Settings, Workspace, require_data
+from opdrift.core.progress import Progress
 from opdrift.core.report import Report
 from opdrift.driver import finishing, pipeline
 from opdrift.driver.reopening import reopened

@@ -1,8 +1,9 @@
-"""Progress, and experiments in a fork of the worker: one that crashes or hangs costs only itself."""
+"""Work in forks of the worker: one that crashes or hangs costs only itself, and several use the other cores."""
 
 import ctypes
 import faulthandler
 import gc
+import itertools
 import math
 import os
 import pickle
@@ -11,24 +12,19 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from multiprocessing import Pipe
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from opdrift.core import machine
 from opdrift.core.errors import one_line
-from opdrift.core.report import Stage
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 _PR_SET_PDEATHSIG = 1
-
-Progress = Callable[[Stage, str], None]
-"""Says what is about to be done. Each call gives the worker a new time limit."""
-
-
-def quietly(stage: Stage, doing: str) -> None:
-    """A `Progress` that tells no one."""
 
 
 class Died(Exception):
@@ -55,7 +51,7 @@ def cause_of_death(status: int) -> str:
 
 def isolated(experiment: Callable[[], T], seconds: float) -> T:
     with _silent() as prints_stack, closing(_Fork(experiment, prints_stack)) as fork:
-        return fork.result(seconds)
+        return fork.given().result(seconds)
 
 
 def together(searches: Sequence[Callable[[], T]], at_once: int) -> list[T]:
@@ -72,11 +68,50 @@ def together(searches: Sequence[Callable[[], T]], at_once: int) -> list[T]:
         while waiting or running:
             while waiting and len(running) < at_once:
                 number, search = waiting.popleft()
-                running.append((number, forks.enter_context(closing(_Fork(search, prints_stack)))))
+                running.append((number, forks.enter_context(closing(_Fork(search, prints_stack))).given()))
             number, fork = running.popleft()
-            with suppress(Died):
+            with suppress(Died), closing(fork):
                 results[number] = fork.result(math.inf)
     return [results[number] if number in results else search() for number, search in enumerate(searches)]
+
+
+def mapped(
+    function: Callable[[Item], T], items: Iterable[Item], forks: int, begin: Callable[[int], None]
+) -> Generator[tuple[Item, T | Died], None, None]:
+    """Each item with its result, in order, from so many forks; with none, from this process.
+
+    Each fork keeps to its share of the cores, since a simulator's idle threads spin on all that they may use.
+    It first calls `begin` with the number of those cores.
+    """
+    if not forks:
+        yield from ((item, function(item)) for item in items)
+        return
+
+    def start(lane: int) -> None:
+        if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) >= forks:
+            os.sched_setaffinity(0, cores[lane::forks])
+        begin(share)
+
+    share, waiting = max(1, machine.cores() // forks), iter(items)
+    running: deque[tuple[int, _Fork[T], Item]] = deque()
+    with ExitStack() as started:
+
+        def give(lane: int, fork: _Fork[T] | None) -> None:
+            for item in itertools.islice(waiting, 1):
+                fork = fork or started.enter_context(closing(_Fork(function, False, partial(start, lane))))
+                running.append((lane, fork.given(item), item))
+
+        for lane in range(forks):
+            give(lane, None)
+        while running:
+            lane, fork, item = running.popleft()
+            try:
+                result: T | Died = fork.result(math.inf)
+            except Died as death:
+                result = death
+                fork.close()
+            give(lane, None if isinstance(result, Died) else fork)
+            yield item, result
 
 
 @contextmanager
@@ -91,29 +126,41 @@ def _silent() -> Iterator[bool]:
 
 
 class _Fork(Generic[T]):
-    def __init__(self, experiment: Callable[[], T], prints_stack: bool) -> None:
-        self._receiver, sender = Pipe(duplex=False)
+    """Calls a function with each set of arguments that it is given, until it is closed."""
+
+    def __init__(self, function: Callable[..., T], prints_stack: bool, begin: Callable[[], None] | None = None) -> None:
+        self._pipe, theirs = Pipe()
         self._status: int | None = None
         self._child = os.fork()
         if self._child == 0:
             try:
+                self._pipe.close()
                 if prints_stack:
                     faulthandler.register(signal.SIGUSR1)
-                sender.send_bytes(_outcome(experiment))
+                _begin_fork()
+                if begin:
+                    begin()
+                while True:
+                    theirs.send_bytes(_outcome(partial(function, *pickle.loads(theirs.recv_bytes()))))
             finally:
                 os._exit(0)
-        sender.close()
+        theirs.close()
+
+    def given(self, *arguments: Any) -> "_Fork[T]":
+        with suppress(ConnectionError):  # `result` says how it died
+            self._pipe.send_bytes(pickle.dumps(arguments))
+        return self
 
     def result(self, seconds: float) -> T:
         deadline, answer = time.monotonic() + seconds, None
         # A process that the child started may hold the pipe open after the child's death.
-        while not self._receiver.poll(min(seconds, 1)) and not self._ended(os.WNOHANG):
+        while not self._pipe.poll(min(seconds, 1)) and not self._ended(os.WNOHANG):
             if time.monotonic() > deadline:
                 raise Died(f"no answer came within {seconds:g} s")
-        with suppress(EOFError):
-            answer = self._receiver.recv_bytes() if self._receiver.poll() else None
-        self.close()
+        with suppress(EOFError, ConnectionError):
+            answer = self._pipe.recv_bytes() if self._pipe.poll() else None
         if answer is None:
+            self.close()
             assert self._status is not None
             raise Died(cause_of_death(self._status), self._status)
         outcome: T | Died = pickle.loads(answer)
@@ -122,7 +169,7 @@ class _Fork(Generic[T]):
         return outcome
 
     def close(self) -> None:
-        self._receiver.close()
+        self._pipe.close()
         if self._status is None:
             os.kill(self._child, signal.SIGKILL)
             self._ended(0)
@@ -133,11 +180,14 @@ class _Fork(Generic[T]):
         return bool(ended)
 
 
-def _outcome(experiment: Callable[[], object]) -> bytes:
+def _begin_fork() -> None:
     die_with_parent()
     gc.freeze()  # a collection would write to all of the parent's objects, and so copy their pages
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+
+
+def _outcome(experiment: Callable[[], object]) -> bytes:
     try:
         return pickle.dumps(experiment())
     except (Exception, SystemExit) as error:

@@ -151,6 +151,8 @@ class Workspace:
     """Whether other jobs have the other cores, as in a sweep."""
     shrinks: bool = True
     """Whether a reproducer gets the smallest tensors that show its fault."""
+    shared: Path | None = None
+    """A folder for what the checks of one command have in common."""
 
     @property
     def side_by_side(self) -> int:

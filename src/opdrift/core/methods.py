@@ -43,6 +43,7 @@ def merged(reports: Sequence[Report]) -> Report:
         not_checked=tuple(stage for stage in STAGES if any(stage in report.not_checked for report in reports)),
         data="".join(report.data for report in reports),
         samples=sum(report.samples for report in reports),
+        unwatched=sum(report.unwatched for report in reports),
         watching=max((report.watching for report in reports), key=_WATCHING.index),
         notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
         outputs=tuple(output for report in reports for output in report.outputs),

@@ -481,6 +481,8 @@ class Report:
     """A digest of the samples, in any order, and of the text."""
     harm: Harm | None = None
     """It takes the place of `sensitivity` for a language model that is judged by its divergence."""
+    unwatched: int = 0
+    """How many of the samples were judged only by their outputs."""
 
     def __post_init__(self) -> None:
         self.complete = not gaps(self)

@@ -59,6 +59,13 @@ SHIPPED_DB = {8: 30.0, 16: 40.0, 32: 60.0}
 PROGRAM_DB = {"fp32": 60.0, "fp16": 30.0}
 """What is asked of a program that does not quantize: rounding, after a deep model has magnified it."""
 
+ALL_WATCHED = 16
+"""Up to so many samples are all watched and replayed. Of more, all outputs are judged, and some samples are watched."""
+STANDS_OUT = 6.0
+"""In median deviations from the median, which is four standard ones: an output that much worse is looked into."""
+ENOUGH_ELEMENTS = 16_000_000
+"""Ordinary samples are watched until their tensors add up to this. One image in a ResNet has a third of it."""
+
 SQUEEZED = 0.25
 """A tensor that uses less than this share of its scale's range loses two bits or more."""
 LARGEST_COMPARED_SEGMENT = 4

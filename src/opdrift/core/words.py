@@ -352,9 +352,15 @@ def scope(report: Report) -> list[str]:
             f"Compared only the outputs, from the {report.executed_on}, on {counted(report.samples, 'sample')}."
         )
     elif report.samples:
+        watched = counted(report.samples - report.unwatched, "step" if report.steps else "sample")
         lines.append(
             f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} {_where(report)}, "
-            f"{precision(report)}, {counted(report.samples, 'step' if report.steps else 'sample')}."
+            f"{precision(report)}, {watched}."
+        )
+    if report.unwatched:
+        lines.append(
+            f"Judged the outputs of all {report.samples:,} samples. "
+            f"With --verify, the operators are compared on the other {report.unwatched:,} too."
         )
     if report.interrupted:
         lines.append("Interrupted: not all of the work was done. `opdrift reduce` and `opdrift fix` take this bundle.")

@@ -28,7 +28,8 @@ from opdrift.core import children, machine
 from opdrift.core.backports import SAFE_PATH
 from opdrift.core.errors import NO_ROOM, BadInput, DeviceFailed, Interrupted
 from opdrift.core.failure import Failure
-from opdrift.core.isolation import Died, Progress, cause_of_death, die_with_parent, isolated, quietly
+from opdrift.core.isolation import Died, cause_of_death, die_with_parent, isolated
+from opdrift.core.progress import Progress, Remark, quietly
 from opdrift.core.report import Report, Stage
 
 _READ_AT_START = ("PYTHON", "LD_", "DYLD_", "OMP_", "VK_")
@@ -148,6 +149,8 @@ class Worker:
                             self.connection.send(Answer(error=error))
                     case _SoFar(report):
                         so_far = report
+                    case Activity(stage, Remark() as remark):
+                        progress(stage, remark)
                     case activity:
                         progress(activity.stage, activity.doing)
         except KeyboardInterrupt:

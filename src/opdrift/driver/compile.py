@@ -11,8 +11,8 @@ from opdrift.bundle import manifests, staging
 from opdrift.bundle.manifests import Compilation, Manifest
 from opdrift.core import worker
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import LOG, Build, Job
+from opdrift.core.progress import Progress, quietly
 from opdrift.driver import pipeline
 
 

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,11 +13,11 @@ import msgspec
 from opdrift.bundle import manifests, recipes, staging
 from opdrift.bundle.manifests import DumpIndex, InputSet, Kit, Manifest
 from opdrift.bundle.measures import Measures
-from opdrift.core import targets, words, worker
+from opdrift.core import children, targets, words, worker
 from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.failure import Failure
-from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import LOG, RECIPE, SNIPPET, TEXT, Job, Route, Work, fixed_files
+from opdrift.core.progress import Progress, quietly, tell
 from opdrift.core.report import Finding, Report, noted, without_idle_stages
 from opdrift.core.targets import DEVICE_OPTION
 from opdrift.driver import finishing, gathering, packing, salvage
@@ -70,7 +70,7 @@ def check(
     """Diagnose the job and write its bundle. A failure to lower or run is a report too."""
     if job.workspace.gather:
         packing.refuse_unless_replaceable(packing.beside(out))
-    with staging.staged(out) as folder, keeping(folder, measures):
+    with staging.staged(out) as folder, keeping(folder, measures), sharing(job) as job:
         job, summary = job.with_workspace(folder=folder), None
         report = examine(job, route, progress, remedies)
         with having(report):
@@ -105,6 +105,13 @@ def having(report: Report) -> Iterator[None]:
         raise Interrupted(Interrupted.of(stop).report or report) from None
 
 
+@contextmanager
+def sharing(job: Job) -> Iterator[Job]:
+    """The job with a folder for what its check and the attempts of its search have in common."""
+    with nullcontext(job.workspace.shared) if job.workspace.shared else children.scratch() as folder:
+        yield job.with_workspace(shared=folder)
+
+
 def examine(
     job: Job,
     route: Route = Route(),  # noqa: B008
@@ -128,7 +135,8 @@ def examine(
             raise salvage.in_script(job, unfinished)
         report = diagnosed(route)
     except worker.WorkerFailed as failed:
-        with having(salvage.unlocated(job, route, failed)):
+        tell(progress, (unlocated := salvage.unlocated(job, route, failed)).findings)
+        with having(unlocated):
             report = salvage.after_failure(job, route, failed, diagnosed, locate)
     # The recipe may have come from the very bundle that this one replaces.
     if not job.recipe.is_default:
@@ -141,8 +149,9 @@ def examine(
 
 def remedied(job: Job, report: Report, route: Route, progress: Progress, remedies: Iterable[Remedy]) -> Report:
     for remedy in remedies if report.findings or job.workspace.max_size else ():
-        with having(report):
-            report = remedy(job, report, route, progress)
+        tell(progress, report.findings)
+        with having(report), sharing(job) as own:
+            report = remedy(own, report, route, progress)
     return report
 
 

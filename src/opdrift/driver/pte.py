@@ -11,8 +11,8 @@ from opdrift.bundle.manifests import InputSet
 from opdrift.core import targets, worker
 from opdrift.core.board import Board, PteContents
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Settings, Subject, Workspace
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import AS_BUILT, Recipe
 from opdrift.driver import pipeline
 

@@ -15,8 +15,8 @@ from opdrift.bundle.measures import Measures
 from opdrift.core import capture_folder, children, targets
 from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import BadInput, Interrupted
-from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import Job, Route
+from opdrift.core.progress import Progress, quietly
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Report
 from opdrift.driver import pipeline
@@ -111,7 +111,7 @@ def diagnose(
             (folder := parent / name).mkdir(exist_ok=True)
             try:
                 own = job.for_lowering(captured, decode).with_workspace(folder=folder)
-                with pipeline.keeping(folder, measures, name):
+                with pipeline.keeping(folder, measures, name), pipeline.sharing(own) as own:
                     report = _examined(own, captured, progress, remedies, tuple(command))
                     with pipeline.having(report):
                         outcomes.append((out / name, finish(folder, report, measures)))

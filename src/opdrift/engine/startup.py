@@ -42,12 +42,16 @@ def runtime_within_quota() -> AbstractContextManager[None]:
 
     @contextmanager
     def limited() -> Iterator[None]:
-        runtime = sys.modules[BINDINGS]
-        if machine.cores() < (os.cpu_count() or 1) and hasattr(runtime, "_unsafe_reset_threadpool"):
-            runtime._unsafe_reset_threadpool(machine.cores())
+        runtime_threads(machine.cores())
         yield
 
     return once_imported(BINDINGS, limited)
+
+
+def runtime_threads(count: int) -> None:
+    """No program may be loaded."""
+    if count < (os.cpu_count() or 1) and hasattr(runtime := sys.modules.get(BINDINGS), "_unsafe_reset_threadpool"):
+        runtime._unsafe_reset_threadpool(count)  # type: ignore[union-attr]
 
 
 def load_quickly(original: Any, parser: Any, stream: Any) -> Any:

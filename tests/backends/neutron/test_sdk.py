@@ -15,8 +15,8 @@ from stories import TESTS
 
 import opdrift
 from opdrift.backends.neutron.nsys import Nsys
-from opdrift.core.isolation import quietly
 from opdrift.core.job import Job, Settings, Subject, blank_report
+from opdrift.core.progress import quietly
 from opdrift.core.recipe import Recipe, Tolerances
 from opdrift.core.report import Finding
 from opdrift.engine.diagnose.evidence import Evidence

@@ -15,8 +15,8 @@ from opdrift.bundle import staging, survey_folder, sweep_folder
 from opdrift.bundle.survey_folder import FAULTS, FORMAT, Column, Survey, SurveyFault
 from opdrift.core import targets, worker
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import quietly
 from opdrift.core.job import Job, blank_report
+from opdrift.core.progress import quietly
 from opdrift.core.reads import Marks
 from opdrift.core.recipe import Recipe
 from opdrift.core.survey import Drawn, Planned, Trial

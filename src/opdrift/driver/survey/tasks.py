@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
+from opdrift.core.progress import Progress
 from opdrift.core.reads import Marks
 from opdrift.core.survey import Drawn, Planned, Trial
 from opdrift.driver import pipeline

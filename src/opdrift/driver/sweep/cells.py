@@ -16,8 +16,8 @@ import msgspec
 from opdrift import bundle
 from opdrift.core import reads, targets
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
+from opdrift.core.progress import Progress
 from opdrift.core.report import Report
 from opdrift.driver import finishing, pipeline
 
@@ -88,7 +88,7 @@ def noting_reads(job: Job) -> Iterator[tuple[Job, dict[str, reads.Mark]]]:
 
 def examine(cell: Cell, folder: Path, progress: Progress, copies: Path | None = None) -> Report:
     """Fill the empty folder with all but the report. The cell's digest stands for the files in `copies`."""
-    with noting_reads(in_lane(cell.job, folder)) as (job, opened):
+    with noting_reads(in_lane(cell.job, folder)) as (job, opened), pipeline.sharing(job) as job:
         report = pipeline.examine(job, progress=progress)
     opened = {name: mark for name, mark in opened.items() if not (copies and Path(name).is_relative_to(copies))}
     # A failure may pass, and of a worker that died it is not known what it read.

@@ -28,7 +28,7 @@ from opdrift import bundle
 from opdrift.core import reads
 from opdrift.core.backports import chdir
 from opdrift.core.errors import BadInput, ModelFileFails, one_line
-from opdrift.core.isolation import Progress
+from opdrift.core.progress import Progress
 from opdrift.core.report import Report
 from opdrift.core.targets import install_command
 from opdrift.driver import finishing, packing

@@ -5,11 +5,13 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opdrift.core import machine, reads, worker
-from opdrift.core.isolation import quietly
+from opdrift.core import children, machine, reads, worker
+from opdrift.core.progress import quietly
 from opdrift.core.worker import Request
 from opdrift.driver.sweep import cells
 from opdrift.driver.sweep.cells import Cell, Lost
@@ -56,11 +58,14 @@ class Local:
         self.slots = self.queue = jobs or min(machine.lowerings_at_once(), _MOST_BY_DEFAULT)
         self.installations = {cells.installation()}
         self._lanes, self._mark = Lanes(), functools.cache(reads.mark)
+        self._owned = ExitStack()
+        self._shared = self._owned.enter_context(children.scratch())
 
     def unchanged(self, marks: reads.Marks) -> bool:
         return all(self._mark(name) == mark for name, mark in marks.items())
 
     def check(self, cell: Cell, folder: Path) -> None:
+        cell = replace(cell, job=cell.job.with_workspace(shared=self._shared))
         if threading.current_thread() is threading.main_thread():
             cells.check(cell, folder, quietly)
         else:
@@ -71,3 +76,4 @@ class Local:
 
     def close(self) -> None:
         self._lanes.close()
+        self._owned.close()

@@ -94,6 +94,9 @@ class MethodCalls:
         for part in self.parts:
             yield from self.read([part]) if isinstance(part, Path) else part
 
+    def __length_hint__(self) -> int:
+        return self.count
+
     def add(self, part: Path | Iterable[Sample], count: int = 1, made_up: bool = False) -> None:
         self.stand_ins.update(range(self.count, self.count + count) if made_up else ())
         self.parts.append(part)

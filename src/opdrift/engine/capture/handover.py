@@ -2,8 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from opdrift.core.errors import BadInput, one_line
 from opdrift.core.job import Data, require_data
 from opdrift.core.recipe import Goal, Quantization, Recipe
 from opdrift.engine import startup
-from opdrift.engine.diagnose.stages.export import check_export
+from opdrift.engine.diagnose.stages.export import ExportResult, check_export
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, model
@@ -29,6 +29,8 @@ from opdrift.engine.load.subject import calls_of, of_text
 from opdrift.engine.lower import lowering
 from opdrift.engine.record import custom_operators, pickling, snapshot
 from opdrift.engine.record.recorder import Recorder
+
+_waiting: dict[Path, Callable[[], ExportResult]] = {}
 
 
 @contextmanager
@@ -48,7 +50,8 @@ def handed_over(
     eager = model.eager(name, module, inputs, kwargs, dynamic_shapes)
     if targets.halves_model(job.recipe):
         eager = eager.halved()
-    with children.scratch() as folder:
+    with children.scratch() as folder, ExitStack() as ended:
+        job = job.with_workspace(shared=folder)
         sample_path = _saved(samples, folder / "samples", by_name=not eager.args)
         calibration_path = _saved(calibration, folder / "calibration", by_name=not eager.args)
         try:
@@ -61,8 +64,10 @@ def handed_over(
         given = calibrating = Samples(program, sample_path, None if _is_path(samples) else "samples", reading, usual)
         archive.require_within_limits(name, program, count := given.count())
         calls, consecutive = calls_of(job.with_subject(name=name), program, given, count)
-        export = check_export(eager, program, calls, job.settings.sequence)
-        (folder / "export.pickle").write_bytes(pickle.dumps(export))
+        own = job.with_subject(model=folder / "model.pt2", inputs=sample_path)
+        (folder / "export.pickle").write_bytes(pickle.dumps(check_export(own, eager, program, calls)))
+        _waiting[folder / "export.pickle"] = lambda: check_export(own, eager, eager.export(), calls, whole=True)
+        ended.callback(_waiting.pop, folder / "export.pickle")
         if calibration is not None:
             label = None if _is_path(calibration) else "calibration"
             (calibrating := Samples(program, calibration_path, label, reading)).count(calibrating=True)
@@ -85,6 +90,11 @@ def handed_over(
             )
             job = _quantized(job, program, quantizer, data, consecutive)
         yield job
+
+
+def whole_export(result: Path) -> bytes:
+    """For the worker: the pickled `export` stage on all samples, where that file has it only for the first."""
+    return pickle.dumps(_waiting[result]())
 
 
 def aimed(job: job.Job, min_sqnr: float | None, limits: Mapping[str, float] | None, measures: Measures) -> job.Job:

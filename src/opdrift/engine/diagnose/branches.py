@@ -1,5 +1,6 @@
 """Branches and loop bodies that no sample enters: opdrift tries simple changes of a sample that do."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
@@ -31,7 +32,7 @@ def exercised(case: Case, followed: Case, known: Sequence[Fault]) -> Further:
     graph, found = case.recording.exported, Further()
     if not (left := dict(_bodies(graph))):
         return found
-    for sample in followed.samples:
+    for sample in itertools.takewhile(lambda _: left, followed.samples):
         for body in bodies_called(followed.recording.exported, sample):
             left.pop(body, None)
     example = next(iter(case.samples))
@@ -58,6 +59,13 @@ def exercised(case: Case, followed: Case, known: Sequence[Fault]) -> Further:
             )
         )
     return found
+
+
+def entered(graph: Graph, sample: Sample) -> frozenset[int]:
+    """The numbers of the branches and loop bodies that the sample enters."""
+    bodies = [body for body, _ in _bodies(graph)]
+    called = bodies_called(graph, sample) if bodies else {}
+    return frozenset(number for number, body in enumerate(bodies) if body in called)
 
 
 def _bodies(graph: Graph) -> Iterator[tuple[Graph, Node]]:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 
 from opdrift.bundle.measures import Measures
-from opdrift.core.isolation import Progress, quietly
 from opdrift.core.job import Settings, Text, Workspace
+from opdrift.core.progress import Progress, quietly
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import (
     Cost,
@@ -33,6 +33,7 @@ from opdrift.core.report import (
     Step,
     TokenChange,
 )
+from opdrift.engine.diagnose.float_outputs import FloatOutputs
 from opdrift.engine.diagnose.passes import NamedPass
 from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.devices import executing
@@ -77,6 +78,7 @@ class Case:
     added_calls: int = 0
     """As in `Report`."""
     text: Text | None = None
+    floats: FloatOutputs | None = None
 
     @staticmethod
     def of_piece(lowered: Lowered, sample: Sample, tolerances: Tolerances, remote: Remote | None = None) -> "Case":
@@ -86,7 +88,7 @@ class Case:
     def alone(self, sample: Sample) -> "Case":
         """The same program, for one other call from fresh state."""
         settings = replace(self.settings, repeat=1)
-        return replace(self, samples=[sample], settings=settings, as_fed=False, turns=(), original=None)
+        return replace(self, samples=[sample], settings=settings, as_fed=False, turns=(), original=None, floats=None)
 
     @property
     def tolerances(self) -> Tolerances:
@@ -225,3 +227,4 @@ class Diagnosis:
     measures: tuple[Measure, ...] = ()
     harm: Harm | None = None
     data: str = ""
+    unwatched: int = 0

@@ -1,11 +1,13 @@
 """A program's diagnosis: its calls go up their methods' ladders, and what that finds is narrowed and explained."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from operator import length_hint
 
+from opdrift.core.progress import Pace
 from opdrift.core.report import Cost, Gap, Stage
-from opdrift.engine.diagnose import blame, branches, coverage, focus, goal, harm, narrowing, sizes
+from opdrift.engine.diagnose import blame, branches, coverage, focus, goal, harm, narrowing, screening, sizes
 from opdrift.engine.diagnose.case import Case, Diagnosis, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.followers import without_followers
@@ -13,10 +15,12 @@ from opdrift.engine.diagnose.goal import Judged
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.noise import sensitivity
 from opdrift.engine.diagnose.noise.cost import Ledger
+from opdrift.engine.diagnose.screening import Screening
 from opdrift.engine.diagnose.stages import written_inputs
 from opdrift.engine.diagnose.state import State
+from opdrift.engine.execute.ahead import Ahead
 from opdrift.engine.graph import operators, weighted
-from opdrift.engine.graph.ir import Graph
+from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.load import order
 
@@ -24,6 +28,7 @@ from opdrift.engine.load import order
 _MOST_NARROWED = 5
 _MOST_EXPLAINED = 20
 _MOST_NAMED = 5
+_WATCHING = "comparing operators"
 _NOT_WEIGHED = "There is no sensitivity analysis: it needs a graph that `prepare_pt2e` has put observers into."
 
 
@@ -45,11 +50,11 @@ def climb(
     with ExitStack() as sessions:
         for ladder in ladders:
             sessions.callback(ladder.session.close)
-        for number, index, sample, fresh in order.merged([(case.samples, case.turns) for case in cases]):
-            if fresh:
-                state.reset()
-            ladders[number].add(index, sample, fresh)
-            state.note_changes()
+        if any(case.turns for case in cases):
+            _in_turn(cases, ladders, state)
+        else:
+            for ladder in ladders:
+                _each_from_fresh_state(ladder)
     goals = [_goal(ladder, evidence) for ladder, evidence in zip(ladders, evidences, strict=True)]
     confirmed(found := [_examined(ladder, state) for ladder in ladders])
     # Through the buffers, a fault in one method can spoil the outputs of another.
@@ -58,6 +63,47 @@ def climb(
         _diagnosis(case, ladder, faults or ([] if explained else _unexplained(ladder, state)), aim, gaps)
         for case, ladder, faults, aim in zip(cases, ladders, found, goals, strict=True)
     ]
+
+
+def _in_turn(cases: Sequence[Case], ladders: Sequence[Ladder], state: State) -> None:
+    calls, told = order.merged([(case.samples, case.turns) for case in cases]), False
+    pace = Pace(cases[0].progress, "backend", _WATCHING, sum(len(case.turns) for case in cases), "calls")
+    for number, index, sample, fresh in pace.over(calls, ladders[0].judge.so_far):
+        if fresh:
+            state.reset()
+        ladders[number].add(index, sample, fresh)
+        state.note_changes()
+        told = told or ladders[number].tell()
+
+
+def _each_from_fresh_state(ladder: Ladder) -> None:
+    case, told = ladder.case, False
+    screen = Screening(ladder) if screening.applies(ladder) else None
+    calls = screen.worth_watching() if screen else _Numbered(case.samples)
+    ahead = Ahead(ladder.session, calls, case.side_by_side, screen.shipped if screen else {})
+    if case.executor.resumes and case.settings.repeat == 1:
+        ladder.trace, ahead.seconds = ahead.trace, screen.seconds if screen else 0
+    with closing(ahead):
+        for index, sample in Pace(case.progress, "backend", _WATCHING, length_hint(calls)).over(
+            calls, ladder.judge.so_far
+        ):
+            ladder.add(index, sample, fresh=True, keep=not screen)
+            told = told or ladder.tell()
+    if screen:
+        ladder.judge.include(screen.judge)
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    """Like the samples, it can be read more than once."""
+
+    samples: Iterable[Sample]
+
+    def __iter__(self) -> Iterator[tuple[int, Sample]]:
+        return enumerate(self.samples)
+
+    def __length_hint__(self) -> int:
+        return length_hint(self.samples)
 
 
 def no_state(executor: str) -> Gap:
@@ -126,6 +172,7 @@ def _diagnosis(fresh: Case, ladder: Ladder, faults: list[Fault], aim: Judged, ga
         coverage=covered,
         not_checked=frozenset(stage for stage in unchecked if unchecked[stage]),
         samples=ladder.samples,
+        unwatched=max(ladder.samples - ladder.watched, 0),
         data=f"{ladder.data % 2**32:08x}",
         watching=ladder.session.watching.state,
         notes=tuple(notes),

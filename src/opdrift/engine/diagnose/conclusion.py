@@ -44,6 +44,7 @@ def with_diagnosis(report: Report, diagnosis: Diagnosis, recording: Recording, e
         coverage=diagnosis.coverage,
         not_checked=tuple(stage for stage in report.not_checked if stage in ("export", *diagnosis.not_checked)),
         samples=diagnosis.samples,
+        unwatched=diagnosis.unwatched,
         data=diagnosis.data,
         watching=diagnosis.watching,
         missing=tuple(dict.fromkeys((*report.missing, *diagnosis.missing))),

@@ -11,15 +11,18 @@ import torch
 
 from opdrift.bundle.manifests import sample_folder
 from opdrift.core import targets
+from opdrift.core.progress import Found
 from opdrift.core.report import Stage
+from opdrift.core.words import place
 from opdrift.engine.diagnose import blame, focus
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
+from opdrift.engine.diagnose.float_outputs import UnlikeTheModel
 from opdrift.engine.diagnose.language.predictions import Predictions
-from opdrift.engine.diagnose.output_judge import OutputJudge, Outputs, Precision
+from opdrift.engine.diagnose.output_judge import Miss, OutputJudge, Outputs, Precision
 from opdrift.engine.diagnose.reordering import reordered
-from opdrift.engine.diagnose.stages import memory, written_inputs
+from opdrift.engine.diagnose.stages import export, memory, written_inputs
 from opdrift.engine.diagnose.stages.quantize import QuantizeStage
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage, unstable
 from opdrift.engine.diagnose.stages.runtime import RuntimeStage, without_echoes
@@ -29,7 +32,7 @@ from opdrift.engine.execute.executor import Request
 from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import Graph, Sample, digest
+from opdrift.engine.graph.ir import Graph, Sample, copied, digest
 from opdrift.engine.graph.quantization import is_conversion, is_quantized
 from opdrift.engine.load.language import LanguageModel
 from opdrift.engine.record.data import Recording
@@ -49,7 +52,8 @@ class Ladder:
         self.predictions, self._logits = Predictions(case, language) if language else None, 0
         self._hidden = self._behind_hidden_buffers(case.recording)
         self.case = case = case if self._hidden else state.followed(case)
-        recording, self.samples = case.recording, 0
+        recording, self.samples, self.watched = case.recording, 0, 0
+        self.keeps_all = bool(evidence and evidence.keep_all)
         self.data = hash(case.text.measured) if case.text else 0
         """The sum of the digests of the user's own data."""
         self._in_model = state.carried("export", method, recording.exported)
@@ -65,6 +69,7 @@ class Ladder:
         self.session = case.executor.open(
             Request(recording, case.samples, wanted, on_runtime, verify, case.progress, self._keep_files, peers)
         )
+        self.trace: Callable[[int, Sample, bool], Trace] = self.session.trace
         self._prepare = PrepareStage(case) if recording.prepared else None
         self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
         self.backend = BackendStage(case)
@@ -121,7 +126,35 @@ class Ladder:
         self.case.progress(fault.stage, "testing hypotheses")
         return causes.explained(fault, stage.replay.judge) if stage else fault
 
-    def add(self, index: int, own: Sample, fresh: bool) -> None:
+    def tell(self) -> bool:
+        """Say where the backend first goes wrong, if it has so far."""
+        recording = self.case.recording
+        for fault in blame.faults_of(self.backend.replay, "backend", recording)[:1]:
+            for site in (recording.sites[name] for name in fault.ids[:1] if name in recording.sites):
+                where = f"{site.op} ({place(site.source)})" if site.source else site.op
+                self.case.progress("backend", Found(f"The backend goes wrong at or beside {where}."))
+            return True
+        return False
+
+    def float_outputs(self, index: int, sample: Sample) -> list[Any]:
+        """Of a call from fresh state."""
+
+        def computed() -> list[Any]:
+            return list(copied(self._run(self.case.recording.exported, sample, ())[1]))
+
+        return self.case.floats.get(index, computed) if self.case.floats else computed()
+
+    def to_gather(self, sample: Sample) -> tuple[Values, list[Any]] | None:
+        """The quantized inputs and the quantized graph's outputs, if they are to be gathered."""
+        if not (self._evidence and self._evidence.gatherer and self._quantized):
+            return None
+        graph = self.case.recording.reference
+        wanted = {each.name for node in graph.inputs for each in (node, *graph.readers[node.name])}
+        values, outputs = self._run(graph, sample, wanted)
+        return {name: values[name] for name in wanted}, outputs
+
+    def add(self, index: int, own: Sample, fresh: bool, keep: bool = True) -> None:
+        """Watch a call. Without `keep`, it is counted and recorded elsewhere."""
         case, recording, sample = self.case, self.case.recording, self._in_model.given(own)
         out_of_turn = bool(self._hidden) and not fresh
         case.progress("export", f"running sample {index} in PyTorch")
@@ -129,6 +162,8 @@ class Ladder:
         wanted = () if self._prepare else self._floats(recording.exported)
         wanted = None if wanted is None else ends.union(wanted, dict(recording.exported.written).values())
         values, pytorch = self._run(recording.exported, sample, wanted)
+        if case.floats and case.floats.of_module and any(map(export.differs, self.float_outputs(index, own), pytorch)):
+            raise UnlikeTheModel
         at_ends = {name: values.get(name) for name in ends}
         self._in_model.keep(values)
         written = written_inputs.in_model(recording, sample, values)
@@ -161,13 +196,13 @@ class Ladder:
             in_turn = {stage: side.run(own) for stage, side in self._hidden.items()}
             if out_of_turn:
                 pytorch, outputs = in_turn.pop("export"), in_turn | {s: outputs[s] for s in outputs if s == "runtime"}
-        model = self._judged(index, sample, pytorch, outputs)
-        self.samples += 1
-        self.data += int.from_bytes(digest(own), "big") if self._evidence and index not in case.stand_ins else 0
-        if trace:
-            self._record(index, own, model, outputs, values, trace)
-        if trace and self.predictions:
-            self.predictions.add(index, own, fresh, model[0], (trace.shipped or trace.outputs)[0])
+        alike = self.judge.without_draws(sample, pytorch, outputs)
+        if self.quantize:
+            self.quantize.confirm(list(alike.values())[-1] if "backend" in alike else None)
+        model, _ = self.judged(self.judge, index, sample, pytorch, alike)
+        self.watched += 1
+        if trace and keep:
+            self.keep(index, own, fresh, model, outputs.get("quantize"), values, trace)
         if trace and self.steps:
             buffers = zip(recording.exported.paths.values(), self._in_model.values, self._on_target.values, strict=True)
             layers = self.steps.layers.sqnrs(at_ends, trace.observed)
@@ -179,7 +214,7 @@ class Ladder:
 
     def _on_backend(self, index: int, own: Sample, fresh: bool, reference: Values) -> Trace:
         fed = self._on_target.given(own)
-        trace = reordered(self.backend.replay.judge, fed, self.session.trace(index, fed, fresh))
+        trace = reordered(self.backend.replay.judge, fed, self.trace(index, fed, fresh))
         self._on_target.keep(trace.lowered)
         self.case.progress("backend", f"comparing sample {index}")
         self.backend.add(index, fed, reference, trace)
@@ -192,21 +227,19 @@ class Ladder:
             self.steps.follow(own, reference, inputs | trace.observed)
         return trace
 
-    def _judged(self, index: int, sample: Sample, exported: list[Any], outputs: Outputs) -> list[Any]:
-        """Give the call's outputs to the judge, and return those of the user's model."""
-        case, alike = self.case, self.judge.without_draws(sample, exported, outputs)
-        if self.quantize:
-            self.quantize.confirm(list(alike.values())[-1] if "backend" in alike else None)
-        model, shown = exported, alike
+    def judged(
+        self, judge: OutputJudge, index: int, sample: Sample, exported: list[Any], alike: Outputs
+    ) -> tuple[list[Any], list[Miss]]:
+        """Give the call's outputs to the judge. Returns those of the user's model, and the misses."""
+        case, model, shown = self.case, exported, alike
         if case.original:
             model = case.original.outputs(index)
             shown = alike if "quantize" in alike else {case.original.stage: exported, **alike}
         if index not in case.stand_ins or not self._quantized:
-            self.judge.measure(index, model, shown)
+            judge.measure(index, model, shown)
         # What the script did before the export is judged by its own rule, unless the user has set a limit.
         against = (model, shown) if case.tolerances.min_sqnr_given else (exported, alike)
-        self.judge.judge(index, sample, *against, made_up=index in case.stand_ins)
-        return model
+        return model, judge.judge(index, sample, *against, made_up=index in case.stand_ins)
 
     def _run(self, graph: Graph, sample: Sample, wanted: Collection[str] | None) -> tuple[Values, list[Any]]:
         """A model that is halved for the target runs in float32: what half precision costs is the target's doing."""
@@ -242,16 +275,29 @@ class Ladder:
             if evidence.keep_all and any(folder.iterdir()):
                 shutil.copytree(folder, evidence.path("dumps") / sample_folder(index), dirs_exist_ok=True)
 
-    def _record(
-        self, index: int, own: Sample, model: list[Any], outputs: Outputs, values: Values, trace: Trace
+    def keep(
+        self,
+        index: int,
+        own: Sample,
+        fresh: bool,
+        model: list[Any],
+        converted: list[Any] | None,
+        values: Values,
+        trace: Trace,
+        digested: bytes | None = None,
     ) -> None:
+        """Count a call and put it into the bundle. `converted` and `values` are the reference graph's."""
+        self.samples += 1
         if (evidence := self._evidence) is None:
             return
+        self.data += int.from_bytes(digested or digest(own), "big") if index not in self.case.stand_ins else 0
         final = trace.outputs if trace.shipped is None else trace.shipped
+        if self.predictions:
+            self.predictions.add(index, own, fresh, model[0], final[0])
         if gatherer := evidence.gatherer:
             gatherer.quantized_inputs(index, self.case.recording.reference, values)
             if gatherer.from_simulator:
-                gatherer.results(index, own, outputs.get("quantize", model), final)
+                gatherer.results(index, own, converted or model, final)
         tensors = {f"input.{number}": value for number, value in enumerate(own)}
         self._logits += 2 * model[0].nbytes if self.predictions and index and not evidence.keep_logits else 0
         for side, listed in (("pytorch", model), ("target", final)) if self._logits <= _MOST_LOGITS else ():

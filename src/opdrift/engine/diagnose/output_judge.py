@@ -12,6 +12,7 @@ import torch
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import MAX_SQNR, RANDOM, OutputQuality, Stage, StageQuality
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, PREDICTS_DB, PROGRAM_DB, SHIPPED_DB
+from opdrift.core.words import decibels
 from opdrift.engine.diagnose import parts, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch
 from opdrift.engine.graph import metrics, operators
@@ -98,7 +99,7 @@ class OutputJudge:
         self, graph: Graph, precision: Precision, tolerances: Tolerances, redrawn: Mapping[Stage, Collection[int]]
     ) -> None:
         """`graph` is the exported one. `redrawn` has the outputs for which a stage draws random numbers of its own."""
-        self._graph, self._precision, self._redrawn = graph, precision, redrawn
+        self._graph, self._precision, self._tolerances, self._redrawn = graph, precision, tolerances, redrawn
         self._least, self.limit = tolerances.min_sqnr, precision.limit(tolerances)
         self.stages: dict[Stage, list[float]] = {}
         """Each output against the model."""
@@ -111,6 +112,24 @@ class OutputJudge:
         self._pool = parts.Pool()
         self._unlike: dict[int, str] = {}
         self._misses: dict[tuple[int, bool], Miss] = {}
+        self._only_worst = False
+        self._unrepeated: list[Miss] = []
+        """Of an unwatched run, in outputs that no watched run had wrong. Their stage is only where they were seen."""
+
+    def for_screening(self) -> "OutputJudge":
+        """A new judge that is sure only of each output's worst miss. Telling rounding from a fault takes five runs."""
+        judge = OutputJudge(self._graph, self._precision, self._tolerances, self._redrawn)
+        judge._only_worst = True
+        return judge
+
+    def include(self, screening: "OutputJudge") -> None:
+        """Take the figures of all samples, after the watched ones among them have been judged here."""
+        for stage, figures in screening.stages.items():
+            self.stages[stage] = list(map(min, self.stages.get(stage, figures), figures))
+            self._own.setdefault(stage, MAX_SQNR)
+        self.worst_samples |= screening.worst_samples
+        self._unlike |= screening._unlike
+        self._unrepeated = [miss for key, miss in screening._misses.items() if key not in self._misses]
 
     def without_draws(self, sample: Sample, model: list[Any], outputs: Outputs) -> Outputs:
         """An output that a stage draws anew keeps the value of the stage before."""
@@ -162,7 +181,9 @@ class OutputJudge:
                 continue
             part, sqnr = short
             # Only the limit that follows from the precision gives way where the model magnifies rounding.
-            if limit > self._least and self._is_rounding(sample, number, part, sqnr):
+            worst = self._misses.get((number, False)) if self._only_worst else None
+            matters = worst is None or part.limit(limit) - sqnr >= worst.short_db
+            if limit > self._least and matters and self._is_rounding(sample, number, part, sqnr):
                 continue
             stage = next(each for each, value in stages.items() if part.sqnr(expected, value) <= sqnr + ABOUT_EQUAL_DB)
             yield Miss(number, index, stage, part, sqnr, limit, Mismatch(expected, actual))
@@ -189,8 +210,13 @@ class OutputJudge:
             yield Miss(number, index, "runtime", parts.whole(seen), sqnr, limit, Mismatch(seen, shipped), True)
 
     def worst(self, simulated: bool) -> Miss | None:
-        left = (m for m in self._misses.values() if not (m.stage == "quantize" and self.waived(m.output)))
+        left = [m for m in self._misses.values() if not (m.stage == "quantize" and self.waived(m.output))]
+        left += (m for m in self._unrepeated if self._precision.floats or not self.waived(m.output))
         return max((miss for miss in left if miss.simulated == simulated), key=lambda m: m.short_db, default=None)
+
+    def so_far(self) -> str:
+        worst = min((sqnr for sqnr, _ in self.worst_samples.values()), default=None)
+        return "" if worst is None else f"worst output so far {decibels(worst)}"
 
     def unjudged(self, stage: Stage) -> list[int]:
         return sorted(self.noisy.intersection(self._redrawn.get(stage, ())))

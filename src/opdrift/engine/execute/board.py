@@ -19,8 +19,9 @@ from opdrift.bundle.manifests import INPUT_LIST
 from opdrift.core import runner, targets, worker
 from opdrift.core.board import Board, Exchange, Pte, agreed
 from opdrift.core.errors import BackendFailed, BadInput, DeviceFailed
-from opdrift.core.isolation import Died, Progress
+from opdrift.core.isolation import Died
 from opdrift.core.job import LOG, Job, Workspace
+from opdrift.core.progress import Progress
 from opdrift.core.runner import RunnerCommand
 from opdrift.engine.execute import bundled, encoding, logged, pte_file
 from opdrift.engine.execute.encoding import Buffer

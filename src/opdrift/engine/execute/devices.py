@@ -71,6 +71,10 @@ class _RemoteExecutor(_DeviceExecutor):
         """A piece needs a plain run beside it only if probes are known to hide something."""
         return replace(self.device.remote, verifies=bool(self.device.hiding))
 
+    def runs_unwatched(self, recording: Recording) -> bool:
+        """No runner returns a plain number."""
+        return recording.pte is not None and all(recording.lowered.output_specs)
+
     def run_plainly(self, recording: Recording, sample: Sample) -> None:
         if recording.pte is not None:
             exchange = pte_file.exchange_of(recording.pte, recording.method)
@@ -102,6 +106,11 @@ class _DeviceSession(Session):
         """A program that dumps its tensors is its own plain run. No runner returns a plain number."""
         plain = self._run.outputs or self._outputs
         return [seen if own is None else own for own, seen in zip(plain, self._outputs, strict=True)]
+
+    def unwatched(self, index: int, sample: Sample) -> Trace:
+        assert isinstance(self._device, RemoteDevice)
+        outputs = list(self._device.plain(index, sample) or ())
+        return Trace(outputs, {}, {}, shipped=outputs)
 
     def on_runtime(self, trace: Trace, anyhow: bool = False) -> Mapping[str, torch.Tensor]:
         return trace.on_device

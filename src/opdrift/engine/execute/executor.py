@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import torch
 
-from opdrift.core.isolation import Progress, quietly
+from opdrift.core.progress import Progress, quietly
 from opdrift.core.report import MAX_SQNR, Gap
+from opdrift.engine import startup
 from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.simulators import Simulators
 from opdrift.engine.execute.trace import Trace
@@ -79,6 +80,19 @@ class Session(ABC):
     def on_runtime(self, trace: Trace, anyhow: bool = False) -> Mapping[str, torch.Tensor]:
         """The lowered graph's values as the runtime had them in the last call, if they are worth what they cost."""
 
+    def unwatched(self, index: int, sample: Sample) -> Trace:
+        """Only the outputs of a call from fresh state. It is asked only of an executor that `runs_unwatched`."""
+        raise NotImplementedError
+
+    def made_elsewhere(self, sample: Sample) -> None:
+        """Count a call that a fork has made from fresh state as the last one. Only for an executor that `resumes`."""
+        raise NotImplementedError
+
+    def in_fork(self, cores: int) -> None:
+        """This copy of the session is one of several, and has so many cores."""
+        self.request = replace(self.request, progress=quietly)
+        startup.runtime_threads(cores)
+
     def without_reuse(self) -> list[Any] | None:
         """The outputs of the last call, from a program that uses no memory twice; None if that cannot be run."""
         return None
@@ -108,6 +122,8 @@ class Executor(ABC):
     """Whether an experiment's lowering can run on it."""
     shared = False
     """Whether it takes one experiment at a time."""
+    resumes = False
+    """Whether a session can go on from a watched call that a fork of it has made."""
 
     @abstractmethod
     def open(self, request: Request) -> Session: ...
@@ -115,6 +131,14 @@ class Executor(ABC):
     @abstractmethod
     def carries_state(self, recording: Recording) -> bool:
         """Whether a call can start from the buffers that the one before has left."""
+
+    def runs_unwatched(self, recording: Recording) -> bool:
+        return False
+
+    @property
+    def forks(self) -> bool:
+        """Whether forks can make its calls. The user's runner is called in the user's own process."""
+        return not (self.remote and self.remote.log)
 
     @property
     def remote(self) -> Remote | None:

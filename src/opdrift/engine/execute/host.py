@@ -33,6 +33,7 @@ class HostExecutor(Executor):
     """False after the runtime has failed, to check the stages before it."""
     apart: bool | None = None
     """Whether each method has memory of its own, where the user's way of loading says."""
+    resumes = True
 
     @staticmethod
     def of(backend: Backend) -> "HostExecutor":
@@ -46,8 +47,10 @@ class HostExecutor(Executor):
         return all(self.simulators.in_runtime(each) or not each.graph.state for each in recording.partitions)
 
     def run_plainly(self, recording: Recording, sample: Sample) -> None:
-        if self.open(Request(recording)).shipped(0, sample, fresh=True) is None:
-            Tracer(recording, self.simulators, watched=False).run(to_target(recording, sample))
+        self.open(Request(recording)).unwatched(0, sample)
+
+    def runs_unwatched(self, recording: Recording) -> bool:
+        return True
 
 
 class _Program:
@@ -64,18 +67,21 @@ class _Program:
         _PROGRAMS.add(self)
 
     def call(self, method: str, inputs: Sample, fresh: bool) -> list[Any]:
+        self.note(method, inputs, fresh)
+        return self.again("plain", None)
+
+    def note(self, method: str, inputs: Sample, fresh: bool) -> None:
+        """Add a call, for the variants to catch up on."""
         if fresh or not self._stateful:
             self._calls, self._made = [], {}
         self._calls.append((method, tuple(map(spilling.store.kept, inputs))))
         if (fresh and self._stateful) or self._was_disturbed:
             self._unload()
-        return self.again("plain", None)
+        self._build("plain", None)
 
     def again(self, variant: str, edit: Edit | None) -> list[Any]:
         """The last call's outputs on a variant."""
-        if variant not in self._variants:
-            self._variants[variant] = self._built(edit)
-            self.in_python |= self._variants[variant].kernels
+        self._build(variant, edit)
         repeated = self._stateful and self._made.get(variant) == len(self._calls)
         if repeated or (variant not in self._made and any(each.graph.state for each in self._partitions)):
             self._unload()
@@ -108,13 +114,17 @@ class _Program:
     def _stateful(self) -> bool:
         return any(recording.has_state for recording, _ in self.methods.values())
 
-    def _built(self, edit: Edit | None) -> ServedProgram:
+    def _build(self, variant: str, edit: Edit | None) -> None:
+        if variant in self._variants:
+            return
         recording, apart = next(iter(self.methods.values()))[0], self._executor.apart
         assert recording.pte is not None
         if apart is None:  # in one memory, methods would overwrite each other's buffers
             apart = not recording.shares_buffers and (len(self.methods) > 1 or bool(recording.data))
         served = {method: each for method, (_, each) in self.methods.items()}
-        return ServedProgram(recording.pte, [content for _, content in recording.data], served, apart, edit)
+        data = [content for _, content in recording.data]
+        self._variants[variant] = ServedProgram(recording.pte, data, served, apart, edit)
+        self.in_python |= self._variants[variant].kernels
 
 
 _PROGRAMS: weakref.WeakSet[_Program] = weakref.WeakSet()
@@ -163,10 +173,19 @@ class _HostSession(Session):
         if self._program is None:
             return None
         self.request.progress("runtime", f"running sample {index} on the runtime")
-        inputs = to_target(self._recording, own_inputs(self._graph, sample))
-        results = self._program.call(self._recording.method, inputs, fresh)
+        results = self._program.call(self._recording.method, self._inputs(sample), fresh)
         self.written_inputs = results[: len(results) - len(self._graph.outputs)]
         return self._outputs(results)
+
+    def unwatched(self, index: int, sample: Sample) -> Trace:
+        if (shipped := self.shipped(index, sample, fresh=True)) is not None:
+            return Trace(shipped, {}, {}, shipped=shipped)
+        values = self._plain.run(to_target(self._recording, sample), wanted=())
+        return Trace(from_target(self._recording, self._plain.outputs(values)), {}, {})
+
+    def made_elsewhere(self, sample: Sample) -> None:
+        if self._program:
+            self._program.note(self._recording.method, self._inputs(sample), fresh=True)
 
     def on_runtime(self, trace: Trace, anyhow: bool = False) -> Mapping[str, torch.Tensor]:
         if self._program is None or trace.shipped is None:
@@ -223,6 +242,9 @@ class _HostSession(Session):
         if watched is not None and not operators.random_outputs(partition.graph):
             self.watching.saw(metrics.worst_sqnr(watched, outputs), partition.index)
         return outputs
+
+    def _inputs(self, sample: Sample) -> Sample:
+        return to_target(self._recording, own_inputs(self._graph, sample))
 
     def _outputs(self, results: list[Any]) -> list[Any]:
         # Mutated inputs come first.

@@ -16,7 +16,8 @@ from executorch.runtime import Runtime
 from opdrift.core import targets
 from opdrift.core.board import INTEGERS, Exchange, Port, Pte, PteContents, PteMethod, Side
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Died, Progress, isolated
+from opdrift.core.isolation import Died, isolated
+from opdrift.core.progress import Progress
 from opdrift.engine.execute.serving import ServedProgram
 from opdrift.engine.record import pte
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from opdrift.core import reads
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Work
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe
 from opdrift.engine.startup import held_threads, import_executorch, runtime_within_quota
 
@@ -52,7 +52,8 @@ def _noting_reads(job: Job, into: Path) -> AbstractContextManager[None]:
     from opdrift.engine.lower import cache
 
     store = cache.Store.from_environment()
-    return reads.noted(into, cache.code_of(job.recipe), [job.folder, *([store.folder] if store else [])])
+    own = (job.folder, job.workspace.shared, store.folder if store else None)
+    return reads.noted(into, cache.code_of(job.recipe), [folder for folder in own if folder])
 
 
 def _functions() -> dict[Work, Callable[..., Any]]:

@@ -12,8 +12,8 @@ from opdrift.bundle import manifests
 from opdrift.bundle.manifests import Compilation
 from opdrift.core import targets
 from opdrift.core.errors import BadInput, one_line
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Build, Job, method_prefix
+from opdrift.core.progress import Progress
 from opdrift.engine.diagnose import coverage
 from opdrift.engine.execute import bundled
 from opdrift.engine.graph.interpreter import Interpreter

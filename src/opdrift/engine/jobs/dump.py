@@ -13,8 +13,8 @@ import torch
 
 from opdrift.bundle.manifests import DumpedTensor, DumpIndex, sample_folder
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
 from opdrift.core.job import DumpFormat, Job, Selection, blank_report
+from opdrift.core.progress import Progress
 from opdrift.core.report import FORMAT, noted
 from opdrift.engine.diagnose.evidence import numpy_typed
 from opdrift.engine.diagnose.reordering import reordered

@@ -10,8 +10,8 @@ from opdrift.bundle import manifests, trust
 from opdrift.bundle.manifests import InputSet, Kit
 from opdrift.core.board import Board, PteContents
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
 from opdrift.core.job import PROGRAM, Job
+from opdrift.core.progress import Progress
 from opdrift.core.report import FORMAT, noted
 from opdrift.engine.execute import board, bundled, encoding, probe_kit, pte_file
 from opdrift.engine.graph.interpreter import Interpreter

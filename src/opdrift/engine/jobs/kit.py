@@ -12,8 +12,8 @@ from typing import Any, cast
 from opdrift.bundle import manifests
 from opdrift.core import board, recipe, report, runner, targets
 from opdrift.core.errors import BadInput, one_line
-from opdrift.core.isolation import Progress
 from opdrift.core.job import PROGRAM, Job, Route, blank_report
+from opdrift.core.progress import Progress
 from opdrift.core.report import Report
 from opdrift.engine.diagnose import case
 from opdrift.engine.diagnose.evidence import Evidence

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, fixed_files, shipped_files
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import ScriptLowering
 from opdrift.core.report import Fix, Report, noted
 from opdrift.core.words import place

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ import torch
 from opdrift.core import methods, targets, worker
 from opdrift.core.errors import BadInput, DeviceFailed
 from opdrift.core.failure import Clue
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
+from opdrift.core.progress import Progress, tell
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Gap, Report, lacking, noted
 from opdrift.core.thresholds import PROGRAM_DB
 from opdrift.engine.diagnose import climbing, conclusion, goal
 from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.float_outputs import FloatOutputs, UnlikeTheModel
 from opdrift.engine.diagnose.output_judge import Precision
 from opdrift.engine.diagnose.outputs import elsewhere
 from opdrift.engine.diagnose.outputs.elsewhere import Comparison
@@ -73,6 +75,7 @@ def diagnose(job: Job, route: Route, progress: Progress, source: Source | None =
 
 def _built(job: Job, route: Route, progress: Progress, method: Method, devices: ExitStack) -> _Built:
     built = _Built(method, conclusion.with_export(method.report, method.export, method.name, method.evidence))
+    tell(progress, built.report.findings)
     if method.export.in_training:
         return built
     if route.board and method.loaded and board.stands_for(job, route.board, method.loaded):
@@ -114,16 +117,27 @@ def _executed(
         ]
         if found and route.narrows and route.watched and route.until == "runtime":
             report = lacking(next(iter(ready.values()))[1], Gap("the check was interrupted", "Run it again."))
+            tell(progress, found)
             worker.so_far(replace(report, verdict="diverged", findings=(*report.findings, *found)))
 
     try:
         diagnoses = climbing.climb(cases, [built[number].method.evidence for number in ready], confirmed)
+    except UnlikeTheModel:
+        return _executed(job, route, progress, list(map(_with_whole_export, built)), known)
     except DeviceFailed as failure:
         return [conclusion.with_failure(next(iter(ready.values()))[1], failure), *reports[1:]]
     for (number, (_, report)), case, diagnosis in zip(ready.items(), cases, diagnoses, strict=True):
         report = conclusion.with_diagnosis(report, diagnosis, case.recording, built[number].method.evidence)
         reports[number] = _with_runner(route, built[number], case, report)
     return reports
+
+
+def _with_whole_export(built: _Built) -> _Built:
+    if built.method.whole_export is None:
+        return built
+    method = replace(built.method, export=built.method.whole_export())
+    report = conclusion.with_export(method.report, method.export, method.name, method.evidence)
+    return replace(built, method=method, report=report)
 
 
 def _case(
@@ -159,6 +173,7 @@ def _case(
         notes=tuple(n for n in report.notes if not remote or n not in targets.find(job.recipe.target).simulator_notes),
         scripted=lowerer.scripted,
     )
+    own = job.with_subject(method=method.name)
     case = Case(
         recording,
         executor,
@@ -178,6 +193,7 @@ def _case(
         original=method.export.original,
         added_calls=report.added_calls,
         text=text,
+        floats=method.export.floats or FloatOutputs.of(own, recording.exported, length_hint(method.samples), False),
     )
     if evidence.gatherer and _runner(route, built, case) and not (case.turns and recording.exported.state):
         evidence.gatherer.from_simulator = False

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, Settings, Workspace
+from opdrift.core.progress import Progress
 from opdrift.core.report import Report
 from opdrift.core.words import counted
 from opdrift.engine.diagnose import goal

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from opdrift.core import worker
 from opdrift.core.failure import Failure
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
+from opdrift.core.progress import Progress
 from opdrift.core.report import Finding, Report
 from opdrift.engine.diagnose.case import Fault, Original
 from opdrift.engine.diagnose.evidence import Evidence

@@ -8,8 +8,8 @@ import torch
 
 from opdrift.core import capture_folder
 from opdrift.core.capture_folder import Captured
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, blank_report
+from opdrift.core.progress import Progress
 from opdrift.core.report import Gap, lacking, noted
 from opdrift.engine.capture.calls import ScriptCalls
 from opdrift.engine.diagnose.evidence import Evidence

@@ -1,16 +1,19 @@
 """A method that is ready for the pipeline, and how a model file or a .pt2 becomes such methods."""
 
 import pickle
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
+from opdrift.core import worker
 from opdrift.core.errors import one_line
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route, blank_report
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Quantization
 from opdrift.core.report import Report, noted
 from opdrift.core.targets import DEVICE_OPTION
+from opdrift.engine.capture import handover
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.evidence import Evidence, Gatherer
 from opdrift.engine.diagnose.stages.export import ExportResult, check_export
@@ -18,7 +21,7 @@ from opdrift.engine.execute import board
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.load import archive, order
 from opdrift.engine.load.order import Turn
-from opdrift.engine.load.subject import Loaded, each_method
+from opdrift.engine.load.subject import Loaded, each_method, load
 from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer
 from opdrift.engine.protocol import Device
 from opdrift.engine.record import snapshot
@@ -52,6 +55,8 @@ class Method:
     """What a script calibrated on, as far as that was kept."""
     turns: tuple[Turn, ...] = ()
     """The order of a script's calls."""
+    whole_export: Callable[[], ExportResult] | None = None
+    """Checks the `export` stage on all samples."""
 
 
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
@@ -59,9 +64,10 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
         for position, (own, loaded) in enumerate(each):
             judged = route.board and board.stands_for(job, route.board, loaded)
             if route.until != "export" or not route.board:
+                own = own.with_workspace(shared=None) if route.board else own  # a board is judged against the graph
                 yield prepared(own, loaded, position, progress, dumping=DEVICE_OPTION in job.recipe.options)
             elif judged:
-                yield prepared(own, loaded, 0, progress, dumping=False)
+                yield prepared(own.with_workspace(shared=None), loaded, 0, progress, dumping=False)
 
 
 def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumping: bool) -> Method:
@@ -79,12 +85,22 @@ def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumpin
     if handed_over:
         export: ExportResult = pickle.loads(handed_over.read_bytes())
     else:
-        export = check_export(loaded.eager, loaded.program, loaded.samples, job.settings.sequence)
+        export = check_export(job, loaded.eager, loaded.program, loaded.samples, progress)
     try:
         evidence.program(job.subject.model if handed_over else loaded.program)
     except archive.UNSAVABLE as error:
         report = noted(report, f"The exported program was not saved: {one_line(error)}")
-    return Method(loaded.method, report, loaded.samples, export, lowerer, evidence, loaded)
+    whole = partial(_whole_export, job, progress) if export.floats else None
+    return Method(loaded.method, report, loaded.samples, export, lowerer, evidence, loaded, whole_export=whole)
+
+
+def _whole_export(job: Job, progress: Progress) -> ExportResult:
+    """The module is needed again: from its file, or in the caller's process."""
+    if file := job.subject.export_result:
+        result: ExportResult = pickle.loads(worker.in_caller(handover.whole_export, file))
+        return result
+    with load(job, progress) as loaded:
+        return check_export(job, loaded.eager, loaded.program, loaded.samples, progress, whole=True)
 
 
 def in_turn(cases: Sequence[Case]) -> list[Case]:

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Route
+from opdrift.core.progress import Progress
 from opdrift.core.survey import Drawn, Planned, Trial
 from opdrift.engine.graph.ir import copied
 from opdrift.engine.jobs import remedies

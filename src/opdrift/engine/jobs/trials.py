@@ -16,8 +16,9 @@ from safetensors import safe_open
 
 from opdrift.core import limits
 from opdrift.core.errors import one_line
-from opdrift.core.isolation import Died, Progress, isolated
+from opdrift.core.isolation import Died, isolated
 from opdrift.core.job import FIXED, Job, Route, shipped_files
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe, ScriptLowering
 from opdrift.core.report import Report
 from opdrift.core.words import size

@@ -1,7 +1,8 @@
 """Samples, streamed from files and checked against the model's inputs."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,13 +53,17 @@ class Samples:
         usual: Sequence[Sample] = (),
     ) -> None:
         """Messages use the label, if there is one, in place of file names. `usual` take the place of the example."""
-        self._usual = usual
+        self._usual, self._count = usual, 0
         self._path, self._label, self._reading = path, label, reading
         signature = program if isinstance(program, Signature) else Signature.of(program)
         self._example, self._slots = signature.example, signature.slots
 
     def __iter__(self) -> Iterator[Sample]:
         return (sample for _, sample in self._named())
+
+    def __length_hint__(self) -> int:
+        """0 until they have been counted."""
+        return self._count
 
     def count(self, calibrating: bool = False) -> int:
         """Read every sample once, so that a bad one is refused before any long work."""
@@ -74,6 +79,7 @@ class Samples:
             raise BadInput(
                 f"{self._label or self._path}: holds no samples. Give at least one, as {discovery.IN_WORDS}."
             )
+        self._count = total
         return total
 
     def _named(self) -> Iterator[tuple[str, Sample]]:
@@ -140,6 +146,11 @@ class Samples:
                 f"{', '.join(names)}. Save them under the inputs' names, or numbered in order."
             )
         return [content[key] for key in sorted(content, key=lambda key: discovery.natural(str(key)))]
+
+
+def picked(samples: Iterable[Sample], indices: Collection[int]) -> Iterator[tuple[int, Sample]]:
+    """Those with these indices, in order."""
+    return ((n, each) for n, each in enumerate(itertools.islice(samples, max(indices) + 1)) if n in indices)
 
 
 def _content(file: Path) -> Content | Path:

@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 
 from opdrift.core import targets
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, Selection
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Sample

@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 
 from opdrift.core import targets
 from opdrift.core.errors import one_line
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job, blank_report
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Stage
 from opdrift.engine.graph.ir import Graph, Sample, copied

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from opdrift.core.errors import BadInput, one_line
-from opdrift.core.isolation import Progress, quietly
+from opdrift.core.progress import Pace, Progress, quietly
 from opdrift.core.report import Stage
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.operators import name_of
@@ -168,12 +169,17 @@ class _Calls:
     def __iter__(self) -> Iterator[Arguments]:
         return (arguments(self.program, sample) for sample in self.samples)
 
+    def __length_hint__(self) -> int:
+        return length_hint(self.samples)
+
 
 def calibrate(prepared: fx.GraphModule, calls: Calibration, progress: Progress, backend: Backend | None) -> None:
     """Run the prepared graph on the data, between the edits of the backend's recipe."""
     if backend is not None:
         edits.apply("calibrate", prepared, backend, calls)
-    for index, (args, kwargs) in enumerate(calls):
+    for index, (args, kwargs) in enumerate(
+        Pace(progress, "quantize", "calibrating", length_hint(calls.calls)).over(calls)
+    ):
         progress("quantize", f"calibrating on sample {index}")
         prepared(*args, **kwargs)
     if backend is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from opdrift.core.isolation import Progress
+from opdrift.core.progress import Progress
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.graph import extract, operators
 from opdrift.engine.graph.ir import Graph, Ref, Sample

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from opdrift.core import children
-from opdrift.core.isolation import Progress
+from opdrift.core.progress import Progress
 from opdrift.core.report import Finding, Report
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.graph import metrics

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import Progress
+from opdrift.core.progress import Progress
 from opdrift.core.survey import Drawn
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter

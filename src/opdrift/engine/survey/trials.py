@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from opdrift.core import targets
-from opdrift.core.isolation import Progress
 from opdrift.core.job import Job
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Operator
 from opdrift.core.survey import Neighbours, Planned, Symptom, Trial, is_of_any_operator

@@ -14,7 +14,7 @@ import torch
 
 from opdrift.core.board import INTEGERS, Exchange
 from opdrift.core.errors import BadInput, DeviceFailed
-from opdrift.core.isolation import Progress
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import MAX_SQNR, RANDOM, Gap, OutputQuality, Report, Stage, StageQuality, lacking, noted
 from opdrift.core.thresholds import CLEARLY_BETTER_DB, PREDICTS_DB

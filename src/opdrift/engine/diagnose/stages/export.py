@@ -4,6 +4,8 @@ import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -11,10 +13,14 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from opdrift.core import targets
+from opdrift.core.job import Job
+from opdrift.core.progress import Pace, Progress, quietly
 from opdrift.core.report import MAX_SQNR, Gap, Source
-from opdrift.core.thresholds import NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
+from opdrift.core.thresholds import ALL_WATCHED, NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
 from opdrift.engine.diagnose import parts, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch, Original
+from opdrift.engine.diagnose.float_outputs import FloatOutputs
 from opdrift.engine.diagnose.randomness import Unseeded
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Values
@@ -23,6 +29,8 @@ from opdrift.engine.load import copies
 from opdrift.engine.load.model import Eager, arguments
 from opdrift.engine.record import sites, snapshot
 from opdrift.engine.record.data import Site
+
+Nested = Callable[[Sample], tuple[tuple[Any, ...], dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -36,16 +44,31 @@ class ExportResult:
     """Whether the graph is a training graph, of which later stages can say nothing."""
     gaps: tuple[Gap, ...] = ()
     original: Original | None = None
+    floats: FloatOutputs | None = None
+    """The module's outputs, if the graph was compared only on the first samples."""
 
 
 def check_export(
-    eager: Eager | None, program: ExportedProgram, samples: Iterable[Sample], sequence: bool | None = None
+    job: Job,
+    eager: Eager | None,
+    program: ExportedProgram,
+    samples: Iterable[Sample],
+    progress: Progress = quietly,
+    whole: bool = False,
 ) -> ExportResult:
+    """Of a large set, unless `whole`, the graph runs only the first samples, and the module's outputs are kept.
+
+    The target's outputs are then judged against those, so a difference that shows in an output is not missed.
+    """
     graph, found = snapshot.of_program(program), sites.of_program(program)
     graph = replace(graph, nodes={name: replace(node, origin=(name,)) for name, node in graph.nodes.items()})
     if (training := training_mode(graph, found)) or eager is None:
         return training or ExportResult(found)
-    return check_graph(eager, graph, found, lambda sample: arguments(program, sample), samples, sequence)
+    count, nested = length_hint(samples), partial(arguments, program)
+    # A halved model is judged against its graph in float32.
+    floats = None if whole or targets.halves_model(job.recipe) else FloatOutputs.of(job, graph, count, of_module=True)
+    paced = Pace(progress, "export", "running PyTorch", count).over(samples)
+    return check_graph(eager, graph, found, nested, paced, job.settings.sequence, floats=floats)
 
 
 def training_mode(graph: Graph, found: Mapping[str, Site]) -> ExportResult | None:
@@ -61,10 +84,11 @@ def check_graph(
     given: Eager,
     graph: Graph,
     found: Mapping[str, Site],
-    nested: Callable[[Sample], tuple[tuple[Any, ...], dict[str, Any]]],
+    nested: Nested,
     samples: Iterable[Sample],
     sequence: bool | None,
     loads: Collection[int] = (),
+    floats: FloatOutputs | None = None,
 ) -> ExportResult:
     """`nested` makes the module's arguments of a sample. Unless `sequence` is false, each side carries its state.
 
@@ -75,15 +99,22 @@ def check_graph(
     worst, fault, initial = MAX_SQNR, None, initial_state(graph)
     first = interpreter = Unseeded(graph)
     state = dict(initial)
-    for index, sample in enumerate(samples if sequence is False else _until_read(eager, graph, samples, state)):
+    calls = ((each, False) for each in samples) if sequence is False else _until_read(eager, graph, samples, state)
+    for index, (sample, added) in enumerate(calls):
         if sequence is False or index in loads:
             interpreter = first
             state.clear()
             state.update(initial)
+        of_module = partial(_leaves, eager, nested, sample, index, state)
+        if floats and not (fault or added) and index >= ALL_WATCHED:
+            floats.get(index, of_module)
+            continue
         with torch.random.fork_rng(devices=[]):
             values = interpreter.run(sample, wanted=())
         lines, before, graph = _LineLog(), dict(state), interpreter.graph
-        expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state))
+        expected = of_module()
+        if floats and not added:
+            floats.get(index, expected.copy)
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
             if hidden := _same(wanted, actual) and parts.worst_part(wanted, actual, NEVER_ROUNDING_DB):
@@ -110,11 +141,25 @@ def check_graph(
                 )
             worst = min(worst, sqnr)
         interpreter = Unseeded(interpreter.after(values))
-    return ExportResult(found, worst, (fault,) if fault else ())
+    return ExportResult(found, worst, (fault,)) if fault else ExportResult(found, worst, floats=floats)
 
 
-def _until_read(eager: Eager, graph: Graph, samples: Iterable[Sample], state: Mapping[str, Any]) -> Iterator[Sample]:
-    """The samples, and the last once more if the module has kept something of them that the graph has no buffer for."""
+def differs(wanted: Any, actual: Any) -> bool:
+    """Whether an output of the graph may be a fault of this stage."""
+    return not _same(wanted, actual) or parts.worst_part(wanted, actual, NEVER_ROUNDING_DB) is not None
+
+
+def _leaves(eager: Eager, nested: Nested, sample: Sample, index: int, state: dict[str, torch.Tensor]) -> list[Any]:
+    return list(pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state)))
+
+
+def _until_read(
+    eager: Eager, graph: Graph, samples: Iterable[Sample], state: Mapping[str, Any]
+) -> Iterator[tuple[Sample, bool]]:
+    """The samples, and the last once more if the module has kept something of them that the graph has no buffer for.
+
+    Each comes with whether it is that added one.
+    """
 
     def plain() -> list[object]:
         children = eager.module.modules()
@@ -122,9 +167,9 @@ def _until_read(eager: Eager, graph: Graph, samples: Iterable[Sample], state: Ma
 
     before, sample = plain(), ()
     for sample in samples:
-        yield sample
+        yield sample, False
     if plain() != before or (state and not graph.state):
-        yield sample
+        yield sample, True
 
 
 def _keeps(wanted: torch.Tensor, actual: torch.Tensor, sqnr: float) -> str:

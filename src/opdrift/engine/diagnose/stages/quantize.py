@@ -36,7 +36,7 @@ class QuantizeStage:
 
     def add(self, index: int, sample: Sample, floats: Values, outputs: list[Any]) -> None:
         """Takes all values of the float graph, and the outputs of the converted one."""
-        self._measure_noise(floats, weights=index == 0)
+        self._measure_noise(floats, weights=not self._noise)
         for number, (output, actual) in enumerate(zip(self._graph.outputs, outputs, strict=True)):
             if not isinstance(output, Ref) or not isinstance(expected := floats[output.name], torch.Tensor):
                 continue

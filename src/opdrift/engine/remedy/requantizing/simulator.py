@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from opdrift.core.isolation import Progress
+from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe
 from opdrift.core.report import Cost
 from opdrift.engine.diagnose.noise.attribution import attributed
