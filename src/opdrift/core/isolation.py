@@ -1,8 +1,10 @@
 """Work in forks of the worker: one that crashes or hangs costs only itself, and several use the other cores."""
 
+import copyreg
 import ctypes
 import faulthandler
 import gc
+import io
 import itertools
 import math
 import os
@@ -76,7 +78,7 @@ def together(searches: Sequence[Callable[[], T]], at_once: int) -> list[T]:
 
 
 def mapped(
-    function: Callable[[Item], T], items: Iterable[Item], forks: int, begin: Callable[[int], None]
+    function: Callable[[Item], T], items: Iterable[Item], forks: int, begin: Callable[[int], None] | None = None
 ) -> Generator[tuple[Item, T | Died], None, None]:
     """Each item with its result, in order, from so many forks; with none, from this process.
 
@@ -90,7 +92,8 @@ def mapped(
     def start(lane: int) -> None:
         if sys.platform == "linux" and len(cores := sorted(os.sched_getaffinity(0))) >= forks:
             os.sched_setaffinity(0, cores[lane::forks])
-        begin(share)
+        if begin:
+            begin(share)
 
     share, waiting = max(1, machine.cores() // forks), iter(items)
     running: deque[tuple[int, _Fork[T], Item]] = deque()
@@ -148,7 +151,7 @@ class _Fork(Generic[T]):
 
     def given(self, *arguments: Any) -> "_Fork[T]":
         with suppress(ConnectionError):  # `result` says how it died
-            self._pipe.send_bytes(pickle.dumps(arguments))
+            self._pipe.send_bytes(pickled(arguments))
         return self
 
     def result(self, seconds: float) -> T:
@@ -180,6 +183,27 @@ class _Fork(Generic[T]):
         return bool(ended)
 
 
+def pickled(value: object) -> bytes:
+    """Torch's own way takes longer than a small model does to run, and keeps all of a tensor for a slice of it."""
+    pickler = pickle.Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    if torch := sys.modules.get("torch"):
+        pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _tensor_parts}
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def _tensor_parts(tensor: Any) -> Any:
+    with suppress(TypeError, RuntimeError):  # NumPy takes only plain tensors, and lacks some dtypes
+        if tensor.is_contiguous():
+            return _tensor, (tensor.numpy(), tensor.stride())
+    own = tensor.clone() if tensor.nbytes < tensor.untyped_storage().nbytes() else tensor
+    return own.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _tensor(array: Any, strides: tuple[int, ...]) -> Any:
+    return sys.modules["torch"].tensor(array).as_strided(array.shape, strides)
+
+
 def _begin_fork() -> None:
     die_with_parent()
     gc.freeze()  # a collection would write to all of the parent's objects, and so copy their pages
@@ -189,7 +213,7 @@ def _begin_fork() -> None:
 
 def _outcome(experiment: Callable[[], object]) -> bytes:
     try:
-        return pickle.dumps(experiment())
+        return pickled(experiment())
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         return pickle.dumps(Died(one_line(error)))

@@ -66,7 +66,9 @@ def handed_over(
         calls, consecutive = calls_of(job.with_subject(name=name), program, given, count)
         own = job.with_subject(model=folder / "model.pt2", inputs=sample_path)
         (folder / "export.pickle").write_bytes(pickle.dumps(check_export(own, eager, program, calls)))
-        _waiting[folder / "export.pickle"] = lambda: check_export(own, eager, eager.export(), calls, whole=True)
+        _waiting[folder / "export.pickle"] = lambda: check_export(
+            own.with_workspace(shared=None), eager, eager.export(), calls
+        )
         ended.callback(_waiting.pop, folder / "export.pickle")
         if calibration is not None:
             label = None if _is_path(calibration) else "calibration"

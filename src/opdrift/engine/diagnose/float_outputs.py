@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opdrift.core.isolation import pickled
 from opdrift.core.job import Job
 from opdrift.core.thresholds import ALL_WATCHED
 from opdrift.engine.graph import operators
@@ -49,7 +50,7 @@ class FloatOutputs:
             with suppress(EOFError, pickle.UnpicklingError):  # a process may have been killed as it wrote
                 return list(pickle.load(file))
             file.truncate(0)
-            pickle.dump(outputs := compute(), file)
+            file.write(pickled(outputs := compute()))
             return outputs
 
 

@@ -32,7 +32,7 @@ from opdrift.engine.execute.executor import Request
 from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import Graph, Sample, copied, digest
+from opdrift.engine.graph.ir import Graph, Sample, digest
 from opdrift.engine.graph.quantization import is_conversion, is_quantized
 from opdrift.engine.load.language import LanguageModel
 from opdrift.engine.record.data import Recording
@@ -140,7 +140,7 @@ class Ladder:
         """Of a call from fresh state."""
 
         def computed() -> list[Any]:
-            return list(copied(self._run(self.case.recording.exported, sample, ())[1]))
+            return self._run(self.case.recording.exported, sample, ())[1]
 
         return self.case.floats.get(index, computed) if self.case.floats else computed()
 

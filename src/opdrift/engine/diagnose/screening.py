@@ -20,7 +20,7 @@ from opdrift.engine.diagnose.selection import Summary
 from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Values
-from opdrift.engine.graph.ir import Sample, copied, digest
+from opdrift.engine.graph.ir import Sample, digest
 from opdrift.engine.load.samples import picked
 
 _MOST_REMEMBERED = 16_000_000
@@ -61,8 +61,7 @@ class Screening:
     def worth_watching(self) -> list[tuple[int, Sample]]:
         """Judge and record the outputs of all samples, and choose."""
         case, ladder = self._case, self._ladder
-        # A sample may be a slice of all, which would be pickled whole.
-        calls, forks = enumerate(map(copied, case.samples)), case.side_by_side * case.executor.forks
+        calls, forks = enumerate(case.samples), case.side_by_side * case.executor.forks
         pace = Pace(case.progress, "runtime", "running the target", length_hint(case.samples))
         with closing(mapped(self._run, calls, forks, ladder.session.in_fork)) as results:
             for (index, sample), result in pace.over(self._announced(results), self.judge.so_far):

@@ -8,7 +8,7 @@ from typing import Any
 from opdrift.core.isolation import Died, mapped
 from opdrift.engine.execute.executor import Session, Watching
 from opdrift.engine.execute.trace import Trace
-from opdrift.engine.graph.ir import Sample, copied
+from opdrift.engine.graph.ir import Sample
 
 _SLOW_SECONDS = 0.3
 _MOST_BYTES = 200_000_000
@@ -32,7 +32,7 @@ class Ahead:
         """In the order of the calls."""
         session = self._session
         if self._results is None and self._forks > 1 and self.seconds > _SLOW_SECONDS:
-            left = ((number, copied(each)) for number, each in self._calls if number >= index)
+            left = (call for call in self._calls if call[0] >= index)
             self._results = mapped(self._in_fork, left, self._forks, session.in_fork)
         session.request.progress("backend", f"running sample {index} on the backend")
         if self._results is None or isinstance(result := next(self._results)[1], Died):

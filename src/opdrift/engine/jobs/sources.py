@@ -85,7 +85,8 @@ def prepared(job: Job, loaded: Loaded, position: int, progress: Progress, dumpin
     if handed_over:
         export: ExportResult = pickle.loads(handed_over.read_bytes())
     else:
-        export = check_export(job, loaded.eager, loaded.program, loaded.samples, progress)
+        forks = job.workspace.side_by_side if job.workspace.side_by_side > 1 else 0
+        export = check_export(job, loaded.eager, loaded.program, loaded.samples, progress, forks)
     try:
         evidence.program(job.subject.model if handed_over else loaded.program)
     except archive.UNSAVABLE as error:
@@ -100,7 +101,7 @@ def _whole_export(job: Job, progress: Progress) -> ExportResult:
         result: ExportResult = pickle.loads(worker.in_caller(handover.whole_export, file))
         return result
     with load(job, progress) as loaded:
-        return check_export(job, loaded.eager, loaded.program, loaded.samples, progress, whole=True)
+        return check_export(job.with_workspace(shared=None), loaded.eager, loaded.program, loaded.samples, progress)
 
 
 def in_turn(cases: Sequence[Case]) -> list[Case]:

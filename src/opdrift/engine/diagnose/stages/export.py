@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import length_hint
@@ -14,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from opdrift.core import targets
+from opdrift.core.isolation import mapped
 from opdrift.core.job import Job
 from opdrift.core.progress import Pace, Progress, quietly
 from opdrift.core.report import MAX_SQNR, Gap, Source
-from opdrift.core.thresholds import ALL_WATCHED, NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
+from opdrift.core.thresholds import NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
 from opdrift.engine.diagnose import parts, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch, Original
 from opdrift.engine.diagnose.float_outputs import FloatOutputs
@@ -30,7 +32,7 @@ from opdrift.engine.load.model import Eager, arguments
 from opdrift.engine.record import sites, snapshot
 from opdrift.engine.record.data import Site
 
-Nested = Callable[[Sample], tuple[tuple[Any, ...], dict[str, Any]]]
+_FIRST_COMPARED = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class ExportResult:
     gaps: tuple[Gap, ...] = ()
     original: Original | None = None
     floats: FloatOutputs | None = None
-    """The module's outputs, if the graph was compared only on the first samples."""
+    """The module's outputs for all samples, if the graph was compared only on the first."""
 
 
 def check_export(
@@ -54,9 +56,9 @@ def check_export(
     program: ExportedProgram,
     samples: Iterable[Sample],
     progress: Progress = quietly,
-    whole: bool = False,
+    forks: int = 0,
 ) -> ExportResult:
-    """Of a large set, unless `whole`, the graph runs only the first samples, and the module's outputs are kept.
+    """Of a large set the graph runs only the first samples, if the job has a folder for the module's outputs.
 
     The target's outputs are then judged against those, so a difference that shows in an output is not missed.
     """
@@ -64,11 +66,23 @@ def check_export(
     graph = replace(graph, nodes={name: replace(node, origin=(name,)) for name, node in graph.nodes.items()})
     if (training := training_mode(graph, found)) or eager is None:
         return training or ExportResult(found)
-    count, nested = length_hint(samples), partial(arguments, program)
+    count, nested, sequence = length_hint(samples), partial(arguments, program), job.settings.sequence
+    pace = Pace(progress, "export", "running PyTorch", count)
     # A halved model is judged against its graph in float32.
-    floats = None if whole or targets.halves_model(job.recipe) else FloatOutputs.of(job, graph, count, of_module=True)
-    paced = Pace(progress, "export", "running PyTorch", count).over(samples)
-    return check_graph(eager, graph, found, nested, paced, job.settings.sequence, floats=floats)
+    if not targets.halves_model(job.recipe) and (floats := FloatOutputs.of(job, graph, count, of_module=True)):
+        own = replace(eager, module=copies.in_eval(eager.module))
+        before = _attributes(own)
+        first = check_graph(eager, graph, found, nested, itertools.islice(samples, _FIRST_COMPARED), sequence)
+
+        def is_stateless(call: tuple[int, Sample]) -> bool:
+            index, state = call[0], dict[str, torch.Tensor]()
+            floats.get(index, lambda: pytree.tree_leaves(own.call(*nested(call[1]), f"sample {index}", state)))
+            return not state and _attributes(own) == before
+
+        with closing(mapped(is_stateless, enumerate(samples), forks)) as results:
+            if not first.faults and all(result is True for _, result in pace.over(results)):
+                return replace(first, floats=floats)
+    return check_graph(eager, graph, found, nested, pace.over(samples), sequence)
 
 
 def training_mode(graph: Graph, found: Mapping[str, Site]) -> ExportResult | None:
@@ -84,11 +98,10 @@ def check_graph(
     given: Eager,
     graph: Graph,
     found: Mapping[str, Site],
-    nested: Nested,
+    nested: Callable[[Sample], tuple[tuple[Any, ...], dict[str, Any]]],
     samples: Iterable[Sample],
     sequence: bool | None,
     loads: Collection[int] = (),
-    floats: FloatOutputs | None = None,
 ) -> ExportResult:
     """`nested` makes the module's arguments of a sample. Unless `sequence` is false, each side carries its state.
 
@@ -99,22 +112,15 @@ def check_graph(
     worst, fault, initial = MAX_SQNR, None, initial_state(graph)
     first = interpreter = Unseeded(graph)
     state = dict(initial)
-    calls = ((each, False) for each in samples) if sequence is False else _until_read(eager, graph, samples, state)
-    for index, (sample, added) in enumerate(calls):
+    for index, sample in enumerate(samples if sequence is False else _until_read(eager, graph, samples, state)):
         if sequence is False or index in loads:
             interpreter = first
             state.clear()
             state.update(initial)
-        of_module = partial(_leaves, eager, nested, sample, index, state)
-        if floats and not (fault or added) and index >= ALL_WATCHED:
-            floats.get(index, of_module)
-            continue
         with torch.random.fork_rng(devices=[]):
             values = interpreter.run(sample, wanted=())
         lines, before, graph = _LineLog(), dict(state), interpreter.graph
-        expected = of_module()
-        if floats and not added:
-            floats.get(index, expected.copy)
+        expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state))
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
             if hidden := _same(wanted, actual) and parts.worst_part(wanted, actual, NEVER_ROUNDING_DB):
@@ -141,35 +147,26 @@ def check_graph(
                 )
             worst = min(worst, sqnr)
         interpreter = Unseeded(interpreter.after(values))
-    return ExportResult(found, worst, (fault,)) if fault else ExportResult(found, worst, floats=floats)
+    return ExportResult(found, worst, (fault,) if fault else ())
+
+
+def _until_read(eager: Eager, graph: Graph, samples: Iterable[Sample], state: Mapping[str, Any]) -> Iterator[Sample]:
+    """The samples, and the last once more if the module has kept something of them that the graph has no buffer for."""
+    before, sample = _attributes(eager), ()
+    for sample in samples:
+        yield sample
+    if _attributes(eager) != before or (state and not graph.state):
+        yield sample
+
+
+def _attributes(eager: Eager) -> list[object]:
+    children = eager.module.modules()
+    return [{n: v for n, v in copies.plain_state(each).items() if n not in each._buffers} for each in children]
 
 
 def differs(wanted: Any, actual: Any) -> bool:
     """Whether an output of the graph may be a fault of this stage."""
     return not _same(wanted, actual) or parts.worst_part(wanted, actual, NEVER_ROUNDING_DB) is not None
-
-
-def _leaves(eager: Eager, nested: Nested, sample: Sample, index: int, state: dict[str, torch.Tensor]) -> list[Any]:
-    return list(pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state)))
-
-
-def _until_read(
-    eager: Eager, graph: Graph, samples: Iterable[Sample], state: Mapping[str, Any]
-) -> Iterator[tuple[Sample, bool]]:
-    """The samples, and the last once more if the module has kept something of them that the graph has no buffer for.
-
-    Each comes with whether it is that added one.
-    """
-
-    def plain() -> list[object]:
-        children = eager.module.modules()
-        return [{n: v for n, v in copies.plain_state(each).items() if n not in each._buffers} for each in children]
-
-    before, sample = plain(), ()
-    for sample in samples:
-        yield sample, False
-    if plain() != before or (state and not graph.state):
-        yield sample, True
 
 
 def _keeps(wanted: torch.Tensor, actual: torch.Tensor, sqnr: float) -> str:
