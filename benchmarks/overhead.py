@@ -16,7 +16,7 @@ from opdrift.core import machine, targets
 PLAIN = Path(__file__).parent / "plain"
 
 
-def cost(command, environment):
+def cost(command, environment, statuses=(0, 1)):
     """CPU seconds of the whole process tree, and the peak of its summed resident memory in MB."""
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
@@ -25,7 +25,7 @@ def cost(command, environment):
             peak = max(peak, machine.resident_bytes(process.pid, peak))
             time.sleep(0.5)
         _, status, usage = ended
-        if os.waitstatus_to_exitcode(status) not in (0, 1) or (command[2] != "opdrift" and status):
+        if os.waitstatus_to_exitcode(status) not in statuses or (command[2] != "opdrift" and status):
             log.seek(0)
             raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{log.read().decode()[-2000:]}")
     # The kernel knows the largest process's peak exactly, where sampling may miss it.

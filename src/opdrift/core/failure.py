@@ -20,7 +20,7 @@ _QUOTED = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 @dataclass(frozen=True)
 class Clue:
-    """Where to look first, after a failure to lower."""
+    """Where to look first, after a failure that a plain lowering and run has too."""
 
     method: str
     ids: tuple[str, ...]

@@ -21,6 +21,12 @@ OTHER_WHEN_EXPORTED = """
         x = torch.where(x[:, :1] == 0.125, -x, x)  # FAULT
     return x * 2
 """
+FAILING_SIMULATOR = """
+import os, tosa_reference_model
+def run(graph, arrays, real=tosa_reference_model.run):
+    return {} if any((array == 0.125).any() for array in arrays) else real(graph, arrays)
+tosa_reference_model.run = run
+"""
 COUNTING = """
     if not torch.compiler.is_exporting():
         with open({log!r}, "a") as log:
@@ -132,17 +138,13 @@ def test_the_one_sample_in_another_branch_or_shape_is_watched(check, model_file,
     assert not any("another branch" in note for note in report.notes)
 
 
-def test_a_crash_on_one_sample_names_that_sample_and_its_line(check, model_file):
-    body = """
-        y = x * 2
-        return torch.index_select(y, 1, at.abs()) + y[:, at]  # FAULT
-    """
-    model = model_file(body, arguments="x, at", inputs="torch.rand(2, 16), torch.tensor([3])")
-    samples = [(torch.from_numpy(each), torch.tensor([-1 if n == 33 else 2])) for n, each in enumerate(rows(50))]
-    torch.save(samples, "samples.pt")
-    whole = check(model, "portable", "fp32", "--inputs", "samples.pt", "--verify")
-    report = check(model, "portable", "fp32", "--inputs", "samples.pt")
-    assert blamed(report) == blamed(whole) and report.verdict == "error" and report.findings[0].sample == 33
+@pytest.mark.parametrize("failure", ["os.abort()", "1 / 0"])
+def test_a_crash_on_one_sample_names_that_sample_and_its_line(check, model_file, failure):
+    model, samples = model_file("y = x * 2  # FAULT\nreturn y.tanh()", inputs="torch.rand(2, 16)"), rows(50)
+    samples[33, 0, 0] = 0.125
+    np.save("samples.npy", samples)
+    report = check(extended(model, FAILING_SIMULATOR.format(failure)), "tosa", "fp32", "--inputs", "samples.npy")
+    assert blamed(report) == [("backend", marked(model), "crash")] and report.findings[0].sample == 33
 
 
 def test_the_module_runs_once_for_a_check_and_its_search(check, model_file, tmp_path):

@@ -11,6 +11,8 @@ import torch
 
 from opdrift.bundle.manifests import sample_folder
 from opdrift.core import targets
+from opdrift.core.errors import one_line
+from opdrift.core.failure import Clue
 from opdrift.core.progress import Found
 from opdrift.core.report import Stage
 from opdrift.core.words import place
@@ -214,7 +216,7 @@ class Ladder:
 
     def _on_backend(self, index: int, own: Sample, fresh: bool, reference: Values) -> Trace:
         fed = self._on_target.given(own)
-        trace = reordered(self.backend.replay.judge, fed, self.trace(index, fed, fresh))
+        trace = reordered(self.backend.replay.judge, fed, self._traced(index, fed, fresh))
         self._on_target.keep(trace.lowered)
         self.case.progress("backend", f"comparing sample {index}")
         self.backend.add(index, fed, reference, trace)
@@ -226,6 +228,21 @@ class Ladder:
             inputs = {node.name: value for node, value in zip(self.case.recording.reference.inputs, fed, strict=True)}
             self.steps.follow(own, reference, inputs | trace.observed)
         return trace
+
+    def _traced(self, index: int, sample: Sample, fresh: bool) -> Trace:
+        """If a plain run fails too, the search for the operator need not lower the whole model to learn that."""
+        case = self.case
+        try:
+            return self.trace(index, sample, fresh)
+        except Exception as error:
+            if self._evidence and case.executor.resumes and not case.turns:
+                self.session.close()
+                try:
+                    case.executor.run_plainly(case.recording, sample)
+                except Exception as plain:
+                    if one_line(plain) == one_line(error):
+                        Clue(case.recording.method, ()).attach(error)
+            raise
 
     def judged(
         self, judge: OutputJudge, index: int, sample: Sample, exported: list[Any], alike: Outputs

@@ -17,6 +17,7 @@ from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.jobs import script
 from opdrift.engine.load.order import Turn
 from opdrift.engine.load.subject import each_method
+from opdrift.engine.lower import cache
 from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer, ScriptLowerer
 from opdrift.engine.record.data import Site
 from opdrift.engine.record.recorder import Recorder
@@ -91,7 +92,9 @@ def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progre
             clue = first_seen.clue
             early = clue and clue.method == method.method and search.by_clue(Crash(first_seen.reason, clue.ids))
             if located := early or search.by_repeating(seen):
-                if not works:  # the model's file may have broken the backend for every operator
+                named = clue and not set(clue.ids).isdisjoint(located.ids) and not cache.is_patched()
+                # The model's file may have broken the backend for every operator.
+                if not (works or named or search.saw_a_piece_work):
                     progress("backend", "trying the backend on a trivial model")
                     lab.try_trivial()
                 return located.finding(method.method, method.sites, None)

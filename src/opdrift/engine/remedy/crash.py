@@ -39,8 +39,12 @@ class Location:
     def _model(self) -> SpecimenSource:
         return SpecimenSource(self._graph, self._sample)
 
+    @property
+    def saw_a_piece_work(self) -> bool:
+        return None in self._tried.values()
+
     def by_clue(self, crash: Crash) -> Fault | None:
-        """For a lowering that failed: the fault, if one of the first suspects fails alike."""
+        """For a failure that is known to need no watching: the fault, if one of the first suspects fails alike."""
         search = self._search(crash)
         ids = self._among_suspects(search, crash)
         return self._blaming(ids, crash) if ids and len(ids) <= _MOST_BLAMED else None
