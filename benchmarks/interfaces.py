@@ -26,7 +26,7 @@ IN_PYTHON = LOADING + "import opdrift\nopdrift.check(*given, **data, out='python
 IN_PYTEST = (
     LOADING
     + """
-from opdrift import AllClose
+from opdrift.comparators import AllClose
 def test_it(opdrift):
     opdrift.assert_matches(*given, **data, compare=AllClose(atol=1e9))
 """
