@@ -40,7 +40,7 @@ def main():
     parser.add_argument("--cases", type=int, default=480, help="the first of the survey")
     arguments = parser.parse_args()
     job = Job(Subject(), Settings(targets.recipe_for(arguments.target, arguments.precision)), Workspace(cache=False))
-    schedule = Schedule(tasks.draw(job, False, (), 0, quietly), (), None)
+    schedule = Schedule(tasks.draw(job, False, (), 0, quietly).samples, (), None)
     tasks.try_cases(job, [], quietly)
     count = surveyed = checked = 0
     while count < arguments.cases:

@@ -20,7 +20,7 @@ from opdrift.bundle import survey_folder
 from opdrift.bundle.survey_folder import SurveyCase
 from opdrift.core.job import Job, Settings, Subject, Workspace
 from opdrift.core.recipe import Recipe
-from opdrift.core.survey import NEIGHBOURS, Drawn, Planned
+from opdrift.core.survey import NEIGHBOURS, Catalogue, Drawn, Planned
 from opdrift.driver.survey import faults, running, tasks
 from opdrift.driver.survey.covering import Covering
 from opdrift.driver.survey.schedule import Schedule
@@ -45,6 +45,7 @@ def test_a_survey_finds_a_fault_resumes_and_confirms_it_in_plain_executorch(cli)
     assert first["nn.functional.interpolate.bilinear/0/alone"] == "right"
     assert (first["erf/0/alone"], first["nn.functional.prelu/0/alone"]) == ("refused", "crashed")
     assert {verdict for name, verdict in first.items() if name.startswith("cummax")} == {"unsupported"}
+    assert {"erf", "nn.functional.conv2d", "bernoulli"} <= set(survey_folder.load(Path("out")).operators)
 
     result = cli(*command[:-4], "--per-operator", "3")
     assert verdicts() == first | {"nn.functional.interpolate.bilinear/12/conv-and-relu": "wrong"}
@@ -63,8 +64,9 @@ def test_a_survey_finds_a_fault_resumes_and_confirms_it_in_plain_executorch(cli)
 def test_a_models_own_operators_are_tried_between_neighbours(model_file):
     model = model_file(RESIZE.replace("torch.tanh(self.mix(x))", "F.hardtanh(x, 0.0, 0.5)"))
     job = Job(Subject(model), Settings(Recipe("xnnpack", "fp32")))
-    drawn = {each.operator: each for each in tasks.draw(job, True, [], 0, lambda *_: None)}
-    assert list(drawn) == ["conv2d", "upsample_bilinear2d", "hardtanh"]
+    catalogue = tasks.draw(job, True, [], 0, lambda *_: None)
+    drawn = {each.operator: each for each in catalogue.samples}
+    assert list(drawn) == list(catalogue.operators) == ["conv2d", "upsample_bilinear2d", "hardtanh"]
     cases = [
         ("hardtanh", "alone"),
         ("hardtanh", "conv-and-relu"),
@@ -163,7 +165,8 @@ def test_fresh_keeps_a_folder_with_files_of_the_users(cli, monkeypatch):
     shutil.copytree(STORED, "out")
     Path("out/faults").mkdir()
     Path("out/faults/notes.md").write_text("mine")
-    monkeypatch.setattr(running, "_drawn", lambda *_: [Drawn("abs", 0, "", {}, (), 1, (), b"")])
+    catalogue = Catalogue(("abs",), [Drawn("abs", 0, "", {}, (), 1, (), b"")])
+    monkeypatch.setattr(running, "_catalogue", lambda *_: catalogue)
     result = cli("survey", *XNNPACK, "--fresh")
     assert (result.status, "holds notes.md" in result.err, len(verdicts())) == (2, True, 12)
 

@@ -91,6 +91,8 @@ class Survey:
     columns: tuple[Column, ...] = ()
     faults: tuple[SurveyFault, ...] = ()
     cases: tuple[SurveyCase, ...] = ()
+    operators: tuple[str, ...] = ()
+    """All that OpInfo or the model has, tried or not. Empty if the survey did not record them."""
 
     def counts(self, column: Column) -> Counter[CaseVerdict]:
         return Counter(case.verdict for case in self.cases if (case.target, case.precision) == column.key)

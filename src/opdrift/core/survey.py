@@ -43,6 +43,13 @@ class Drawn:
 
 
 @dataclass(frozen=True)
+class Catalogue:
+    operators: tuple[str, ...]
+    """All that OpInfo or the model has, also those that were not chosen or have no sample that can be compared."""
+    samples: list[Drawn]
+
+
+@dataclass(frozen=True)
 class Planned:
     drawn: Drawn
     neighbours: Neighbours

@@ -19,7 +19,7 @@ from opdrift.core.job import Job, blank_report
 from opdrift.core.progress import quietly
 from opdrift.core.reads import Marks
 from opdrift.core.recipe import Recipe
-from opdrift.core.survey import Drawn, Planned, Trial
+from opdrift.core.survey import Catalogue, Drawn, Planned, Trial
 from opdrift.driver.survey import tasks
 from opdrift.driver.survey.faults import Results
 from opdrift.driver.survey.schedule import Schedule
@@ -55,25 +55,25 @@ def survey(request: Request, machines: Machines, told: Callable[[str], None]) ->
         try:
             whole = _earlier(request, machines)
             told("drawing samples")
-            drawn = _drawn(request, machines, threads)
-            whole = _without_stale(_of_these_samples(whole, request, drawn), request, machines)
+            catalogue = _catalogue(request, machines, threads)
+            whole = _without_stale(_of_these_samples(whole, request, catalogue), request, machines)
             for number, job in enumerate(request.jobs):
                 share = (end - time.monotonic()) / (len(request.jobs) - number)
-                whole = _OneTarget(request, job, whole, drawn, machines).run(threads, share, told)
+                whole = _OneTarget(request, job, whole, catalogue.samples, machines).run(threads, share, told)
             return whole
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             machines.close()
 
 
-def _drawn(request: Request, machines: Machines, threads: ThreadPoolExecutor) -> list[Drawn]:
+def _catalogue(request: Request, machines: Machines, threads: ThreadPoolExecutor) -> Catalogue:
     job, local = request.jobs[0], isinstance(machines, Local)
     if request.like or not local:
         job = job.with_settings(recipe=Recipe(targets.PORTABLE, "fp32")).with_subject(model=request.like or Path())
     arguments = job, bool(request.like), request.operators, request.seed
     try:
         # A lane stays warm for the cases, but a cluster has neither the user's model nor, perhaps, the extra.
-        drawn: list[Drawn] = (
+        catalogue: Catalogue = (
             threads.submit(machines.call, tasks.draw, *arguments).result() if local else tasks.draw(*arguments, quietly)
         )
     except (Lost, worker.WorkerFailed) as failure:
@@ -82,12 +82,12 @@ def _drawn(request: Request, machines: Machines, threads: ThreadPoolExecutor) ->
         raise BadInput(f"{request.like or 'OpInfo'}: no samples could be drawn ({failure}). {way_out}") from None
     finally:
         worker.stop()
-    if not drawn:
+    if not catalogue.samples:
         raise BadInput(
             f"{request.like or ' '.join(request.operators)}: has no sample that can be compared. "
             "Those that are random, empty, complex or not finite are left out, as are reshapes. Choose other operators."
         )
-    return drawn
+    return catalogue
 
 
 def _earlier(request: Request, machines: Machines) -> Survey:
@@ -106,13 +106,14 @@ def _earlier(request: Request, machines: Machines) -> Survey:
     return earlier
 
 
-def _of_these_samples(earlier: Survey, request: Request, drawn: Sequence[Drawn]) -> Survey:
-    if earlier.columns and earlier.like != drawn[0].model:
+def _of_these_samples(earlier: Survey, request: Request, catalogue: Catalogue) -> Survey:
+    model = catalogue.samples[0].model
+    if earlier.columns and earlier.like != model:
         raise _unlike(request, "of another model or other inputs" if earlier.like else "of OpInfo's samples")
     if request.fresh:
         _require_only_bundles(request.out)
         shutil.rmtree(request.out / FAULTS, ignore_errors=True)
-    return replace(earlier, like=drawn[0].model)
+    return replace(earlier, like=model, operators=catalogue.operators)
 
 
 def _without_stale(earlier: Survey, request: Request, machines: Machines) -> Survey:

@@ -9,15 +9,15 @@ from opdrift.core.errors import BadInput
 from opdrift.core.job import Job
 from opdrift.core.progress import Progress
 from opdrift.core.reads import Marks
-from opdrift.core.survey import Drawn, Planned, Trial
+from opdrift.core.survey import Catalogue, Planned, Trial
 from opdrift.driver import pipeline
 from opdrift.driver.sweep import cells, cluster
 
 
-def draw(job: Job, like: bool, operators: Sequence[str], seed: int, progress: Progress) -> list[Drawn]:
+def draw(job: Job, like: bool, operators: Sequence[str], seed: int, progress: Progress) -> Catalogue:
     with _in_scratch(job) as own:
-        drawn: list[Drawn] = pipeline.call("draw", own, like, operators, seed, progress=progress)
-        return drawn
+        catalogue: Catalogue = pipeline.call("draw", own, like, operators, seed, progress=progress)
+        return catalogue
 
 
 def try_cases(job: Job, batch: Sequence[Planned], progress: Progress) -> list[Trial | None]:

@@ -9,7 +9,7 @@ import torch
 
 from opdrift.core.job import Job, Route
 from opdrift.core.progress import Progress
-from opdrift.core.survey import Drawn, Planned, Trial
+from opdrift.core.survey import Catalogue, Planned, Trial
 from opdrift.engine.graph.ir import copied
 from opdrift.engine.jobs import remedies
 from opdrift.engine.load import archive
@@ -17,7 +17,7 @@ from opdrift.engine.record import snapshot
 from opdrift.engine.survey import drawing, trials
 
 
-def draw(job: Job, like: bool, operators: Sequence[str], seed: int, progress: Progress) -> list[Drawn]:
+def draw(job: Job, like: bool, operators: Sequence[str], seed: int, progress: Progress) -> Catalogue:
     """With `like`, from the job's model."""
     if not like:
         warnings.simplefilter("ignore")

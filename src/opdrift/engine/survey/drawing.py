@@ -15,7 +15,7 @@ import torch
 
 from opdrift.core.errors import BadInput
 from opdrift.core.progress import Progress
-from opdrift.core.survey import Drawn
+from opdrift.core.survey import Catalogue, Drawn
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Node, Ref, Sample, as_bytes, mapped
@@ -36,7 +36,7 @@ _FEW_ELEMENTS = 2.5
 """How much rarer that makes a sample."""
 
 
-def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> list[Drawn]:
+def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> Catalogue:
     """Importing OpInfo changes torch's settings for good, so this needs a process of its own."""
     progress("export", "reading PyTorch's samples")
     from torch.testing._internal.common_methods_invocations import op_db
@@ -51,10 +51,10 @@ def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> list[Dr
         if (calls := tuple(each.call for each in own)) not in seen or wanted:
             seen.add(calls)
             drawn += own
-    return drawn
+    return Catalogue(tuple(infos), drawn)
 
 
-def from_model(graph: Graph, sample: Sample, wanted: Sequence[str], progress: Progress) -> list[Drawn]:
+def from_model(graph: Graph, sample: Sample, wanted: Sequence[str], progress: Progress) -> Catalogue:
     """Each operator once for each set of arguments and shapes that the model gives it."""
     model = SpecimenSource(graph, sample)
     calls: dict[str, dict[str, Node]] = {}
@@ -70,7 +70,7 @@ def from_model(graph: Graph, sample: Sample, wanted: Sequence[str], progress: Pr
     digest = hashlib.sha256(repr([list(own) for own in calls.values()]).encode())
     for tensor in model.whole.tensors.values():
         digest.update(as_bytes(tensor).numpy().data)
-    return [replace(each, model=digest.hexdigest()) for each in drawn]
+    return Catalogue(tuple(calls), [replace(each, model=digest.hexdigest()) for each in drawn])
 
 
 def _chosen(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
