@@ -1,72 +1,17 @@
 """The command line: it parses arguments, calls the driver and prints. It imports no torch."""
 
-import argparse
 import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from importlib import metadata
+from collections.abc import Sequence
 
-from opdrift.commands import (
-    check,
-    compare,
-    compile,
-    diff,
-    dump,
-    kit,
-    output,
-    pack,
-    remedies,
-    run,
-    show,
-    survey,
-    sweep,
-    target_list,
-)
-from opdrift.core import targets
+from opdrift.commands import output, usage
 from opdrift.core.errors import NO_ROOM, BadInput, Interrupted
-
-_COMMANDS = {
-    "check": (check.describe, check.run),
-    "run": (run.describe, run.run),
-    "compare": (compare.describe, compare.run),
-    "sweep": (sweep.describe, sweep.run),
-    "survey": (survey.describe, survey.run),
-    "reduce": (remedies.describe, remedies.reduce),
-    "fix": (remedies.describe_fix, remedies.fix),
-    "compile": (compile.describe, compile.run),
-    "ingest": (kit.describe, kit.run),
-    "dump": (dump.describe, dump.run),
-    "show": (show.describe, show.run),
-    "diff": (diff.describe, diff.run),
-    "pack": (pack.describe, pack.run),
-    "targets": (target_list.describe, target_list.run),
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="opdrift",
-        description="Find the operator and source line that an ExecuTorch lowering got wrong.",
-        epilog="Exit status: 0 clean, 1 diverged, 2 bad input or usage, 3 could not lower or run, "
-        "4 clean but incomplete (0 with --no-strict).",
-    )
-    parser.add_argument("--version", action="version", version=f"opdrift {metadata.version('opdrift')}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-
-    def add(name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
-        # An abbreviation that works today would break when a flag is added.
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=run)
-        return command
-
-    for name, (describe, function) in _COMMANDS.items():
-        describe(add(name, function.__doc__ or "", function))
-    for vendor in targets.command_lines():
-        vendor.add_commands(add)
-    words = list(sys.argv[1:] if argv is None else argv)
-    arguments = parser.parse_args(words, argparse.Namespace(words=words))
+    arguments = usage.parse(list(sys.argv[1:] if argv is None else argv))
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

@@ -11,7 +11,6 @@ from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.job import require_model
 from opdrift.core.report import INCOMPLETE_STATUS, Report, status_of, worst_status
 from opdrift.driver import pipeline
-from opdrift.render import terminal
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -29,16 +28,17 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_tolerances(parser)
     options.add_measures(parser)
     options.add_sensitivity(parser)
-    parser.add_argument("--verify", action="store_true", help="take no shortcut in large models or on simulators")
-    parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
-    parser.add_argument(
+    options.add_verify(parser)
+    options.add_keep_tensors(parser)
+    options.group(parser, options.LIMITS).add_argument(
         "--no-cache", dest="cache", action="store_false", help="neither read nor write the cache of lowerings"
     )
-    parser.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
-    parser.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
+    depth = options.group(parser, options.DEPTH)
+    depth.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
+    depth.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
     options.add_remedies(parser)
     options.add_limits(parser)
-    parser.add_argument("--json", action="store_true", help="print report.json; for several models, a list of them")
+    options.add_printing(parser, "print report.json; for several models, a list of them")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             reports[out] = report
         else:
-            terminal.show(terminal.console(), report, str(out), named=several)
+            output.show(report, out, arguments, named=several)
             print(end="\n" * several, flush=True)
     if arguments.json and (several or reports):
         output.print_json([*reports.values()] if several else next(iter(reports.values())))

@@ -24,10 +24,10 @@ _NO_DEVICE = "--device is for `opdrift check`. Here, --runner or --outputs stand
 
 def describe(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_recipe(parser)
-    options.add_inputs(parser)
     # A target's own --runner belongs to `check --device`, and gives way here.
     group = parser.add_argument_group("what to compare", conflict_handler="resolve")
+    options.add_recipe(parser)
+    options.add_inputs(parser)
     parser.set_defaults(option_runner=None)
     group.add_argument("--pte", type=Path, metavar="FILE", help="your .pte or .bpte; alone, it is run here")
     group.add_argument(
@@ -65,7 +65,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_sequence(parser)
     options.add_tolerances(parser)
     options.add_limits(parser)
-    parser.add_argument("--json", action="store_true", help="print report.json")
+    options.add_printing(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

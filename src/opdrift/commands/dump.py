@@ -22,7 +22,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", help=f"the folder to write (default: {options.DEFAULT_OUT}/<model>-dump)"
     )
     parser.add_argument(
-        "--format", choices=get_args(DumpFormat), default=Selection.format, help="(default: %(default)s)"
+        "--format", choices=get_args(DumpFormat), default=Selection.format, help="of the files (default: %(default)s)"
     )
     parser.add_argument("--raw", action="store_true", help="also save each quantized tensor's integers, as <name>.raw")
     filters = parser.add_argument_group("filters", "Each can be given several times, and patterns can hold * and ?.")

@@ -50,10 +50,10 @@ def describe(parser: argparse.ArgumentParser) -> None:
     )
     options.add_sequence(parser)
     options.add_tolerances(parser)
-    parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    options.add_keep_tensors(parser)
     parser.add_argument("--trust", action="store_true", help="load a kit that was made elsewhere; that can run code")
     options.add_limits(parser)
-    parser.add_argument("--json", action="store_true", help="print report.json")
+    options.add_printing(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

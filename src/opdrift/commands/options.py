@@ -35,6 +35,8 @@ from opdrift.driver import pipeline
 from opdrift.driver.pipeline import Remedy
 
 DEFAULT_OUT = Path("opdrift-out")
+DEPTH, CALLS, TOLERANCES = "how closely to look", "models with state", "tolerances"
+OWN, DEVICE, LIMITS = "a target's own options", "your device", "time and memory"
 
 
 def number(text: str) -> float:
@@ -68,6 +70,26 @@ def job(arguments: argparse.Namespace, model: Path, recipe: Recipe, name: str | 
     )
 
 
+def group(parser: argparse.ArgumentParser, title: str) -> argparse._ArgumentGroup:
+    """The part of the help with this title. The common flags are in none, and so come first."""
+    return next((own for own in parser._action_groups if own.title == title), None) or parser.add_argument_group(title)
+
+
+def add_printing(parser: argparse.ArgumentParser, json: str = "print report.json") -> None:
+    parser.add_argument("-v", "--verbose", action="store_true", help="print all details, as `opdrift show` does")
+    parser.add_argument("--json", action="store_true", help=json)
+
+
+def add_verify(parser: argparse.ArgumentParser) -> None:
+    text = "take no shortcut: compare the operators on every sample, and each CPU kernel of a large model"
+    group(parser, DEPTH).add_argument("--verify", action="store_true", help=text)
+
+
+def add_keep_tensors(parser: argparse.ArgumentParser) -> None:
+    text = "put all intermediate tensors in the bundle"
+    group(parser, DEPTH).add_argument("--keep-tensors", action="store_true", help=text)
+
+
 def add_model(parser: argparse.ArgumentParser, name: str = "model", nargs: str | None = None) -> None:
     text = "a .py file with ModelUnderTest and ModelInputs, or a .pt2"
     parser.add_argument(name, nargs=nargs, type=Path, metavar="MODEL", help=text)
@@ -82,21 +104,21 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     add_recipe_file(parser)
     parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8, ...; each target has a default")
     parser.add_argument("--calibration", type=Path, metavar="PATH", help="data to calibrate on (default: the samples)")
-    for name, option in _target_options().items():
-        parser.add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
-    _add_quantization(parser)
     add_reading(parser)
+    _add_quantization(parser)
+    for name, option in _target_options().items():
+        group(parser, OWN).add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
 
 
 def _add_quantization(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("quantization", "Changes to the target's own. `opdrift fix` searches among them.")
-    group.add_argument(
+    flags = parser.add_argument_group("quantization", "Changes to the target's own. `opdrift fix` searches among them.")
+    flags.add_argument(
         "--scheme",
         choices=get_args(Scheme),
         help="static: calibrated scales; dynamic: scales found at run time; groupwise: dynamic, with 4-bit weights",
     )
-    group.add_argument("--observer", choices=get_args(Observer), help="how the ranges of activations are chosen")
-    group.add_argument("--weight-ranges", choices=get_args(WeightRanges), help="how those of weights are chosen")
+    flags.add_argument("--observer", choices=get_args(Observer), help="how the ranges of activations are chosen")
+    flags.add_argument("--weight-ranges", choices=get_args(WeightRanges), help="how those of weights are chosen")
     for name, text in (
         ("finite-masks", "keep an attention mask's huge values out of the ranges"),
         ("trim-ranges", "leave out of a range the values that the next operator does not tell apart"),
@@ -104,8 +126,8 @@ def _add_quantization(parser: argparse.ArgumentParser) -> None:
         ("equalize", "even out a layer's input channels, at the expense of its weights"),
         ("bias-correction", "take the mean error of each rounded weight out of its bias"),
     ):
-        group.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=text)
-    group.add_argument(
+        flags.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=text)
+    flags.add_argument(
         "--set",
         dest="rules",
         action="append",
@@ -152,24 +174,24 @@ def size(text: str) -> tuple[int, ...]:
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading data", "For samples and calibration data alike.")
-    group.add_argument(
+    flags = parser.add_argument_group("reading data", "For samples and calibration data alike.")
+    flags.add_argument(
         "--layout", type=str.lower, choices=get_args(AxisOrder), help="the order of the axes in the files"
     )
-    group.add_argument(
+    flags.add_argument(
         "--raw-dtype",
         choices=get_args(RawDtype),
         metavar="DTYPE",
         help="what .bin and .raw files hold (default: the input's dtype, one sample a file)",
     )
-    group.add_argument(
+    flags.add_argument(
         "--resize",
         type=size,
         metavar="N|HxW",
         help="scale an image's shorter side to N, or stretch it to HxW; then its centre is cut to the input's size",
     )
-    group.add_argument("--mean", type=numbers, metavar="R,G,B", help="subtracted from an image's pixels of 0 to 1")
-    group.add_argument("--std", type=numbers, metavar="R,G,B", help="what they are then divided by")
+    flags.add_argument("--mean", type=numbers, metavar="R,G,B", help="subtracted from an image's pixels of 0 to 1")
+    flags.add_argument("--std", type=numbers, metavar="R,G,B", help="what they are then divided by")
 
 
 def reading(arguments: argparse.Namespace, base: Reading = Reading()) -> Reading:  # noqa: B008
@@ -210,7 +232,7 @@ def remedies(arguments: argparse.Namespace) -> list[Remedy]:
 
 
 def add_probe_bytes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    group(parser, DEVICE).add_argument(
         "--probe-bytes",
         type=count,
         metavar="N",
@@ -219,7 +241,7 @@ def add_probe_bytes(parser: argparse.ArgumentParser) -> None:
 
 
 def add_runner(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    group(parser, DEVICE).add_argument(
         "--runner",
         dest="runner_text",
         metavar="CMD",
@@ -242,7 +264,7 @@ def runner(arguments: argparse.Namespace) -> RunnerCommand | None:
 
 
 def add_budget(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    group(parser, LIMITS).add_argument(
         "--budget",
         type=amount,
         default=Workspace.budget,
@@ -258,12 +280,12 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 
 
 def add_text(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("a language model's text", "Its predictions are compared with the float model's.")
-    group.add_argument("--text", type=Path, metavar="FILE", help="a file of prose")
-    group.add_argument(
+    flags = parser.add_argument_group("a language model's text", "Its predictions are compared with the float model's.")
+    flags.add_argument("--text", type=Path, metavar="FILE", help="a file of prose")
+    flags.add_argument(
         "--tokenizer", metavar="NAME", help="a tokenizer.json or tokenizer.model, its folder, or a name on Hugging Face"
     )
-    group.add_argument(
+    flags.add_argument(
         "--max-tokens",
         type=count,
         metavar="N",
@@ -273,14 +295,18 @@ def add_text(parser: argparse.ArgumentParser) -> None:
 
 def add_min_sqnr(parser: argparse.ArgumentParser, usual: str) -> None:
     text = f"the least SQNR that an output must keep (default: {usual})"
-    parser.add_argument("--min-sqnr", type=number, metavar="DB", help=text)
+    group(parser, TOLERANCES).add_argument("--min-sqnr", type=number, metavar="DB", help=text)
 
 
 def add_tolerances(parser: argparse.ArgumentParser, strict: bool = True) -> None:
     add_min_sqnr(parser, f"{Tolerances.min_sqnr:g} if the program is quantized, and more in floats")
-    parser.add_argument("--max-lsb", type=amount, metavar="N", help="local error allowed on quantized tensors")
-    parser.add_argument("--rtol", type=amount, metavar="R", help="relative local error allowed on float tensors")
-    parser.add_argument(
+    group(parser, TOLERANCES).add_argument(
+        "--max-lsb", type=amount, metavar="N", help="local error allowed on quantized tensors"
+    )
+    group(parser, TOLERANCES).add_argument(
+        "--rtol", type=amount, metavar="R", help="relative local error allowed on float tensors"
+    )
+    group(parser, TOLERANCES).add_argument(
         "--strict",
         action=argparse.BooleanOptionalAction,
         default=strict,
@@ -289,14 +315,14 @@ def add_tolerances(parser: argparse.ArgumentParser, strict: bool = True) -> None
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    group(parser, LIMITS).add_argument(
         "--timeout",
         type=amount,
         default=Workspace.timeout,
         metavar="SECONDS",
         help="how long one step may take before the worker counts as hung (default: %(default)g)",
     )
-    parser.add_argument(
+    group(parser, LIMITS).add_argument(
         "--max-memory", type=_bytes, metavar="SIZE", help="stop if the work takes more memory than this, such as 8GB"
     )
 
@@ -309,7 +335,7 @@ def _bytes(text: str) -> int:
 
 
 def add_sequence(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    group(parser, CALLS).add_argument(
         "--sequence",
         action=argparse.BooleanOptionalAction,
         help="the samples are consecutive calls, which share buffers (default: if the model has mutable buffers)",
@@ -319,14 +345,14 @@ def add_sequence(parser: argparse.ArgumentParser) -> None:
 def add_stepping(parser: argparse.ArgumentParser, decode: bool = True) -> None:
     add_sequence(parser)
     if decode:
-        parser.add_argument(
+        group(parser, CALLS).add_argument(
             "--decode",
             type=count,
             default=0,
             metavar="N",
             help="a causal language model: decode N tokens after the samples",
         )
-    parser.add_argument(
+    group(parser, DEPTH).add_argument(
         "--modules",
         action="extend",
         type=lambda text: text.split(","),
@@ -337,28 +363,30 @@ def add_stepping(parser: argparse.ArgumentParser, decode: bool = True) -> None:
 
 
 def add_measures(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the task's own measures", "Without a goal, they do not decide the verdict.")
-    group.add_argument("--top-k", type=count, metavar="K", help="how often the K best classes are PyTorch's")
-    group.add_argument(
+    flags = parser.add_argument_group("the task's own measures", "Without a goal, they do not decide the verdict.")
+    flags.add_argument("--top-k", type=count, metavar="K", help="how often the K best classes are PyTorch's")
+    flags.add_argument(
         "--labels", type=Path, metavar="PATH", help="accuracy against a file of class numbers, or a folder of classes"
     )
-    group.add_argument(
+    flags.add_argument(
         "--measure", metavar="FILE.py:FUNCTION", help="the mean of function(target, pytorch) over the samples"
     )
-    group = parser.add_argument_group(
+    flags = parser.add_argument_group(
         "a goal", "Limits on the mean over the samples. They take the place of the limit on SQNR, unless that is given."
     )
-    group.add_argument("--min-agreement", type=number, metavar="SHARE", help="of the top class, or the --top-k best")
-    group.add_argument("--min-accuracy", type=number, metavar="SHARE", help="against --labels")
-    group.add_argument("--min-cosine", type=number, metavar="C", help="cosine similarity to PyTorch's outputs")
-    group.add_argument("--min-measure", type=number, metavar="V", help="the least that --measure may give")
-    group.add_argument("--max-measure", type=number, metavar="V", help="the most that --measure may give")
+    flags.add_argument("--min-agreement", type=number, metavar="SHARE", help="of the top class, or the --top-k best")
+    flags.add_argument("--min-accuracy", type=number, metavar="SHARE", help="against --labels")
+    flags.add_argument("--min-cosine", type=number, metavar="C", help="cosine similarity to PyTorch's outputs")
+    flags.add_argument("--min-measure", type=number, metavar="V", help="the least that --measure may give")
+    flags.add_argument("--max-measure", type=number, metavar="V", help="the most that --measure may give")
     text = f"the mean KL divergence from the float model's predictions (default for a language model: {MAX_KL:g})"
-    group.add_argument("--max-kl", type=number, metavar="V", help=text)
+    flags.add_argument("--max-kl", type=number, metavar="V", help=text)
 
 
 def add_sensitivity(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--sensitivity", action="store_true", help="show what each scale and module costs the output")
+    group(parser, DEPTH).add_argument(
+        "--sensitivity", action="store_true", help="show what each scale and module costs the output"
+    )
 
 
 def measures(arguments: argparse.Namespace) -> Measures:

@@ -17,11 +17,12 @@ from opdrift.core.progress import Found, Progress, Status
 from opdrift.core.report import EXIT_STATUS, Report, Stage, status_of
 from opdrift.core.words import printable
 from opdrift.core.worker import WorkerFailed
-from opdrift.render import terminal
+from opdrift.render import summary, terminal
 
 BAD_INPUT = 2
 BEAT_SECONDS = 30.0
 FOUND_SECONDS = 2.0
+_MOST_WEIGHED = 15
 
 
 @contextmanager
@@ -99,12 +100,19 @@ def print_json(content: object) -> None:
     sys.stdout.buffer.write(bundle.encode(content))
 
 
+def show(report: Report, bundle: Path, arguments: argparse.Namespace, named: bool = False) -> None:
+    console = terminal.console()
+    (terminal.show if vars(arguments).get("verbose") else summary.show)(console, report, str(bundle), named)
+    if vars(arguments).get("sensitivity") and (report.sensitivity or report.harm):
+        terminal.show_sensitivity(console, report, _MOST_WEIGHED)
+
+
 def reported(report: Report, out: Path, arguments: argparse.Namespace) -> int:
     """Print the report, and return its exit status."""
     if arguments.json:
         print_json(report)
     else:
-        terminal.show(terminal.console(), report, str(out))
+        show(report, out, arguments)
     return status_of(report, arguments.strict)
 
 
@@ -115,15 +123,15 @@ def interrupted(bundles: Mapping[Path, Report], arguments: argparse.Namespace) -
         print_json(list(bundles.values()) if several else next(iter(bundles.values())))
     for place, report in bundles.items() if bundles and not arguments.json else ():
         print(flush=True)
-        terminal.show(terminal.console(), report, str(place))
+        show(report, place, arguments)
     kept = f" What had been found is in {', '.join(map(str, bundles))}." if bundles else ""
     print(printable(f"opdrift: interrupted.{kept}"), file=sys.stderr)
     return 130
 
 
-def done(word: str, summary: str, details: Iterable[str], notes: Iterable[str], *ending: str) -> int:
+def done(word: str, headline: str, details: Iterable[str], notes: Iterable[str], *ending: str) -> int:
     """The success of a command that writes no bundle."""
-    terminal.say((word, "bold green"), "  ", summary)
+    terminal.say((word, "bold green"), "  ", headline)
     for text in details:
         terminal.say(text)
     for note in notes:

@@ -1,13 +1,11 @@
 """`opdrift reduce` and `opdrift fix`: both lower a bundle's program again and add to the bundle."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-from rich.console import Console
 
 from opdrift import bundle
 from opdrift.bundle import goals
@@ -18,7 +16,7 @@ from opdrift.core.progress import Progress
 from opdrift.core.report import Report
 from opdrift.driver import finishing, pipeline
 from opdrift.driver.reopening import reopened
-from opdrift.render import fix_words, terminal
+from opdrift.render import fix_words, summary, terminal
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +27,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_runner(parser)
     options.add_budget(parser)
     options.add_limits(parser)
-    parser.add_argument("--json", action="store_true", help="print report.json")
+    options.add_printing(parser)
 
 
 def describe_fix(parser: argparse.ArgumentParser) -> None:
@@ -75,13 +73,17 @@ def _out(arguments: argparse.Namespace) -> Path:
     return out
 
 
-def _print(arguments: argparse.Namespace, report: Report, show: Callable[[Console, Report, str], None] | None) -> None:
+def _print(arguments: argparse.Namespace, report: Report, worked: bool, searched: bool = False) -> None:
     if arguments.json:
         output.print_json(report)
-    elif show:
-        show(terminal.console(), report, str(_out(arguments)))
-    else:
+    elif not worked:
         print(f"{bundle.Bundle(arguments.bundle).path}: has no findings, so there is nothing to do.")
+    elif searched and not arguments.verbose:
+        summary.show_fix(terminal.console(), report, str(_out(arguments)))
+    else:
+        if searched:
+            terminal.console().print(terminal.fix_verdict(report), end="\n\nBefore the fix:\n")
+        output.show(report, _out(arguments), arguments, named=True)
 
 
 def reduce(arguments: argparse.Namespace) -> int:
@@ -89,7 +91,7 @@ def reduce(arguments: argparse.Namespace) -> int:
     if (report := bundle.load(arguments.bundle)).findings:
         with _reopened(arguments, _out(arguments), fixing=False) as (job, report, route, progress):
             report = finishing.finish(job.folder, pipeline.reduced(job, report, route, progress))
-    _print(arguments, report, partial(terminal.show, named=True) if report.findings else None)
+    _print(arguments, report, worked=bool(report.findings))
     return int(any(finding.reproducer is None for finding in report.findings))
 
 
@@ -101,6 +103,6 @@ def fix(arguments: argparse.Namespace) -> int:
             if job.settings != Settings.of(report):
                 report = pipeline.checked_again(job, report, route, progress)
             report = finishing.finish(job.folder, pipeline.remedied(job, report, route, progress, [pipeline.fixed]))
-    clean, searched = partial(terminal.show, named=True) if new_goal else None, report.findings or arguments.max_size
-    _print(arguments, report, terminal.show_fix if searched else clean)
-    return int(bool(searched) and not fix_words.has_file_to_ship(report))
+    searched = bool(report.findings or arguments.max_size)
+    _print(arguments, report, searched or bool(new_goal), searched)
+    return int(searched and not fix_words.has_file_to_ship(report))

@@ -19,7 +19,7 @@ from opdrift.render import terminal
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "opdrift run [options] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "opdrift run [flags] (SCRIPT | -m MODULE) [ARGS...]"
     parser.add_argument(
         "--out",
         type=Path,
@@ -38,7 +38,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", type=Path, metavar="PATH", help="samples, in place of those that the script uses")
     options.add_text(parser)
     options.add_reading(parser)
-    parser.add_argument(
+    options.group(parser, options.DEPTH).add_argument(
         "--max-samples",
         type=options.count,
         metavar="N",
@@ -47,7 +47,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         f"or {capture_folder.DEFAULT_MAX_STEPS} with --sequence)",
     )
     options.add_stepping(parser, decode=False)
-    parser.add_argument(
+    options.group(parser, options.CALLS).add_argument(
         "--decode",
         type=options.count_or_none,
         dest="tokens",
@@ -58,14 +58,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_tolerances(parser)
     options.add_measures(parser)
     options.add_sensitivity(parser)
-    parser.add_argument("--verify", action="store_true", help="take no shortcut in large models or on simulators")
-    parser.add_argument("--keep-tensors", action="store_true", help="put all intermediate tensors in the bundle")
+    options.add_verify(parser)
+    options.add_keep_tensors(parser)
     options.add_runner(parser)
     options.add_remedies(parser)
     options.add_limits(parser)
-    parser.add_argument(
-        "--json", action="store_true", help="print a list of the reports; the script's output goes to stderr"
-    )
+    options.add_printing(parser, "print a list of the reports; the script's output goes to stderr")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script, and its arguments")
 
@@ -104,7 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
         reports.append(result)
         if not arguments.json:
             print(flush=True)
-            terminal.show(terminal.console(), result, str(place))
+            output.show(result, place, arguments)
     if arguments.json:
         output.print_json(reports)
     fixed = [str(place / RECIPE) for place, result in outcomes if isinstance(result, Report) and RECIPE in result.files]
@@ -120,7 +118,7 @@ def _lasting_flags(flags: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("--out", "--recipe", "--budget", "--max-size"):
         parser.add_argument(flag)
-    for flag in ("--reduce", "--fix", "--json"):
+    for flag in ("--reduce", "--fix", "--json", "--verbose", "-v"):
         parser.add_argument(flag, action="store_true")
     return parser.parse_known_args(flags)[1]
 

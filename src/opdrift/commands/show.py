@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.buffer.write(html.encode(report, source))
     else:
         console = terminal.console()
-        terminal.show(console, report, str(arguments.bundle), named=True, whole=True)
+        terminal.show(console, report, str(arguments.bundle), named=True)
         if arguments.operators:
             terminal.show_operators(console, report)
         if arguments.sensitivity:

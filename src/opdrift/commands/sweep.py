@@ -45,7 +45,9 @@ def add_targets(parser: argparse.ArgumentParser) -> None:
     for name, text in lists.items():
         parser.add_argument(f"--{name}", f"--{name}s", action="extend", type=names, metavar="A,B", help=text)
     for name, option in _target_options().items():
-        parser.add_argument(f"--{name}", choices=option.choices or None, metavar="VALUE", help=option.help)
+        options.group(parser, options.OWN).add_argument(
+            f"--{name}", choices=option.choices or None, metavar="VALUE", help=option.help
+        )
 
 
 def add_machines(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +66,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     options.add_reading(parser)
     options.add_stepping(parser)
     options.add_tolerances(parser)
-    parser.add_argument("--verify", action="store_true", help="take no shortcut in large models or on simulators")
+    options.add_verify(parser)
     options.add_limits(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"the folder (default: {options.DEFAULT_OUT}/sweep)")
     add_machines(parser)

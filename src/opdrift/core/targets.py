@@ -9,7 +9,7 @@ import shlex
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.metadata import entry_points
@@ -131,8 +131,12 @@ class VendorBuild:
 class CommandLine:
     """A vendor's own commands, and its flags for `compile`."""
 
-    def add_commands(self, add: Callable[[str, str, Callable[[Namespace], int]], ArgumentParser]) -> None:
-        """`add(name, help, run)` makes a subcommand, and returns the parser for its arguments."""
+    def commands(self) -> Sequence[tuple[str, Callable[[ArgumentParser], None], Callable[[Namespace], int], str]]:
+        """For each its name, what adds its arguments, what runs it, and the arguments of an example.
+
+        The function that runs it returns the exit status, and its docstring is the command's summary.
+        """
+        return ()
 
     def add_compile_flags(self, parser: ArgumentParser) -> None:
         """Add flags to `opdrift compile`."""

@@ -137,6 +137,10 @@ def headline(report: Report) -> str:
     some = len(compared) < len(report.outputs)
     worst = min(compared, key=lambda output: output.sqnr_db)
     output = f"output {worst.index}{_of(worst.method)}"
+    exported_wrongly = any(finding.stage == "export" for finding in report.findings)
+    if worst.sqnr_db >= MAX_SQNR and report.findings:
+        unseen = "the exported graph is unlike the model" if exported_wrongly else _found(report)
+        return f"{unseen}{', and the lowering adds no error' if exported_wrongly else ', not seen in these outputs'}"
     if worst.sqnr_db >= MAX_SQNR:
         text = f"every output{' that is not random' * some} equals the exported graph's in PyTorch"
     elif worst.sqnr_db <= -MAX_SQNR:
@@ -147,7 +151,7 @@ def headline(report: Report) -> str:
         text += f" on the worst {'step' if report.steps else 'sample'}, number {worst.worst_sample}"
     if worst.quantized_sqnr_db is not None and abs(worst.quantized_sqnr_db) < MAX_SQNR:
         text += f"; the quantized graph in PyTorch keeps {decibels(worst.quantized_sqnr_db)}"
-    if any(finding.stage == "export" for finding in report.findings):
+    if exported_wrongly:
         text = f"the exported graph is unlike the model; from there on, {text}"
     if report.fix and not report.fix.fits:
         text = f"no build fits --max-size; {text}"
@@ -155,9 +159,17 @@ def headline(report: Report) -> str:
         text = f"{KL} {each.target:.3g} over {counted(each.count, 'prediction')}; {text}"
     if report.goal:
         text = f"the goal is {'met' if all(each.met for each in report.goal) else 'missed'}; {text}"
+    looks_right = all(each.met for each in report.goal) if report.goal else worst.sqnr_db >= report.tolerances.min_sqnr
+    if report.findings and looks_right and (report.goal or not exported_wrongly):
+        text = f"{_found(report)}; {text}"
     if report.verdict == "clean" and not report.complete:
         text = f"{' and '.join(gap.reason for gap in gaps(report))}. In what ran, {text}"
     return text
+
+
+def _found(report: Report) -> str:
+    stages = list(dict.fromkeys(finding.stage for finding in report.findings))
+    return f"{counted(len(report.findings), 'finding')} at the {' and '.join(stages)} stage{'s' if stages[1:] else ''}"
 
 
 def title(finding: Finding) -> str:
@@ -175,24 +187,28 @@ def _of(method: str) -> str:
 
 def details(finding: Finding) -> list[str]:
     """The sentences under a finding's source lines."""
-    lines = [finding.summary]
-    if finding.cause:
-        lines.append(f"Cause: {finding.cause}.")
-    if finding.step is not None:
-        lines.append(f"It first shows at step {finding.step}.")
+    cause = [f"Cause: {finding.cause}."] if finding.cause else []
+    reproducer = [f"Reproducer: {finding.reproducer}"] if finding.reproducer else []
+    return [finding.summary, *cause, *explanation(finding), *reproducer]
+
+
+def explanation(finding: Finding) -> list[str]:
+    lines = [] if finding.step is None else [f"It first shows at step {finding.step}."]
     lines += finding.evidence
     if others := [each.module or each.nodes[0].id for each in finding.instances[1:]]:
         more = f" and {len(others) - _MOST_PLACES} more" if others[_MOST_PLACES:] else ""
         lines.append(f"The same call is wrong too in {', '.join(others[:_MOST_PLACES])}{more}.")
-    if finding.faulty_pass:
-        named = finding.faulty_pass + (f" ({place(finding.pass_source)})" if finding.pass_source else "")
-        failed = finding.cause in FAILURES
-        lines.append(
-            f"It fails inside the pass {named}." if failed else f"The graph is right before {named} and wrong after it."
-        )
-    if finding.reproducer:
-        lines.append(f"Reproducer: {finding.reproducer}")
-    return lines
+    return [*lines, *faulty_pass(finding)]
+
+
+def faulty_pass(finding: Finding) -> list[str]:
+    if not finding.faulty_pass:
+        return []
+    named = finding.faulty_pass + (f" ({place(finding.pass_source)})" if finding.pass_source else "")
+    failed = finding.cause in FAILURES
+    return [
+        f"It fails inside the pass {named}." if failed else f"The graph is right before {named} and wrong after it."
+    ]
 
 
 def shares(counts: Mapping[str, int]) -> str:
@@ -342,9 +358,9 @@ def _where(report: Report) -> str:
     return f"({len(compared) - len(on_cpu)} on the {report.executed_on}, {len(on_cpu)} on the CPU{in_part})"
 
 
-def scope(report: Report) -> list[str]:
+def coverage(report: Report) -> list[str]:
     """What else was measured, and what was and was not checked."""
-    coverage, judged = report.coverage, {each.measure.name for each in report.goal}
+    covered, judged = report.coverage, {each.measure.name for each in report.goal}
     lines = [*map(limit, report.goal), *(_measure(each) for each in report.measures if each.name not in judged)]
     lines += [*_beside_clean(report), *_sequence(report)]
     if outputs_only(report):
@@ -354,7 +370,7 @@ def scope(report: Report) -> list[str]:
     elif report.samples:
         watched = counted(report.samples - report.unwatched, "step" if report.steps else "sample")
         lines.append(
-            f"Compared {coverage.compared} of {counted(coverage.operators, 'operator')} {_where(report)}, "
+            f"Compared {covered.compared} of {counted(covered.operators, 'operator')} {_where(report)}, "
             f"{precision(report)}, {watched}."
         )
     if report.unwatched:
@@ -364,27 +380,31 @@ def scope(report: Report) -> list[str]:
         )
     if report.interrupted:
         lines.append("Interrupted: not all of the work was done. `opdrift reduce` and `opdrift fix` take this bundle.")
-    if report.cached:
-        lines.append("The lowering came from the cache; OPDRIFT_CACHE=off makes it anew.")
-    if coverage.compared < coverage.operators:
+    if covered.compared < covered.operators:
         lines.append(
-            f"Left out, or seen only in a long segment: {counted(coverage.operators - coverage.compared, 'operator')}. "
+            f"Left out, or seen only in a long segment: {counted(covered.operators - covered.compared, 'operator')}. "
             "`opdrift show --operators` says which."
         )
-    lines.append(
-        f"Stages not checked: {', '.join(report.not_checked)}." if report.not_checked else "All stages checked."
-    )
+    if report.not_checked:
+        lines.append(f"Stages not checked: {', '.join(report.not_checked)}.")
     if report.samples and report.watching == "not-checked" and not outputs_only(report):
         way = "; compare with a .pte that does not dump" if report.on_device else ""
         lines.append(f"Whether watching changes the result was not checked{way}.")
-    if report.verdict == "clean" and report.on_device:
-        lines.append("If the application is still wrong, check the inputs it fails on, and how it feeds the model.")
-    elif report.verdict == "clean":
-        lines.append(
-            "If the device is still wrong, check the inputs it fails on with --inputs. If those are clean too, "
-            "give its raw outputs to `opdrift compare`: the fault lies after this simulation."
-        )
     return lines
+
+
+def scope(report: Report) -> list[str]:
+    """The `coverage`, and what goes without saying on a short screen."""
+    lines = coverage(report) if report.not_checked else [*coverage(report), "All stages checked."]
+    if report.cached:
+        lines.append("The lowering came from the cache; OPDRIFT_CACHE=off makes it anew.")
+    return [*lines, if_still_wrong(report)] if report.verdict == "clean" else lines
+
+
+def if_still_wrong(report: Report) -> str:
+    if report.on_device:
+        return "If the application is still wrong, check the inputs it fails on, and how it feeds the model."
+    return "If the device is still wrong, check the inputs it fails on, and give its raw outputs to `opdrift compare`."
 
 
 def no_reproducers(report: Report) -> list[str]:

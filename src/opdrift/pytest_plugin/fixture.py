@@ -27,7 +27,7 @@ from opdrift.core.words import counted, limit
 from opdrift.driver import gathering, packing, pipeline
 from opdrift.engine.capture import handover
 from opdrift.pytest_plugin import index
-from opdrift.render import terminal
+from opdrift.render import summary, terminal
 
 if TYPE_CHECKING:
     import torch
@@ -241,7 +241,8 @@ def _regressions(before: Report | None, after: Report, allowed: Allowed) -> list
 def _message(report: Report, objections: Sequence[str], place: Path | None) -> str:
     """The diagnosis as `opdrift check` prints it, and what the comparators object to."""
     console = Console(file=(text := io.StringIO()), markup=False, highlight=False, soft_wrap=True, color_system=None)
-    terminal.show(console, report, str(place or "not gathered"))
+    # Without a bundle, there is no other place for the details.
+    (summary.show if place else terminal.show)(console, report, str(place or "not gathered"))
     shown = list(objections[:_MOST_OBJECTIONS])
     if len(objections) > len(shown):
         shown.append(f"And {counted(len(objections) - len(shown), 'more objection')}.")

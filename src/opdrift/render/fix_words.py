@@ -1,7 +1,9 @@
 """What the search for a fix found, in the words that every kind of report shares."""
 
+import json
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from opdrift.core import words
 from opdrift.core.job import FIXED, RECIPE
@@ -12,29 +14,44 @@ _MOST_LEFT = 6
 
 def lines(report: Report) -> list[str]:
     """What the search for a fix found. `Fix.snippet` and `Fix.tried` are shown apart."""
-    fix = report.fix
-    if fix is None:
+    more_time = ["Give the search more seconds with --budget."] if report.fix and report.fix.out_of_time else []
+    return [*outcome(report), *program(report), *background(report), *more_time]
+
+
+def outcome(report: Report) -> list[str]:
+    """The change, what it gains and costs, and how far it is proved."""
+    if (fix := report.fix) is None:
         return []
     simulated = sum(not attempt.lowered for attempt in fix.tried)
-    search = words.counted(fix.attempts, "attempt") + f" and {words.counted(simulated, 'simulation')}" * bool(simulated)
-    search += ", until time ran out" * fix.out_of_time
-    more_time = ["Give the search more seconds with --budget."] * fix.out_of_time
+    search = words.counted(fix.attempts, "attempt")
+    search += f" and {words.counted(simulated, 'simulation')}" if simulated else ""
+    search += ", until time ran out" if fix.out_of_time else ""
     if fix.after is None:
         tried = fix.attempts or simulated or fix.out_of_time
         first = f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this."
         if fix.max_size and not report.findings:
             first = f"No {'better' if fix.fits else 'smaller'} build was found" + (f" in {search}." if tried else ".")
-        return [first, *_size(report, fix, "The check's own"), *filter(None, [fix.doubt]), *_failed(fix), *more_time]
+        return [first, *_size(report, fix, "The check's own"), *filter(None, [fix.doubt])]
     kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
     lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]
     if fix.after.findings:
-        met = " The outputs meet your limits all the same." * fix.meets_limits
+        met = " The outputs meet your limits all the same." if fix.meets_limits else ""
         lines.append(f"{words.counted(fix.after.findings, 'finding')} left after {search}.{met}")
         for finding in fix.left[:_MOST_LEFT]:
             lines.append(f"Left: {finding.stage}, {words.title(finding).replace('  ', ' ')}. {finding.summary}")
     elif not (fix.verified or fix.doubt) and fix.fits:
         lines.append("The check is clean under this recipe, but it still gives no .pte.")
-    sides = (fix.before, fix.after)
+    lines += _prices(report, fix, fix.after)
+    if fix.flattered:
+        way = "--inputs" if report.scripted and not report.recipe.calibration else "--calibration"
+        lines.append(
+            f"The proof is flattered: the search was tuned on samples of the proof. Give other data with {way}."
+        )
+    return lines
+
+
+def _prices(report: Report, fix: Fix, after: Price) -> list[str]:
+    sides = (fix.before, after)
     figures: dict[str, list[object]] = {
         "Output": ["fails" if side.sqnr_db is None else words.decibels(side.sqnr_db) for side in sides],
         "operators on the CPU": [side.cpu_operators for side in sides],
@@ -42,7 +59,7 @@ def lines(report: Report) -> list[str]:
         ".pte": [side.size_bytes and words.size(side.size_bytes) for side in sides],
     }
     shown = {name: [str(value) for value in pair if value is not None] for name, pair in figures.items()}
-    lines.append(", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + ".")
+    lines = [", ".join(f"{name} {' -> '.join(pair)}" for name, pair in shown.items() if pair) + "."]
     lines += _size(report, fix, "The fix's")
     if any(side.cycles for side in sides):
         known = [side for side in sides if side.sqnr_db is not None]
@@ -51,31 +68,43 @@ def lines(report: Report) -> list[str]:
         beside = f"multiply-accumulates and elements written {work}" if counted else "it was not counted"
         lines.append(f"Estimated NPU cycles {cycles}. They leave out the work on the CPU: {beside}.")
     before = {(each.measure.name, each.at_most): each.measure.target for each in fix.before.goal}
-    for each in fix.after.goal:
+    for each in after.goal:
         was = before.get((each.measure.name, each.at_most))
         lines.append("With the fix, t" + words.limit(each)[1:] + ("" if was is None else f" Before, it was {was:.4g}."))
-    if fix.after.cost and fix.recipe and fix.recipe.weights:
-        was_so = f", from {words.size(fix.before.cost.layer_bytes)}" if fix.before.cost else ""
-        lines.append(f"The layers and embeddings take {words.size(fix.after.cost.layer_bytes)}{was_so}.")
+    if fix.recipe and fix.recipe.weights:
         lines += [f"Keep {fix.recipe.weights} beside the recipe."] if fix.recipe.weights in report.files else []
-    elif fix.after.cost and any(count for width, count in fix.after.cost.operators.items() if width != "float"):
-        was_so = f" Before: {widths(fix.before.cost)}." if fix.before.cost else ""
-        lines.append(f"After the fix: {widths(fix.after.cost)}.{was_so}")
-    elif fix.before.cost:
+    elif fix.before.cost and not _is_quantized(after.cost):
         lines.append("No operator computes on quantized activations any more: the model now runs in float.")
-    if fix.flattered:
-        way = "--inputs" if report.scripted and not report.recipe.calibration else "--calibration"
-        lines.append(
-            f"The proof is flattered: the search was tuned on samples of the proof. Give other data with {way}."
-        )
-    if FIXED in report.files:
-        weights = " It needs the .ptd files beside it." * any("/" not in n and n.endswith(".ptd") for n in report.files)
-        others = [name for name in report.files if name.endswith(f"-{FIXED}")]
-        more = f" The other methods are in {', '.join(others)}." if others else ""
-        lines.append(
-            f"The program that was {'tried' if fix.doubt else 'proved'} is {FIXED} in the bundle.{more}{weights}"
-        )
-    return [*lines, *(() if fix.verified or fix.meets_limits else _failed(fix)), *more_time]
+    return lines
+
+
+def _is_quantized(cost: Cost | None) -> bool:
+    return cost is not None and any(count for width, count in cost.operators.items() if width != "float")
+
+
+def background(report: Report) -> list[str]:
+    """The fix's arithmetic, where that changes, and the attempts that failed."""
+    if (fix := report.fix) is None:
+        return []
+    lines, before, after = [], fix.before.cost, fix.after and fix.after.cost
+    if after and fix.recipe and fix.recipe.weights:
+        was_so = f", from {words.size(before.layer_bytes)}" if before else ""
+        lines.append(f"The layers and embeddings take {words.size(after.layer_bytes)}{was_so}.")
+    elif after and _is_quantized(after) and not (before and widths(before) == widths(after)):
+        lines.append(f"After the fix: {widths(after)}." + (f" Before: {widths(before)}." if before else ""))
+    return lines if fix.after and (fix.verified or fix.meets_limits) else [*lines, *_failed(fix)]
+
+
+def program(report: Report, bundle: str | None = None) -> list[str]:
+    """Where the fix's files are."""
+    if not (report.fix and report.fix.after and FIXED in report.files):
+        return []
+    has_data = any("/" not in name and name.endswith(".ptd") for name in report.files)
+    others = [name for name in report.files if name.endswith(f"-{FIXED}")]
+    more = f" The other methods are in {', '.join(others)}." if others else ""
+    more += " It needs the .ptd files beside it." if has_data else ""
+    place = f"{FIXED} in the bundle" if bundle is None else Path(bundle, FIXED)
+    return [f"The program that was {'tried' if report.fix.doubt else 'proved'} is {place}.{more}"]
 
 
 def has_file_to_ship(report: Report) -> bool:
@@ -103,13 +132,18 @@ def use(report: Report, recipe: str) -> tuple[str, str] | None:
     if not (report.fix and report.fix.recipe and RECIPE in report.files):
         return None
     if not report.scripted:
-        return "Use it with", shlex.join(["--recipe", recipe])
+        return "To check or compile the model with this fix, add", shlex.join(["--recipe", recipe])
     does = "writes its files with the fix, and checks them" if report.fix.verified else "applies the fix, and proves it"
     if report.command:
         return f"This runs your script once, {does}:", shlex.join(
             ["opdrift", "run", "--recipe", recipe, *report.command]
         )
     return (f"This {does}:", f"opdrift.capture(recipe={recipe!r})") if report.fix.recipe.lowering else None
+
+
+def snippet(fix: Fix, recipe: str) -> list[str]:
+    """The lines for the user's script, with the recipe at this path."""
+    return fix.snippet.replace(f'"{RECIPE}"', json.dumps(recipe, ensure_ascii=False)).splitlines()
 
 
 def widths(cost: Cost) -> str:

@@ -1,6 +1,5 @@
-"""The report in a terminal."""
+"""The whole report in a terminal, and the parts that its summary shares."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -11,13 +10,10 @@ from rich.text import Text
 
 from opdrift.core import words
 from opdrift.core.job import RECIPE
-from opdrift.core.report import NOISIEST_LISTED, NodeId, Operator, Report
+from opdrift.core.report import NOISIEST_LISTED, NodeId, Operator, Report, Source
 from opdrift.render import fix_words, harm
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "incomplete": "yellow"}
-_MOST_SHOWN = 10
-_MOST_PLACED = 5
-_MOST_WEIGHED = 15
 
 _HEADINGS = {"cycles": "cycles", "peak_sram_bytes": "peak SRAM", "weight_bytes": "weights"}
 
@@ -38,39 +34,50 @@ def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
     console(stderr).print(line(*parts))
 
 
-def show(out: Console, report: Report, bundle: str, named: bool = False, whole: bool = False) -> None:
-    name = f"{report.model}: " if named else ""
-    outcome = words.outcome(report.verdict, report.complete)
-    out.print(line((outcome.upper(), f"bold {_COLOURS[outcome]}"), "  ", name, words.headline(report)))
-    findings = report.findings if whole else report.findings[:_MOST_SHOWN]
-    for number, finding in enumerate(findings, 1):
+def verdict(report: Report, named: bool) -> Text:
+    word = words.outcome(report.verdict, report.complete)
+    too_large = report.verdict == "clean" and report.fix is not None and not report.fix.fits
+    opening = ("TOO LARGE", "bold red") if too_large else (word.upper(), f"bold {_COLOURS[word]}")
+    return line(opening, "  ", f"{report.model}: " if named else "", words.headline(report))
+
+
+def fix_verdict(report: Report) -> Text:
+    fix, word, colour = report.fix, "NOT FIXED", "red"
+    if fix and fix.doubt and fix.recipe:
+        word, colour = "NOT VERIFIED", "yellow"
+    elif fix and fix.meets_limits and not fix.verified:
+        word, colour = "GOAL MET", "yellow"
+    elif fix and fix_words.has_file_to_ship(report):
+        word, colour = "FIXED" if fix.after else "FITS", "green"
+    recipe = (fix and fix.recipe) or report.recipe
+    return line((word, f"bold {colour}"), f"  {report.model} for {recipe.target}, {recipe.precision}")
+
+
+def source_line(source: Source) -> Text:
+    return line("   ", (words.place(source), "cyan"), "   ", source.text)
+
+
+def notes(report: Report) -> list[Text]:
+    return [line(("Note: ", "yellow"), note) for note in report.notes]
+
+
+def show(out: Console, report: Report, bundle: str, named: bool = False) -> None:
+    out.print(verdict(report, named))
+    for number, finding in enumerate(report.findings, 1):
         out.print()
         out.print(line((f"{number}. {finding.stage}  {words.title(finding)}", "bold")))
-        for source in finding.source:
-            out.print(line("   ", (words.place(source), "cyan"), "   ", source.text))
-        for sentence in words.details(finding):
-            out.print(line("   ", sentence))
-    if len(findings) < len(report.findings):
-        out.print(line(f"`opdrift show` lists the other {len(report.findings) - len(findings)}."))
+        for text in (*map(source_line, finding.source), *(line("   ", each) for each in words.details(finding))):
+            out.print(text)
     if report.fix:
         out.print()
         _fix(out, report, bundle)
     elif not (report.settings.get("sensitivity") or report.harm):
         _noisiest(out, report)
-    if report.settings.get("sensitivity") and (report.sensitivity or report.harm) and not whole:
-        show_sensitivity(out, report)
-    for step in report.steps if whole else ():
-        out.print(line(words.step(step)))
-    for text in placement(report.operators, None if whole else _MOST_PLACED):
-        out.print(line(text))
-    out.print()
-    for note in report.notes:
-        out.print(line(("Note: ", "yellow"), note))
-    for sentence in (
-        *words.scope(report),
-        f"Bundle: {bundle}" + ("  (open report.html)" if "report.html" in report.files else ""),
-    ):
+    for sentence in (*map(words.step, report.steps), *placement(report.operators), ""):
         out.print(line(sentence))
+    page = "  (open report.html)" if "report.html" in report.files else ""
+    for text in (*notes(report), *map(line, words.scope(report)), line(f"Bundle: {bundle}{page}")):
+        out.print(text)
 
 
 def _noisiest(out: Console, report: Report) -> None:
@@ -88,26 +95,6 @@ def _noisiest(out: Console, report: Report) -> None:
         out.print(line(f"   {figure:>9}  {'  '.join(filter(None, (op, module, words.place(source))))}"))
 
 
-def show_fix(out: Console, report: Report, bundle: str) -> None:
-    """The outcome of a search alone, for a user who has read the findings."""
-    if report.fix:
-        word, colour = ("FIXED", "green") if report.fix.verified else ("NOT FIXED", "red")
-        word, colour = (
-            ("FITS", "green") if fix_words.has_file_to_ship(report) and not report.fix.after else (word, colour)
-        )
-        word, colour = ("GOAL MET", "yellow") if report.fix.meets_limits and not report.fix.verified else (word, colour)
-        word, colour = ("NOT VERIFIED", "yellow") if report.fix.doubt and report.fix.recipe else (word, colour)
-        recipe = report.fix.recipe or report.recipe
-        out.print(line((word, f"bold {colour}"), f"  {report.model} for {recipe.target}, {recipe.precision}"))
-        _fix(out, report, bundle)
-    else:
-        out.print(line(("NOT FIXED", "bold red"), f"  {report.model}"))
-    out.print()
-    for note in report.notes:
-        out.print(line(("Note: ", "yellow"), note))
-    out.print(line(f"Bundle: {bundle}  (`opdrift show` and report.html have the findings before the fix)"))
-
-
 def _fix(out: Console, report: Report, bundle: str) -> None:
     assert report.fix is not None
     for sentence in fix_words.lines(report):
@@ -122,11 +109,11 @@ def _fix(out: Console, report: Report, bundle: str) -> None:
     if report.fix.snippet:
         out.print(line(f"{'Or put' if use else 'Put'} these lines into your export script:"))
     path = RECIPE if zipped else str(Path(bundle, RECIPE))
-    for text in report.fix.snippet.replace(f'"{RECIPE}"', json.dumps(path, ensure_ascii=False)).splitlines():
+    for text in fix_words.snippet(report.fix, path):
         out.print(line("   ", (text, "cyan")))
 
 
-def show_sensitivity(out: Console, report: Report, most: int | None = _MOST_WEIGHED) -> None:
+def show_sensitivity(out: Console, report: Report, most: int | None) -> None:
     out.print()
     if report.harm:
         out.print(line(harm.key(report.harm)))

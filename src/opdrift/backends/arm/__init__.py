@@ -57,10 +57,7 @@ TARGETS = (
             options=(DEBUG_MODE, *VELA_OPTIONS),
             delegate="EthosUBackend",
             command_line=_COMMAND_LINE,
-            notes=(
-                "The numbers come from the TOSA given to Vela, not from an NPU. "
-                "The command stream was not run, and cycles and memory are Vela's estimates.",
-            ),
+            notes=("The numbers come from the TOSA given to Vela, not from an NPU. The command stream was not run.",),
         )
         for family, sizes in _ETHOS_U.items()
         for macs in sizes

@@ -1,9 +1,10 @@
 """Arm's commands: `where`, and the flags of its AOT compiler as `opdrift compile` accepts them. It imports no torch."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from opdrift.backend import BadInput, CommandLine, VendorBuild, find
 from opdrift.backends.arm import DEBUG_MODE, VELA_OPTIONS, where
@@ -35,10 +36,8 @@ _OPDRIFT_ONLY = (
 
 
 class ArmCommandLine(CommandLine):
-    def add_commands(
-        self, add: Callable[[str, str, Callable[[argparse.Namespace], int]], argparse.ArgumentParser]
-    ) -> None:
-        where.describe(add("where", where.run.__doc__ or "", where.run))
+    def commands(self) -> Sequence[tuple[str, Any, Any, str]]:
+        return [("where", where.describe, where.run, "opdrift-out/model model.py:17")]
 
     def add_compile_flags(self, parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group(

@@ -1,5 +1,6 @@
 """A dump: lower, trace each chosen sample, and write its tensors."""
 
+import difflib
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -86,7 +87,10 @@ def _refuse_unmatched(recording: Recording, chosen: Selection) -> None:
     for flag, selection in (*alone, ("--module together with --op", chosen)):
         if not any(selection.admits(*site) for site in sites):
             known = sorted({module.partition(".")[0] if selection.modules else op for module, op in sites} - {""})
-            raise BadInput(f"{flag} matches no operator. The model has {', '.join(known) or 'no submodules'}.")
+            every = {module if selection.modules else op for module, op in sites}
+            near = difflib.get_close_matches((*selection.modules, *selection.operators)[0], every - {""}, n=1)
+            hint = f" Did you mean {near[0]}?" if near and selection is not chosen else ""
+            raise BadInput(f"{flag} matches no operator.{hint} The model has {', '.join(known) or 'no submodules'}.")
 
 
 def _tensors(recording: Recording, trace: Trace) -> Iterator[tuple[str, DumpedTensor, StoredValue]]:
