@@ -10,6 +10,7 @@ from stories import TESTS, blamed, marked
 
 import opdrift
 from opdrift import backend
+from opdrift.backend import cli, hints
 from opdrift.bundle import survey_folder
 
 
@@ -44,9 +45,10 @@ def test_the_example_backend_is_installed_and_its_fault_is_found_and_fixed(tmp_p
 def test_each_published_name_exists_is_documented_and_is_used_by_a_built_in_backend():
     sources = "".join(path.read_text() for path in (TESTS.parent / "src/opdrift/backends").rglob("*.py"))
     manual = (TESTS.parent / "docs/backends.md").read_text()
-    for name in backend.__all__:
-        assert getattr(backend, name) is not None
-        assert f"`{name}`" in manual
-        assert re.search(rf"from opdrift\.backend import (\([^)]*|.*)\b{name}\b", sources), name
+    for module in (backend, cli, hints):
+        for name in module.__all__:
+            assert getattr(module, name) is not None
+            assert f"`{name}`" in manual
+            assert re.search(rf"from {module.__name__} import (\([^)]*|.*)\b{name}\b", sources), name
     with pytest.raises(AttributeError):
         backend.Ladder  # noqa: B018

@@ -14,7 +14,7 @@ from opdrift.core.errors import BadInput
 from opdrift.core.job import Job, Route, require_model
 from opdrift.core.recipe import AS_BUILT, Recipe
 from opdrift.core.runner import PLACEHOLDERS, RunnerCommand
-from opdrift.core.targets import DEVICE_OPTION
+from opdrift.core.targets import Option
 from opdrift.core.worker import WorkerFailed
 from opdrift.driver import pipeline, pte
 from opdrift.render import program
@@ -122,12 +122,12 @@ def _stored(text: str) -> Stored:
 
 def _job(arguments: argparse.Namespace, simulate: bool) -> Job:
     require_model(arguments.model)
-    if vars(arguments).get(f"option_{DEVICE_OPTION}"):
+    if vars(arguments).get(f"option_{Option.DEVICE}"):
         raise BadInput(_NO_DEVICE)
     _refuse_contradictions(arguments, simulate)
     unlowered = Recipe(targets.OTHER.name, AS_BUILT, reading=options.reading(arguments))
     recipe = options.recipe(arguments) if simulate else unlowered
-    if DEVICE_OPTION in recipe.options:
+    if Option.DEVICE in recipe.options:
         raise BadInput(_NO_DEVICE)
     return options.job(arguments, arguments.model, recipe)
 

@@ -9,7 +9,7 @@ from opdrift.commands import options, output
 from opdrift.core import targets, words
 from opdrift.core.errors import BadInput
 from opdrift.core.job import PROGRAM, Route, require_model
-from opdrift.core.targets import DEVICE_OPTION
+from opdrift.core.targets import Option
 from opdrift.core.worker import WorkerFailed
 from opdrift.driver import pipeline
 
@@ -22,7 +22,7 @@ def compile_kit(arguments: argparse.Namespace) -> int:
         raise BadInput(
             f"The target {target} has no probes: its .pte dumps all tensors itself. Leave --probe-bytes out."
         )
-    if DEVICE_OPTION in job.recipe.options:
+    if Option.DEVICE in job.recipe.options:
         raise BadInput("A kit is compiled without a device. Leave --device out, or use `opdrift check --device`.")
     out = arguments.output or options.DEFAULT_OUT / f"{model.stem}-{target}-kit"
     if out.suffix in (".pte", ".bpte"):

@@ -9,8 +9,8 @@ from pathlib import Path
 from opdrift.bundle import goals, recipes
 from opdrift.commands import options, output
 from opdrift.core import capture_folder, targets
+from opdrift.core.children import cause_of_death
 from opdrift.core.errors import BadInput
-from opdrift.core.isolation import cause_of_death
 from opdrift.core.job import RECIPE
 from opdrift.core.recipe import Reading, Recipe
 from opdrift.core.report import EXIT_STATUS, Report, status_of, worst_status

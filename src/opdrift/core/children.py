@@ -20,6 +20,14 @@ from typing import Any
 Words = Sequence[str | os.PathLike[str]]
 
 
+def cause_of_death(status: int) -> str:
+    """Words for an exit status as subprocess gives it."""
+    if status >= 0:
+        return f"the process exited with status {status}"
+    name = signal.Signals(-status).name
+    return f"the process was killed by {name}" + (", often for lack of memory" if name == "SIGKILL" else "")
+
+
 class _Guard:
     def __init__(self) -> None:
         self._lock = threading.Lock()

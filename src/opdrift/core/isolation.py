@@ -21,6 +21,7 @@ from multiprocessing import Pipe
 from typing import Any, Generic, TypeVar
 
 from opdrift.core import machine
+from opdrift.core.children import cause_of_death
 from opdrift.core.errors import one_line
 
 T = TypeVar("T")
@@ -41,14 +42,6 @@ class Died(Exception):
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def cause_of_death(status: int) -> str:
-    """Words for an exit status as subprocess gives it."""
-    if status >= 0:
-        return f"the process exited with status {status}"
-    name = signal.Signals(-status).name
-    return f"the process was killed by {name}" + (", often for lack of memory" if name == "SIGKILL" else "")
 
 
 def isolated(experiment: Callable[[], T], seconds: float) -> T:

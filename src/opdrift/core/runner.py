@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opdrift.core import children
+from opdrift.core.children import cause_of_death
 from opdrift.core.errors import BadInput, DeviceFailed
-from opdrift.core.isolation import cause_of_death
 
 LOG = "artifacts/runner.log"
 PLACEHOLDERS = ("pte", "bpte", "method", "sample", "inputs", "input_list", "input_dir", "output_dir")

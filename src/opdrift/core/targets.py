@@ -15,19 +15,21 @@ from importlib import metadata
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import unquote, urlparse
 
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.recipe import IN_FLOATS_TOO, Quantization, Recipe, Scheme
 
 TESTED_EXECUTORCH = ("1.4", "1.5", "1.6")
-DEVICE_OPTION = "device"
-"""With this option, a target that has a `dumping_backend` is checked on the device that it names."""
 
 
 @dataclass(frozen=True)
 class Option:
     """A setting of one target. It becomes the flag `--<name>`, and a key of `Recipe.options`."""
+
+    DEVICE: ClassVar[str] = "device"
+    """With the option of this name, a target that has a `dumping_backend` is checked on the device that it names."""
 
     name: str
     help: str

@@ -26,9 +26,10 @@ from typing import Any
 
 from opdrift.core import children, machine
 from opdrift.core.backports import SAFE_PATH
+from opdrift.core.children import cause_of_death
 from opdrift.core.errors import NO_ROOM, BadInput, DeviceFailed, Interrupted
 from opdrift.core.failure import Failure
-from opdrift.core.isolation import Died, cause_of_death, die_with_parent, isolated
+from opdrift.core.isolation import Died, die_with_parent, isolated
 from opdrift.core.progress import Progress, Remark, quietly
 from opdrift.core.report import Report, Stage
 

@@ -19,7 +19,7 @@ from opdrift.core.failure import Failure
 from opdrift.core.job import LOG, RECIPE, SNIPPET, TEXT, Job, Route, Work, fixed_files
 from opdrift.core.progress import Progress, quietly, tell
 from opdrift.core.report import Finding, Report, noted, without_idle_stages
-from opdrift.core.targets import DEVICE_OPTION
+from opdrift.core.targets import Option
 from opdrift.driver import finishing, gathering, packing, salvage
 from opdrift.driver.finishing import finish
 
@@ -205,7 +205,7 @@ def reduced(job: Job, report: Report, route: Route, progress: Progress = quietly
 
 def fixed(job: Job, report: Report, route: Route, progress: Progress = quietly) -> Report:
     """The report with the best fix that was found. Its recipe is written into the job's folder."""
-    if report.on_device and DEVICE_OPTION not in job.recipe.options and not job.workspace.runner:
+    if report.on_device and Option.DEVICE not in job.recipe.options and not job.workspace.runner:
         return noted(
             report, "A fix for a device's findings must be proved on it: give --runner, or check with --device."
         )

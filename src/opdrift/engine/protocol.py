@@ -330,7 +330,16 @@ class Backend(ABC):
         """
         return None
 
-    # For `lower` to call
+    # For subclasses to call
+
+    @property
+    def target(self) -> targets.Target:
+        return targets.find(self.recipe.target)
+
+    @staticmethod
+    def program_of(partition: Partition) -> bytes:
+        """A .pte that calls this partition's delegate and nothing else."""
+        return pte.pte_of(partition)
 
     @property
     def off_backend(self) -> frozenset[str]:

@@ -13,24 +13,9 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.operator_support import create_op_support
 
-from opdrift.backend import (
-    Arithmetic,
-    Backend,
-    BadInput,
-    Choice,
-    Exposed,
-    OnCompiled,
-    Partition,
-    Place,
-    Recipe,
-    Runner,
-    Script,
-    Site,
-    TensorSpec,
-    one_line,
-    operators,
-    provenance,
-)
+from opdrift.backend import Arithmetic, Backend, BadInput, Exposed, Script, TensorSpec, operators, provenance
+from opdrift.backend.cli import one_line
+from opdrift.backend.hints import Choice, OnCompiled, Partition, Place, Recipe, Runner, Site
 from opdrift.backends.arm import DEBUG_MODE, SPECIFICATION, debug_mode, flatbuffer, internals, reference_model
 from opdrift.backends.arm.interior import compiled
 

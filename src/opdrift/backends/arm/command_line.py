@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opdrift.backend import BadInput, CommandLine, VendorBuild, find
+from opdrift.backend import BadInput
+from opdrift.backend.cli import CommandLine, VendorBuild, find
 from opdrift.backends.arm import DEBUG_MODE, VELA_OPTIONS, where
 
 DEFAULT_TARGET = "ethos-u55-128"

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from opdrift.backend import Site
+from opdrift.backend.hints import Site
 from opdrift.backends.arm import flatbuffer, records, vela
 from opdrift.backends.arm.interior import Emission, TosaDetail
 from opdrift.backends.arm.records import Exported, Record

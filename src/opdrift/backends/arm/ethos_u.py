@@ -13,7 +13,9 @@ from ethosu.vela.errors import VelaError
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from torch.export import ExportedProgram
 
-from opdrift.backend import BadInput, Interior, OnCompiled, Partition, Recipe, Site, one_line
+from opdrift.backend import BadInput, Interior
+from opdrift.backend.cli import one_line
+from opdrift.backend.hints import OnCompiled, Partition, Recipe, Site
 from opdrift.backends.arm import TARGETS, internals, vela
 from opdrift.backends.arm.backend import TosaBackend
 from opdrift.backends.arm.interior import compiled

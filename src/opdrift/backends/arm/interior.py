@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from opdrift.backend import Gap, Interior, Partition, Tap, provenance
+from opdrift.backend import Gap, Interior, Tap, provenance
+from opdrift.backend.hints import Partition
 from opdrift.backends.arm import flatbuffer, vela
 from opdrift.backends.arm.flatbuffer import TosaOperator
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 from torch import fx
 
-from opdrift.backend import BadInput, Interior, OnCompiled, hooked, locate
+from opdrift.backend import BadInput, Interior, hooked
+from opdrift.backend.hints import OnCompiled
 from opdrift.backends.arm import flatbuffer, interior, vela
 from opdrift.backends.arm.interior import TosaDetail
 from opdrift.backends.arm.layouts import Waypoint
@@ -79,7 +81,7 @@ def watch(on_compiled: OnCompiled, entry: str) -> Iterator[None]:
         result = original(program, spec)
         for build in builds:
             build.tosa, build.specification = result.processed_bytes, str(spec.tosa_spec)
-            build.tag = _private(FIRST_TAG)(program.graph_module)
+            build.tag = resolve_name(FIRST_TAG)(program.graph_module)
         return result
 
     def to_vela(original: Any, tosa: bytes, flags: list[str], *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +111,7 @@ def watch(on_compiled: OnCompiled, entry: str) -> Iterator[None]:
 
 
 def _interior(build: _Build, bare: TosaDetail) -> Interior:
-    suffix, aten_info, torch_info = _private(NAME_SUFFIX), _private(ATEN_INFO), _private(TORCH_INFO)
+    suffix, aten_info, torch_info = resolve_name(NAME_SUFFIX), resolve_name(ATEN_INFO), resolve_name(TORCH_INFO)
     final = build.modules[0][1].graph
     return interior.describe(
         bare,
@@ -175,7 +177,7 @@ def to_command_stream(tosa: bytes, compile_specs: Sequence[tuple[str, bytes]]) -
     spec = EthosUCompileSpec._from_list(own)
     spec.compiler_flags = _rejoined(spec.compiler_flags)
     with _vela_traced(spec.compiler_flags) as files:
-        result = _private(COMPILE_TOSA)(tosa, spec)
+        result = resolve_name(COMPILE_TOSA)(tosa, spec)
     known = flatbuffer.tensors(tosa)
     sizes = [math.prod(known[name][0]) for name in flatbuffer.output_names(tosa)]
     with np.load(io.BytesIO(files[".vela.npz"])) as made:
@@ -185,19 +187,15 @@ def to_command_stream(tosa: bytes, compile_specs: Sequence[tuple[str, bytes]]) -
 
 
 def to_vgf(tosa: bytes) -> bytes:
-    return bytes(_private(CONVERT_TO_VGF)(tosa, []))
+    return bytes(resolve_name(CONVERT_TO_VGF)(tosa, []))
 
 
 def with_cortex_m_conversions(manager: Any) -> Any:
     """The program with Cortex-M kernels for what it quantizes and dequantizes on the CPU."""
-    return manager.transform([_private(CORTEX_M_PASS)()])
+    return manager.transform([resolve_name(CORTEX_M_PASS)()])
 
 
 def example_model(name: str) -> tuple[Any, Any]:
     """One of the models that Arm's compiler knows by name, and its inputs."""
-    module, inputs = _private(EXAMPLE_MODEL)(name, None)
+    module, inputs = resolve_name(EXAMPLE_MODEL)(name, None)
     return module, inputs
-
-
-def _private(path: str) -> Any:
-    return getattr(*locate(path))

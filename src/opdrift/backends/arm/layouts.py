@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from opdrift.backend import Layout, Tap, operators, provenance, spec_of
+from opdrift.backend import Layout, Tap, TensorSpec, operators, provenance
 
 _TWIN = "opdrift_waypoint"
 _ELEMENTWISE = ("RESCALE", "TABLE", "clone", "_to_dim_order", "_clone_dim_order")
@@ -132,7 +132,7 @@ def _carried(operand: Layout, shape: tuple[int, ...], before: _Operator) -> Layo
 def _views(graph: fx.Graph) -> dict[fx.Node, _View]:
     views: dict[fx.Node, _View] = {}
     for node in graph.nodes:
-        spec = spec_of(node.meta.get("val"))
+        spec = TensorSpec.of(node.meta.get("val"))
         if spec is None or spec.dynamic or node.op == "output":
             continue
         action = operators.stem(operators.name_of(node.target)).lower() if node.op == "call_function" else ""

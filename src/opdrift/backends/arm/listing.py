@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from opdrift.backend import Artifacts, BadInput, Operator, artifacts_at, install_command
+from opdrift.backend import BadInput
+from opdrift.backend.cli import Artifacts, Operator, artifacts_at, install_command
 from opdrift.backends.arm import records, vela
 from opdrift.backends.arm.records import Exported, Record
 

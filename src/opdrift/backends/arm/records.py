@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from opdrift.backend import Source
+from opdrift.backend.cli import Source
 
 JSON = ".debug.json"
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from opdrift.backend import BackendFailed, Dump, Partition, Runner, TensorSpec
+from opdrift.backend import BackendFailed, Dump, TensorSpec
+from opdrift.backend.hints import Partition, Runner
 from opdrift.backends.arm.flatbuffer import output_names, with_outputs
 
 

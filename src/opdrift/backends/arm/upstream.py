@@ -9,7 +9,9 @@ import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
-from opdrift.backend import Backend, BadInput, Compiler, Partition, Recording, Sample, one_line
+from opdrift.backend import Backend, BadInput, Compiler
+from opdrift.backend.cli import one_line
+from opdrift.backend.hints import Partition, Recording, Sample
 from opdrift.backends.arm import internals
 from opdrift.backends.arm.backend import EDGE_CONFIG, TosaBackend
 from opdrift.backends.arm.interior import compiled

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from executorch.backends.arm.vgf import VgfCompileSpec, VgfPartitioner
 
-from opdrift.backend import BackendFailed, Dump, Partition, Runner, Site, cause_of_death, children
+from opdrift.backend import BackendFailed, Dump, children
+from opdrift.backend.hints import Partition, Runner, Site
 from opdrift.backends.arm import flatbuffer, internals, vulkan
 from opdrift.backends.arm.backend import HARDWARE, TosaBackend
 from opdrift.backends.arm.interior import compiled
@@ -109,4 +110,6 @@ def _call(package: str, program: str, flags: Sequence[str], folder: Path) -> Non
     done = children.run(command, cwd=folder, env=vulkan.environment())
     if done.returncode:
         print(said := (done.stdout + done.stderr).strip())
-        raise BackendFailed(f"{program}: {cause_of_death(done.returncode)}. {said.rpartition(chr(10))[2]}".strip())
+        raise BackendFailed(
+            f"{program}: {children.cause_of_death(done.returncode)}. {said.rpartition(chr(10))[2]}".strip()
+        )

@@ -11,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from opdrift.backend import BadInput, Operator, Source, say
+from opdrift.backend import BadInput
+from opdrift.backend.cli import Operator, Source, say
 from opdrift.backends.arm import vela
 from opdrift.backends.arm.listing import Listing, Traced, load
 from opdrift.backends.arm.records import Exported

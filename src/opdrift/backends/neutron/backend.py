@@ -10,22 +10,8 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import fx
 from torch.export import ExportedProgram
 
-from opdrift.backend import (
-    Arithmetic,
-    Backend,
-    Choice,
-    Device,
-    Exposed,
-    OnCompiled,
-    Partition,
-    Place,
-    Recipe,
-    Runner,
-    Script,
-    Site,
-    TensorSpec,
-    operators,
-)
+from opdrift.backend import Arithmetic, Backend, Device, Exposed, Script, TensorSpec, operators
+from opdrift.backend.hints import Choice, OnCompiled, Partition, Place, Recipe, Runner, Site
 from opdrift.backends.neutron import internals, ir, nsys, sdk
 from opdrift.backends.neutron.script import NAMING_SOURCES, SCRIPT
 

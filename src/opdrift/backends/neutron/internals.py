@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -18,7 +19,8 @@ import msgspec
 import torch
 from torch import fx
 
-from opdrift.backend import BackendFailed, Grid, Interior, Layout, OnCompiled, Tap, hooked, locate, provenance
+from opdrift.backend import BackendFailed, Grid, Interior, Layout, Tap, hooked, provenance
+from opdrift.backend.hints import OnCompiled
 from opdrift.backends.neutron.ir import Ir, IrPort
 from opdrift.backends.neutron.sdk import CHIP, MODULE
 
@@ -135,15 +137,19 @@ def without_compiler() -> Iterator[None]:
 
 def compiled(ir: Ir) -> bytes:
     """The payload that NXP's compiler makes of an IR."""
-    formats = getattr(*locate(FORMATS))
-    manager, method = locate(COMPILE)
-    microcode = getattr(manager(), method)(ir.flatbuffer, CHIP, "probes")
+    formats = resolve_name(FORMATS)
+    microcode = _method(COMPILE)(ir.flatbuffer, CHIP, "probes")
     sides = {
         side: {port.name: formats.CHANNELS_LAST if port.channels_last else formats.FORMATLESS for port in ports}
         for side, ports in (("inputs", ir.inputs), ("outputs", ir.outputs))
     }
-    composer, method = locate(PAYLOAD)
-    return bytes(getattr(composer(), method)(sides, microcode))
+    return bytes(_method(PAYLOAD)(sides, microcode))
+
+
+def _method(path: str) -> Any:
+    """Of a new instance of its class."""
+    owner, _, name = path.rpartition(".")
+    return getattr(resolve_name(owner)(), name)
 
 
 def payload_ir(blob: bytes) -> Ir:
@@ -248,6 +254,6 @@ def _became(operators: Mapping[Any, str], origins: Mapping[fx.Node, tuple[str, .
 
 
 def _named_operators(builder: Any) -> dict[Any, str]:
-    names = {number: name for name, number in vars(getattr(*locate(OPERATOR_CODES))).items() if name.isupper()}
+    names = {number: name for name, number in vars(resolve_name(OPERATOR_CODES)).items() if name.isupper()}
     codes = builder.get_operator_codes().vector
     return {operator: names[codes[operator.opcode_index].builtin_code] for operator in builder.get_operators().vector}

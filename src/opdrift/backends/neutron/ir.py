@@ -9,7 +9,8 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from opdrift.backend import BackendFailed, Dump, Runner, TensorSpec
+from opdrift.backend import BackendFailed, Dump, TensorSpec
+from opdrift.backend.hints import Runner
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opdrift.backend import Device, DeviceFailed, Graph, Recording, Run, Sample, TensorSpec, cause_of_death, children
+from opdrift.backend import Device, DeviceFailed, Run, TensorSpec, children
+from opdrift.backend.hints import Graph, Recording, Sample
 from opdrift.backends.neutron import sdk
 
 # One run is one step of the worker's time limit.
@@ -49,7 +50,7 @@ def _run(folder: Path, pte: bytes, graph: Graph, samples: Sequence[Sample]) -> l
     command: list[str | Path] = [tools.runner, "--model", "model.pte", *data, "--output", "results"]
     command += ["--firmware", tools.firmware, "--nsys", tools.nsys, "--nsys_config", tools.config]
     if status := children.run(command, cwd=folder, stdout=None, stderr=None).returncode:
-        raise ValueError(f"nxp_executor_runner failed: {cause_of_death(status)}")
+        raise ValueError(f"nxp_executor_runner failed: {children.cause_of_death(status)}")
     return [_results(folder / "results" / name, outputs) for name in names]
 
 

@@ -1,6 +1,6 @@
 """Qualcomm's QNN HTP backend."""
 
-from opdrift.backend import DEVICE_OPTION, Option, Target
+from opdrift.backend import Option, Target
 from opdrift.backends.qnn import sdk
 
 TARGETS = (
@@ -16,7 +16,7 @@ TARGETS = (
             Option(
                 "soc", "qnn: the Qualcomm SoC to compile for (default: SM8650)", "SM8650", public=r"[A-Z]{2,3}\d{4}P?"
             ),
-            Option(DEVICE_OPTION, "qnn: run on the Android device with this adb serial, not on the emulator"),
+            Option(Option.DEVICE, "qnn: run on the Android device with this adb serial, not on the emulator"),
             Option("runner", "qnn: with --device, the qnn_executor_runner of your Android build of ExecuTorch"),
         ),
         notes=sdk.notes(),

@@ -12,26 +12,8 @@ import torch
 from executorch.backends.qualcomm.utils import utils as qualcomm
 from torch.export import ExportedProgram
 
-from opdrift.backend import (
-    DEVICE_OPTION,
-    Arithmetic,
-    Backend,
-    BadInput,
-    Choice,
-    Dump,
-    LoadedMethod,
-    OnCompiled,
-    Partition,
-    Place,
-    Recipe,
-    Runner,
-    Script,
-    Site,
-    TensorSpec,
-    etdump,
-    operators,
-    pte_of,
-)
+from opdrift.backend import Arithmetic, Backend, BadInput, Dump, Option, Script, TensorSpec, etdump, operators
+from opdrift.backend.hints import Choice, OnCompiled, Partition, Place, Recipe, Runner, Site
 from opdrift.backends.qnn import fixes, internals
 
 _QUANT_DTYPES = {"int8": "use_8a8w", "16a8w": "use_16a8w", "16a4w": "use_16a4w"}
@@ -82,7 +64,7 @@ class QnnBackend(Backend):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        if "runner" in recipe.options and DEVICE_OPTION not in recipe.options:
+        if "runner" in recipe.options and Option.DEVICE not in recipe.options:
             raise BadInput("--runner is for a device. Name that with --device, or leave --runner out.")
         known, name = qualcomm.get_soc_to_chipset_map(), recipe.options.get("soc", "SM8650")
         if name.upper() not in known:
@@ -132,11 +114,12 @@ class QnnBackend(Backend):
 
     def open(self, partition: Partition, watched: bool) -> Runner:
         if not (partition.interior and (watched or self.only_watched(partition))):
-            plain = pte_of(partition)
-            return lambda inputs: Dump(LoadedMethod(plain)(inputs))
+            return lambda inputs: Backend.open(self, partition, watched=False)(inputs)
         twin: internals.Dumping = partition.interior.detail
         taken, given = (tuple(map(_loggable, specs)) for specs in (partition.inputs, partition.outputs))
-        program = pte_of(replace(partition, compile_specs=twin.compile_specs, inputs=taken, outputs=given), twin.blob)
+        program = self.program_of(
+            replace(partition, blob=twin.blob, compile_specs=twin.compile_specs, inputs=taken, outputs=given)
+        )
         # The runtime logs a delegate's arguments too, and the outputs once more.
         specs = (*partition.inputs, *partition.outputs, *partition.outputs)
         size = etdump.buffer_size([*twin.sizes.values(), *(spec.nbytes for spec in specs if spec)])

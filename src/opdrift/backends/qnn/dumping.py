@@ -10,19 +10,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opdrift.backend import (
-    DEVICE_OPTION,
-    BadInput,
-    Device,
-    DeviceFailed,
-    DumpingBackend,
-    Recording,
-    Run,
-    Sample,
-    TensorSpec,
-    etdump,
-    find,
-)
+from opdrift.backend import BadInput, Device, DeviceFailed, DumpingBackend, Option, Run, TensorSpec, etdump
+from opdrift.backend.hints import Recording, Sample
 from opdrift.backends.qnn import internals, runner, sdk
 from opdrift.backends.qnn.adb import Adb
 from opdrift.backends.qnn.backend import QnnBackend
@@ -39,10 +28,10 @@ class QnnDumping(DumpingBackend, QnnBackend):
 
     @contextmanager
     def device(self) -> Iterator[Device]:
-        if DEVICE_OPTION not in self.recipe.options:
+        if Option.DEVICE not in self.recipe.options:
             yield _Emulator(self)
             return
-        adb = Adb(self.recipe.options[DEVICE_OPTION])
+        adb = Adb(self.recipe.options[Option.DEVICE])
         try:
             yield _Phone(self, adb)
         finally:
@@ -77,7 +66,7 @@ class _Emulator(Device):
     shows_tensors = True
 
     def __init__(self, backend: QnnDumping) -> None:
-        self.name = find(backend.recipe.target).executed_on
+        self.name = backend.target.executed_on
         self._backend = backend
 
     def load(self, recording: Recording, samples: Iterable[Sample]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from opdrift.backend import Choice, Place
+from opdrift.backend.hints import Choice, Place
 
 _FLAG = "from executorch.backends.qualcomm.utils.constants import QCOM_FALLBACK_NODE"
 

@@ -24,7 +24,8 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
 from torch.export import ExportedProgram
 
-from opdrift.backend import Backend, Grid, Interior, Layout, OnCompiled, Tap, hooked, provenance
+from opdrift.backend import Backend, Grid, Interior, Layout, Tap, hooked, provenance
+from opdrift.backend.hints import OnCompiled
 
 PREPROCESS_ALL = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend.preprocess_multimethod"
 BUILD = "executorch.backends.qualcomm.qnn_preprocess:QnnBackend._build_op_wrappers"

@@ -9,7 +9,8 @@ import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
-from opdrift.backend import BadInput, Dump, Partition, Recording, Run, Sample, etdump
+from opdrift.backend import BadInput, Dump, Run, etdump
+from opdrift.backend.hints import Partition, Recording, Sample
 from opdrift.backends.qnn import internals, runner
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from opdrift.backend import BadInput, Graph, Sample, TensorSpec, etdump
+from opdrift.backend import BadInput, TensorSpec, etdump
+from opdrift.backend.hints import Graph, Sample
 from opdrift.backends.qnn import sdk
 
 NAME = "qnn_executor_runner"

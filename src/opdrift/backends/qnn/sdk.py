@@ -13,7 +13,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from opdrift.backend import install_command
+from opdrift.backend.cli import install_command
 
 HOST_LIBRARIES = Path("lib/x86_64-linux-clang")
 _BUILT_FOR: dict[tuple[int, ...], str] = {(1, 4): "2.37", (1, 5): "2.37", (1, 6): "2.51"}

@@ -10,17 +10,8 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
-from opdrift.backend import (
-    Arithmetic,
-    Backend,
-    Choice,
-    Exposed,
-    OnCompiled,
-    Partition,
-    Place,
-    Script,
-    Site,
-)
+from opdrift.backend import Arithmetic, Backend, Exposed, Script
+from opdrift.backend.hints import Choice, OnCompiled, Partition, Place, Site
 from opdrift.backends.xnnpack import internals, qemu
 
 _EMIT = "pte = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer"

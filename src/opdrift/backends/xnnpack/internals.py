@@ -16,25 +16,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import fx
 
-from opdrift.backend import (
-    Exposed,
-    Grid,
-    Interior,
-    Layout,
-    OnCompiled,
-    Tap,
-    TensorSpec,
-    hooked,
-    locate,
-    operators,
-    provenance,
-    spec_of,
-)
+from opdrift.backend import Exposed, Grid, Interior, Layout, Tap, TensorSpec, hooked, operators, provenance
+from opdrift.backend.hints import OnCompiled
 
 SERIALIZE = "executorch.backends.xnnpack.xnnpack_preprocess:serialize_xnnpack_binary"
 DEFINE_TENSOR = "executorch.backends.xnnpack.operators.node_visitor:NodeVisitor.define_tensor"
@@ -113,7 +102,7 @@ def _expose(graph: Any, build: _Build, serialize: Any, args: Any, kwargs: Any) -
             continue
         union = graph.xvalues[build.ids[node]].xvalue_union
         tensor, name = getattr(union, "tensor_value", union), str(build.ids[node])
-        spec, dtype = spec_of(node.meta.get("val")), _DTYPES.get(tensor.datatype.name)
+        spec, dtype = TensorSpec.of(node.meta.get("val")), _DTYPES.get(tensor.datatype.name)
         if spec is None or dtype is None or tensor.constant_buffer_idx or (tensor.flags and name not in outputs):
             continue
         if not spec.shape:  # at run time it has no axis or one, and an output of the other rank is an error
@@ -149,7 +138,7 @@ def with_only(whole: Exposed, tensors: Sequence[str]) -> Exposed:
             tensor.flags, tensor.external_id = 0, _NO_EXTERNAL_ID
             graph.output_ids.remove(tensor.id_out)
     kept = {name: spec for name, spec in whole.outputs.items() if name in tensors}
-    return Exposed(getattr(*locate(SERIALIZE))(graph, *args, **kwargs), kept)
+    return Exposed(resolve_name(SERIALIZE)(graph, *args, **kwargs), kept)
 
 
 def _as_read(node: fx.Node) -> fx.Node:

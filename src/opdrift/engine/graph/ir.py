@@ -51,6 +51,21 @@ class Axis:
         return self.factor * value + self.offset
 
 
+def _hint(size: Any) -> int:
+    return int(size.node.hint or 2) if isinstance(size, torch.SymInt) else int(size)
+
+
+def planned_size(size: Any) -> int:
+    # ExecuTorch plans an unbounded axis at the size of the example.
+    return (bounds(size)[1] or _hint(size)) if isinstance(size, torch.SymInt) else int(size)
+
+
+def bounds(size: Any) -> tuple[int, int | None]:
+    """The least and the greatest value of a symbolic size."""
+    known = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(known.lower) if known.lower.is_Integer else 0, int(known.upper) if known.upper.is_Integer else None
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """A tensor's shape, dtype and order in memory."""
@@ -68,6 +83,19 @@ class TensorSpec:
         """Contiguous, and of a fixed shape."""
         sizes = tuple(shape)
         return TensorSpec(sizes, dtype, tuple(range(len(sizes))))
+
+    @staticmethod
+    def of(value: Any) -> "TensorSpec | None":
+        """None for anything but a tensor."""
+        if not isinstance(value, torch.Tensor):
+            return None
+        dynamic = frozenset(axis for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt))
+        strides = [_hint(stride) for stride in value.stride()]
+        order = tuple(range(value.dim()))
+        sized = [stride for size, stride in zip(value.shape, strides, strict=True) if _hint(size) > 1]
+        if 0 not in sized and sized != sorted(sized, reverse=True):
+            order = tuple(value.dim_order())
+        return TensorSpec(tuple(map(planned_size, value.shape)), value.dtype, order, dynamic)
 
     @property
     def is_contiguous(self) -> bool:

@@ -12,7 +12,7 @@ from opdrift.core.job import Job, Route, blank_report
 from opdrift.core.progress import Progress
 from opdrift.core.recipe import Quantization
 from opdrift.core.report import Report, noted
-from opdrift.core.targets import DEVICE_OPTION
+from opdrift.core.targets import Option
 from opdrift.engine.capture import handover
 from opdrift.engine.diagnose.case import Case
 from opdrift.engine.diagnose.evidence import Evidence, Gatherer
@@ -65,7 +65,7 @@ def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, Non
             judged = route.board and board.stands_for(job, route.board, loaded)
             if route.until != "export" or not route.board:
                 own = own.with_workspace(shared=None) if route.board else own  # a board is judged against the graph
-                yield prepared(own, loaded, position, progress, dumping=DEVICE_OPTION in job.recipe.options)
+                yield prepared(own, loaded, position, progress, dumping=Option.DEVICE in job.recipe.options)
             elif judged:
                 yield prepared(own.with_workspace(shared=None), loaded, 0, progress, dumping=False)
 

@@ -16,10 +16,9 @@ from opdrift.bundle.data import discovery
 from opdrift.core import limits
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Reading
-from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.ir import Sample, TensorSpec
 from opdrift.engine.load import fitting
 from opdrift.engine.load.fitting import Array, Content, Slot
-from opdrift.engine.record.snapshot import spec_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Signature:
     def of(program: ExportedProgram) -> "Signature":
         leaves = pytree.tree_leaves(program.example_inputs)
         names = set(program.graph_signature.user_inputs)
-        found = [(n.name, spec_of(n.meta.get("val"))) for n in program.graph.find_nodes(op="placeholder")]
+        found = [(n.name, TensorSpec.of(n.meta.get("val"))) for n in program.graph.find_nodes(op="placeholder")]
         return Signature(
             tuple(value.detach().clone() if isinstance(value, torch.Tensor) else value for value in leaves),
             tuple(Slot(name, spec) for name, spec in found if spec and name in names),

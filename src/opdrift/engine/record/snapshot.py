@@ -24,7 +24,9 @@ from opdrift.engine.graph.ir import (
     OperatorName,
     Ref,
     TensorSpec,
+    bounds,
     mapped,
+    planned_size,
     refs,
     resolved,
 )
@@ -40,33 +42,6 @@ class Numbering(dict[Any, int]):
         return self.setdefault(module, len(self))
 
 
-def spec_of(value: Any) -> TensorSpec | None:
-    if not isinstance(value, torch.Tensor):
-        return None
-    dynamic = frozenset(axis for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt))
-    strides = [_hint(stride) for stride in value.stride()]
-    order = tuple(range(value.dim()))
-    sized = [stride for size, stride in zip(value.shape, strides, strict=True) if _hint(size) > 1]
-    if 0 not in sized and sized != sorted(sized, reverse=True):
-        order = tuple(value.dim_order())
-    return TensorSpec(tuple(map(_bound, value.shape)), value.dtype, order, dynamic)
-
-
-def _hint(size: Any) -> int:
-    return int(size.node.hint or 2) if isinstance(size, torch.SymInt) else int(size)
-
-
-def _bound(size: Any) -> int:
-    # ExecuTorch plans an unbounded axis at the size of the example.
-    return (bounds(size)[1] or _hint(size)) if isinstance(size, torch.SymInt) else int(size)
-
-
-def bounds(size: Any) -> tuple[int, int | None]:
-    """The least and the greatest value of a symbolic size."""
-    known = size.node.shape_env.bound_sympy(size.node.expr)
-    return int(known.lower) if known.lower.is_Integer else 0, int(known.upper) if known.upper.is_Integer else None
-
-
 def _declared(value: Any, program: ExportedProgram) -> Iterator[tuple[int, Axis]]:
     for number, size in enumerate(value.shape):
         if not hasattr(size, "node") or len(size.node.expr.free_symbols) != 1:
@@ -77,7 +52,7 @@ def _declared(value: Any, program: ExportedProgram) -> Iterator[tuple[int, Axis]
         if factor > 0 and expression == factor * symbol + offset:
             # torch traces as if no size were 0 or 1, so only the program knows the least that was declared.
             least = program.range_constraints[expression].lower if expression in program.range_constraints else 2
-            low, high = -((offset - max(least, 1)) // factor), (_bound(size) - offset) // factor
+            low, high = -((offset - max(least, 1)) // factor), (planned_size(size) - offset) // factor
             bounded = bounds(size)[1] is not None
             yield number, Axis(str(symbol), int(min(low, high)), int(high), int(factor), int(offset), bounded)
 
@@ -150,11 +125,11 @@ def of_module(
             bare = not isinstance(args[0], tuple | list)
             graph = Graph(nodes, constants, (args[0],) if bare else tuple(args[0]), bare_output=bare)
         elif node.op == "placeholder" and node.name not in (lifted or {}):
-            nodes[node.name] = Node(node.name, INPUT, spec=spec_of(node.meta.get("val")), holds=_holds(node))
+            nodes[node.name] = Node(node.name, INPUT, spec=TensorSpec.of(node.meta.get("val")), holds=_holds(node))
         elif node.op in ("placeholder", "get_attr"):
             value = (lifted or {})[node.name] if node.op == "placeholder" else _attribute(module, node)
             constants[node.name] = _plain(value, numbering)
-            nodes[node.name] = Node(node.name, CONSTANT, spec=spec_of(value))
+            nodes[node.name] = Node(node.name, CONSTANT, spec=TensorSpec.of(value))
         elif node.op == "call_module":
             # Beside observers, a module's graph calls only the check of its inputs.
             if node.users and numbering is not None:
@@ -165,7 +140,14 @@ def of_module(
             origin = () if provenance.converts(node) or target == DELEGATE_CALL else origins[node]
             target = DELEGATE if target == DELEGATE_CALL else target
             nodes[node.name] = Node(
-                node.name, target, args, kwargs, spec_of(node.meta.get("val")), origin, _holds(node), _scopes(node)
+                node.name,
+                target,
+                args,
+                kwargs,
+                TensorSpec.of(node.meta.get("val")),
+                origin,
+                _holds(node),
+                _scopes(node),
             )
     graph = _with_mutations(graph)
     attributes = {node.name: str(node.target) for node in module.graph.find_nodes(op="get_attr")}

@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 
 from opdrift.engine.graph.ir import TensorSpec, as_bytes
-from opdrift.engine.record.snapshot import spec_of
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset, "set": set}
 
@@ -33,7 +32,7 @@ def save(value: Any, file: Path) -> None:
         if dataclasses.is_dataclass(item):
             own = {each.name: stored(getattr(item, each.name)) for each in dataclasses.fields(item) if each.init}
             return ["class", type(item).__module__, type(item).__name__, own]
-        if isinstance(item, torch.Tensor) and (spec := spec_of(item)):
+        if isinstance(item, torch.Tensor) and (spec := TensorSpec.of(item)):
             return ["tensor", stored(spec), blob(as_bytes(item.permute(spec.dim_order)))]
         if isinstance(item, bytes | bytearray):
             return ["bytes", blob(torch.frombuffer(bytearray(item) + b"\0", dtype=torch.uint8))]

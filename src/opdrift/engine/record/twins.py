@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from opdrift.engine.graph.ir import TensorSpec
 from opdrift.engine.hooks import family
-from opdrift.engine.record import provenance, snapshot
+from opdrift.engine.record import provenance
 from opdrift.engine.record.data import Exposed, Interior, Tap
 
 
@@ -21,7 +21,7 @@ def interior_of(module: Any) -> Interior:
     taps, nodes = [], dict[fx.Node, TensorSpec]()
     for value, holder in provenance.holders(program.graph).items():
         node = provenance.quantizer_after(holder) or holder
-        spec = snapshot.spec_of(node.meta.get("val"))
+        spec = TensorSpec.of(node.meta.get("val"))
         if spec and holder.op == "call_function" and node not in output.args[0] and _varies(node, program):
             nodes[node] = spec
             taps.append(Tap(value, node.name))

@@ -9,8 +9,7 @@ import torch
 
 from opdrift.engine.graph import extract, operators
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Graph, Sample, mapped
-from opdrift.engine.record.snapshot import spec_of
+from opdrift.engine.graph.ir import Graph, Sample, TensorSpec, mapped
 
 _MOST_HELD = 500_000_000
 """Where a graph's values take more bytes, each cut computes those that it needs."""
@@ -44,7 +43,7 @@ class Specimen:
             values = Interpreter(graph).run(sample)
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return None
-        nodes = {name: replace(node, spec=spec_of(values[name])) for name, node in graph.nodes.items()}
+        nodes = {name: replace(node, spec=TensorSpec.of(values[name])) for name, node in graph.nodes.items()}
         if any(node.spec and 0 in node.spec.shape for node in nodes.values()):
             return None
         return Specimen(replace(graph, nodes=nodes), sample)

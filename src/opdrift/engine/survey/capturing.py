@@ -10,9 +10,8 @@ from torch._export.verifier import SpecViolationError
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdrift.engine.graph import operators
-from opdrift.engine.graph.ir import CONSTANT, GETITEM, INPUT, Graph, Node, Ref, mapped
+from opdrift.engine.graph.ir import CONSTANT, GETITEM, INPUT, Graph, Node, Ref, TensorSpec, mapped
 from opdrift.engine.record import pte
-from opdrift.engine.record.snapshot import spec_of
 from opdrift.engine.remedy.specimen import Specimen
 
 # In a model these are parameters, and most backends take the operator only then.
@@ -70,7 +69,7 @@ class _Capture(TorchDispatchMode):
         elif not isinstance(value, tuple | list):
             raise NotCaptured
         origin = () if target in (INPUT, CONSTANT) else (name,)
-        self.nodes[name] = Node(name, target, args, kwargs, spec_of(value), origin)
+        self.nodes[name] = Node(name, target, args, kwargs, TensorSpec.of(value), origin)
         return name
 
 
