@@ -1,4 +1,4 @@
-"""What the tests of report.html read from the page."""
+"""What the tests of the pages read from them."""
 
 from playwright.sync_api import expect
 
@@ -11,7 +11,7 @@ def drawn(page):
 
 
 def ids(page):
-    return page.locator("#table tbody td:first-child").all_inner_texts()
+    return names(page, "table")
 
 
 def current(page, view):
@@ -36,6 +36,22 @@ def column(page, title):
     """Its cells in the table of operators."""
     number = page.locator("#table th").all_inner_texts().index(title)
     return page.locator(f"#table tbody td:nth-child({number + 1})").all_inner_texts()
+
+
+def names(page, table):
+    """The first cell of each row."""
+    return page.locator(f"#{table} tbody tr > :first-child").all_inner_texts()
+
+
+def overflowing(page):
+    """What has to be scrolled sideways, or is cut. A heat map is a picture, and may scroll in its frame."""
+    return page.locator("html, .card, .scroller:not(:has(.heat)), table:not(.heat) :is(td, th)").evaluate_all(
+        "all => all.filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.outerHTML.slice(0, 150))"
+    )
+
+
+def narrowest(cells):
+    return min(cell.bounding_box()["width"] for cell in cells.all())
 
 
 def clipboard(page):

@@ -90,7 +90,7 @@ def test_one_table_and_one_index_for_all_models_targets_and_precisions(cli, mode
     assert "1 clean, 1 diverged, 1 refused." in lines
     page = Path("opdrift-out/sweep/index.html").read_text()
     assert 'href="%3Cb%3Efine%20%231/xnnpack-fp32/report.html"' in page
-    assert "<b>fine" not in page and "<script>" not in page and "&lt;script&gt;" in page
+    assert "<b>fine" not in page and page.count("<script>") == 1 and "&lt;script&gt;" in page
     assert opdrift.load("opdrift-out/sweep/resize/xnnpack-fp32").verdict == "diverged"
 
 

@@ -21,13 +21,14 @@ def bundle(tmp_path_factory):
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Opens a bundle's page, away from the bundle. The test fails if the page complains or asks for anything."""
-    context = browser.new_context(viewport={"width": 1280, "height": 720}, offline=True, permissions=["clipboard-read"])
+    """Opens a folder's page, away from the folder. The test fails if the page complains or asks for anything."""
+    context = browser.new_context(offline=True, permissions=["clipboard-read"])
     trouble = []
 
-    def open_page(folder, fragment="", scheme="light"):
-        alone = shutil.copy(folder / "report.html", tmp_path / "alone.html")
+    def open_page(folder, fragment="", scheme="light", width=1280, file="report.html"):
+        alone = shutil.copy(folder / file, tmp_path / "alone.html")
         page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 720})
         page.emulate_media(color_scheme=scheme)
         page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error.stack))

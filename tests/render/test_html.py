@@ -11,7 +11,7 @@ from importlib import metadata
 import numpy as np
 import pytest
 import safetensors.numpy
-from browsing import clipboard, column, current, drawn, ids, painted
+from browsing import clipboard, column, current, drawn, ids, overflowing, painted
 from playwright.sync_api import expect
 from sample_bundles import FORMULA, MARKUP
 from stories import RELEASED
@@ -97,6 +97,62 @@ def test_a_selection_shows_in_every_view_and_has_a_link(visit, bundle):
     again = visit(bundle("diverged"), link)
     expect(current(again, "table").locator("a")).to_have_text("conv2d")
     expect(again.locator("#along-charts")).to_be_in_viewport()
+
+
+def with_more_findings(report, _):
+    """Finding 7 is the real one, and finding 8 is unlocated. Both are below the first screen."""
+    (real,) = report.findings
+    unlocated = replace(real, op=None, nodes=(), source=(), module="", tensors=None, instances=())
+    return replace(report, findings=(*[unlocated] * 6, real, unlocated))
+
+
+def expect_to_open_at(page, number):
+    expect(page.locator(f"#finding-{number}")).to_have_attribute("aria-current", "true")
+    heading = page.locator(f"#finding-{number} h2")
+    expect(heading).to_be_in_viewport(ratio=1)
+    uncovered = """heading => {
+        const {left, top} = heading.getBoundingClientRect();
+        return heading.contains(document.elementFromPoint(left + 5, top + 5));
+    }"""
+    assert heading.evaluate(uncovered)
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+@pytest.mark.parametrize("number", [7, 8], ids=["located", "unlocated"])
+def test_the_copied_link_of_a_finding_opens_at_that_finding(visit, rewritten, number, width):
+    folder = rewritten(with_more_findings)
+    page = visit(folder, width=width)
+    page.locator(f"#finding-{number} .badge").click()
+    page.get_by_role("link", name="Copy link").click()
+    expect_to_open_at(visit(folder, "#" + clipboard(page).partition("#")[2], width=width), number)
+    expect_to_open_at(visit(folder, f"#finding={number}", width=width), number)
+
+
+def test_selecting_a_finding_by_its_line_leaves_the_page_where_it_is(visit, rewritten):
+    folder = rewritten(with_more_findings)
+    page = visit(folder)
+    page.locator("#source").get_by_text("F.interpolate").click()
+    expect(page.locator("#finding-7")).to_have_attribute("aria-current", "true")
+    expect(current(page, "source")).to_be_in_viewport()
+    page.get_by_role("link", name="Copy link").click()
+    expect_to_open_at(visit(folder, "#" + clipboard(page).partition("#")[2]), 7)
+
+
+def test_a_failure_without_any_operator_has_a_link(visit, rewritten):
+    def unlocated(report, folder):
+        return replace(report, operators=(), findings=with_more_findings(report, folder).findings[:1])
+
+    page = visit(rewritten(unlocated), "#finding=1")
+    page.get_by_role("link", name="Copy link").click()
+    assert clipboard(page).endswith("#finding=1&view=finding-1")
+
+
+@pytest.mark.parametrize("name", ["int8", "markup"])
+def test_the_report_fits_a_phone_and_its_table_still_sorts(visit, bundle, name):
+    page = visit(bundle(name), width=390)
+    assert overflowing(page) == []
+    page.get_by_role("button", name="Status").click()
+    assert ids(page)[0] == RESIZE
 
 
 def test_the_table_searches_sorts_and_folds(visit, bundle):
@@ -232,7 +288,8 @@ def test_a_fix_is_plotted_with_every_attempt_and_its_code_is_copied(visit, rewri
         Attempt(("widen it",), True, after, chosen=True),
     )
     fix = Fix(True, Recipe("tosa", "int8"), ("widen it",), before, after, 2, False, "if a < b:\n    skip()", tried)
-    page = visit(rewritten(lambda report, _: replace(report, fix=fix)), "#fix")
+    folder = rewritten(lambda report, _: replace(report, fix=fix))
+    page = visit(folder, "#fix")
     expect(page.locator("#fix")).to_contain_text("Fix, verified: widen it")
     expect(page.locator("#fix")).to_contain_text(".pte 4.0 KB -> 4.2 KB")
     expect(page.locator("#attempts tbody tr")).to_contain_text(["the check", "--equalize", "fails", "chosen"])
@@ -246,6 +303,7 @@ def test_a_fix_is_plotted_with_every_attempt_and_its_code_is_copied(visit, rewri
     assert page.evaluate(points)[-1] == ["star", [4.2], [31]]
     page.get_by_role("button", name="Copy").click()
     assert clipboard(page).rstrip() == fix.snippet
+    assert overflowing(visit(folder, width=390)) == []
 
 
 def test_a_long_sequence_shows_its_worst_step_in_each_layer(visit, rewritten):
@@ -324,7 +382,7 @@ def test_five_thousand_operators_with_many_findings_fit_in_five_megabytes(visit,
     page.get_by_role("button", name="Next").click()
     assert ids(page)[0] == "op_4400"
     page.get_by_label("Search operators").fill("layers.99.")
-    expect(page.locator("#count")).to_have_text("50 of 5,000 operators")
+    expect(page.locator("#operators .count")).to_have_text("50 of 5,000 operators")
 
 
 def test_the_chart_librarys_licence_travels_with_it(bundle):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from browsing import clipboard, column, current, ids, painted
+from browsing import clipboard, column, current, ids, overflowing, painted
 from playwright.sync_api import expect
 
 import opdrift
@@ -106,6 +106,10 @@ def test_the_end_of_a_module_path_is_visible(visit, minilm, width):
         return inner.left < outer.left || inner.right > outer.right;
     }"""
     assert not page.locator("#table td.path").evaluate(hidden)
+
+
+def test_no_table_overflows_on_a_phone(visit, minilm):
+    assert overflowing(visit(minilm, width=390)) == []
 
 
 def test_a_copied_link_shows_the_selected_findings_plots_and_no_others(visit, minilm, report):

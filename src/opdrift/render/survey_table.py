@@ -1,6 +1,6 @@
 """A survey's results, and the changes between two: in a terminal, and as index.html."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
@@ -10,7 +10,7 @@ from opdrift.bundle.survey_changes import SurveyChanges
 from opdrift.bundle.survey_folder import Column, Survey, SurveyCase, SurveyFault
 from opdrift.core.survey import VERDICTS, CaseVerdict, Neighbours
 from opdrift.core.words import counted
-from opdrift.render import html, sweep_table
+from opdrift.render import html
 from opdrift.render.terminal import line
 
 MEANINGS: dict[CaseVerdict, str] = {
@@ -96,25 +96,42 @@ def show_changes(out: Console, changes: SurveyChanges, folder: str) -> None:
     out.print(line((f"{counted(len(changes.new), 'new fault')}; {counts}.", "bold red" if changes.worse else "")))
 
 
+def _counts(results: Iterable[SurveyCase | SurveyFault]) -> dict[CaseVerdict, int]:
+    seen = Counter(result.verdict for result in results)
+    return {verdict: seen[verdict] for verdict in _WORST_FIRST if seen[verdict]}
+
+
+def _rank(results: Iterable[SurveyCase | SurveyFault]) -> str:
+    """The numbers by which the page sorts a cell: how many are wrong, then how many crashed, and so on."""
+    counts = _counts(results)
+    return " ".join(str(counts.get(verdict, 0)) for verdict in _WORST_FIRST)
+
+
 def page(survey: Survey) -> bytes:
-    cells: dict[str, dict[tuple[str, str], list[SurveyCase]]] = defaultdict(lambda: defaultdict(list))
+    from opdrift.render.html import document  # most commands never need Jinja
+
+    cells: dict[str, dict[tuple[str, str], list[SurveyCase]]] = {operator: {} for operator in survey.operators}
     for case in survey.cases:
-        cells[case.operator][case.target, case.precision].append(case)
-
-    def counts(cases: Iterable[SurveyCase]) -> dict[CaseVerdict, int]:
-        seen = Counter(case.verdict for case in cases)
-        return {verdict: seen[verdict] for verdict in _WORST_FIRST if seen[verdict]}
-
+        cells.setdefault(case.operator, {}).setdefault((case.target, case.precision), []).append(case)
     by_id = {(case.target, case.precision, case.id): case for case in survey.cases}
-    text = sweep_table.template("survey_page.html").render(
+    targets = (" ".join(column.key) for column in survey.columns)
+    text = document.fill(
+        "survey.html",
+        ["results"],
         survey=survey,
         faults=_ordered(survey.faults),
-        cells=sorted(cells.items(), key=lambda pair: pair[0].casefold()),
+        # After --ops, hundreds of untried operators would bury the few that were asked for.
+        cells=sorted(cells.items(), key=lambda pair: (not pair[1], pair[0].casefold())),
+        untried=sum(not columns for columns in cells.values()),
         cases_of=lambda fault: [by_id[k] for n in fault.cases if (k := (fault.target, fault.precision, n)) in by_id],
-        counts=counts,
+        targets={target: target for target in targets},
+        verdicts={**MEANINGS, "untried": "untried"},
+        fault_verdicts={verdict: MEANINGS[verdict] for verdict in _counts(survey.faults)},
+        counts=_counts,
+        rank=_rank,
         tally=tally,
         title=title,
-        meanings=MEANINGS,
+        counted=counted,
         places=_PLACES,
         link=quote,
         report=html.FILE,

@@ -1,10 +1,7 @@
-"""A sweep's results: in a terminal, and as index.html, which links to each report and has no script."""
+"""A sweep's results: in a terminal, and as index.html, which links to each report."""
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from rich.cells import cell_len
@@ -16,25 +13,21 @@ from opdrift.render import html
 from opdrift.render.terminal import line
 
 _COLOURS = {"clean": "green", "diverged": "red", "error": "yellow", "refused": "yellow", "incomplete": "yellow"}
-
-if TYPE_CHECKING:
-    import jinja2
-
-_HERE = Path(__file__).parent
+_OUTCOMES = {
+    "clean": "clean",
+    "incomplete": "incomplete",
+    "diverged": "diverged",
+    "error": "failed",
+    "refused": "refused",
+    "pending": "not yet run",
+}
+_BEST_FIRST = ("clean", "incomplete", "refused", "diverged", "error")
 _HEADINGS = ("model", "target", "precision", "verdict", "SQNR", "compared", "first finding")
 
 
 def tally(rows: Sequence[Row]) -> str:
     counts: Counter[str] = Counter(row.outcome for row in rows)
-    names = {
-        "clean": "clean",
-        "incomplete": "incomplete",
-        "diverged": "diverged",
-        "error": "failed",
-        "refused": "refused",
-        "pending": "not yet run",
-    }
-    text = ", ".join(f"{counts[verdict]} {name}" for verdict, name in names.items() if counts[verdict]) + "."
+    text = ", ".join(f"{counts[verdict]} {name}" for verdict, name in _OUTCOMES.items() if counts[verdict]) + "."
     if reused := sum(row.reused for row in rows):
         text += f" {reused} kept from an earlier sweep."
     return text
@@ -72,40 +65,44 @@ def _cells(row: Row) -> tuple[str, ...]:
     return row.model, row.target, row.precision, row.outcome, quality(row), compared(row), last
 
 
+def _target_of(row: Row) -> str:
+    return f"{row.target} {row.precision}"
+
+
+def _rank(row: Row) -> str:
+    """The numbers by which the page sorts a cell. Higher is worse."""
+    if row.outcome not in _BEST_FIRST:
+        return ""
+    return f"{_BEST_FIRST.index(row.outcome)} {len(row.findings)} {-(row.sqnr_db or 0)}"
+
+
 def page(rows: Sequence[Row]) -> bytes:
-    columns: dict[str, dict[str, None]] = defaultdict(dict)
+    from opdrift.render.html import document  # most commands never need Jinja
+
     # What goes wrong in one place on several targets is one entry.
     blamed: dict[tuple[str, str, str, str], list[tuple[Row, int, Blame]]] = defaultdict(list)
     for row in rows:
-        if row.verdict != "unsupported":
-            columns[row.target][row.precision] = None
         for number, blame in enumerate(row.findings, 1):
             blamed[row.model, blame.stage, blame.title, blame.place].append((row, number, blame))
-    page = template("sweep_page.html").render(
-        columns=columns,
+    offered = [row for row in rows if row.verdict != "unsupported"]
+    order = [row.target for row in offered]
+    targets = map(_target_of, sorted(offered, key=lambda row: order.index(row.target)))
+    outcomes = {row.outcome for row in rows}
+    text = document.fill(
+        "sweep.html",
+        ["results"],
+        targets={target: target for target in targets},
+        verdicts={outcome: name for outcome, name in _OUTCOMES.items() if outcome in outcomes},
         models=dict.fromkeys(row.model for row in rows),
-        cells={(row.model, row.target, row.precision): row for row in rows},
+        cells={(row.model, _target_of(row)): row for row in rows},
         blamed=blamed,
         unreported=[row for row in rows if row.message],
         tally=tally(rows),
+        target_of=_target_of,
+        rank=_rank,
         quality=quality,
         compared=compared,
         counted=words.counted,
         link=lambda row: quote(f"{row.bundle}/{html.FILE}", errors="surrogateescape"),
     )
-    return page.encode(errors="backslashreplace")
-
-
-@functools.cache
-def template(name: str) -> "jinja2.Template":
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: words.printable(value) if type(value) is str else value,
-    )
-    return environment.get_template(name)
+    return text.encode(errors="backslashreplace")

@@ -2,7 +2,7 @@
 
 startSelection();
 if (byId("source")) startSource();
-if (byId("operators")) startTable();
+if (byId("operators")) startOperators();
 const drawings = [
   byId("fix")?.matches("section") && startFix(),
   byId("scales") && startQuantization(),

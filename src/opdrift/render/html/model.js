@@ -1,4 +1,4 @@
-// The report's data, and the few helpers that every view uses. Text only ever enters the page as text nodes.
+// The report's data, and the few helpers that all its views use.
 
 const data = JSON.parse(document.getElementById("data").textContent);
 
@@ -53,20 +53,10 @@ const allNoise = scales.reduce((sum, { share }) => sum + share, 0);
 for (const scale of scales) scale.share /= allNoise;
 const costliest = scales.toSorted((a, b) => a.sqnr - b.sqnr);
 
-const byId = (id) => document.getElementById(id);
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const whole = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 });
 const brief = (value) => String(Number(value.toPrecision(4)));
 const share = (value) => (value > 0 && value < 0.00005 ? "<0.01%" : `${(100 * value).toFixed(value && value < 0.01 ? 2 : 1)}%`);
 const inModule = (module, path) => `${module}.`.startsWith(`${path}.`);
 const status = (operator) => SIGNS[operator.level] + operator.label;
-
-function element(tag, attributes, ...children) {
-  const made = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children.filter((child) => child));
-  return made;
-}
 
 // A table cell. The isolation keeps a path's characters in order, although its cell is cut from the left.
 const cell = (text, style = "") => element("td", { class: style, title: text ?? "" }, text && (style === "path" ? element("bdi", {}, text) : text));
@@ -118,10 +108,4 @@ function tabStop(container, item) {
   if (!item) return;
   container.querySelector('[tabindex="0"]')?.setAttribute("tabindex", -1);
   item.setAttribute("tabindex", 0);
-}
-
-// Scrolls a list to an item, and leaves the page where it is.
-function reveal(scroller, item) {
-  const [outer, inner] = [scroller.getBoundingClientRect(), item.getBoundingClientRect()];
-  if (inner.top < outer.top + 30 || inner.bottom > outer.bottom) scroller.scrollTop += inner.top - outer.top - outer.height / 2;
 }

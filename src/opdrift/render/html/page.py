@@ -1,27 +1,22 @@
-"""Fills the template, and embeds the styles, the scripts and BokehJS."""
+"""What the template of report.html is filled with, BokehJS included."""
 
-import base64
-import hashlib
 import importlib.util
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-import jinja2
 import msgspec
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from opdrift.bundle import Bundle
 from opdrift.bundle.status import Level, statuses
 from opdrift.core import words
 from opdrift.core.report import STAGES, Report, Stage, StageQuality
 from opdrift.render import fix_words, harm, overlay
-from opdrift.render.html import data, log, steps
+from opdrift.render.html import data, document, log, steps
 
-_HERE = Path(__file__).parent
-_SCRIPTS = ("model", "selection", "source", "table", "charts", "along", "tensors", "quantization", "fix", "main")
+_SCRIPTS = ("model", "selection", "source", "operators", "charts", "along", "tensors", "quantization", "fix", "main")
 _MOST_SHOWN = 100
 _FULL_BAR_DB = 80
 
@@ -43,18 +38,10 @@ def render(report: Report, bundle: Bundle) -> str:
     measured = any(operator.local for operator in report.operators)
     charted = bool(plotted or measured or content["scales"] or content["attempts"])
     library = _bokeh() if charted else ""
-    own = "\n".join((_HERE / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
-    scripts = [*filter(None, [library]), f'"use strict";\n{own}']
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_printable,
-    )
-    environment.filters["prose"] = _prose
-    return environment.get_template("page.html").render(
+    return document.fill(
+        "page.html",
+        _SCRIPTS,
+        library,
         report=report,
         words=words,
         fix_words=fix_words,
@@ -78,27 +65,9 @@ def render(report: Report, bundle: Bundle) -> str:
         unseen=Counter(row.level for row in rows)[Level.UNSEEN],
         log=log.excerpt(report, bundle) if report.verdict == "error" else None,
         overlay=overlay.FILE,
-        style=Markup((_HERE / "page.css").read_text(encoding="utf-8")),
         # With no "<" left, no name can end the element.
         content=Markup(msgspec.json.encode(content).decode().replace("<", "\\u003c")),
-        scripts=[Markup(script) for script in scripts],
-        hashes=Markup(" ".join(map(_hash, scripts))),
     )
-
-
-def _printable(value: object) -> object:
-    return words.printable(value) if type(value) is str else value
-
-
-def _prose(sentence: str) -> Markup:
-    """A sentence with its `commands` set as code, and its terms explained under the pointer."""
-    text = re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(words.printable(sentence))))
-    terms = rf"\b({'|'.join(words.TERMS)})\b"
-    return Markup(re.sub(terms, lambda term: f'<abbr title="{escape(words.TERMS[term[0]])}">{term[0]}</abbr>', text))
-
-
-def _hash(script: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
 def _bokeh() -> str:

@@ -62,7 +62,7 @@ function scaleRow(scale) {
     anchor("source", line?.place),
   );
   row.addEventListener("click", ({ target }) => target.closest("a") || selectScale(scale));
-  return row;
+  return labelled(row, byId("scales"));
 }
 
 // A module is listed by the rest of its path. One that holds only one other is listed together with that.

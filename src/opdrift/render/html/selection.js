@@ -1,7 +1,8 @@
 // What is selected lives in the address, as #op=ID, #finding=N or #scale=N, so that every selection has a link.
 
-const selection = { operator: null, finding: null, line: null, scale: null, view: null };
+const selection = { operator: null, finding: null, line: null, scale: null, view: null, card: null };
 const listeners = [];
+let clickedLink = null;
 
 const viewed = (view) => (view ? `&view=${view}` : "");
 const linkTo = (operator, view) => `#op=${encodeURIComponent(operator.id)}${viewed(view)}`;
@@ -27,7 +28,12 @@ function readAddress() {
   const line = (picked ?? named) ? (picked ?? named).line : finding?.lines[Number(address.get("line"))];
   const operator = named ?? finding?.operators.find((blamed) => blamed.line === line) ?? finding?.operators[0];
   const scale = picked ?? operator?.scales.toSorted((a, b) => a.sqnr - b.sqnr)[0];
-  Object.assign(selection, { operator, finding, line, scale, view: address.get("view") });
+  // Only a finding that was selected itself, and not through one of its operators, is looked for at its card.
+  const card = finding && !named ? byId(`finding-${finding.number}`) : null;
+  // A click on the card or on a line of the source leaves the page where it is.
+  const clicked = [card, byId("source")].some((place) => place?.contains(clickedLink));
+  clickedLink = null;
+  Object.assign(selection, { operator, finding, line, scale, card, view: address.get("view") ?? (clicked ? null : card?.id) });
   for (const listener of listeners) listener();
   const view = byId(selection.view);
   if (view) {
@@ -38,6 +44,15 @@ function readAddress() {
   }
 }
 
+// Where a copied link opens.
+function viewToShare() {
+  if (selection.view) return selection.view;
+  if (selection.card) return selection.card.id;
+  if (location.hash.includes("scale=")) return "quantization";
+  if (!selection.operator) return "findings";
+  return byId("along")?.contains(document.activeElement) ? "along" : "operators";
+}
+
 function showSelected() {
   const { operator, finding, scale, line } = selection;
   for (const card of document.querySelectorAll(".finding")) {
@@ -46,12 +61,12 @@ function showSelected() {
   for (const anchor of document.querySelectorAll("[data-view]")) {
     anchor.href = linkInto((anchor.dataset.view ||= anchor.hash.slice(1)));
   }
-  byId("selected").hidden = !operator && !scale;
+  byId("selected").hidden = !operator && !scale && !finding;
   if (byId("selected").hidden) return;
-  const { local, cumulative, id, op = "", module } = operator ?? scale;
+  const { local, cumulative, id, op = "", module = "" } = operator ?? scale ?? { id: `Finding ${finding.number}`, op: `${finding.stage} stage, at no operator` };
   const span = (text) => text && element("span", {}, text);
   const link = (view, text) => byId(view) && element("a", { href: linkInto(view) }, text);
-  const copier = link(selection.view ?? (location.hash.includes("scale=") ? "quantization" : byId("along")?.contains(document.activeElement) ? "along" : "operators"), "Copy link");
+  const copier = link(viewToShare(), "Copy link");
   copier?.addEventListener("click", (event) => (event.preventDefault(), event.stopPropagation(), copy(copier.href, copier)));
   byId("selected").replaceChildren(
     element(
@@ -85,8 +100,11 @@ function showSelected() {
 function startSelection() {
   listeners.push(showSelected);
   addEventListener("hashchange", readAddress);
-  // A link to the present address fires no event, but should still lead to its view.
-  addEventListener("click", ({ target }) => target.closest?.("a")?.hash === location.hash && readAddress());
+  addEventListener("click", ({ target }) => {
+    clickedLink = target.closest?.("a") ?? null;
+    // A link to the present address fires no event, but should still lead to its view.
+    if (clickedLink?.hash === location.hash) readAddress();
+  });
   addEventListener("keydown", ({ key, target }) => key === "Escape" && !target.value && location.replace("#op="));
   for (const anchor of document.querySelectorAll("[data-module]")) {
     const own = operators.filter(({ module }) => inModule(module, anchor.dataset.module));
