@@ -10,10 +10,10 @@ import torch
 
 from opdrift.core import job
 from opdrift.core.report import Report
-from opdrift.engine.diagnose import climbing
+from opdrift.engine.diagnose import diagnose_program
+from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.case import Case
-from opdrift.engine.diagnose.conclusion import with_diagnosis
-from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.reporting import with_diagnosis
 from opdrift.engine.execute.host import HostExecutor
 from opdrift.engine.execute.simulators import Simulators
 from opdrift.engine.execute.trace import Tracer
@@ -134,8 +134,8 @@ def diagnose(subject: Subject, recording: Recording, sample: Sample) -> Report:
     case = Case(recording, HostExecutor.of(subject.backend), [sample], job.Settings(subject.backend.recipe))
     blank = job.blank_report(job.Job(job.Subject(Path("model.py")), case.settings))
     with tempfile.TemporaryDirectory() as folder:
-        evidence = Evidence(Path(folder))
-        return with_diagnosis(blank, climbing.climb([case], [evidence])[0], recording, evidence)
+        evidence = ArtifactWriter(Path(folder))
+        return with_diagnosis(blank, diagnose_program.climb([case], [evidence])[0], recording, evidence)
 
 
 def accusations(report: Report) -> tuple[Accusation, ...]:

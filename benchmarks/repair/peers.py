@@ -37,7 +37,7 @@ def nncf(model, samples, expected, target, goal, fast=True):
     from nncf.experimental.torch.fx import quantize_pt2e
 
     from opdrift.core.recipe import Recipe
-    from opdrift.engine.diagnose.noise.cost import Ledger
+    from opdrift.engine.diagnose.noise.cost import CostCounter
     from opdrift.engine.protocol import backend_for
     from opdrift.engine.record.recorder import Recorder
 
@@ -48,7 +48,7 @@ def nncf(model, samples, expected, target, goal, fast=True):
             module, quantizer, Dataset(samples[:CALIBRATING]), smooth_quant=True, fast_bias_correction=fast
         )
     graph, _ = Recorder().adopt(torch.export.export(converted, samples[0]))
-    return converted, Ledger(graph).cost().macs
+    return converted, CostCounter(graph).cost().macs
 
 
 def aimet(model, samples, expected, target, goal, mixed=True):

@@ -75,7 +75,10 @@ def judged(own, folder):
 
 def main(folder, backends, *seeds):
     weights = json.loads(backends)
-    for module in ("opdrift.engine.capture.following", *(name for each in weights for name in _IMPORTED.get(each, ()))):
+    for module in (
+        "opdrift.engine.capture.script_tracer",
+        *(name for each in weights for name in _IMPORTED.get(each, ())),
+    ):
         importlib.import_module(module)
     # A worker serves one backend's environment, so each backend's scripts go together.
     for own in sorted((choices.drawn(int(seed), weights) for seed in seeds), key=lambda own: own.backend):

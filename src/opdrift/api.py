@@ -119,8 +119,8 @@ def capture(
     The list that it gives then holds a report for each. If a lowering raises, that is diagnosed too, and then the
     exception goes on. The arguments are the flags of `opdrift run`.
     """
-    from opdrift.engine.capture.following import Follower
     from opdrift.engine.capture.handover import aimed
+    from opdrift.engine.capture.script_tracer import ScriptTracer
 
     files = list(map(Path, [recipe] if isinstance(recipe, str | os.PathLike) else recipe))
     given, tolerances = list(map(recipes.for_script, files)), Tolerances(max_lsb=max_lsb, rtol=rtol)
@@ -136,7 +136,7 @@ def capture(
     with children.scratch() as root:
         failure = None
         try:
-            with Follower(root, max_samples, sequence, given) as recorder:
+            with ScriptTracer(root, max_samples, sequence, given) as recorder:
                 yield reports
         except Exception as error:
             if not Captured(root, 0).folder.exists():

@@ -26,7 +26,7 @@ from opdrift.driver import finishing, packing
 from opdrift.engine.graph.ir import TensorSpec
 from opdrift.engine.graph.layout import Layout
 from opdrift.engine.graph.quantization import Grid
-from opdrift.engine.load.fitting import Slot
+from opdrift.engine.load.input_files import Slot
 from opdrift.engine.load.samples import Samples, Signature
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)

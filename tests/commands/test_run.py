@@ -17,7 +17,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 
 import opdrift
 from opdrift.core import targets
-from opdrift.engine.capture import recorder, runs, untagging
+from opdrift.engine.capture import recorder, runtime_hooks, untagging
 from opdrift.engine.diagnose import passes
 from opdrift.engine.hooks import locate
 from opdrift.engine.record import custom_operators, interception
@@ -237,7 +237,9 @@ def test_a_block_without_a_lowering_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "module", [recorder, runs, untagging, interception, custom_operators, passes], ids=lambda module: module.__name__
+    "module",
+    [recorder, runtime_hooks, untagging, interception, custom_operators, passes],
+    ids=lambda module: module.__name__,
 )
 def test_every_hooked_name_is_in_this_release(module):
     paths = [

@@ -25,7 +25,7 @@ from opdrift.driver.survey import faults, running, tasks
 from opdrift.driver.survey.covering import Covering
 from opdrift.driver.survey.schedule import Schedule
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.remedy.lab import Lab
+from opdrift.engine.remedy.subgraph_runner import SubgraphRunner
 from opdrift.engine.survey import capturing, drawing, neighbours, trials
 
 STORED = TESTS / "released/survey-1"
@@ -81,11 +81,15 @@ def test_a_models_own_operators_are_tried_between_neighbours(model_file):
 @pytest.mark.parametrize("fail", [partial(os._exit, 134), partial(time.sleep, 600)])
 def test_a_backend_that_aborts_or_hangs_has_crashed_even_where_the_cpu_has_no_kernel(monkeypatch, fail):
     image = torch.rand(1, 2, 4, 4, 4)
-    specimen = capturing.captured(lambda: torch.nn.functional.avg_pool3d(image, 2))
-    planned = Planned(Drawn("avg_pool3d", 0, "", {}, ("alone",), 1, ("avg_pool3d",), pickle.dumps(specimen)), "alone")
+    subgraph = capturing.captured(lambda: torch.nn.functional.avg_pool3d(image, 2))
+    planned = Planned(Drawn("avg_pool3d", 0, "", {}, ("alone",), 1, ("avg_pool3d",), pickle.dumps(subgraph)), "alone")
     job, steps = Job(Subject(), Settings(Recipe("xnnpack", "fp32")), Workspace(timeout=2)), []
-    monkeypatch.setattr(Lab, "warm_up", lambda lab: None)
-    monkeypatch.setattr(Lab, "case", lambda lab, *_: fail() if lab.recipe.target == "xnnpack" else 1 / 0)
+    monkeypatch.setattr(SubgraphRunner, "warm_up", lambda subgraph_runner: None)
+    monkeypatch.setattr(
+        SubgraphRunner,
+        "case",
+        lambda subgraph_runner, *_: fail() if subgraph_runner.recipe.target == "xnnpack" else 1 / 0,
+    )
     (trial,) = trials.Trials(job, lambda stage, doing: steps.append(doing)).of([planned])
     assert (trial.verdict, len(steps)) == ("crashed", 4)
 
@@ -95,8 +99,8 @@ def test_a_backend_that_aborts_or_hangs_has_crashed_even_where_the_cpu_has_no_ke
 def test_an_error_in_the_backend_is_not_excused_by_what_the_cpu_lacks(target, precision):
     """TOSA fails as it runs, and QNN as it compiles. The case claims to lack what their errors name."""
     given = torch.rand(2, 6, 5, 3), torch.rand(6), torch.rand(6)
-    specimen = capturing.captured(lambda: torch.native_group_norm(*given, 2, 6, 15, 2, 1e-5))
-    drawn = Drawn("", 0, "", {}, ("alone",), 1, ("BackendFailed", "AssertionError"), pickle.dumps(specimen))
+    subgraph = capturing.captured(lambda: torch.native_group_norm(*given, 2, 6, 15, 2, 1e-5))
+    drawn = Drawn("", 0, "", {}, ("alone",), 1, ("BackendFailed", "AssertionError"), pickle.dumps(subgraph))
     job = Job(Subject(), Settings(Recipe(target, precision)))
     (trial,) = tasks.try_cases(job, [Planned(drawn, "alone")], lambda *_: None)
     assert (trial.verdict, trial.message.partition(":")[0] in drawn.lacking) == ("crashed", True)
@@ -104,8 +108,8 @@ def test_an_error_in_the_backend_is_not_excused_by_what_the_cpu_lacks(target, pr
 
 def test_neighbours_keep_the_shape_that_the_arguments_state():
     given = torch.rand(1, 6, 3)
-    specimen = capturing.captured(lambda: torch.native_group_norm(given, None, None, 1, 6, 3, 2, 1e-5))
-    assert neighbours.placed(specimen, "after-conv").graph.output_specs[0].shape == (1, 6, 3)
+    subgraph = capturing.captured(lambda: torch.native_group_norm(given, None, None, 1, 6, 3, 2, 1e-5))
+    assert neighbours.placed(subgraph, "after-conv").graph.output_specs[0].shape == (1, 6, 3)
 
 
 def lowerings(calls):
@@ -155,8 +159,8 @@ def test_what_executorch_lacks_is_known_before_a_lowering(call, lacking):
 
 def test_an_operator_with_several_results_counts_where_it_is_delegated():
     image = torch.rand(1, 2, 4, 4)
-    specimen = capturing.captured(lambda: torch.split(image, 2, 3))
-    planned = Planned(Drawn("split", 0, "", {}, ("alone",), 1, (), pickle.dumps(specimen)), "alone")
+    subgraph = capturing.captured(lambda: torch.split(image, 2, 3))
+    planned = Planned(Drawn("split", 0, "", {}, ("alone",), 1, (), pickle.dumps(subgraph)), "alone")
     (trial,) = tasks.try_cases(Job(Subject(), Settings(Recipe("tosa", "fp32"))), [planned], lambda *_: None)
     assert trial.verdict == "right"
 
@@ -192,9 +196,9 @@ def test_neighbours_leave_the_operator_its_axis(place):
         torch.rand(2, 3, 5, 7)[:, :, 0] if place != "channels-last" else torch.rand(2, 3, 7, 1),
         torch.ones(1),
     )
-    specimen = capturing.captured(lambda: torch.softmax(given + other, 2))
-    assert place in neighbours.fitting(specimen)
-    placed = neighbours.placed(specimen, place)
+    subgraph = capturing.captured(lambda: torch.softmax(given + other, 2))
+    assert place in neighbours.fitting(subgraph)
+    placed = neighbours.placed(subgraph, place)
     (name,) = (node.name for node in placed.graph.calls if "softmax" in node.target)
     result = Interpreter(placed.graph).run(placed.sample)[name]
     torch.testing.assert_close(result.sum(result.shape.index(7)), torch.ones_like(result.sum(result.shape.index(7))))
@@ -239,7 +243,7 @@ def test_an_option_that_the_backend_refuses_does_not_hide_the_others():
             yield SimpleNamespace(input=torch.rand(1, 2, 7, 7), args=(side,), kwargs=options)
 
     info = SimpleNamespace(sample_inputs_func=samples, op=torch.nn.functional.avg_pool2d)
-    drawn = drawing._varied("nn.functional.avg_pool2d", drawing._specimens(info), 32)
+    drawn = drawing._varied("nn.functional.avg_pool2d", drawing._subgraphs(info), 32)
     assert len({each.number for each in drawn}) == len(drawn) == 12
     given = order(drawn, lambda arguments: "right" if arguments["divisor_override"] == "None" else "refused", 5)
     assert ("None", "True") in [(p.drawn.arguments["divisor_override"], p.drawn.arguments["ceil_mode"]) for p in given]
@@ -247,8 +251,8 @@ def test_an_option_that_the_backend_refuses_does_not_hide_the_others():
 
 def test_an_epsilon_changes_the_result_of_its_sample():
     image = torch.rand(2, 3, 5, 5) * 18 - 9
-    specimen = drawing._beside_epsilon(capturing.captured(lambda: torch.nn.functional.instance_norm(image, eps=0.5)))
-    given = specimen.sample[0]
+    subgraph = drawing._beside_epsilon(capturing.captured(lambda: torch.nn.functional.instance_norm(image, eps=0.5)))
+    given = subgraph.sample[0]
     assert (torch.nn.functional.instance_norm(given, eps=0.5) - torch.nn.functional.instance_norm(given)).max() > 0.5
     shares = torch.rand(20) / 2
     bounded = capturing.captured(lambda: torch.logit(shares, eps=0.2))

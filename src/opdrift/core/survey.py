@@ -36,7 +36,7 @@ class Drawn:
     """A sample with twice as much counts half in the choice of the next case."""
     lacking: tuple[str, ...]
     """What it decomposes into that ExecuTorch seems not to have."""
-    specimen: bytes
+    subgraph: bytes
     """Pickled, since only a worker has torch."""
     model: str | None = None
     """If it was cut from a model, a digest of that model and its inputs."""

@@ -43,7 +43,7 @@ _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Request:
+class WorkerRequest:
     function: str
     """As `module:name`. It is called with the arguments and a `Progress`."""
     arguments: tuple[Any, ...]
@@ -133,7 +133,7 @@ class Worker:
         late = any(name in from_start or name.startswith(_READ_AT_START) for name in self.changes(wanted))
         return not late and self.process.poll() is None
 
-    def ask(self, request: Request, timeout: float, progress: Progress, max_memory: int | None = None) -> Answer:
+    def ask(self, request: WorkerRequest, timeout: float, progress: Progress, max_memory: int | None = None) -> Answer:
         activity, so_far = Activity("export", "starting"), None
         try:
             self.connection.send(request)
@@ -202,7 +202,7 @@ def call(
             stop()
         if not _warm:
             _warm.append(Worker(wanted))
-        request = Request(function, arguments, log.resolve(), Path.cwd(), _warm[0].changes(wanted), warm_up)
+        request = WorkerRequest(function, arguments, log.resolve(), Path.cwd(), _warm[0].changes(wanted), warm_up)
         _warm[0].environment = wanted
         try:
             result = _warm[0].ask(request, timeout, progress, max_memory)
@@ -251,7 +251,7 @@ def serve() -> None:
         connection.send(_guarded(partial(_answer, request, connection)))
 
 
-def _answer(request: Request, connection: Connection) -> Answer:
+def _answer(request: WorkerRequest, connection: Connection) -> Answer:
     def called(function: str) -> Answer:
         arguments = (*request.arguments, lambda stage, doing: connection.send(Activity(stage, doing)))
         return Answer(pkgutil.resolve_name(function)(*arguments))

@@ -20,7 +20,7 @@ from opdrift.core.job import LOG, RECIPE, SNIPPET, TEXT, Job, Route, Work, fixed
 from opdrift.core.progress import Progress, quietly, tell
 from opdrift.core.report import Finding, Report, noted, without_idle_stages
 from opdrift.core.targets import Option
-from opdrift.driver import finishing, gathering, packing, salvage
+from opdrift.driver import failure_report, finishing, gathering, packing
 from opdrift.driver.finishing import finish
 
 Remedy = Callable[[Job, Report, Route, Progress], Report]
@@ -132,12 +132,12 @@ def examine(
 
     try:
         if route.captured and (unfinished := route.captured.unfinished):
-            raise salvage.in_script(job, unfinished)
+            raise failure_report.in_script(job, unfinished)
         report = diagnosed(route)
     except worker.WorkerFailed as failed:
-        tell(progress, (unlocated := salvage.unlocated(job, route, failed)).findings)
+        tell(progress, (unlocated := failure_report.unlocated(job, route, failed)).findings)
         with having(unlocated):
-            report = salvage.after_failure(job, route, failed, diagnosed, locate)
+            report = failure_report.after_failure(job, route, failed, diagnosed, locate)
     # The recipe may have come from the very bundle that this one replaces.
     if not job.recipe.is_default:
         recipes.write(job.recipe, job.folder)

@@ -19,9 +19,9 @@ from opdrift.core.job import Job, Settings, Subject, blank_report
 from opdrift.core.progress import quietly
 from opdrift.core.recipe import Recipe, Tolerances
 from opdrift.core.report import Finding
-from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.output_judge import Precision
-from opdrift.engine.diagnose.outputs.elsewhere import Comparison, judged
+from opdrift.engine.diagnose.outputs.device_outputs import Comparison, judged
 from opdrift.engine.execute.board import exchange_of
 from opdrift.engine.protocol import Run
 from opdrift.engine.record.snapshot import of_program
@@ -127,7 +127,7 @@ def test_an_npu_that_is_right_where_the_ir_is_wrong_is_not_accused(tmp_path, rig
     exported, given = (of_program(torch.export.export(f, sample)) for f in (torch.nn.Tanh(), torch.nn.Sigmoid()))
     on_npu = sample[0].tanh() if right == "pytorch" else sample[0].sigmoid()
     npu = type("Npu", (Nsys,), {"run": lambda *_: Run([on_npu])})()
-    evidence, earlier = Evidence(tmp_path), Finding("backend", None, (), "", (), None, "The IR is wrong.")
+    evidence, earlier = ArtifactWriter(tmp_path), Finding("backend", None, (), "", (), None, "The IR is wrong.")
     evidence.tensors("sample-0", {"output.0.target": -on_npu})
     report = replace(blank_report(Job(Subject(), Settings(Recipe("neutron", "int8")))), findings=(earlier,))
     comparison = Comparison(

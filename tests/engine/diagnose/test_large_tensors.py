@@ -84,7 +84,7 @@ def test_a_runtime_fault_of_a_large_model_is_located(all_is_large):
 def all_spills(monkeypatch):
     monkeypatch.setattr(spilling, "_SMALLEST", 1)
     monkeypatch.setattr(spilling, "_FILE_BYTES", 10_000)
-    monkeypatch.setattr(spilling, "store", spilling.Store())
+    monkeypatch.setattr(spilling, "store", spilling.SpillStore())
     spilling.store.most_bytes = 0
 
 

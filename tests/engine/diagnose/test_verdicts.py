@@ -8,7 +8,7 @@ import pytest
 import torch
 from stories import HEALTHY, TWO_CLAMPS, blamed, extended, marked
 
-from opdrift.engine.diagnose import parts
+from opdrift.engine.diagnose import output_parts
 from opdrift.engine.graph import metrics
 
 BATCH = "ModelDynamicShapes = ({0: torch.export.Dim('n', min=1, max=7)},)\n"
@@ -45,16 +45,16 @@ def test_scores_beside_a_mask_are_judged_without_it(check, model_file):
 def test_small_parts_are_outliers_and_small_channels_and_nothing_in_ordinary_outputs():
     values = torch.randn(50, 6, generator=torch.Generator().manual_seed(0))
     for ordinary in (values, values.relu(), values.softmax(1), values.exp(), values[:1], values * 1e-9):
-        assert parts.small_parts(ordinary) == []
+        assert output_parts.small_parts(ordinary) == []
     boxes = values * torch.tensor([300, 300, 300, 300, 1, 300])
-    part, sqnr = parts.worst_part(boxes, (boxes / 8).round() * 8, 20)
+    part, sqnr = output_parts.worst_part(boxes, (boxes / 8).round() * 8, 20)
     assert (part.name.format(0), sqnr) == ("index 4 of axis 1 of output 0", 0)
-    assert parts.worst_part(boxes, (boxes * 8).round() / 8, 20) is None
+    assert output_parts.worst_part(boxes, (boxes * 8).round() / 8, 20) is None
 
 
 def test_scores_under_two_masks_are_judged_without_either():
     scores = torch.linspace(-1, 1, 64) - 1e4 * (torch.arange(64) > 9) - 1e4 * (torch.arange(64) > 30)
-    assert parts.outliers(scores).tolist() == (torch.arange(64) > 9).tolist()
+    assert output_parts.outliers(scores).tolist() == (torch.arange(64) > 9).tolist()
 
 
 def test_a_small_channel_of_a_batch_of_one_is_judged_over_the_samples(check, model_file):

@@ -16,7 +16,7 @@ from opdrift.core.job import Workspace
 from opdrift.core.recipe import Reading
 from opdrift.driver.reopening import reopened
 from opdrift.engine.graph.ir import TensorSpec
-from opdrift.engine.load.fitting import Slot
+from opdrift.engine.load.input_files import Slot
 from opdrift.engine.load.samples import Samples, Signature
 
 RANDOM = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from stories import HEALTHY, RESIZE, blamed, marked
 
 import opdrift
 from opdrift.core import reads
-from opdrift.engine.lower.cache import Store, is_patched
+from opdrift.engine.lower.cache import LoweringCache, is_patched
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_without_a_usable_cache_a_check_goes_on(cache, model_file, check, monkey
 
 
 def test_the_entries_that_were_used_longest_ago_give_way(tmp_path):
-    store, entry = Store(tmp_path, most_bytes=250_000), torch.zeros(25_000)
+    store, entry = LoweringCache(tmp_path, most_bytes=250_000), torch.zeros(25_000)
     (tmp_path / "notes.txt").write_text("not the cache's")
     for name in "ab":
         store.put(name, entry)
@@ -100,7 +100,7 @@ def test_the_entries_that_were_used_longest_ago_give_way(tmp_path):
 
 
 def test_runs_at_the_same_time_get_a_whole_entry_or_none(tmp_path):
-    store = Store(tmp_path, most_bytes=250_000)
+    store = LoweringCache(tmp_path, most_bytes=250_000)
 
     def use(number):
         store.put(str(number % 4), torch.full((25_000,), float(number % 4)))

@@ -6,7 +6,7 @@ from torch import nn
 
 from opdrift.core.recipe import Recipe
 from opdrift.engine.diagnose.noise.attribution import attributed
-from opdrift.engine.diagnose.noise.bench import Bench, Yardstick, decibels
+from opdrift.engine.diagnose.noise.quant_sim import FloatReference, QuantSim, decibels
 from opdrift.engine.diagnose.simulation import Simulation
 from opdrift.engine.lower import lowering
 from opdrift.engine.protocol import backend_for
@@ -18,13 +18,13 @@ def bench_of(model, samples, target="xnnpack", **remedies):
     with torch.no_grad():
         module = program.module(check_guards=False)
         prepared = lowering.calibrated(module, program, backend.quantizer(), samples, backend=backend)
-    return Bench(*prepared_graph(prepared), samples, lambda: None)
+    return QuantSim(*prepared_graph(prepared), samples, lambda: None)
 
 
 def sqnr(model, samples, target="xnnpack", part="all", **remedies):
-    bench = bench_of(model, samples, target, **remedies)
-    scales = {"all": bench.scales, "weights": bench.only(bench.weights), "none": {}}[part]
-    actual = torch.cat([outputs[0] for outputs in bench.outputs(scales)])
+    sim = bench_of(model, samples, target, **remedies)
+    scales = {"all": sim.scales, "weights": sim.only(sim.weights), "none": {}}[part]
+    actual = torch.cat([outputs[0] for outputs in sim.outputs(scales)])
     with torch.no_grad():
         expected = torch.cat([model(*sample) for sample in samples])
     return float(10 * (expected.square().sum() / (expected - actual).square().sum()).log10())
@@ -75,8 +75,8 @@ def test_finer_steps_leave_a_bias_room_in_32_bits():
     model = nn.Linear(8, 2).eval()
     model.weight.data *= 1e-5
     model.bias.data.fill_(100)
-    bench = bench_of(model, randoms(2, 8), observer="minmax", weight_ranges="minmax")
-    (weight,), first = bench.only(bench.weights).values(), next(iter(bench.without(bench.weights).values()))
+    sim = bench_of(model, randoms(2, 8), observer="minmax", weight_ranges="minmax")
+    (weight,), first = sim.only(sim.weights).values(), next(iter(sim.without(sim.weights).values()))
     assert 2**29 < float((100 / (weight.scale * first.scale)).max()) < 2**31
 
 
@@ -106,11 +106,11 @@ def test_finite_masks_leave_the_scores_their_range(target):
 
 def test_a_run_that_reuses_the_last_ones_values_equals_a_fresh_one():
     samples = randoms(4, 8)
-    bench = bench_of(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 2)).eval(), samples)
-    indices = list(bench.scales)
-    for scales in (bench.scales, bench.only(indices[-2:]), bench.without(indices[:1]), {}, bench.only(indices[1:2])):
-        fresh = Simulation(bench.graph, scales)
-        for sample, outputs in zip(samples, bench.outputs(scales), strict=True):
+    sim = bench_of(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 2)).eval(), samples)
+    indices = list(sim.scales)
+    for scales in (sim.scales, sim.only(indices[-2:]), sim.without(indices[:1]), {}, sim.only(indices[1:2])):
+        fresh = Simulation(sim.graph, scales)
+        for sample, outputs in zip(samples, sim.outputs(scales), strict=True):
             assert torch.equal(outputs[0], fresh.outputs(fresh.run(sample))[0])
 
 
@@ -124,9 +124,9 @@ class Rounded(nn.Module):
 
 
 def test_each_scales_noise_is_that_of_simulating_it_even_where_gradients_are_zero():
-    bench = bench_of(Rounded().eval(), randoms(32, 32), observer="minmax")
-    yardstick = Yardstick(bench, 20)
-    found = attributed(bench, yardstick, 0, 60)
-    assert found.simulated < set(bench.scales)
+    sim = bench_of(Rounded().eval(), randoms(32, 32), observer="minmax")
+    float_reference = FloatReference(sim, 20)
+    found = attributed(sim, float_reference, 0, 60)
+    assert found.simulated < set(sim.scales)
     for index, noise in found.noise.items():
-        assert decibels(noise) == pytest.approx(yardstick.score(bench.outputs(bench.only([index]))).mean_db, abs=3)
+        assert decibels(noise) == pytest.approx(float_reference.score(sim.outputs(sim.only([index]))).mean_db, abs=3)

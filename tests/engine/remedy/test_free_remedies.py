@@ -9,7 +9,7 @@ from opdrift.core import targets
 from opdrift.engine.graph import metrics
 from opdrift.engine.lower.lowerer import Lowerer
 from opdrift.engine.record.recorder import Recorder
-from opdrift.engine.remedy.requantizing.workshop import Data, Workshop
+from opdrift.engine.remedy.requantizing.calibrator import Calibrator, Data
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +25,13 @@ def builds(model, draw, target="xnnpack", sequence=False, **base):
     graph, _ = Recorder().adopt(torch.export.export(model.eval(), samples[0]))
     recipe = targets.recipe_for(target, "int8").quantized(**base)
     prepared = Lowerer(recipe.quantized()).prepared(graph, samples[0])
-    workshop = Workshop(prepared, Data(samples[:16], samples[16:], sequence), lambda: None)
-    exact = torch.stack([own for (own,) in workshop.built(recipe)[0].outputs({})])
+    calibrator = Calibrator(prepared, Data(samples[:16], samples[16:], sequence), lambda: None)
+    exact = torch.stack([own for (own,) in calibrator.built(recipe)[0].outputs({})])
 
     def kept(**remedies):
-        bench = workshop.built(recipe.quantized(**remedies))[0]
-        ways = ({}, bench.only(bench.weights), bench.scales)
-        return [metrics.sqnr(exact, torch.stack([own for (own,) in bench.outputs(scales)])) for scales in ways]
+        sim = calibrator.built(recipe.quantized(**remedies))[0]
+        ways = ({}, sim.only(sim.weights), sim.scales)
+        return [metrics.sqnr(exact, torch.stack([own for (own,) in sim.outputs(scales)])) for scales in ways]
 
     return kept
 
@@ -128,11 +128,11 @@ def test_a_sum_that_shares_its_range_with_a_relu_keeps_no_room_for_negative_valu
     model, sample = Blocked(lambda x: F.max_pool2d((x + x.flip(2)).relu(), 2)), (torch.randn(2, 4, 8, 8),)
     graph, _ = Recorder().adopt(torch.export.export(model, sample))
     recipe = targets.recipe_for("tosa", "int8")
-    workshop = Workshop(Lowerer(recipe).prepared(graph, sample), Data([sample], [sample], False), lambda: None)
+    calibrator = Calibrator(Lowerer(recipe).prepared(graph, sample), Data([sample], [sample], False), lambda: None)
     for trims in (False, True):
-        bench = workshop.built(recipe.quantized(trim_ranges=trims))[0]
-        (group,) = (n for n, members in bench.members.items() if any(m.reads[0].startswith("add") for m in members))
-        assert (int(bench.scales[group].zero_point) == -128) == trims
+        sim = calibrator.built(recipe.quantized(trim_ranges=trims))[0]
+        (group,) = (n for n, members in sim.members.items() if any(m.reads[0].startswith("add") for m in members))
+        assert (int(sim.scales[group].zero_point) == -128) == trims
 
 
 def test_a_mean_over_the_channels_is_no_pool():

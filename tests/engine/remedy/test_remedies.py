@@ -12,10 +12,10 @@ from stories import HEALTHY, NO_OUT_VARIANT, RESIZE, blamed, extended, marked
 
 import opdrift
 from opdrift.engine.record.recorder import Recorder
-from opdrift.engine.remedy.attempts import Log, Trial
-from opdrift.engine.remedy.fix import search as search_fix
+from opdrift.engine.remedy.attempts import CheckedRecipe, Log
+from opdrift.engine.remedy.fix_search import search as search_fix
 from opdrift.engine.remedy.search import Budget, Search
-from opdrift.engine.remedy.specimen import SpecimenSource
+from opdrift.engine.remedy.subgraph import SubgraphSource
 from opdrift.render import fix_words
 
 
@@ -89,7 +89,7 @@ def test_the_search_needs_few_attempts_in_a_long_model():
     graph, _ = Recorder().adopt(torch.export.export(torch.nn.Sequential(*layers), sample))
     attempts = []
     search = Search(
-        SpecimenSource(graph, sample), lambda s: attempts.append(s) or {"sigmoid", "relu"} <= set(s.ids), Budget(60)
+        SubgraphSource(graph, sample), lambda s: attempts.append(s) or {"sigmoid", "relu"} <= set(s.ids), Budget(60)
     )
     assert search.near([search.last_needed()]) == ["sigmoid", "relu"]
     assert len(attempts) <= 10
@@ -100,7 +100,9 @@ def test_a_recipe_that_yields_no_pte_is_no_verified_fix(check, model_file):
     clean = replace(report, findings=(), verdict="clean")
 
     def searched(**changes):
-        log = Log(Trial(report), lambda r: Trial(replace(clean, recipe=r, **changes)), None, shrinks=True)
+        log = Log(
+            CheckedRecipe(report), lambda r: CheckedRecipe(replace(clean, recipe=r, **changes)), None, shrinks=True
+        )
         return search_fix(report, ["forward"], log, Budget(60), lambda own, _: own, lambda *_: None)
 
     without_pte = searched(no_pte=True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from opdrift.engine.protocol import Script
-from opdrift.engine.remedy import reproducer, specimen
+from opdrift.engine.remedy import reproducer, subgraph
 from opdrift.engine.survey import capturing
 
 
@@ -10,7 +10,7 @@ from opdrift.engine.survey import capturing
 def test_a_reproducer_compares_boolean_outputs(run, status):
     given = torch.linspace(-1, 1, 6)
     real = capturing.captured(lambda: given > 0)
-    drawn = specimen.synthesized(real, {name: specimen.Synthetic.of(each) for name, each in real.tensors.items()})
+    drawn = subgraph.synthesized(real, {name: subgraph.Synthetic.of(each) for name, each in real.tensors.items()})
     claim = reproducer.Claim("", "backend", False, 0.5)
     with torch.enable_grad(), pytest.raises(SystemExit) as ended:
         exec(reproducer.source(drawn, claim, Script("", "", f"outputs = {run}"), ""), {})

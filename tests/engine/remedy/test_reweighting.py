@@ -12,7 +12,7 @@ from language_models import GROUPWISE, TEXT, divergence, load, model_file, on_ru
 import opdrift
 from opdrift.engine.graph import weighted
 from opdrift.engine.record import snapshot
-from opdrift.engine.remedy.reweighting.options import Option
+from opdrift.engine.remedy.reweighting.options import WeightCandidate
 from opdrift.engine.remedy.reweighting.search import chosen
 
 SCRIPT = """\
@@ -94,8 +94,8 @@ def test_the_unchanged_script_writes_the_very_file_that_was_proved(cli, quantizi
 
 def test_bytes_go_where_they_remove_most_divergence():
     table = {
-        "large": [Option("8", 200, 0), Option("4", 100, 0.5)],
-        "small": [Option("8", 20, 0), Option("fine", 12, 0.09), Option("4", 10, 0.1)],
+        "large": [WeightCandidate("8", 200, 0), WeightCandidate("4", 100, 0.5)],
+        "small": [WeightCandidate("8", 20, 0), WeightCandidate("fine", 12, 0.09), WeightCandidate("4", 10, 0.1)],
     }
     picks = (chosen(table, *limits) for limits in ((115, 0), (210, 0), (220, 0), (1e9, 0.5)))
     formats = [[option.format for option in pick.values()] for pick in picks]

@@ -52,7 +52,7 @@ class Schedule:
         # Neighbours that upset whichever operator they meet have one fault, and would hide the others.
         promise = {place: worth * _sound_share(self._by_kind[place]) for place, worth in PROMISE.items()}
         turn = partial(self._turn, promise=promise)
-        while len(chosen) < _BATCH and sum(len(each.drawn.specimen) for each in chosen) < _BATCH_BYTES:
+        while len(chosen) < _BATCH and sum(len(each.drawn.subgraph) for each in chosen) < _BATCH_BYTES:
             if (name := min((n for n, own in self._own.items() if own.waiting), key=turn, default=None)) is None:
                 break
             planned = self._taken(self._own[name].best(promise)[1])

@@ -12,7 +12,7 @@ from typing import Any
 
 from opdrift.core import children, machine, reads, worker
 from opdrift.core.progress import quietly
-from opdrift.core.worker import Request
+from opdrift.core.worker import WorkerRequest
 from opdrift.driver.sweep import cells
 from opdrift.driver.sweep.cells import Cell, Lost
 
@@ -34,7 +34,9 @@ class Lanes:
             if threading.get_ident() not in self._lanes:
                 self._lanes[threading.get_ident()] = worker.Worker(dict(os.environ))
             lane = self._lanes[threading.get_ident()]
-        request = Request(f"{function.__module__}:{function.__name__}", arguments, Path(os.devnull), Path.cwd(), {})
+        request = WorkerRequest(
+            f"{function.__module__}:{function.__name__}", arguments, Path(os.devnull), Path.cwd(), {}
+        )
         try:
             # The lane holds its own worker to the time limit.
             return lane.ask(request, math.inf, quietly).unwrapped()

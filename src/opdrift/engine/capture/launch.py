@@ -13,11 +13,11 @@ def main(root: str, *command: str) -> int:
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
     from opdrift.core import capture_folder
-    from opdrift.engine.capture.following import Follower
+    from opdrift.engine.capture.script_tracer import ScriptTracer
     from opdrift.engine.record.sites import as_without_opdrift
 
     job, most_samples, decode, recipes = pickle.loads(Path(root, capture_folder.REQUEST).read_bytes())
-    recorder = Follower(Path(root), most_samples, job.settings.sequence, recipes)
+    recorder = ScriptTracer(Path(root), most_samples, job.settings.sequence, recipes)
     try:
         with recorder:
             _run(*command)

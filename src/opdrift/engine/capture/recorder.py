@@ -23,11 +23,11 @@ from opdrift.core.capture_folder import Captured
 from opdrift.core.errors import one_line
 from opdrift.core.job import Job
 from opdrift.core.recipe import Recipe
-from opdrift.engine.capture import runs
+from opdrift.engine.capture import runtime_hooks
 from opdrift.engine.capture.calls import SampleWriter
 from opdrift.engine.capture.changes import Changes
-from opdrift.engine.capture.original import EagerModel
-from opdrift.engine.capture.outbox import Making, Outbox
+from opdrift.engine.capture.eager_model import EagerModel
+from opdrift.engine.capture.lowering_writer import LoweringInfo, LoweringWriter
 from opdrift.engine.capture.untagging import UNTAGGING
 from opdrift.engine.capture.weight_files import WeightFiles
 from opdrift.engine.diagnose.stages.memory import is_unlike
@@ -71,15 +71,15 @@ class ScriptRecorder(Recorder):
         self._module: EagerModel | None = None
         """The one that is being exported."""
         self._usual_stacks: dict[str, str] = {}
-        self._outbox = Outbox(root, self.programs)
+        self._outbox = LoweringWriter(root, self.programs)
         self._weight_files = WeightFiles(self._outbox.written)
         self._lasting_notes = 0
         self._thread, self._writing = _InThread(), threading.Lock()
         self._keepers: dict[Path, SampleWriter] = {}
         self._digests: dict[Lowering, str] = {}
-        self._making = Making({})
+        self._making = LoweringInfo({})
         """Of the call that is being made."""
-        self._makings: dict[Lowering, Making] = {}
+        self._makings: dict[Lowering, LoweringInfo] = {}
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -87,7 +87,7 @@ class ScriptRecorder(Recorder):
         for path, wrapper in UNTAGGING.items():
             self._hooks.enter_context(if_there(hooked(path, wrapper)))
         watchers = self._outbox.kernels, self._changes, self._weight_files
-        for hook in (runs.watching(self._on_run), *(each.watching() for each in watchers)):
+        for hook in (runtime_hooks.watching(self._on_run), *(each.watching() for each in watchers)):
             self._hooks.enter_context(hook)
         for name, path in SWITCHES.items():
             self._hooks.enter_context(if_there(hooked_everywhere(path, partial(self._on_switch, name))))
@@ -220,7 +220,7 @@ class ScriptRecorder(Recorder):
     def _called(self, module: fx.GraphModule, program: AtenProgram, leaves: Sequence[Any]) -> None:
         self._keep(capture_folder.calls(self._root, program.root), self._most_calls, leaves, id(module))
 
-    def _on_run(self, load: runs.Load, apart: bool, method: str, inputs: Sequence[Any]) -> None:
+    def _on_run(self, load: runtime_hooks.Load, apart: bool, method: str, inputs: Sequence[Any]) -> None:
         """The run counts for each lowering that made this very .pte.
 
         If none did, it counts for the last that takes these inputs, in their layout if there is one.
@@ -246,7 +246,7 @@ class ScriptRecorder(Recorder):
 
     def _digest(self, lowering: Lowering) -> str:
         if lowering not in self._digests:
-            self._digests[lowering] = runs.digest_of(next(iter(lowering.recordings.values())).pte or b"")
+            self._digests[lowering] = runtime_hooks.digest_of(next(iter(lowering.recordings.values())).pte or b"")
         return self._digests[lowering]
 
     def _keep(self, place: Path, most: int, leaves: Sequence[Any], *more: Any) -> None:

@@ -10,10 +10,10 @@ from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died
 from opdrift.core.report import Gap
 from opdrift.core.words import place
-from opdrift.engine.diagnose import made_up
+from opdrift.engine.diagnose import synthetic_samples
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.made_up import Further
 from opdrift.engine.diagnose.narrowing import bodies_called
+from opdrift.engine.diagnose.synthetic_samples import SyntheticChecks
 from opdrift.engine.graph.ir import Graph, Node, Sample
 
 _CHANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -27,9 +27,9 @@ _CHANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def exercised(case: Case, followed: Case, known: Sequence[Fault]) -> Further:
+def exercised(case: Case, followed: Case, known: Sequence[Fault]) -> SyntheticChecks:
     """`followed` is the case as the calls were made, with their buffers."""
-    graph, found = case.recording.exported, Further()
+    graph, found = case.recording.exported, SyntheticChecks()
     if not (left := dict(_bodies(graph))):
         return found
     for sample in itertools.takewhile(lambda _: left, followed.samples):
@@ -37,12 +37,16 @@ def exercised(case: Case, followed: Case, known: Sequence[Fault]) -> Further:
             left.pop(body, None)
     example = next(iter(case.samples))
     for change, sample in _changed(example) if case.executor.resizes else ():
-        if not left or not made_up.is_valid(case, sample) or not (new := left.keys() & bodies_called(graph, sample)):
+        if (
+            not left
+            or not synthetic_samples.is_valid(case, sample)
+            or not (new := left.keys() & bodies_called(graph, sample))
+        ):
             continue
         case.progress("backend", "running a branch that no sample takes")
         where = f"It shows in a branch that no sample takes, on the first sample with {change}."
         with suppress(Died):
-            faults = made_up.faults_on(case, sample, [*known, *found.faults], where)
+            faults = synthetic_samples.faults_on(case, sample, [*known, *found.faults], where)
             if isinstance(faults, Failure):
                 ids = left[next(iter(new))].origin[-1:]
                 faults = [Fault("runtime", ids, f"Fails: {faults.reason}", cause="crash", evidence=(where,))]

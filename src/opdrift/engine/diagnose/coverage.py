@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from opdrift.core.report import Coverage, Operator
 from opdrift.core.thresholds import LARGEST_COMPARED_SEGMENT
 from opdrift.engine.diagnose import blame
-from opdrift.engine.diagnose.replay import Outcome
+from opdrift.engine.diagnose.replay import WorstSample
 from opdrift.engine.diagnose.stages.replayed import BackendStage
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Node
@@ -32,7 +32,7 @@ def operator_table(
         for carrier in stand_ins if sites[name].computing and runs else ():
             carried[carrier].add(name)
 
-    outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    outcomes: dict[str, list[WorstSample]] = defaultdict(list)
     smallest: dict[str, int] = {}
     largest, fused = 0, set[str]()
     for outcome in stage.replay.outcomes if stage else ():

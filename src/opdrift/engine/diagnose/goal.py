@@ -12,8 +12,8 @@ from opdrift.core.job import Settings, Subject, Text
 from opdrift.core.recipe import Goal
 from opdrift.core.report import Harm, Limit, Measure, StageQuality
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, EXPLAINED_SHARE, MAX_KL, ROUNDING_DB
+from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.language.predictions import Predictions
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.load.language import LanguageModel
@@ -28,7 +28,7 @@ def means_of(subject: Subject) -> Measures:
 
 
 @dataclass(frozen=True)
-class Judged:
+class GoalResult:
     limits: tuple[Limit, ...] = ()
     misses: tuple[str, ...] = ()
     """A sentence for each that is missed."""
@@ -47,21 +47,21 @@ def with_default(settings: Settings, recording: Recording, text: Text | None, ha
     return replace(settings, goal=own) if LanguageModel.of(recording.exported) else settings
 
 
-def judged(case: Case, evidence: Evidence, samples: int, predictions: Predictions | None) -> Judged:
+def judged(case: Case, evidence: ArtifactWriter, samples: int, predictions: Predictions | None) -> GoalResult:
     """A goal is for the first method, whose outputs are kept."""
     # A script's example inputs and the made-up calls come last, and say nothing about the data.
     own = predictions.measures(samples - case.added_calls) if predictions else ()
     if case.settings.goal is None or evidence.prefix or case.until == "quantize":
-        return Judged(measures=own)
+        return GoalResult(measures=own)
     pairs = partial(measures.pairs_in, evidence.folder, samples - case.added_calls)
     if isinstance(found := goals.limits(case.settings.goal, case.measures, pairs, next(iter(own), None)), str):
-        return Judged((), (f"The goal is missed, since the target's outputs cannot be measured: {found}",), own)
-    return Judged(found, tuple(words.limit(limit) for limit in found if not limit.met), own)
+        return GoalResult((), (f"The goal is missed, since the target's outputs cannot be measured: {found}",), own)
+    return GoalResult(found, tuple(words.limit(limit) for limit in found if not limit.met), own)
 
 
 def missed(
     case: Case,
-    goal: Judged,
+    goal: GoalResult,
     stages: Sequence[StageQuality],
     faults: Sequence[Fault],
     weighed: tuple[Harm, float] | None,

@@ -16,21 +16,21 @@ from opdrift.core.failure import Clue
 from opdrift.core.progress import Found
 from opdrift.core.report import Stage
 from opdrift.core.words import place
-from opdrift.engine.diagnose import blame, focus
+from opdrift.engine.diagnose import blame, module_filter
+from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.diagnose.explain import causes
 from opdrift.engine.diagnose.float_outputs import UnlikeTheModel
 from opdrift.engine.diagnose.language.predictions import Predictions
 from opdrift.engine.diagnose.output_judge import Miss, OutputJudge, Outputs, Precision
-from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.stages import export, memory, written_inputs
 from opdrift.engine.diagnose.stages.quantize import QuantizeStage
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage, unstable
 from opdrift.engine.diagnose.stages.runtime import RuntimeStage, without_echoes
 from opdrift.engine.diagnose.stages.steps import Steps
 from opdrift.engine.diagnose.state import Carried, State
-from opdrift.engine.execute.executor import Request
+from opdrift.engine.diagnose.tensor_order import reordered
+from opdrift.engine.execute.executor import SessionRequest
 from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
@@ -46,7 +46,7 @@ _MOST_LOGITS = 32_000_000
 class Ladder:
     """The stages of one method."""
 
-    def __init__(self, case: Case, state: State, peers: dict[Any, Any], evidence: Evidence | None = None) -> None:
+    def __init__(self, case: Case, state: State, peers: dict[Any, Any], evidence: ArtifactWriter | None = None) -> None:
         """The ladders of one program's methods have the same `state` and `peers`."""
         method, self._state, self._evidence = case.recording.method, state, evidence
         judged = evidence and not evidence.prefix and case.until != "quantize"
@@ -64,12 +64,12 @@ class Ladder:
         model = self._hidden["export"].graph if self._hidden else recording.exported
         precision = Precision.of(recording.reference, case.executor.simulators.arithmetic)
         self.judge = OutputJudge(model, precision, case.tolerances, _redrawn(recording))
-        wanted = focus.needed(recording.reference, case.ignored)
+        wanted = module_filter.needed(recording.reference, case.ignored)
         self._compared = _results(recording.reference) if wanted is None else wanted
         self._quantized, self._wide = is_quantized(recording.reference), targets.halves_model(case.settings.recipe)
-        on_runtime, verify = focus.needed(recording.lowered, case.ignored), case.settings.verify
+        on_runtime, verify = module_filter.needed(recording.lowered, case.ignored), case.settings.verify
         self.session = case.executor.open(
-            Request(recording, case.samples, wanted, on_runtime, verify, case.progress, self._keep_files, peers)
+            SessionRequest(recording, case.samples, wanted, on_runtime, verify, case.progress, self._keep_files, peers)
         )
         self.trace: Callable[[int, Sample, bool], Trace] = self.session.trace
         self._prepare = PrepareStage(case) if recording.prepared else None
@@ -265,7 +265,7 @@ class Ladder:
         return values, interpreter.outputs(values)
 
     def _floats(self, graph: Graph) -> Collection[str] | None:
-        wanted = focus.needed(graph, self.case.ignored)
+        wanted = module_filter.needed(graph, self.case.ignored)
         return wanted | self.quantize.needs if wanted is not None and self.quantize else wanted
 
     def _note_first_step(self, index: int) -> None:

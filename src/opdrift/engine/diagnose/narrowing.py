@@ -14,9 +14,9 @@ from opdrift.core.thresholds import CLEARLY_BETTER_DB
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.passes import NamedPass, faulty_pass, logging_rewrites
-from opdrift.engine.diagnose.reordering import reordered
 from opdrift.engine.diagnose.stages.replayed import BackendStage, PrepareStage
-from opdrift.engine.execute.executor import Request
+from opdrift.engine.diagnose.tensor_order import reordered
+from opdrift.engine.execute.executor import SessionRequest
 from opdrift.engine.graph import extract, metrics
 from opdrift.engine.graph.extract import inputs_of, piece
 from opdrift.engine.graph.interpreter import Interpreter, Values
@@ -26,7 +26,7 @@ _MOST_APART = 16
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _PieceResult:
     """What a small graph did when it was lowered."""
 
     faults: list[Fault]
@@ -154,7 +154,7 @@ def _inside_body(case: Case, fault: Fault, whole: Graph, values: Values) -> Faul
     return None
 
 
-def _attempt(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome | None:
+def _attempt(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _PieceResult | None:
     """None if the graph cannot be lowered or run in time."""
     case.progress(stage, "lowering the suspect operators on their own")
     try:
@@ -163,7 +163,7 @@ def _attempt(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
         return None
 
 
-def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome:
+def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _PieceResult:
     assert case.lowerer is not None
     with logging_rewrites() as rewrites:
         lowered = case.lowerer.piece(graph, sample, "quantize" if stage == "prepare" else "runtime")
@@ -178,12 +178,15 @@ def _outcome(case: Case, stage: Stage, graph: Graph, sample: Sample) -> _Outcome
         checker.add(0, sample, before.outputs(values), prepared)
         outputs = after.outputs(prepared)
     else:
-        checker, trace = BackendStage(small), small.executor.open(Request(recording, [sample])).watched(0, sample)
+        checker, trace = (
+            BackendStage(small),
+            small.executor.open(SessionRequest(recording, [sample])).watched(0, sample),
+        )
         checker.add(0, sample, values, reordered(checker.replay.judge, sample, trace))
         outputs = trace.outputs
     faults, expected = checker.faults(), before.outputs(values)
     named = faulty_pass(rewrites, values, expected, outputs) if faults else None
-    return _Outcome(faults, recording.delegated, named, outputs)
+    return _PieceResult(faults, recording.delegated, named, outputs)
 
 
 def _noted(fault: Fault, evidence: str) -> Fault:

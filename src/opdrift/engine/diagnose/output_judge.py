@@ -13,7 +13,7 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.report import MAX_SQNR, RANDOM, OutputQuality, Stage, StageQuality
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, PREDICTS_DB, PROGRAM_DB, SHIPPED_DB
 from opdrift.core.words import decibels
-from opdrift.engine.diagnose import parts, randomness
+from opdrift.engine.diagnose import output_parts, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.ir import Graph, Ref, Sample
@@ -64,7 +64,7 @@ class Miss:
     sample: int
     stage: Stage
     """The first that left it about as bad as it ends."""
-    part: parts.Part
+    part: output_parts.Part
     sqnr_db: float
     limit: float
     mismatch: Mismatch
@@ -109,7 +109,7 @@ class OutputJudge:
         """The outputs that are so random that a run with other numbers cannot be held against the model's."""
         self.waived: Callable[[int], bool] = lambda output: False
         self._own: dict[Stage, float] = {}
-        self._pool = parts.Pool()
+        self._pool = output_parts.Pool()
         self._unlike: dict[int, str] = {}
         self._misses: dict[tuple[int, bool], Miss] = {}
         self._only_worst = False
@@ -176,8 +176,8 @@ class OutputJudge:
         actual = list(stages.values())[-1]
         pooled, overall = self._pool.lost(number, expected, actual), metrics.sqnr(expected, actual)
         for limit in dict.fromkeys((self._least, self.limit if expected.is_floating_point() else self._least)):
-            short = (parts.whole(expected), overall) if overall < limit else None
-            if (short := short or parts.worst_part(expected, actual, limit, pooled)) is None:
+            short = (output_parts.whole(expected), overall) if overall < limit else None
+            if (short := short or output_parts.worst_part(expected, actual, limit, pooled)) is None:
                 continue
             part, sqnr = short
             # Only the limit that follows from the precision gives way where the model magnifies rounding.
@@ -189,7 +189,7 @@ class OutputJudge:
             yield Miss(number, index, stage, part, sqnr, limit, Mismatch(expected, actual))
             return
 
-    def _is_rounding(self, sample: Sample, number: int, part: parts.Part, sqnr: float) -> bool:
+    def _is_rounding(self, sample: Sample, number: int, part: output_parts.Part, sqnr: float) -> bool:
         return randomness.is_rounding(self._graph, sample, number, sqnr, self._precision.floats, part.sqnr)
 
     def _against_simulation(
@@ -207,7 +207,7 @@ class OutputJudge:
         # In a deep model, two runs that only round otherwise end about as far from each other as from the reference.
         margins = (stages.get("quantize", expected), PREDICTS_DB), (expected, ABOUT_EQUAL_DB)
         if all(metrics.sqnr(right, shipped) + margin <= metrics.sqnr(right, seen) for right, margin in margins):
-            yield Miss(number, index, "runtime", parts.whole(seen), sqnr, limit, Mismatch(seen, shipped), True)
+            yield Miss(number, index, "runtime", output_parts.whole(seen), sqnr, limit, Mismatch(seen, shipped), True)
 
     def worst(self, simulated: bool) -> Miss | None:
         left = [m for m in self._misses.values() if not (m.stage == "quantize" and self.waived(m.output))]

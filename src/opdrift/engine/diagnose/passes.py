@@ -42,7 +42,7 @@ class NamedPass:
 
 
 @dataclass
-class Rewrite:
+class PassRewrite:
     rewriter: Any
     """The pass: an object or a function."""
     before: Graph | None
@@ -78,13 +78,13 @@ def definition(code: Any) -> tuple[str, ast.ClassDef | ast.FunctionDef] | None:
 
 
 @contextmanager
-def logging_rewrites() -> Iterator[list[Rewrite]]:
+def logging_rewrites() -> Iterator[list[PassRewrite]]:
     """Every pass that runs, in the order in which they end. One that runs others comes after those."""
-    rewrites: list[Rewrite] = []
+    rewrites: list[PassRewrite] = []
 
     def log(original: Any, rewriter: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
         module = subject.graph_module if isinstance(subject, ExportedProgram) else subject
-        rewrite = Rewrite(rewriter, _plain(module), _is_edge(module))
+        rewrite = PassRewrite(rewriter, _plain(module), _is_edge(module))
         try:
             result = original(rewriter, subject, *args, **kwargs)
         finally:
@@ -112,7 +112,9 @@ def logging_rewrites() -> Iterator[list[Rewrite]]:
         yield rewrites
 
 
-def faulty_pass(rewrites: list[Rewrite], values: Values, expected: list[Any], actual: list[Any]) -> NamedPass | None:
+def faulty_pass(
+    rewrites: list[PassRewrite], values: Values, expected: list[Any], actual: list[Any]
+) -> NamedPass | None:
     """The first pass that turns a right graph into one with the very wrong result.
 
     `values` has the inputs and constants by name, as the passes' graphs know them.

@@ -7,7 +7,7 @@ import torch
 
 from opdrift.core.report import MAX_SQNR
 from opdrift.core.thresholds import DECISIVE_DB, JITTER_MARGIN_DB
-from opdrift.engine.diagnose import parts
+from opdrift.engine.diagnose import output_parts
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
 from opdrift.engine.graph.ir import Graph, Node, Sample
@@ -35,7 +35,7 @@ def noisy_outputs(graph: Graph, sample: Sample, min_sqnr: float) -> frozenset[in
     def varies(one: Any, other: Any) -> bool:
         steady = min_sqnr + DECISIVE_DB
         # Draws that agree exactly, as those of a coin may, say nothing about the next.
-        return not steady <= metrics.sqnr(one, other) < MAX_SQNR or bool(parts.worst_part(one, other, steady))
+        return not steady <= metrics.sqnr(one, other) < MAX_SQNR or bool(output_parts.worst_part(one, other, steady))
 
     return frozenset(number for number in random if any(varies(first[number], other[number]) for other in others))
 

@@ -10,7 +10,7 @@ import torch
 from opdrift.core.report import Deviation
 from opdrift.core.thresholds import CLEARLY_BETTER_DB, DECISIVE_DB
 from opdrift.engine.diagnose.case import Mismatch, Segment
-from opdrift.engine.diagnose.tally import Tally
+from opdrift.engine.diagnose.error_sums import ErrorSums
 from opdrift.engine.diagnose.tolerance import Judge, Judgement
 from opdrift.engine.graph import spilling
 from opdrift.engine.graph.ir import DELEGATE, INPUT, Graph, Node, Sample
@@ -20,7 +20,7 @@ _MOST_MISREAD_IN_A_ROW = 4
 
 
 @dataclass(frozen=True)
-class Outcome:
+class WorstSample:
     """A segment's worst sample."""
 
     segment: Segment
@@ -42,9 +42,9 @@ class Replay:
     def __init__(self, judge: Judge) -> None:
         self.graph: Graph = judge.graph
         self.judge = judge
-        self._outcomes: dict[Segment, Outcome] = {}
-        self._tallies: dict[Segment, Tally] = {}
-        self._doubtful: dict[Segment, tuple[float, Outcome]] = {}
+        self._outcomes: dict[Segment, WorstSample] = {}
+        self._tallies: dict[Segment, ErrorSums] = {}
+        self._doubtful: dict[Segment, tuple[float, WorstSample]] = {}
         """The sample that would show a fault best, if all samples together prove one."""
         self.misread: set[str] = set()
         """Values whose tensors, in some sample, turned out to hold something else."""
@@ -52,7 +52,7 @@ class Replay:
         """The segments in which the reference is NaN for some elements."""
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[WorstSample]:
         found = dict(self._outcomes)
         for segment, (_, shown) in self._doubtful.items():
             if not found[segment].mismatch and (pooled := self._tallies[segment].deviation(shown.deviation.sqnr_db)):
@@ -74,10 +74,10 @@ class Replay:
                 self.undefined[segment] = None
             tensors = judgement.expected, observed[name], run.inputs(segment)
             mismatch = Mismatch(*tensors, judgement.grid, segment, judgement.noise)
-            shown = Outcome(segment, judgement.deviation, index, mismatch, outputs_db)
+            shown = WorstSample(segment, judgement.deviation, index, mismatch, outputs_db)
             outcome = shown if judgement.failed else replace(shown, mismatch=None)
             self._outcomes[segment] = max(self._outcomes.get(segment, outcome), outcome, key=lambda o: o.severity)
-            self._tallies[segment] = self._tallies.get(segment, Tally()) + judgement.tally
+            self._tallies[segment] = self._tallies.get(segment, ErrorSums()) + judgement.tally
             if judgement.tally.doubtful > self._doubtful.get(segment, (0,))[0]:
                 self._doubtful[segment] = judgement.tally.doubtful, shown
 

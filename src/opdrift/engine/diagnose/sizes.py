@@ -10,9 +10,9 @@ import torch
 from opdrift.core.failure import Failure
 from opdrift.core.isolation import Died, isolated
 from opdrift.core.report import Gap, Stage
-from opdrift.engine.diagnose import made_up
+from opdrift.engine.diagnose import synthetic_samples
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.made_up import Further
+from opdrift.engine.diagnose.synthetic_samples import SyntheticChecks
 from opdrift.engine.graph import extract
 from opdrift.engine.graph.ir import Axis, Graph, Sample
 from opdrift.engine.lower.lowerer import AxisFrozen, exported
@@ -25,18 +25,18 @@ _HEAVY_BYTES = 200_000_000
 """With a larger .pte, comparing every operator at further sizes would cost more than all the samples."""
 
 
-def exercised(case: Case, known: Sequence[Fault]) -> Further:
-    graph, found = case.recording.exported, Further()
+def exercised(case: Case, known: Sequence[Fault]) -> SyntheticChecks:
+    graph, found = case.recording.exported, SyntheticChecks()
     axes = {axis.symbol: axis for node in graph.inputs if node.spec for _, axis in node.spec.declared}
     if not axes:
         return found
     example = next(iter(case.samples))
     if frozen := _frozen(case.recording):
         fault = Fault(frozen[0], (), frozen[1], cause="frozen-axis")
-        return Further([_located(case, fault, example, lambda piece: _frozen(piece.recording) is not None)])
+        return SyntheticChecks([_located(case, fault, example, lambda piece: _frozen(piece.recording) is not None)])
     if not case.executor.resizes:
         way_out = "A raw file has no shape, so run the smaller sizes in your application, or export a fixed shape."
-        return Further(gaps=[Gap("only the largest of the declared sizes was run on the device", way_out)])
+        return SyntheticChecks(gaps=[Gap("only the largest of the declared sizes was run on the device", way_out)])
     seen, ran = {_shapes(graph, sample) for sample in case.samples}, []
     share, heavy = _share_that_fits(graph, len(axes)), len(case.recording.pte or b"") > _HEAVY_BYTES
     trials = [(values, heavy) for values in _trials(axes, 1 if heavy else share)]
@@ -128,13 +128,13 @@ def _faults_at(
 ) -> list[Fault]:
     """Those that are not known yet. Raises `Died` if the size cannot be checked."""
     where = f"It shows at the declared size {shapes}, and not on the samples."
-    found = made_up.faults_on(case, sample, known, where, glance)
+    found = synthetic_samples.faults_on(case, sample, known, where, glance)
     if not isinstance(found, Failure):
         return found
     if any(fault.cause == "size" for fault in known):
         return []
     fault = Fault("runtime", (), f"Fails at the declared size {shapes}: {found.reason}", cause="size")
-    return [_located(case, fault, example, lambda piece: made_up.failure_on(piece, sample) is not None)]
+    return [_located(case, fault, example, lambda piece: synthetic_samples.failure_on(piece, sample) is not None)]
 
 
 def _located(case: Case, fault: Fault, example: Sample, shows: Callable[[Case], bool]) -> Fault:

@@ -27,7 +27,7 @@ _MOST_TRIED = 8
 
 
 @dataclass(frozen=True)
-class Buffer:
+class StateBuffer:
     key: str
     """The same in all methods that share it."""
     path: str
@@ -37,7 +37,7 @@ class Buffer:
 class Carried:
     """One side's buffers between calls, as one method sees them. For a graph that takes none, it changes nothing."""
 
-    def __init__(self, graph: Graph, buffers: Sequence[Buffer], held: dict[str, Any]) -> None:
+    def __init__(self, graph: Graph, buffers: Sequence[StateBuffer], held: dict[str, Any]) -> None:
         """`held` has what the calls since the last load have written, by key."""
         self.graph, self._held = graph, held
         self.buffers = dict(zip(carried(graph), buffers, strict=False))
@@ -76,7 +76,7 @@ class State:
                 written.setdefault(case.recording.buffer_key(path), initial)
         self._buffers = {
             method: [
-                Buffer(key, path, written[key])
+                StateBuffer(key, path, written[key])
                 for path in _used(case)
                 if (key := case.recording.buffer_key(path)) in written
             ]
@@ -188,7 +188,7 @@ class State:
                 return replace(miss.unlocated(), ids=ids, summary=summary, cause="state", evidence=(evidence,))
         return None
 
-    def _lacks(self, case: Case, graph: Graph, buffer: Buffer, strict: bool = True) -> bool:
+    def _lacks(self, case: Case, graph: Graph, buffer: StateBuffer, strict: bool = True) -> bool:
         """With `strict`, a buffer in another layout or type counts as lacking."""
         exported = case.recording.exported
         own, model = _node(graph, buffer.path), _node(exported, buffer.path)

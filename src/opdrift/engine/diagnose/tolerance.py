@@ -10,8 +10,8 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Deviation
 from opdrift.core.thresholds import KERNEL_ERROR, LEAST_BIAS, USUAL_SIZE
 from opdrift.engine.diagnose.case import Segment
+from opdrift.engine.diagnose.error_sums import ErrorSums
 from opdrift.engine.diagnose.noise_floor import Extent, NoiseFloor, roundoff
-from opdrift.engine.diagnose.tally import Tally
 from opdrift.engine.graph import metrics, operators, weights
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Ref, copied
@@ -25,7 +25,7 @@ class Judgement:
     failed: bool
     expected: torch.Tensor
     grid: Grid | None
-    tally: Tally = Tally()  # noqa: RUF009
+    tally: ErrorSums = ErrorSums()  # noqa: RUF009
     noise: float = 0
     """The error that rounding explains at an average element."""
     undefined: bool = False
@@ -147,7 +147,9 @@ class Judge:
         # What float32 alone explains is too small to add up to anything.
         coarse = grid or floats != torch.float32 or torch.is_tensor(spread)
         counts = coarse and exact.is_floating_point() and limit is None and not failed
-        tally = Tally.of(exact, actual, allowed, (least if grid else own / 2) + steady, grid) if counts else Tally()
+        tally = (
+            ErrorSums.of(exact, actual, allowed, (least if grid else own / 2) + steady, grid) if counts else ErrorSums()
+        )
         whole = tally.deviation(sqnr)
         deviation = whole or metrics.at_worst(expected, error, allowed, beyond if failed else None, grid, sqnr)
         noise = float(allowed.masked_fill(allowed > metrics.AS_INFINITE, 0).mean()) if failed or tally.doubtful else 0

@@ -23,8 +23,8 @@ from opdrift.core.isolation import Died
 from opdrift.core.job import LOG, Job, Workspace
 from opdrift.core.progress import Progress
 from opdrift.core.runner import RunnerCommand
-from opdrift.engine.execute import bundled, encoding, logged, pte_file
-from opdrift.engine.execute.encoding import Buffer
+from opdrift.engine.execute import bundled, encoding, pte_file, serial_outputs
+from opdrift.engine.execute.encoding import RawOutput
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
@@ -124,10 +124,12 @@ def fed(index: int, sample: Sample, exchange: Exchange) -> list[Any]:
     return [encoding.fed(value, port, f"Input {number} of sample {index}") for number, (value, port) in pairs]
 
 
-def read(files: OutputFiles, exchange: Exchange) -> list[Buffer | None]:
+def read(files: OutputFiles, exchange: Exchange) -> list[RawOutput | None]:
     first = next(iter(files.values()))
     buffers = (
-        logged.outputs(first.run, first.file, exchange) if first.run else {n: encoding.read(files[n]) for n in files}
+        serial_outputs.outputs(first.run, first.file, exchange)
+        if first.run
+        else {n: encoding.read(files[n]) for n in files}
     )
     return [buffers.get(number) for number in range(len(exchange.outputs))]
 
@@ -208,7 +210,7 @@ class Remote:
 
     def execute(
         self, pte: bytes, recording: Recording, index: int, sample: Sample, exchange: Exchange
-    ) -> list[Buffer | None]:
+    ) -> list[RawOutput | None]:
         """`pte` is the recording's, or an edit of it. Its .ptd files lie beside it."""
         require_full_size(index, sample, exchange)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -219,7 +221,7 @@ class Remote:
 
     def run(
         self, shared: Mapping[str, str], index: int, sample: Sample, exchange: Exchange, folder: Path
-    ) -> list[Buffer | None]:
+    ) -> list[RawOutput | None]:
         inputs, outputs, wanted = folder / "inputs", folder / "outputs", len(exchange.written)
         inputs.mkdir()
         outputs.mkdir()

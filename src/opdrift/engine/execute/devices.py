@@ -12,7 +12,7 @@ from opdrift.core.job import Route
 from opdrift.core.report import Gap
 from opdrift.engine.execute import pte_file
 from opdrift.engine.execute.board import Remote
-from opdrift.engine.execute.executor import Executor, Request, Session
+from opdrift.engine.execute.executor import Executor, Session, SessionRequest
 from opdrift.engine.execute.host import HostExecutor
 from opdrift.engine.execute.probing import RemoteDevice
 from opdrift.engine.execute.simulators import for_lowering
@@ -54,7 +54,7 @@ class _DeviceExecutor(Executor):
     device: Device
     resizes = runs_pieces = False
 
-    def open(self, request: Request) -> Session:
+    def open(self, request: SessionRequest) -> Session:
         return _DeviceSession(self, request)
 
     def carries_state(self, recording: Recording) -> bool:
@@ -82,7 +82,7 @@ class _RemoteExecutor(_DeviceExecutor):
 
 
 class _DeviceSession(Session):
-    def __init__(self, executor: _DeviceExecutor, request: Request) -> None:
+    def __init__(self, executor: _DeviceExecutor, request: SessionRequest) -> None:
         super().__init__(request)
         self._device, self._simulators = executor.device, executor.simulators
         self._run, self._outputs = Run(), list[Any]()

@@ -14,13 +14,13 @@ from opdrift.core.board import Port
 from opdrift.core.errors import BadInput, one_line
 from opdrift.engine.graph.ir import TensorSpec, arranged, as_bytes
 from opdrift.engine.graph.quantization import Grid
-from opdrift.engine.load.fitting import narrowed
+from opdrift.engine.load.input_files import narrowed
 
 _NUMBERS: dict[type, str] = {bool: "?", int: "q", float: "d"}
 
 
 @dataclass(frozen=True)
-class Buffer:
+class RawOutput:
     """One output as it came back."""
 
     data: torch.Tensor
@@ -35,8 +35,8 @@ class Buffer:
     """Whether the file is a serial log."""
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "Buffer":
-        return Buffer(as_bytes(tensor).clone(), tensor.dtype, tuple(tensor.shape))
+    def of(tensor: torch.Tensor) -> "RawOutput":
+        return RawOutput(as_bytes(tensor).clone(), tensor.dtype, tuple(tensor.shape))
 
     def values(self, dtype: torch.dtype, count: int) -> torch.Tensor | None:
         """As so many values in a row, if it is of that size."""
@@ -97,19 +97,19 @@ def memory(tensor: torch.Tensor, port: Port) -> torch.Tensor:
     return as_bytes(tensor.permute(port.dim_order))
 
 
-def read(place: OutputFile) -> Buffer:
+def read(place: OutputFile) -> RawOutput:
     try:
         if place.file.suffix.lower() != ".npy":
-            return Buffer(torch.from_numpy(np.fromfile(place.file, dtype=np.uint8)), file=place.file)
+            return RawOutput(torch.from_numpy(np.fromfile(place.file, dtype=np.uint8)), file=place.file)
         array = np.load(place.file, mmap_mode="r", allow_pickle=False)
         array = array if place.row is None else array[place.row]
         values = torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("=")))
-        return replace(Buffer.of(values), file=place.file)
+        return replace(RawOutput.of(values), file=place.file)
     except (OSError, ValueError, EOFError, TypeError, AttributeError) as error:
         raise BadInput(f"{place.file}: cannot be read ({one_line(error)}). Save or copy the output again.") from None
 
 
-def decoded(buffer: Buffer, port: Port, shape: tuple[int, ...]) -> torch.Tensor | None:
+def decoded(buffer: RawOutput, port: Port, shape: tuple[int, ...]) -> torch.Tensor | None:
     """The output as an application that trusts the port would read it; None if it has another size."""
     dtype = buffer.dtype or dtype_of(port)
     values = buffer.values(dtype, math.prod(shape))

@@ -19,7 +19,7 @@ from opdrift.engine.record.data import Recording
 
 
 @dataclass(frozen=True)
-class Request:
+class SessionRequest:
     """What a session is opened for."""
 
     recording: Recording
@@ -58,7 +58,7 @@ class Watching:
 class Session(ABC):
     """One method on an executor, from its first call to `close`."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SessionRequest) -> None:
         self.request, self.watching = request, Watching()
         self.written_inputs: Sequence[Any] | None = None
         """Those that the shipped files gave back in the last call; None where that cannot be seen."""
@@ -126,7 +126,7 @@ class Executor(ABC):
     """Whether a session can go on from a watched call that a fork of it has made."""
 
     @abstractmethod
-    def open(self, request: Request) -> Session: ...
+    def open(self, request: SessionRequest) -> Session: ...
 
     @abstractmethod
     def carries_state(self, recording: Recording) -> bool:

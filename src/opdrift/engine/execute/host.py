@@ -12,7 +12,7 @@ import torch
 from opdrift.core.report import MAX_SQNR, Gap
 from opdrift.core.thresholds import ROUNDING_DB
 from opdrift.core.words import size
-from opdrift.engine.execute.executor import Executor, Request, Session
+from opdrift.engine.execute.executor import Executor, Session, SessionRequest
 from opdrift.engine.execute.serving import Edit, Served, ServedProgram
 from opdrift.engine.execute.simulators import Simulators
 from opdrift.engine.execute.trace import Trace, Tracer, from_target, to_target
@@ -39,7 +39,7 @@ class HostExecutor(Executor):
     def of(backend: Backend) -> "HostExecutor":
         return HostExecutor((simulators := Simulators(backend)).name, simulators)
 
-    def open(self, request: Request) -> Session:
+    def open(self, request: SessionRequest) -> Session:
         return _HostSession(self, request)
 
     def carries_state(self, recording: Recording) -> bool:
@@ -47,7 +47,7 @@ class HostExecutor(Executor):
         return all(self.simulators.in_runtime(each) or not each.graph.state for each in recording.partitions)
 
     def run_plainly(self, recording: Recording, sample: Sample) -> None:
-        self.open(Request(recording)).unwatched(0, sample)
+        self.open(SessionRequest(recording)).unwatched(0, sample)
 
     def runs_unwatched(self, recording: Recording) -> bool:
         return True
@@ -140,7 +140,7 @@ os.register_at_fork(before=_close_all)
 
 
 class _HostSession(Session):
-    def __init__(self, executor: HostExecutor, request: Request) -> None:
+    def __init__(self, executor: HostExecutor, request: SessionRequest) -> None:
         super().__init__(request)
         recording, self._simulators = request.recording, executor.simulators
         self._recording, self._graph, self._executor = recording, recording.lowered, executor

@@ -10,7 +10,7 @@ from opdrift.core.board import Exchange, Port
 from opdrift.core.errors import BadInput
 from opdrift.core.words import size
 from opdrift.engine.execute import encoding, pte_file
-from opdrift.engine.execute.encoding import Buffer
+from opdrift.engine.execute.encoding import RawOutput
 from opdrift.engine.graph.ir import DELEGATE, GETITEM, Graph, Node, delegate_calls
 from opdrift.engine.protocol import Backend, Dump, Run
 from opdrift.engine.record import pte
@@ -45,7 +45,7 @@ class ProbingProgram:
     exchange: Exchange
     stamp: tuple[int, ...] = ()
 
-    def read(self, buffers: Sequence[Buffer | None], where: str) -> Probed:
+    def read(self, buffers: Sequence[RawOutput | None], where: str) -> Probed:
         tensors = [_decoded(buffer, port, where) for buffer, port in zip(buffers, self.exchange.outputs, strict=False)]
         if self.stamp and ((last := tensors.pop()) is None or tuple(last.tolist()) != self.stamp):
             raise BadInput(f"{where}: comes from another build of the model. Run the very .pte that opdrift gave.")
@@ -54,7 +54,7 @@ class ProbingProgram:
         return Probed(tensors[:own], found, max((each.resolution for each in buffers if each), default=0))
 
 
-def _decoded(buffer: Buffer | None, port: Port, where: str) -> torch.Tensor | None:
+def _decoded(buffer: RawOutput | None, port: Port, where: str) -> torch.Tensor | None:
     if buffer is None or port.shape is None:
         return None
     if (tensor := encoding.decoded(buffer, port, port.shape)) is None:

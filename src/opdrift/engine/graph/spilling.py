@@ -30,7 +30,7 @@ class _File:
         self.pages = mmap.mmap(self.stream.fileno(), size)
 
 
-class Store:
+class SpillStore:
     def __init__(self) -> None:
         self.most_bytes = _USUAL_BYTES
         """Waiting tensors stay in memory up to this sum."""
@@ -79,4 +79,4 @@ class Store:
         return arranged(flat, tensor.shape, order)
 
 
-store = Store()
+store = SpillStore()

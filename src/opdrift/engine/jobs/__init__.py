@@ -22,7 +22,7 @@ def warm_up(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress
     _functions()
     from opdrift.engine.lower import cache
     from opdrift.engine.lower.lowerer import Lowerer
-    from opdrift.engine.remedy.lab import Lab
+    from opdrift.engine.remedy.subgraph_runner import SubgraphRunner
 
     recipe = Recipe(job.recipe.target, job.recipe.precision, options=job.recipe.options)
     cache.code_of(recipe)  # before the backend is imported, since every fork runs the code that is loaded now
@@ -31,7 +31,7 @@ def warm_up(work: Work, job: Job, arguments: tuple[Any, ...], progress: Progress
     if _asked[recipe.target, recipe.precision] == 2:
         progress("backend", "trying the backend on a trivial model")
         with suppress(Exception):  # the job will tell
-            Lab(Lowerer(recipe), job).warm_up()
+            SubgraphRunner(Lowerer(recipe), job).warm_up()
     if job.workspace.reads:
         reads.loaded()
 
@@ -51,26 +51,26 @@ def _noting_reads(job: Job, into: Path) -> AbstractContextManager[None]:
     """A lowering from the cache rests on the backend's code too, though it opens none."""
     from opdrift.engine.lower import cache
 
-    store = cache.Store.from_environment()
+    store = cache.LoweringCache.from_environment()
     own = (job.folder, job.workspace.shared, store.folder if store else None)
     return reads.noted(into, cache.code_of(job.recipe), [folder for folder in own if folder])
 
 
 def _functions() -> dict[Work, Callable[..., Any]]:
-    from opdrift.engine.jobs import compile, dump, handing_out, mending, pipeline, remedies, surveying
+    from opdrift.engine.jobs import compile, device_export, dump, fix, pipeline, remedies, surveying
 
     return {
         "diagnose": pipeline.diagnose,
         "locate": remedies.locate,
         "reduce": remedies.reduce,
-        "fix": mending.mend,
+        "fix": fix.mend,
         "compile": compile.compile_model,
         "dump": dump.dump,
-        "write_kit": handing_out.write_kit,
-        "write_inputs": handing_out.write_inputs,
-        "read_pte": handing_out.read_pte,
-        "unbundle": handing_out.unbundle,
-        "bundle": handing_out.bundle,
+        "write_kit": device_export.write_kit,
+        "write_inputs": device_export.write_inputs,
+        "read_pte": device_export.read_pte,
+        "unbundle": device_export.unbundle,
+        "bundle": device_export.bundle,
         "draw": surveying.draw,
         "try_cases": surveying.try_cases,
         "write_case": surveying.write_case,

@@ -19,9 +19,9 @@ from opdrift.engine.execute import bundled
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.graph.operators import in_training_mode
-from opdrift.engine.jobs import sources
+from opdrift.engine.jobs import method_loading
 from opdrift.engine.load import archive
-from opdrift.engine.load.fitting import read_tensors
+from opdrift.engine.load.input_files import read_tensors
 from opdrift.engine.load.subject import load
 from opdrift.engine.lower import lowering
 from opdrift.engine.protocol import Compiler, backend_for
@@ -34,7 +34,7 @@ def compile_model(job: Job, build: Build, progress: Progress) -> Compilation:
     with load(job, progress, build.model_input and read_tensors(build.model_input), vendor, flat=True) as first:
         # A vendor's own compiler knows only `forward`.
         methods = {"forward": first} | {name: export() for name, export in first.others.items() if not vendor}
-        notes += sources.left_out_notes(first) if vendor else ()
+        notes += method_loading.left_out_notes(first) if vendor else ()
         prefixes = {name: method_prefix(position, name) for position, name in enumerate(methods)}
         recipe = first.recipe.with_overrides(own for each in methods.values() for own in each.recipe.overrides)
         compiler = vendor or Compiler(backend_for(recipe))

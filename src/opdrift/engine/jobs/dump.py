@@ -17,15 +17,15 @@ from opdrift.core.errors import BadInput
 from opdrift.core.job import DumpFormat, Job, Selection, blank_report
 from opdrift.core.progress import Progress
 from opdrift.core.report import FORMAT, noted
-from opdrift.engine.diagnose.evidence import numpy_typed
-from opdrift.engine.diagnose.reordering import reordered
+from opdrift.engine.diagnose.artifact_writer import numpy_typed
 from opdrift.engine.diagnose.replay import Replay
+from opdrift.engine.diagnose.tensor_order import reordered
 from opdrift.engine.diagnose.tolerance import Judge
 from opdrift.engine.execute.devices import executing
-from opdrift.engine.execute.executor import Request
+from opdrift.engine.execute.executor import SessionRequest
 from opdrift.engine.execute.trace import StoredValue, Trace
 from opdrift.engine.graph.ir import INPUT
-from opdrift.engine.jobs import sources
+from opdrift.engine.jobs import method_loading
 from opdrift.engine.load.subject import load
 from opdrift.engine.lower.lowerer import RecipeLowerer
 from opdrift.engine.record.data import Recording
@@ -48,7 +48,7 @@ def dump(job: Job, chosen: Selection, progress: Progress) -> DumpIndex:
         def keep(index: int, files: Path) -> None:
             shutil.copytree(files, job.folder / sample_folder(index))
 
-        session = executor.open(Request(recording, loaded.samples, progress=progress, on_files=keep))
+        session = executor.open(SessionRequest(recording, loaded.samples, progress=progress, on_files=keep))
         replay = Replay(Judge(recording.reference, executor.simulators.arithmetic, job.settings.tolerances))
         entries: dict[str, tuple[str, DumpedTensor]] = {}
         for index, sample in enumerate(loaded.samples):
@@ -65,7 +65,9 @@ def dump(job: Job, chosen: Selection, progress: Progress) -> DumpIndex:
                     if chosen.raw and reading.grid:
                         arrays[f"{entry.name}.raw"] = numpy_typed(reading.raw).numpy()
             _write(place, arrays, chosen.format)
-    report = noted(blank_report(job), *sources.calibration_notes(job, recording), *sources.left_out_notes(loaded))
+    report = noted(
+        blank_report(job), *method_loading.calibration_notes(job, recording), *method_loading.left_out_notes(loaded)
+    )
     wanted = [site.id for site in recording.sites.values() if site.computing and chosen.admits(site.module, site.op)]
     return DumpIndex(
         format=FORMAT,

@@ -16,14 +16,14 @@ from opdrift.core.job import PROGRAM, Job, Route, blank_report
 from opdrift.core.progress import Progress
 from opdrift.core.report import Report
 from opdrift.engine.diagnose import case
-from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.stages import export
 from opdrift.engine.diagnose.stages.export import ExportResult
 from opdrift.engine.execute import probe_kit, probes
 from opdrift.engine.execute.probe_kit import ProbeKit, ReturnedProbes
 from opdrift.engine.graph import ir, layout, quantization
 from opdrift.engine.graph.ir import Sample
-from opdrift.engine.jobs.sources import Method
+from opdrift.engine.jobs.method_loading import Method
 from opdrift.engine.lower.lowerer import RecordedLowerer
 from opdrift.engine.protocol import Device, DumpingBackend, Run
 from opdrift.engine.record import data, storing
@@ -101,7 +101,7 @@ def _contents(file: Path) -> Contents:
 
 def methods(job: Job, route: Route, progress: Progress) -> Generator[Method, None, None]:
     progress("export", "loading the kit")
-    folder, evidence = job.subject.model, Evidence.of(job.workspace, 0, "forward")
+    folder, evidence = job.subject.model, ArtifactWriter.of(job.workspace, 0, "forward")
     kit = manifests.KIT.read(folder)
     try:
         contents = _contents(folder / kit.recording)

@@ -22,17 +22,17 @@ from opdrift.core.progress import Progress, tell
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import Gap, Report, lacking, noted
 from opdrift.core.thresholds import PROGRAM_DB
-from opdrift.engine.diagnose import climbing, conclusion, goal
+from opdrift.engine.diagnose import diagnose_program, goal, reporting
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.float_outputs import FloatOutputs, UnlikeTheModel
 from opdrift.engine.diagnose.output_judge import Precision
-from opdrift.engine.diagnose.outputs import elsewhere
-from opdrift.engine.diagnose.outputs.elsewhere import Comparison
+from opdrift.engine.diagnose.outputs import device_outputs
+from opdrift.engine.diagnose.outputs.device_outputs import Comparison
 from opdrift.engine.execute import board
 from opdrift.engine.execute.devices import executing
 from opdrift.engine.graph.ir import Graph
-from opdrift.engine.jobs import kit, script, sources
-from opdrift.engine.jobs.sources import Method
+from opdrift.engine.jobs import kit, method_loading, script
+from opdrift.engine.jobs.method_loading import Method
 from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Arithmetic, Device
 from opdrift.engine.record import provenance
@@ -61,7 +61,7 @@ Source = Callable[[Job, Route, Progress], Generator[Method, None, None]]
 
 
 def diagnose(job: Job, route: Route, progress: Progress, source: Source | None = None) -> Report:
-    source = source or (script.methods if route.captured else kit.methods if route.dumps else sources.methods)
+    source = source or (script.methods if route.captured else kit.methods if route.dumps else method_loading.methods)
     # The samples must be those that the board ran, each from fresh state.
     own = job.with_settings(sequence=False) if route.board and route.board.is_elsewhere else job
     with ExitStack() as devices:
@@ -74,7 +74,7 @@ def diagnose(job: Job, route: Route, progress: Progress, source: Source | None =
 
 
 def _built(job: Job, route: Route, progress: Progress, method: Method, devices: ExitStack) -> _Built:
-    built = _Built(method, conclusion.with_export(method.report, method.export, method.name, method.evidence))
+    built = _Built(method, reporting.with_export(method.report, method.export, method.name, method.evidence))
     tell(progress, built.report.findings)
     if method.export.in_training:
         return built
@@ -106,7 +106,7 @@ def _executed(
     ready = {n: _case(job, route, progress, each, each.lowered, known) for n, each in enumerate(built) if each.lowered}
     if not ready:
         return reports
-    cases = sources.in_turn([case for case, _ in ready.values()])
+    cases = method_loading.in_turn([case for case, _ in ready.values()])
 
     def confirmed(faults: list[list[Fault]]) -> None:
         """What follows can take minutes. A trial, and a check after a failure, tell the user nothing by themselves."""
@@ -121,13 +121,13 @@ def _executed(
             worker.so_far(replace(report, verdict="diverged", findings=(*report.findings, *found)))
 
     try:
-        diagnoses = climbing.climb(cases, [built[number].method.evidence for number in ready], confirmed)
+        diagnoses = diagnose_program.climb(cases, [built[number].method.evidence for number in ready], confirmed)
     except UnlikeTheModel:
         return _executed(job, route, progress, list(map(_with_whole_export, built)), known)
     except DeviceFailed as failure:
-        return [conclusion.with_failure(next(iter(ready.values()))[1], failure), *reports[1:]]
+        return [reporting.with_failure(next(iter(ready.values()))[1], failure), *reports[1:]]
     for (number, (_, report)), case, diagnosis in zip(ready.items(), cases, diagnoses, strict=True):
-        report = conclusion.with_diagnosis(report, diagnosis, case.recording, built[number].method.evidence)
+        report = reporting.with_diagnosis(report, diagnosis, case.recording, built[number].method.evidence)
         reports[number] = _with_runner(route, built[number], case, report)
     return reports
 
@@ -136,7 +136,7 @@ def _with_whole_export(built: _Built) -> _Built:
     if built.method.whole_export is None:
         return built
     method = replace(built.method, export=built.method.whole_export())
-    report = conclusion.with_export(method.report, method.export, method.name, method.evidence)
+    report = reporting.with_export(method.report, method.export, method.name, method.evidence)
     return replace(built, method=method, report=report)
 
 
@@ -159,7 +159,7 @@ def _case(
     for partition in lowered.recording.partitions:
         for suffix, content in executor.simulators.backend_of(partition).artifacts(partition, recording.sites).items():
             evidence.artifact(f"partition-{partition.index}{suffix}", content)
-    report = noted(built.report, *sources.calibration_notes(job, recording) if method.loaded else ())
+    report = noted(built.report, *method_loading.calibration_notes(job, recording) if method.loaded else ())
     settings, text = replace(job.settings, decode=0), None
     if not evidence.prefix:
         text = job.subject.text
@@ -211,7 +211,7 @@ def _with_runner(route: Route, built: _Built, case: Case, report: Report) -> Rep
         return report
     recording, graph = case.recording, case.recording.exported
     if case.turns and recording.exported.state:
-        return lacking(report, climbing.no_state(runner.name))
+        return lacking(report, diagnose_program.no_state(runner.name))
     runner.load(recording, case.samples)
     exchange = board.exchange_of(graph, next(iter(case.samples)))
     precision = Precision.of(recording.reference, case.executor.simulators.arithmetic)
@@ -219,7 +219,7 @@ def _with_runner(route: Route, built: _Built, case: Case, report: Report) -> Rep
         recording.method, graph, case.samples, precision, case.tolerances, runner, exchange, "target", None,
         recording.reference,
     )  # fmt: skip
-    return elsewhere.judged(report, comparison, built.method.evidence, case.progress)
+    return device_outputs.judged(report, comparison, built.method.evidence, case.progress)
 
 
 def _with_board(job: Job, route: Route, progress: Progress, built: _Built, report: Report) -> Report:
@@ -232,7 +232,7 @@ def _with_board(job: Job, route: Route, progress: Progress, built: _Built, repor
         try:
             device = fitted.device(method.evidence.path("model.pte"), Path(scratch), progress)
         except DeviceFailed as failure:
-            return conclusion.with_failure(report, failure)
+            return reporting.with_failure(report, failure)
         tolerances, precision = job.settings.tolerances, _precision(fitted, built.lowered)
         before = report if tolerances.min_sqnr_given else noted(report, _limit_note(precision.limit(tolerances)))
         if given is None:
@@ -248,13 +248,13 @@ def _with_board(job: Job, route: Route, progress: Progress, built: _Built, repor
             method.name, fitted.graph, method.samples, precision, tolerances, device, fitted.exchange, "board",
             fitted.host if fitted.on_board else None, given, fitted.consecutive, own_build,
         )  # fmt: skip
-        judged = elsewhere.judged(before, comparison, method.evidence, progress)
+        judged = device_outputs.judged(before, comparison, method.evidence, progress)
     # A cause, such as swapped outputs, is in how the data travels, and so in no operator.
     unexplained = any(finding.cause in (None, "constant") for finding in judged.findings[len(report.findings) :])
     if built.lowered and job.workspace.runner and unexplained and judged.verdict != "error":
         judged = _probed(job.with_settings(sequence=False), route, progress, built, judged, report)
     if fitted.on_board and fitted.graph.state and job.settings.sequence is not False:
-        judged = lacking(judged, climbing.no_state("board"))
+        judged = lacking(judged, diagnose_program.no_state("board"))
     kept = min((output.sqnr_db for output in judged.outputs if not output.unlike), default=PROGRAM_DB["fp32"])
     unknown = fitted.precision is None and not tolerances.min_sqnr_given and kept < PROGRAM_DB["fp32"]
     return lacking(judged, _UNKNOWN_PRECISION) if unknown else judged

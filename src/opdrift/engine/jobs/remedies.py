@@ -10,8 +10,8 @@ from opdrift.core.failure import Failure
 from opdrift.core.job import Job, Route
 from opdrift.core.progress import Progress
 from opdrift.core.report import Finding, Report
+from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.case import Fault, Original
-from opdrift.engine.diagnose.evidence import Evidence
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Sample
 from opdrift.engine.jobs import script
@@ -22,14 +22,14 @@ from opdrift.engine.lower.lowerer import Lowerer, RecipeLowerer, ScriptLowerer
 from opdrift.engine.record.data import Site
 from opdrift.engine.record.recorder import Recorder
 from opdrift.engine.remedy import crash
-from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.reduce import NotReduced, Reduction, bug_report
 from opdrift.engine.remedy.search import Budget
-from opdrift.engine.remedy.specimen import SpecimenSource
+from opdrift.engine.remedy.subgraph import SubgraphSource
+from opdrift.engine.remedy.subgraph_runner import Crash, SubgraphRunner
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportedMethod:
     """One method's exported graph, with its data and the lowerer for its pieces."""
 
     method: str
@@ -43,7 +43,7 @@ class Exported:
     original: Original | None = None
 
 
-def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, None, None]:
+def exported(job: Job, route: Route, progress: Progress) -> Generator[ExportedMethod, None, None]:
     """Each method in turn."""
     job = job.with_settings(modules=())
     if route.captured:
@@ -51,7 +51,7 @@ def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, 
             lowerer: Lowerer = method.lowerer
             assert isinstance(lowerer, ScriptLowerer)
             graph, sites = lowerer.recording.exported, lowerer.recording.sites
-            yield Exported(
+            yield ExportedMethod(
                 method.name,
                 graph,
                 sites,
@@ -67,7 +67,7 @@ def exported(job: Job, route: Route, progress: Progress) -> Generator[Exported, 
         for own, loaded in each:
             graph, sites = Recorder().adopt(loaded.program)
             lowerer, consecutive = RecipeLowerer(own, loaded), loaded.consecutive
-            yield Exported(loaded.method, graph, sites, loaded.samples, lowerer, consecutive, loaded.calibration)
+            yield ExportedMethod(loaded.method, graph, sites, loaded.samples, lowerer, consecutive, loaded.calibration)
 
 
 def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progress: Progress) -> Finding | None:
@@ -80,15 +80,15 @@ def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progre
                 why = "The operator was not looked for, since the settings of your lowering could not be copied."
                 return replace(failure, evidence=(why, *failure.evidence))
             progress("backend", "trying the backend on a trivial model")
-            works = (lab := Lab(method.lowerer, job)).warm_up()
+            works = (subgraph_runner := SubgraphRunner(method.lowerer, job)).warm_up()
             first, count = 0 if position else failure.sample or 0, 0
-            evidence = Evidence.of(job.workspace, position, method.method)
+            evidence = ArtifactWriter.of(job.workspace, position, method.method)
             for count, sample in itertools.islice(enumerate(method.samples), first, None):
                 evidence.tensors(f"sample-{count}", {f"input.{number}": value for number, value in enumerate(sample)})
             index = first if count >= first else sum(1 for _ in method.samples) - 1
             fault = Fault(failure.stage, (), failure.summary, sample=index, cause="crash", evidence=failure.evidence)
             sample, budget = next(itertools.islice(method.samples, index, None)), Budget(job.workspace.budget)
-            search = crash.Location(fault, method.graph, method.sites, sample, lab, budget, progress)
+            search = crash.Location(fault, method.graph, method.sites, sample, subgraph_runner, budget, progress)
             clue = first_seen.clue
             early = clue and clue.method == method.method and search.by_clue(Crash(first_seen.reason, clue.ids))
             if located := early or search.by_repeating(seen):
@@ -96,7 +96,7 @@ def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progre
                 # The model's file may have broken the backend for every operator.
                 if not (works or named or search.saw_a_piece_work):
                     progress("backend", "trying the backend on a trivial model")
-                    lab.try_trivial()
+                    subgraph_runner.try_trivial()
                 return located.finding(method.method, method.sites, None)
     return None
 
@@ -109,14 +109,16 @@ def reduce(job: Job, report: Report, route: Route, progress: Progress) -> Report
         for position, method in enumerate(methods):
             own = [n for n, f in pending.items() if (f.nodes[0].method == method.method if f.nodes else not position)]
             method.lowerer.faithful &= method.lowerer.scripted or not report.scripted  # a bundle without its script
-            lab = Lab(method.lowerer, job)
+            subgraph_runner = SubgraphRunner(method.lowerer, job)
             if own:
                 progress("backend", "trying the backend on a trivial model")
                 with suppress(Exception):  # a script's passes may not take it; the experiments will tell
-                    lab.warm_up()
+                    subgraph_runner.warm_up()
             for number in own:
                 stem, budget = f"finding-{number + 1}", Budget(job.workspace.budget / len(findings))
-                findings[number], more = _reduced(job, report, pending.pop(number), stem, method, lab, budget, progress)
+                findings[number], more = _reduced(
+                    job, report, pending.pop(number), stem, method, subgraph_runner, budget, progress
+                )
                 notes += more
                 worker.so_far(replace(report, findings=tuple(findings), notes=tuple(dict.fromkeys(notes))))
             if not pending:
@@ -131,15 +133,15 @@ def _reduced(
     report: Report,
     finding: Finding,
     name: str,
-    method: Exported,
-    lab: Lab,
+    method: ExportedMethod,
+    subgraph_runner: SubgraphRunner,
     budget: Budget,
     progress: Progress,
 ) -> tuple[Finding, list[str]]:
     """The finding with its reproducer or the reason for none, and notes on the reproducer's files."""
     try:
         model = _at_sample(method, finding.sample or 0)
-        found = Reduction(finding, model, lab, budget, progress).run(name, job.workspace.shrinks)
+        found = Reduction(finding, model, subgraph_runner, budget, progress).run(name, job.workspace.shrinks)
     except NotReduced as reason:
         return replace(finding, no_reproducer=str(reason)), []
     (folder := job.folder / "repro").mkdir(exist_ok=True)
@@ -151,7 +153,7 @@ def _reduced(
     return replace(finding, reproducer=f"repro/{name}.py"), notes
 
 
-def _at_sample(method: Exported, index: int) -> SpecimenSource:
+def _at_sample(method: ExportedMethod, index: int) -> SubgraphSource:
     """In a sequence, the buffers start as the calls before have left them."""
     graph, remaining = method.graph, iter(method.samples)
     loads = (number for number, turn in enumerate(method.turns[: index + 1]) if turn.fresh)
@@ -160,4 +162,4 @@ def _at_sample(method: Exported, index: int) -> SpecimenSource:
         if method.consecutive and number >= loaded:
             run = Interpreter(graph)
             graph = run.after(run.run(earlier, wanted=()))
-    return SpecimenSource(graph, next(remaining))
+    return SubgraphSource(graph, next(remaining))

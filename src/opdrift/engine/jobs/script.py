@@ -12,10 +12,10 @@ from opdrift.core.job import Job, Route, blank_report
 from opdrift.core.progress import Progress
 from opdrift.core.report import Gap, lacking, noted
 from opdrift.engine.capture.calls import ScriptCalls
-from opdrift.engine.diagnose.evidence import Evidence
+from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.stages.export import ExportResult, training_mode
 from opdrift.engine.graph.ir import Sample
-from opdrift.engine.jobs.sources import Method
+from opdrift.engine.jobs.method_loading import Method
 from opdrift.engine.load import archive, decoding
 from opdrift.engine.load.samples import Signature
 from opdrift.engine.lower.lowerer import ScriptLowerer
@@ -89,7 +89,7 @@ def _method(
     job: Job, captured: Captured, position: int, recording: Recording, export: ExportResult, planned: ScriptCalls
 ) -> Method:
     description, name = captured.description(), recording.method
-    evidence, own = Evidence.of(job.workspace, position, name), planned.methods[name]
+    evidence, own = ArtifactWriter.of(job.workspace, position, name), planned.methods[name]
     notes = list(own.notes)
     if description.unapplied and not position:
         notes.append(f"The recipe was not applied to this lowering: {description.unapplied}.")

@@ -33,8 +33,8 @@ def try_cases(job: Job, batch: Sequence[Planned], progress: Progress) -> list[Tr
 
 def write_case(job: Job, planned: Planned, progress: Progress) -> None:
     """As the job's model, a .pt2."""
-    specimen = trials.specimen_of(planned, job.recipe)
-    assert specimen is not None
-    graph = replace(specimen.graph, nodes={n: replace(node, origin=()) for n, node in specimen.graph.nodes.items()})
+    subgraph = trials.subgraph_of(planned, job.recipe)
+    assert subgraph is not None
+    graph = replace(subgraph.graph, nodes={n: replace(node, origin=()) for n, node in subgraph.graph.nodes.items()})
     with torch.no_grad():
-        archive.save(torch.export.export(snapshot.to_module(graph), copied(specimen.sample)), job.subject.model)
+        archive.save(torch.export.export(snapshot.to_module(graph), copied(subgraph.sample)), job.subject.model)

@@ -20,7 +20,7 @@ from opdrift.core.backports import chdir
 from opdrift.core.errors import BadInput, ModelFileFails, one_line
 from opdrift.engine.graph.ir import Sample, copied
 from opdrift.engine.hooks import if_there
-from opdrift.engine.load.fitting import narrowed
+from opdrift.engine.load.input_files import narrowed
 from opdrift.engine.record import sites, snapshot
 from opdrift.engine.record.labelling import with_plain_weights
 

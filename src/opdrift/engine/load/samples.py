@@ -17,8 +17,8 @@ from opdrift.core import limits
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Reading
 from opdrift.engine.graph.ir import Sample, TensorSpec
-from opdrift.engine.load import fitting
-from opdrift.engine.load.fitting import Array, Content, Slot
+from opdrift.engine.load import input_files
+from opdrift.engine.load.input_files import Array, Content, Slot
 
 
 @dataclass(frozen=True)
@@ -96,14 +96,14 @@ class Samples:
                 given = (stack[index] for stack in stacks)
                 yield where, tuple(next(given) if isinstance(v, torch.Tensor) else v for v in self._example)
 
-    def _stacks(self, path: Path) -> Iterator[tuple[str, list[fitting.Stack]]]:
+    def _stacks(self, path: Path) -> Iterator[tuple[str, list[input_files.Stack]]]:
         """File by file, the samples for each input."""
         entries = discovery.entries(path, [slot.name for slot in self._slots])
         files = [file for _, entry in entries for file in (entry.values() if isinstance(entry, dict) else [entry])]
         if len(self._slots) == 1 and all(discovery.kind_of(file) is discovery.IMAGES for file in files):
-            size = fitting.batch_size(self._slots[0])
+            size = input_files.batch_size(self._slots[0])
             for start in range(0, len(files), size):
-                yield str(files[start]), [fitting.batch(files[start : start + size], self._slots[0], self._reading)]
+                yield str(files[start]), [input_files.batch(files[start : start + size], self._slots[0], self._reading)]
             return
         for index, (place, entry) in enumerate(entries):
             where = f"{self._label}[{index}]" if self._label else str(place)
@@ -113,7 +113,7 @@ class Samples:
             reading = Reading() if isinstance(entry, Path) and _from_a_bundle(content) else self._reading
             for items in self._groups(content, where):
                 pairs = zip(items, self._slots, strict=True)
-                yield where, [fitting.stack(item, slot, reading, where) for item, slot in pairs]
+                yield where, [input_files.stack(item, slot, reading, where) for item, slot in pairs]
 
     def _groups(self, content: Content | Path, where: str) -> Iterator[Sequence[Array | Path]]:
         """Lists with one array for each input."""
@@ -156,7 +156,7 @@ def _content(file: Path) -> Content | Path:
     """A file that has no tensors of its own is read later, as what its input needs."""
     if discovery.kind_of(file) is None:
         raise BadInput(f"{file}: not a kind of file that opdrift reads. Save the samples as {discovery.IN_WORDS}.")
-    return fitting.read_tensors(file) if discovery.kind_of(file) is discovery.TENSORS else file
+    return input_files.read_tensors(file) if discovery.kind_of(file) is discovery.TENSORS else file
 
 
 def _from_a_bundle(content: Content | Path) -> bool:

@@ -118,12 +118,12 @@ def is_patched() -> bool:
 
 
 @dataclass(frozen=True)
-class Store:
+class LoweringCache:
     folder: Path
     most_bytes: float
 
     @staticmethod
-    def from_environment() -> "Store | None":
+    def from_environment() -> "LoweringCache | None":
         """None where the cache is turned off, or has no place."""
         named, size = os.environ.get(FOLDER_VARIABLE), os.environ.get(SIZE_VARIABLE) or _DEFAULT_GB
         try:
@@ -135,8 +135,8 @@ class Store:
         try:
             usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opdrift/lowerings"
         except RuntimeError:
-            return Store(Path(named), most) if named else None
-        return Store(Path(named) if named else usual, most)
+            return LoweringCache(Path(named), most) if named else None
+        return LoweringCache(Path(named) if named else usual, most)
 
     def get(self, key: str) -> Recording | None:
         for path in self.folder.glob(f"{key}-*{_ENTRY}"):

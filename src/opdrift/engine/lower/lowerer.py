@@ -21,9 +21,9 @@ from opdrift.engine.graph.ir import Graph, Sample, copied
 from opdrift.engine.load import archive
 from opdrift.engine.load.subject import Loaded
 from opdrift.engine.lower import cache, lowering
-from opdrift.engine.lower.applying import Applying
-from opdrift.engine.lower.pasting import Pasted, Snippet
-from opdrift.engine.lower.replaying import Replay
+from opdrift.engine.lower.recipe_applier import RecipeApplier
+from opdrift.engine.lower.script_steps import ScriptSteps
+from opdrift.engine.lower.snippet_runner import Pasted, Snippet
 from opdrift.engine.lower.substitutes import substitute
 from opdrift.engine.protocol import Backend, backend_for
 from opdrift.engine.record import pickling, snapshot
@@ -133,7 +133,7 @@ class RecipeLowerer(Lowerer):
 
     def whole(self, progress: Progress, until: Stage = "runtime") -> Lowered:
         job, loaded = self._job, self._loaded
-        store = cache.Store.from_environment() if job.workspace.cache and not self.scripted else None
+        store = cache.LoweringCache.from_environment() if job.workspace.cache and not self.scripted else None
         if store is None or cache.is_patched():
             return Lowered(self._lowered(progress, until), self.backend)
         calibration = loaded.calibration if self.recipe.quantizes else ()
@@ -224,6 +224,6 @@ class ScriptLowerer(Lowerer):
     def _piece(self, program: ExportedProgram, sample: Sample, until: Stage) -> Lowered:
         if not self.faithful:
             return super()._piece(program, sample, until)
-        with Replay.of(self.backends, self._for_pieces) as replay:
-            replay.begin(self.method, program, Applying(self._for_pieces))
+        with ScriptSteps.of(self.backends, self._for_pieces) as replay:
+            replay.begin(self.method, program, RecipeApplier(self._for_pieces))
             return Lowered(replay.piece(self.calls, sample, until), self.backend, self._recipes)

@@ -9,7 +9,7 @@ from torch import fx
 from opdrift.core import targets
 from opdrift.core.recipe import Change, Recipe
 from opdrift.engine.lower import edits
-from opdrift.engine.lower.pasting import Snippet
+from opdrift.engine.lower.snippet_runner import Snippet
 from opdrift.engine.protocol import Backend, Choice, Place, backend_for
 from opdrift.engine.record import provenance
 from opdrift.engine.record.data import Site
@@ -46,7 +46,7 @@ class Flow:
 
 
 @dataclass
-class _Draft:
+class _Lines:
     backend: Backend
     flow: Flow
     lines: dict[Place, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -80,7 +80,7 @@ def may_have_options(recipe: Recipe) -> bool:
 
 def with_options(recipe: Recipe, flow: Flow) -> Snippet | None:
     """In the backend's own options, if a few lines of those can name just the operators that are meant."""
-    draft = _Draft(backend := backend_for(recipe), flow)
+    draft = _Lines(backend := backend_for(recipe), flow)
     if not may_have_options(recipe):
         return None
     changes: dict[Change, frozenset[str]] = {"float": recipe.nodes("float"), "cpu": backend.off_backend}
@@ -106,7 +106,7 @@ def _choices(change: Change, ids: frozenset[str], flow: Flow) -> Iterator[Choice
 
 def with_marks(recipe: Recipe, flow: Flow) -> Snippet | None:
     """What the backend needs beside the edits of the prepared graph."""
-    draft = _Draft(backend_for(recipe), flow)
+    draft = _Lines(backend_for(recipe), flow)
     for change in _marked(recipe):
         if not draft.add(Choice(change, entry=flow.entry)) and change in ("cpu", "apart"):
             return None

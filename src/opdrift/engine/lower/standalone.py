@@ -15,8 +15,8 @@ from opdrift.core import targets
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import Recipe
 from opdrift.engine.load.subject import for_methods
-from opdrift.engine.lower.applying import Applying, NotApplicable
-from opdrift.engine.lower.pasting import programs_of
+from opdrift.engine.lower.recipe_applier import NotApplicable, RecipeApplier
+from opdrift.engine.lower.snippet_runner import programs_of
 from opdrift.engine.record import provenance, sites, snapshot
 from opdrift.engine.record.data import Site
 from opdrift.engine.record.interception import TO_EDGE, TO_EDGE_AND_LOWER, Call, delegate_of, intercepted, partitioners
@@ -46,8 +46,8 @@ class _Lowerings:
 
     def __init__(self, recipe: Recipe, file: object) -> None:
         self._recipe, self._file, self._counts, self._used = recipe, file, Counter[str](), False
-        self._prepared: list[Applying] = []
-        self._of_managers: WeakKeyDictionary[Any, Applying] = WeakKeyDictionary()
+        self._prepared: list[RecipeApplier] = []
+        self._of_managers: WeakKeyDictionary[Any, RecipeApplier] = WeakKeyDictionary()
 
     def run(self, call: Call) -> Any:
         self._counts[call.kind] += 1
@@ -79,10 +79,10 @@ class _Lowerings:
         if not self._used:
             raise BadInput(f"{self._file}: was not applied: no lowering that it is for came after `apply_recipe`.")
 
-    def _applying(self, call: Call) -> tuple[Call, Applying | None]:
+    def _applying(self, call: Call) -> tuple[Call, RecipeApplier | None]:
         if call.kind == "prepare":
             recipe = self._recipe.for_prepare(self._counts["prepare"])
-            return call, Applying(
+            return call, RecipeApplier(
                 self._resolved(recipe, {"forward": call.subject})
             ) if self._recipe.requantizes or self._recipe.weights else None
         if call.kind == "convert":
@@ -97,7 +97,7 @@ class _Lowerings:
             # A script may lower the float model too, to compare with.
             if not found and (not self._recipe.requantizes or any(converted)):
                 prepared = [part for part, quantized in zip(parts, converted, strict=True) if part or quantized]
-                found = Applying(self._resolved(self._recipe, programs)).joining(prepared)
+                found = RecipeApplier(self._resolved(self._recipe, programs)).joining(prepared)
         if found and not self._is_for_target(call):
             raise NotApplicable(f"it is for {self._recipe.target}, and the script lowers for another backend")
         return call, found
@@ -109,7 +109,7 @@ class _Lowerings:
         delegates = set(map(delegate_of, partitioners(call.arguments)))
         return not delegates or None in delegates or target.delegate in delegates
 
-    def _tagged(self, graph: fx.Graph) -> Applying | None:
+    def _tagged(self, graph: fx.Graph) -> RecipeApplier | None:
         tags = (tag.partition(":") for node in graph.nodes for tag in provenance.read_tag(node, _TAG))
         return next((self._prepared[int(number)] for owner, _, number in tags if owner == str(id(self))), None)
 

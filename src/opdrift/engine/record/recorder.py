@@ -18,7 +18,7 @@ from opdrift.core.errors import one_line
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Graph, Ref, delegate_calls
 from opdrift.engine.hooks import HookMoved, hooked
-from opdrift.engine.record import labelling, provenance, sites, snapshot, twins
+from opdrift.engine.record import labelling, opaque_delegates, provenance, sites, snapshot
 from opdrift.engine.record.data import Emitted, History, Interior, OnCompiled, Partition, Recording, Site
 from opdrift.engine.record.interception import EXPORT, TO_BACKEND, TO_EXECUTORCH
 from opdrift.engine.record.programs import AtenProgram, AtenPrograms
@@ -215,7 +215,7 @@ class Recorder:
         if self._needs_twin(module.backend_id) and not any(
             blob is module.processed_bytes for blob, _ in self._interiors
         ):
-            self._on_compiled(module.processed_bytes, lambda: twins.interior_of(module))
+            self._on_compiled(module.processed_bytes, lambda: opaque_delegates.interior_of(module))
         # Two partitions can have equal blobs, so only the very object tells them apart.
         seen = (found for blob, found in self._interiors if blob is module.processed_bytes)
         graph = snapshot.of_program(module.original_module)

@@ -11,7 +11,7 @@ from opdrift.engine.remedy.prices import changes, price
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckedRecipe:
     """A whole check under a recipe."""
 
     report: Report | None
@@ -26,13 +26,13 @@ class Trial:
         return sum(file.stat().st_size for file in self.files) or (self.report.size_bytes if self.report else None)
 
 
-Check = Callable[[Recipe], Trial]
+Check = Callable[[Recipe], CheckedRecipe]
 
 
 class Log:
     """Every attempt goes through here, so that the report can list them all."""
 
-    def __init__(self, first: Trial, check: Check, max_size: int | None, shrinks: bool) -> None:
+    def __init__(self, first: CheckedRecipe, check: Check, max_size: int | None, shrinks: bool) -> None:
         """`shrinks` says whether the search chooses the widths of weights."""
         assert first.report is not None
         self._report, self._check, self.max_size = first.report, check, max_size
@@ -49,7 +49,7 @@ class Log:
         self._add(recipe, True, own, self._shortfall(trial))
         return trial.report
 
-    def trial_of(self, report: Report) -> Trial:
+    def trial_of(self, report: Report) -> CheckedRecipe:
         return next(trial for trial in self._trials if trial.report is report)
 
     def excess(self, report: Report) -> int:
@@ -73,7 +73,7 @@ class Log:
         done = tuple(changes(self._report.recipe, recipe, self._report, 1))
         self._rows.append((recipe, Attempt(done, lowered, own, shortfall=shortfall)))
 
-    def _shortfall(self, trial: Trial) -> str:
+    def _shortfall(self, trial: CheckedRecipe) -> str:
         if trial.report is None:
             return f"It fails: {trial.failure.rstrip('.')}."
         if excess := self.excess(trial.report):

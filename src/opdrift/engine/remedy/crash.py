@@ -9,9 +9,9 @@ from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.graph import extract, operators
 from opdrift.engine.graph.ir import Graph, Ref, Sample
 from opdrift.engine.record.data import Site
-from opdrift.engine.remedy.lab import Crash, Lab
 from opdrift.engine.remedy.search import Budget, Search
-from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
+from opdrift.engine.remedy.subgraph import Subgraph, SubgraphSource
+from opdrift.engine.remedy.subgraph_runner import Crash, SubgraphRunner
 
 _MOST_BLAMED = 8
 # Every backend is tested on these, so the search tries the others first. That decides only the order.
@@ -27,17 +27,17 @@ class Location:
         graph: Graph,
         sites: Mapping[str, Site],
         sample: Sample,
-        lab: Lab,
+        subgraph_runner: SubgraphRunner,
         budget: Budget,
         progress: Progress,
     ) -> None:
         self._fault, self._graph, self._sites, self._sample = fault, graph, sites, sample
-        self._lab, self._budget, self._progress = lab, budget, progress
+        self._subgraph_runner, self._budget, self._progress = subgraph_runner, budget, progress
         self._tried: dict[tuple[str, ...], Crash | None] = {}
 
     @cached_property
-    def _model(self) -> SpecimenSource:
-        return SpecimenSource(self._graph, self._sample)
+    def _model(self) -> SubgraphSource:
+        return SubgraphSource(self._graph, self._sample)
 
     @property
     def saw_a_piece_work(self) -> bool:
@@ -56,9 +56,9 @@ class Location:
         """
         fault = self._fault
         self._progress(fault.stage, "repeating the failure")
-        crash = self._lab.crash(Specimen(self._graph, self._sample))
+        crash = self._subgraph_runner.crash(Subgraph(self._graph, self._sample))
         if crash is None:
-            return _with_dynamic_axes(fault, self._graph, self._sample, self._lab, self._progress, seen)
+            return _with_dynamic_axes(fault, self._graph, self._sample, self._subgraph_runner, self._progress, seen)
         if crash.ours:
             return _noted(fault, "The operator was not found: the model cannot be cut apart.")
         if seen and not crash.like(seen):
@@ -75,15 +75,15 @@ class Location:
         why = "Time ran out; allow more with --budget." if self._budget.ran_out else "No few operators fail alike."
         return _noted(fault, f"The operator was not found. {why}")
 
-    def _crash(self, specimen: Specimen) -> Crash | None:
-        if (key := tuple(node.name for node in specimen.graph.calls)) not in self._tried:
-            self._tried[key] = self._lab.crash(specimen)
+    def _crash(self, subgraph: Subgraph) -> Crash | None:
+        if (key := tuple(node.name for node in subgraph.graph.calls)) not in self._tried:
+            self._tried[key] = self._subgraph_runner.crash(subgraph)
         return self._tried[key]
 
     def _search(self, crash: Crash) -> Search:
-        def fails(specimen: Specimen) -> bool:
-            self._progress(self._fault.stage, f"looking for the failure in {len(specimen.ids)} operator(s)")
-            return _alike(self._crash(specimen), crash)
+        def fails(subgraph: Subgraph) -> bool:
+            self._progress(self._fault.stage, f"looking for the failure in {len(subgraph.ids)} operator(s)")
+            return _alike(self._crash(subgraph), crash)
 
         return Search(self._model, fails, self._budget)
 
@@ -105,16 +105,16 @@ class Location:
         return search.fewest(search.near([last]) or ids[: ids.index(last) + 1])
 
     def _blaming(self, ids: Sequence[str], crash: Crash) -> Fault:
-        sites, specimen = self._sites, self._model.cut(ids)
-        own = self._crash(specimen) or crash
+        sites, subgraph = self._sites, self._model.cut(ids)
+        own = self._crash(subgraph) or crash
         # An operator is innocent if the piece fails too with an everyday one in its place.
-        swaps = {name: swapped for name in ids if len(ids) > 1 and (swapped := _without(specimen, name))}
+        swaps = {name: swapped for name in ids if len(ids) > 1 and (swapped := _without(subgraph, name))}
         begin = partial(self._progress, self._fault.stage, "trying an everyday operator in place of a suspect")
-        again = dict(zip(swaps, self._lab.crashes(list(swaps.values()), begin), strict=True))
+        again = dict(zip(swaps, self._subgraph_runner.crashes(list(swaps.values()), begin), strict=True))
         blamed = [name for name in ids if not _alike(again.get(name), crash)] or list(ids)
         # A reshape or a copy is no operator of the search, but the exception may name one that lies between them.
         hint = own.hint if len(ids) > 1 else ()
-        named = [name for name in hint if name in sites and any(name in node.origin for node in specimen.graph.calls)]
+        named = [name for name in hint if name in sites and any(name in node.origin for node in subgraph.graph.calls)]
         if len(ids) == 1:
             beside = " with the reshapes beside it" if self._model.padded else ""
             evidence = [f"Lowered on its own{beside}, it fails in the same way."]
@@ -140,18 +140,18 @@ def _noted(fault: Fault, *evidence: str) -> Fault:
 
 
 def _with_dynamic_axes(
-    fault: Fault, graph: Graph, sample: Sample, lab: Lab, progress: Progress, seen: Crash | None
+    fault: Fault, graph: Graph, sample: Sample, subgraph_runner: SubgraphRunner, progress: Progress, seen: Crash | None
 ) -> Fault | None:
     """For a model that does not fail with fixed shapes."""
     dynamic = any(node.spec and node.spec.declared for node in graph.inputs)
-    crash = lab.crash(Specimen(graph, sample), dynamic=True) if dynamic else None
+    crash = subgraph_runner.crash(Subgraph(graph, sample), dynamic=True) if dynamic else None
     if crash is None or crash.ours or (seen and not crash.like(seen)):
         return None
     fault = replace(fault, faulty_pass=crash.inside)
 
     def fails(beginning: Graph) -> bool | None:
         progress(fault.stage, f"looking for the failure in the first {len(beginning.calls)} operator(s)")
-        again = lab.crash(Specimen(beginning, sample), dynamic=True)
+        again = subgraph_runner.crash(Subgraph(beginning, sample), dynamic=True)
         return False if again is None else again.like(crash) or None
 
     evidence = ["With the fixed shapes of this sample it does not fail, so the dynamic axes are part of the cause."]
@@ -160,13 +160,13 @@ def _with_dynamic_axes(
     return replace(fault, ids=node.origin[-1:] if node else (), evidence=(*evidence, *fault.evidence))
 
 
-def _without(specimen: Specimen, name: str) -> Specimen | None:
-    """The specimen with an everyday operator in this one's place; None where none fits."""
-    graph = specimen.graph
+def _without(subgraph: Subgraph, name: str) -> Subgraph | None:
+    """The subgraph with an everyday operator in this one's place; None where none fits."""
+    graph = subgraph.graph
     (node, *more) = [node for node in graph.calls if name in node.origin]
     first = next((graph.nodes[read] for read in node.reads if read in graph.varying), None)
     if more or first is None or node.spec is None or first.spec != node.spec or not node.spec.dtype.is_floating_point:
         return None
     target = "aten.abs.default" if operators.stem(node.target) != "abs" else "aten.relu.default"
     stand_in = replace(node, target=target, args=(Ref(first.name),), kwargs={})
-    return replace(specimen, graph=replace(graph, nodes={**graph.nodes, node.name: stand_in}))
+    return replace(subgraph, graph=replace(graph, nodes={**graph.nodes, node.name: stand_in}))

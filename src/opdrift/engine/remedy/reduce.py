@@ -17,11 +17,11 @@ from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.quantization import is_conversion
 from opdrift.engine.record import custom_operators
-from opdrift.engine.remedy import reproducer, specimen
-from opdrift.engine.remedy.drafts import Draft, drafts
-from opdrift.engine.remedy.lab import Crash, Lab
+from opdrift.engine.remedy import reproducer, subgraph
+from opdrift.engine.remedy.repro_candidates import ReproCandidate, candidates
 from opdrift.engine.remedy.search import Budget, Search
-from opdrift.engine.remedy.specimen import Specimen, SpecimenSource, Synthetic
+from opdrift.engine.remedy.subgraph import Subgraph, SubgraphSource, Synthetic
+from opdrift.engine.remedy.subgraph_runner import Crash, SubgraphRunner
 
 _SHORT_LENGTHS = (1, 3)
 # The script's limit lies this far below the fault's error, and rounding has to lie well below that.
@@ -46,15 +46,28 @@ class Reproducer:
 
 
 class Reduction:
-    def __init__(self, finding: Finding, model: SpecimenSource, lab: Lab, budget: Budget, progress: Progress) -> None:
-        self._finding, self._model, self._lab, self._budget, self._progress = finding, model, lab, budget, progress
+    def __init__(
+        self,
+        finding: Finding,
+        model: SubgraphSource,
+        subgraph_runner: SubgraphRunner,
+        budget: Budget,
+        progress: Progress,
+    ) -> None:
+        self._finding, self._model, self._subgraph_runner, self._budget, self._progress = (
+            finding,
+            model,
+            subgraph_runner,
+            budget,
+            progress,
+        )
         self._ids = [node.id for node in finding.nodes]
         self._crash: Crash | None = None
         self._fault = functools.cache(self._find_fault)
 
     def run(self, stem: str, shrinks: bool = True) -> Reproducer:
         """`stem` is the name of the script and its files, without their suffixes."""
-        finding, lowerer = self._finding, self._lab.lowerer
+        finding, lowerer = self._finding, self._subgraph_runner.lowerer
         if finding.stage == "export" or not self._ids:
             raise NotReduced("it names no operator of the lowering")
         if finding.cause == "goal":
@@ -68,22 +81,22 @@ class Reduction:
         ids = self._fewest()
         real = self._model.cut(ids)
         ranges = {name: Synthetic.of(tensor) for name, tensor in real.tensors.items()}
-        random = specimen.synthesized(real, ranges)
+        random = subgraph.synthesized(real, ranges)
         if not shrinks:
             steps = [random if random and self._shows(random) else real]
         elif random and self._shows(random):
-            steps = self._shrunk(random, lambda smaller: specimen.synthesized(smaller, ranges))
+            steps = self._shrunk(random, lambda smaller: subgraph.synthesized(smaller, ranges))
         else:
             steps = self._shrunk(real, lambda smaller: smaller)
         why = "it needs settings of your script that cannot be written into a reproducer"
-        # The script compares only outputs, so the smallest specimen may be too small for it.
+        # The script compares only outputs, so the smallest subgraph may be too small for it.
         for chosen in dict.fromkeys((steps[-1], steps[0], real)):
-            for draft in drafts(finding, chosen, self._claim(chosen), self._lab, self._shows_in):
+            for candidate in candidates(finding, chosen, self._claim(chosen), self._subgraph_runner, self._shows_in):
                 try:
-                    text = reproducer.source(draft.specimen, draft.claim, draft.script, f"{stem}.pt")
+                    text = reproducer.source(candidate.subgraph, candidate.claim, candidate.script, f"{stem}.pt")
                 except reproducer.Unwritable as error:
                     raise NotReduced(str(error)) from None
-                if tested := self._tested(text, draft, stem, private=chosen.synthetic is None):
+                if tested := self._tested(text, candidate, stem, private=chosen.synthetic is None):
                     return tested
                 why = "the script that was made of it did not fail"
         raise NotReduced(why)
@@ -91,8 +104,8 @@ class Reduction:
     def _fewest(self) -> list[str]:
         finding, model = self._finding, self._model
         if finding.cause == "crash":
-            self._crash = self._lab.crash(model.whole)
-        if not (self._lab.lowerer.faithful or self._shows(model.whole)):
+            self._crash = self._subgraph_runner.crash(model.whole)
+        if not (self._subgraph_runner.lowerer.faithful or self._shows(model.whole)):
             raise NotReduced("it needs your script's own settings, which opdrift does not have here")
         for model.padded in (False, True):
             search = Search(model, self._shows, self._budget)
@@ -103,33 +116,33 @@ class Reduction:
         unseen = "it does not show when the graph is lowered again with fixed shapes, and calibrated on its sample"
         raise NotReduced("time ran out" if self._budget.ran_out else unseen)
 
-    def _find_fault(self, lab: Lab, candidate: Specimen) -> Fault | None:
+    def _find_fault(self, subgraph_runner: SubgraphRunner, candidate: Subgraph) -> Fault | None:
         finding = self._finding
-        for fault in lab.faults(candidate):
+        for fault in subgraph_runner.faults(candidate):
             # Fusion and calibration are found by further experiments, which are not repeated here.
             same_cause = finding.cause in (None, "fusion", "calibration", fault.cause)
             if fault.stage == finding.stage and same_cause and not set(fault.ids).isdisjoint(self._ids):
                 return fault
         return None
 
-    def _shows(self, candidate: Specimen) -> bool:
-        return self._shows_in(self._lab, candidate)
+    def _shows(self, candidate: Subgraph) -> bool:
+        return self._shows_in(self._subgraph_runner, candidate)
 
-    def _shows_in(self, lab: Lab, candidate: Specimen) -> bool:
-        operators, elements = specimen.size(candidate)
+    def _shows_in(self, subgraph_runner: SubgraphRunner, candidate: Subgraph) -> bool:
+        operators, elements = subgraph.size(candidate)
         self._progress(self._finding.stage, f"trying {operators} operator(s) on {elements:,} numbers")
         if self._finding.cause != "crash":
-            return self._fault(lab, candidate) is not None
-        crash = lab.crash(candidate)
+            return self._fault(subgraph_runner, candidate) is not None
+        crash = subgraph_runner.crash(candidate)
         return crash is not None and self._crash is not None and crash.like(self._crash)
 
-    def _shrunk(self, start: Specimen, refill: Callable[[Specimen], Specimen | None]) -> list[Specimen]:
-        """Ever smaller specimens that show the fault, from `start` on."""
+    def _shrunk(self, start: Subgraph, refill: Callable[[Subgraph], Subgraph | None]) -> list[Subgraph]:
+        """Ever smaller subgraphs that show the fault, from `start` on."""
         steps, tried = [start], set()
-        for name, axis in specimen.extents(start):
+        for name, axis in subgraph.extents(start):
             length = steps[-1].tensors[name].shape[axis]
             for shorter in (n for n in sorted({*_SHORT_LENGTHS, length // 2 | 1}) if n < length):
-                smaller = specimen.shortened(steps[-1], name, axis, shorter)
+                smaller = subgraph.shortened(steps[-1], name, axis, shorter)
                 shapes = smaller and tuple(tensor.shape for tensor in smaller.tensors.values())
                 if smaller is None or shapes in tried or not self._budget.allows_more():
                     continue
@@ -139,8 +152,8 @@ class Reduction:
                     break
         return steps
 
-    def _claim(self, chosen: Specimen) -> reproducer.Claim:
-        finding, recipe = self._finding, self._lab.recipe
+    def _claim(self, chosen: Subgraph) -> reproducer.Claim:
+        finding, recipe = self._finding, self._subgraph_runner.recipe
         how = "fails" if finding.cause == "crash" else "is wrong"
         title = f"{finding.op} {how} at the {finding.stage} stage for {recipe.target}, {recipe.precision}."
         used = {target for target in custom_operators.in_graph(chosen.graph) if not is_conversion(target)}
@@ -151,9 +164,9 @@ class Reduction:
             return replace(claim, limit=0, compares=finding.cause)
         return replace(claim, limit=self._limit(chosen))
 
-    def _limit(self, chosen: Specimen) -> float:
+    def _limit(self, chosen: Subgraph) -> float:
         """An error that the fault exceeds and rounding does not."""
-        fault = self._fault(self._lab, chosen)
+        fault = self._fault(self._subgraph_runner, chosen)
         if fault is None or fault.mismatch is None:
             raise NotReduced("it does not show every time")
         mismatch = fault.output or fault.mismatch
@@ -161,11 +174,13 @@ class Reduction:
         size = float(mismatch.expected.double().nan_to_num(0, 0, 0).abs().max())
         return max(_LIMIT_SHARE * min(error, size or error), 2.5 * mismatch.grid.scale if mismatch.grid else 0)
 
-    def _tested(self, text: str, draft: Draft, stem: str, private: bool) -> Reproducer | None:
+    def _tested(self, text: str, candidate: ReproCandidate, stem: str, private: bool) -> Reproducer | None:
         self._progress(self._finding.stage, "running the reproducer")
-        files = {".pickle": draft.settings} if draft.settings else {}
-        if draft.specimen.synthetic is None:
-            torch.save({name: tensor.clone() for name, tensor in draft.specimen.tensors.items()}, data := io.BytesIO())
+        files = {".pickle": candidate.settings} if candidate.settings else {}
+        if candidate.subgraph.synthetic is None:
+            torch.save(
+                {name: tensor.clone() for name, tensor in candidate.subgraph.tensors.items()}, data := io.BytesIO()
+            )
             files[".pt"] = data.getvalue()
         with tempfile.TemporaryDirectory() as folder:
             for suffix, content in {".py": text.encode(), **files}.items():

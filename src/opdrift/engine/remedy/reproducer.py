@@ -1,4 +1,4 @@
-"""Writes a specimen as a script that needs only torch and ExecuTorch."""
+"""Writes a subgraph as a script that needs only torch and ExecuTorch."""
 
 import keyword
 import re
@@ -11,7 +11,7 @@ from opdrift.core.report import Stage
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import GETITEM, Graph, Node, OperatorName, Ref
 from opdrift.engine.protocol import Script
-from opdrift.engine.remedy.specimen import Specimen
+from opdrift.engine.remedy.subgraph import Subgraph
 
 WRONG = "FAULT: the result is wrong"
 
@@ -37,11 +37,11 @@ class Claim:
     """Those that define its custom operators."""
 
 
-def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> str:
-    graph = specimen.graph
+def source(subgraph: Subgraph, claim: Claim, script: Script, data_file: str) -> str:
+    graph = subgraph.graph
     names = _names(graph)
     lines = [f'"""{claim.title} Exits with 1 while that is so."""']
-    if script.setup or claim.killed or not specimen.synthetic:
+    if script.setup or claim.killed or not subgraph.synthetic:
         lines.append("import os, sys")
     if claim.killed:
         lines.append("if os.fork(): sys.exit(int(os.wait()[1] != 0))  # the failure kills the process")
@@ -49,13 +49,13 @@ def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> 
     if claim.quantized:
         lines.append("from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e")
     lines.append("torch.set_grad_enabled(False)")
-    if specimen.synthetic is None:
+    if subgraph.synthetic is None:
         lines.append(f"data = torch.load(os.path.join(os.path.dirname(__file__), {data_file!r}))")
     else:
         lines.append("torch.manual_seed(0)")
 
     def tensor(name: str) -> str:
-        return f"data[{name!r}]" if specimen.synthetic is None else specimen.synthetic[name].source()
+        return f"data[{name!r}]" if subgraph.synthetic is None else subgraph.synthetic[name].source()
 
     lines += [
         "class Model(torch.nn.Module):",
@@ -72,7 +72,7 @@ def source(specimen: Specimen, claim: Claim, script: Script, data_file: str) -> 
             lines.append(f"model.{attribute} = torch.nn.Parameter({tensor(name)})")
         else:
             lines.append(f"model.register_buffer({attribute!r}, {tensor(name)})")
-    given = zip(graph.inputs, specimen.sample, strict=True)
+    given = zip(graph.inputs, subgraph.sample, strict=True)
     inputs = [tensor(node.name) if isinstance(value, torch.Tensor) else literal(value, names) for node, value in given]
     lines += [f"inputs = ({', '.join(inputs)},)", *_lowering(claim, script, bool(graph.state))]
     return "\n".join(line for line in lines if line) + "\n"

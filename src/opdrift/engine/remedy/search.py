@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
+from opdrift.engine.remedy.subgraph import Subgraph, SubgraphSource
 
 _GROWTHS = (False, True, False, True)
 
@@ -25,7 +25,7 @@ class Budget:
 class Search:
     """Every attempt goes through one cached gate, which also minds the budget."""
 
-    def __init__(self, model: SpecimenSource, test: Callable[[Specimen], bool], budget: Budget) -> None:
+    def __init__(self, model: SubgraphSource, test: Callable[[Subgraph], bool], budget: Budget) -> None:
         self._model, self._test, self._budget = model, test, budget
         self._tried: dict[frozenset[str], bool] = {}
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import CONSTANT, GETITEM, INPUT, Graph, Node, Ref, TensorSpec, mapped
 from opdrift.engine.record import pte
-from opdrift.engine.remedy.specimen import Specimen
+from opdrift.engine.remedy.subgraph import Subgraph
 
 # In a model these are parameters, and most backends take the operator only then.
 _PARAMETERS = frozenset({"weight", "bias", "running_mean", "running_var"})
@@ -73,7 +73,7 @@ class _Capture(TorchDispatchMode):
         return name
 
 
-def captured(call: Callable[[], Any]) -> Specimen:
+def captured(call: Callable[[], Any]) -> Subgraph:
     """In inference mode, a composite operator such as `linear` is seen whole, as `torch.export` keeps it."""
     with torch.inference_mode(), _Capture() as capture:
         result = call()
@@ -85,7 +85,7 @@ def captured(call: Callable[[], Any]) -> Specimen:
     nodes = {node.name: node for node in sorted(used, key=lambda node: node.is_call)}
     given = {name: tensor.clone() for name, tensor in capture.given.items() if name in nodes}
     graph = Graph(nodes, {name: given[name] for name in given if nodes[name].target == CONSTANT}, outputs)
-    return Specimen(graph, tuple(given[node.name] for node in graph.inputs))
+    return Subgraph(graph, tuple(given[node.name] for node in graph.inputs))
 
 
 class _Decomposing(TorchDispatchMode):

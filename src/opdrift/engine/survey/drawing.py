@@ -19,7 +19,7 @@ from opdrift.core.survey import Catalogue, Drawn
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Graph, Node, Ref, Sample, as_bytes, mapped
-from opdrift.engine.remedy.specimen import Specimen, SpecimenSource
+from opdrift.engine.remedy.subgraph import Subgraph, SubgraphSource
 from opdrift.engine.survey import capturing, neighbours
 
 _MOST_READ = 400
@@ -46,7 +46,7 @@ def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> Catalog
     for name in _chosen(list(infos), wanted):
         progress("export", f"drawing samples of {name}")
         torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        own = _varied(name, _specimens(infos[name]), _MOST_KEPT)
+        own = _varied(name, _subgraphs(infos[name]), _MOST_KEPT)
         # An alias, such as `absolute`, has a name of its own in OpInfo only if it has other samples.
         if (calls := tuple(each.call for each in own)) not in seen or wanted:
             seen.add(calls)
@@ -56,7 +56,7 @@ def from_opinfo(wanted: Sequence[str], seed: int, progress: Progress) -> Catalog
 
 def from_model(graph: Graph, sample: Sample, wanted: Sequence[str], progress: Progress) -> Catalogue:
     """Each operator once for each set of arguments and shapes that the model gives it."""
-    model = SpecimenSource(graph, sample)
+    model = SubgraphSource(graph, sample)
     calls: dict[str, dict[str, Node]] = {}
     for node in graph.calls:
         if operators.is_computing(node, graph) and node.name in graph.varying and node.origin:
@@ -88,7 +88,7 @@ def _chosen(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
     return [name for name in names if not wanted or not known[name].isdisjoint(wanted)]
 
 
-def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
+def _subgraphs(info: Any) -> Iterator[tuple[int, Subgraph]]:
     samples = []
     with suppress(Exception):  # some need a package or a device that is not there
         samples = list(enumerate(info.sample_inputs_func(info, "cpu", torch.float32, False)))
@@ -96,32 +96,32 @@ def _specimens(info: Any) -> Iterator[tuple[int, Specimen]]:
     # An odd step does not fall into the rhythm of the loops that made them.
     for number, sample in samples[:: len(samples) // _MOST_READ | 1]:
         try:
-            specimen = capturing.captured(partial(info.op, sample.input, *sample.args, **sample.kwargs))
+            subgraph = capturing.captured(partial(info.op, sample.input, *sample.args, **sample.kwargs))
         except Exception:  # it is not captured, or PyTorch itself refuses it
             continue
-        if max(map(torch.numel, specimen.tensors.values()), default=0) <= _MOST_ELEMENTS and _is_fit(specimen):
-            found.append((number, _beside_epsilon(specimen)))
+        if max(map(torch.numel, subgraph.tensors.values()), default=0) <= _MOST_ELEMENTS and _is_fit(subgraph):
+            found.append((number, _beside_epsilon(subgraph)))
     yield from found
-    for number, specimen in found if len(found) < _FEW else ():
-        yield from ((number + len(samples) * (1 + position), own) for position, own in _plainer(specimen))
+    for number, subgraph in found if len(found) < _FEW else ():
+        yield from ((number + len(samples) * (1 + position), own) for position, own in _plainer(subgraph))
 
 
-def _beside_epsilon(specimen: Specimen) -> Specimen:
+def _beside_epsilon(subgraph: Subgraph) -> Subgraph:
     """With values within 1 if it adds an epsilon of its own to their variance. Beside OpInfo's, that hardly counts."""
-    norms = (n for n in _computing(specimen.graph) if operators.kind(n.target) == "norm" and "batch" not in n.target)
-    epsilons, first = (operators.named_arguments(node).get("eps") for node in norms), specimen.sample[0]
+    norms = (n for n in _computing(subgraph.graph) if operators.kind(n.target) == "norm" and "batch" not in n.target)
+    epsilons, first = (operators.named_arguments(node).get("eps") for node in norms), subgraph.sample[0]
     if not any(isinstance(eps, float) and eps >= _OWN_EPSILON for eps in epsilons):
-        return specimen
-    smaller = specimen.with_tensors({specimen.graph.inputs[0].name: first / first.abs().max()})
-    return smaller if smaller and _is_fit(smaller) else specimen
+        return subgraph
+    smaller = subgraph.with_tensors({subgraph.graph.inputs[0].name: first / first.abs().max()})
+    return smaller if smaller and _is_fit(smaller) else subgraph
 
 
-def _plainer(specimen: Specimen) -> Iterator[tuple[int, Specimen]]:
+def _plainer(subgraph: Subgraph) -> Iterator[tuple[int, Subgraph]]:
     """The sample with one argument at its default, by that argument's position.
 
     Where OpInfo has few samples, they set many options at once. A backend that refuses one would never meet the others.
     """
-    graph, node = specimen.graph, _computing(specimen.graph)[0]
+    graph, node = subgraph.graph, _computing(subgraph.graph)[0]
     given, schema = operators.named_arguments(node), operators.schema(node.target)
     options = [
         (position, argument)
@@ -135,7 +135,7 @@ def _plainer(specimen: Specimen) -> Iterator[tuple[int, Specimen]]:
             plain = replace(node, kwargs={name: value for name, value in node.kwargs.items() if name != argument.name})
         else:
             plain = replace(node, args=(*node.args[:position], argument.default_value, *node.args[position + 1 :]))
-        own = specimen.with_tensors({}, replace(graph, nodes={**graph.nodes, node.name: plain}))
+        own = subgraph.with_tensors({}, replace(graph, nodes={**graph.nodes, node.name: plain}))
         if own and _is_fit(own):
             yield position, own
 
@@ -144,9 +144,9 @@ def _computing(graph: Graph) -> list[Node]:
     return [node for node in graph.calls if operators.is_computing(node, graph)]
 
 
-def _is_fit(specimen: Specimen) -> bool:
+def _is_fit(subgraph: Subgraph) -> bool:
     """Not if it is random, empty, undefined or in training mode, or computes nothing from an input."""
-    graph = specimen.graph
+    graph = subgraph.graph
     computes = any(operators.is_computing(node, graph) and node.name in graph.varying for node in graph.calls)
     for node in graph.nodes.values():
         dropout = operators.named_arguments(node).get("dropout_p") if node.is_call else None
@@ -154,46 +154,46 @@ def _is_fit(specimen: Specimen) -> bool:
             return False
         if node.is_call and ("empty" in node.target or dropout or operators.draws(node, graph)):
             return False
-    return computes and not any(map(operators.in_training_mode, graph.calls)) and neighbours.is_finite(specimen)
+    return computes and not any(map(operators.in_training_mode, graph.calls)) and neighbours.is_finite(subgraph)
 
 
-def _varied(operator: str, specimens: Iterable[tuple[int, Specimen]], most: int) -> list[Drawn]:
+def _varied(operator: str, subgraphs: Iterable[tuple[int, Subgraph]], most: int) -> list[Drawn]:
     """Each next sample is the one with the most values of arguments that have not been seen."""
-    left: dict[str, tuple[int, Specimen, dict[str, str]]] = {}
-    for number, specimen in specimens:
-        left.setdefault(_call(specimen), (number, specimen, _arguments(specimen)))
+    left: dict[str, tuple[int, Subgraph, dict[str, str]]] = {}
+    for number, subgraph in subgraphs:
+        left.setdefault(_call(subgraph), (number, subgraph, _arguments(subgraph)))
     seen, drawn = set[tuple[str, str]](), list[Drawn]()
-    telling = min(_TELLING, max((_first_tensor(specimen).numel() for _, specimen, _ in left.values()), default=0))
+    telling = min(_TELLING, max((_first_tensor(subgraph).numel() for _, subgraph, _ in left.values()), default=0))
 
     def worth(call: str) -> tuple[object, ...]:
-        _, specimen, arguments = left[call]
-        first = _first_tensor(specimen)
+        _, subgraph, arguments = left[call]
+        first = _first_tensor(subgraph)
         news = len(arguments.items() - seen)
         # Backends are built for images, and take most operators in that form.
         return bool(news) and first.dim() > 0, not drawn and first.dim() == 4, first.numel() >= _TELLING, news
 
     while left and len(drawn) < most:
-        number, specimen, arguments = left.pop(call := max(left, key=worth))
+        number, subgraph, arguments = left.pop(call := max(left, key=worth))
         seen |= arguments.items()
-        size, lacking = capturing.decomposed(partial(Interpreter(specimen.graph).run, specimen.sample))
-        fitting, plain = neighbours.fitting(specimen), pickle.dumps(specimen)
-        rarity = _rarity(operator, specimen, size) * (_FEW_ELEMENTS if _first_tensor(specimen).numel() < telling else 1)
+        size, lacking = capturing.decomposed(partial(Interpreter(subgraph.graph).run, subgraph.sample))
+        fitting, plain = neighbours.fitting(subgraph), pickle.dumps(subgraph)
+        rarity = _rarity(operator, subgraph, size) * (_FEW_ELEMENTS if _first_tensor(subgraph).numel() < telling else 1)
         drawn.append(Drawn(operator, number, call, arguments, fitting, rarity, lacking, plain))
     return drawn
 
 
-def _rarity(operator: str, specimen: Specimen, size: int) -> float:
+def _rarity(operator: str, subgraph: Subgraph, size: int) -> float:
     """Backends have code of their own for the layers of networks and for Core ATen. The rest decomposes into those."""
     if re.search(r"^(masked|linalg|special|fft|torch)\.|^_|loss|entropy|backward", operator):
         return 6 * (1 + size / _PLAIN_SIZE)
     if operator.startswith("nn.functional.") or hasattr(torch.nn.functional, operator):
         return 1
-    tags = (getattr(operators.function(node.target), "tags", ()) for node in _computing(specimen.graph))
+    tags = (getattr(operators.function(node.target), "tags", ()) for node in _computing(subgraph.graph))
     return 1.25 if all(torch.Tag.core in own for own in tags) else 4 * (1 + size / _PLAIN_SIZE)
 
 
-def _first_tensor(specimen: Specimen) -> torch.Tensor:
-    return next(value for value in specimen.sample if isinstance(value, torch.Tensor))
+def _first_tensor(subgraph: Subgraph) -> torch.Tensor:
+    return next(value for value in subgraph.sample if isinstance(value, torch.Tensor))
 
 
 class _Shown(str):
@@ -201,8 +201,8 @@ class _Shown(str):
     __repr__ = str.__str__
 
 
-def _call(specimen: Specimen) -> str:
-    graph = specimen.graph
+def _call(subgraph: Subgraph) -> str:
+    graph = subgraph.graph
 
     def shown(item: Any) -> Any:
         spec = graph.nodes[item.name].spec if isinstance(item, Ref) else None
@@ -215,9 +215,9 @@ def _call(specimen: Specimen) -> str:
     return "; ".join(map(text, _computing(graph)))
 
 
-def _arguments(specimen: Specimen) -> dict[str, str]:
+def _arguments(subgraph: Subgraph) -> dict[str, str]:
     """With the defaults of those that are left out."""
-    graph, found = specimen.graph, dict[str, str]()
+    graph, found = subgraph.graph, dict[str, str]()
 
     def shown(item: Any) -> Any:
         spec = graph.nodes[item.name].spec if isinstance(item, Ref) else None

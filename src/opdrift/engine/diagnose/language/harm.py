@@ -9,15 +9,15 @@ from torch import Tensor
 
 from opdrift.bundle.divergence import Divergence
 from opdrift.core.report import Harm, HarmedBy
-from opdrift.engine.diagnose.language import twin as twins
-from opdrift.engine.diagnose.language.twin import Rounding, Run, Twin
+from opdrift.engine.diagnose.language import float_graph
+from opdrift.engine.diagnose.language.float_graph import FloatGraph, Rounding, Run
 from opdrift.engine.graph import weighted
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.graph.quantization import is_dequantize
 from opdrift.engine.graph.weighted import Layer
 
 
-def analysed(twin: Twin, build: Graph, runs: Sequence[Run], on_run: Callable[[], None]) -> Harm:
+def analysed(twin: FloatGraph, build: Graph, runs: Sequence[Run], on_run: Callable[[], None]) -> Harm:
     """`build` is the quantized graph. Raises `NoTwin`."""
     layers = {name: layer for name, layer in weighted.layers(build).items() if name in twin.layers}
     rounded = {name for name, layer in layers.items() if layer.format.bits <= 8}
@@ -53,7 +53,7 @@ def analysed(twin: Twin, build: Graph, runs: Sequence[Run], on_run: Callable[[],
 
 
 def _simulated(
-    twin: Twin, runs: Sequence[Run], ways: dict[str, Rounding], on_run: Callable[[], None]
+    twin: FloatGraph, runs: Sequence[Run], ways: dict[str, Rounding], on_run: Callable[[], None]
 ) -> tuple[dict[str, float], int]:
     tallies = {name: Divergence() for name in ways}
     for run in runs:
@@ -68,7 +68,7 @@ def _simulated(
 
 
 def _estimated(
-    twin: Twin, runs: Sequence[Run], weights: dict[str, Callable[[], Tensor | None]], on_run: Callable[[], None]
+    twin: FloatGraph, runs: Sequence[Run], weights: dict[str, Callable[[], Tensor | None]], on_run: Callable[[], None]
 ) -> dict[str, float]:
     found, generator = dict.fromkeys(weights, 0.0), torch.Generator().manual_seed(0)
     for run in runs if weights else ():
@@ -76,5 +76,5 @@ def _estimated(
         for name, seen in twin.traced(run, generator).items():
             if name in weights and (own := weights[name]()) is not None:
                 errors = torch.cat(seen.inputs).float() @ (own.float() - twin.weights[name]).T
-                found[name] += twins.harm(errors, torch.cat(seen.gradients))
+                found[name] += float_graph.harm(errors, torch.cat(seen.gradients))
     return found

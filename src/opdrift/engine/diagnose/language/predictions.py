@@ -16,10 +16,9 @@ from opdrift.core.report import Gap, Harm, Measure
 from opdrift.core.thresholds import NEVER_ROUNDING_DB
 from opdrift.core.words import counted
 from opdrift.engine.diagnose.case import Case
-from opdrift.engine.diagnose.language import harm
-from opdrift.engine.diagnose.language import twin as twins
-from opdrift.engine.diagnose.language.twin import NoTwin, Run, Twin
-from opdrift.engine.execute.executor import Request
+from opdrift.engine.diagnose.language import float_graph, harm
+from opdrift.engine.diagnose.language.float_graph import FloatGraph, NoFloatGraph, Run
+from opdrift.engine.execute.executor import SessionRequest
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Sample
@@ -75,11 +74,11 @@ class Predictions:
         return one.dim() <= tokens.dim() or metrics.sqnr(one[..., 0, :], other[..., 0, :]) >= NEVER_ROUNDING_DB
 
     @cached_property
-    def _twin(self) -> Twin | str:
+    def _twin(self) -> FloatGraph | str:
         """Or else why there is none."""
         try:
-            return twins.checked(self._model, self._case.original, self._first)
-        except NoTwin as reason:
+            return float_graph.checked(self._model, self._case.original, self._first)
+        except NoFloatGraph as reason:
             return str(reason)
 
     def measures(self, samples: int) -> tuple[Measure, ...]:
@@ -114,7 +113,7 @@ class Predictions:
             why = twin if isinstance(twin, str) else f"the {case.executor.name} takes only the samples"
             self.gaps.append(Gap(f"the text was not measured, since {why}", "Give its tokens with --inputs."))
             return ()
-        with closing(case.executor.open(Request(recording))) as session:
+        with closing(case.executor.open(SessionRequest(recording))) as session:
             for number, window in enumerate(windows := self._windows):
                 case.progress("runtime", f"measuring the text, window {number + 1} of {len(windows)}")
                 try:
@@ -147,13 +146,13 @@ class Predictions:
         case = self._case
         try:
             if case.settings.recipe.weights:
-                raise NoTwin("the recipe's weights have taken the place of the model's")
+                raise NoFloatGraph("the recipe's weights have taken the place of the model's")
             if isinstance(twin := self._twin, str):
-                raise NoTwin(twin)
+                raise NoFloatGraph(twin)
             runs, kl = self._some_runs()
             on_run = partial(case.progress, "quantize", "weighing the layers")
             return harm.analysed(twin, case.recording.reference, runs, on_run), kl
-        except NoTwin as reason:
+        except NoFloatGraph as reason:
             self.notes.append(f"The divergence was not divided among the layers, since {reason}.")
             return None
 

@@ -15,7 +15,7 @@ import torch
 
 from opdrift.core.thresholds import CLEARLY_BETTER_DB
 from opdrift.engine.diagnose.noise import cost
-from opdrift.engine.diagnose.noise.bench import Bench, Judged, Yardstick, power, rounds_anew
+from opdrift.engine.diagnose.noise.quant_sim import FloatReference, JudgedPart, QuantSim, power, rounds_anew
 from opdrift.engine.diagnose.simulation import Simulation
 from opdrift.engine.graph.ir import OBSERVER, Node
 
@@ -34,10 +34,10 @@ class Attribution:
 class _Perturbed(Simulation):
     """Runs in float, and adds each group's rounding error times a zero, whose gradient is wanted."""
 
-    def __init__(self, bench: Bench) -> None:
-        super().__init__(bench.graph, bench.scales)
-        self.zeros = {index: torch.zeros((), requires_grad=True) for index in bench.scales}
-        self._rounding = {m.name for members in bench.members.values() for m in members if rounds_anew(bench.graph, m)}
+    def __init__(self, sim: QuantSim) -> None:
+        super().__init__(sim.graph, sim.scales)
+        self.zeros = {index: torch.zeros((), requires_grad=True) for index in sim.scales}
+        self._rounding = {m.name for members in sim.members.values() for m in members if rounds_anew(sim.graph, m)}
 
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if node.target == OBSERVER and node.name not in self._rounding:
@@ -50,18 +50,18 @@ class _Perturbed(Simulation):
             )
 
 
-def attributed(bench: Bench, yardstick: Yardstick, simulate: int, negligible_db: float) -> Attribution:
+def attributed(sim: QuantSim, float_reference: FloatReference, simulate: int, negligible_db: float) -> Attribution:
     """The `simulate` worst groups are run one by one. Noise that leaves `negligible_db` is not looked into."""
     try:
-        noise = {} if bench.graph.aliased else _estimated(bench, yardstick)
+        noise = {} if sim.graph.aliased else _estimated(sim, float_reference)
     except (RuntimeError, NotImplementedError):  # an operator without a derivative
         traceback.print_exc()
         noise = {}
-    found = Attribution({index: noise.get(index, 0.0) for index in bench.scales})
+    found = Attribution({index: noise.get(index, 0.0) for index in sim.scales})
     runs = _MOST_RUNS if any(noise.values()) else _MOST_RUNS_WITHOUT_GRADIENTS
 
     def measured(indices: Sequence[int]) -> float:
-        return power(yardstick.score(bench.outputs(bench.only(indices))).mean_db)
+        return power(float_reference.score(sim.outputs(sim.only(indices))).mean_db)
 
     worst = sorted(filter(found.noise.get, found.noise), key=found.noise.__getitem__, reverse=True)[:simulate]
     for index in sorted(worst, reverse=True):
@@ -82,26 +82,28 @@ def attributed(bench: Bench, yardstick: Yardstick, simulate: int, negligible_db:
     return found
 
 
-def _estimated(bench: Bench, yardstick: Yardstick) -> dict[int, float]:
-    macs = sum(cost.macs(node, bench.graph) for node in bench.graph.calls)
+def _estimated(sim: QuantSim, float_reference: FloatReference) -> dict[int, float]:
+    macs = sum(cost.macs(node, sim.graph) for node in sim.graph.calls)
     directions = int(max(_FEWEST_DIRECTIONS, min(_DIRECTIONS, _MACS_FOR_DIRECTIONS / max(macs, 1))))
-    samples = sorted({each.sample for each in yardstick.judged})[: directions // 2]
+    samples = sorted({each.sample for each in float_reference.judged})[: directions // 2]
     generator, squares = torch.Generator().manual_seed(0), list[torch.Tensor]()
-    for sample in samples if bench.scales else ():
-        bench.on_run()
-        run = _Perturbed(bench)
-        outputs = run.outputs(run.run(bench.samples[sample], wanted=()))
-        judged = [each for each in yardstick.judged if each.sample == sample and outputs[each.output].requires_grad]
+    for sample in samples if sim.scales else ():
+        sim.on_run()
+        run = _Perturbed(sim)
+        outputs = run.outputs(run.run(sim.samples[sample], wanted=()))
+        judged = [
+            each for each in float_reference.judged if each.sample == sample and outputs[each.output].requires_grad
+        ]
         for _ in range(directions // len(samples)) if judged else ():
             along = [_direction(each, outputs[each.output].detach(), generator) for each in judged]
             ends, zeros = [outputs[each.output] for each in judged], list(run.zeros.values())
             slopes = torch.autograd.grad(ends, zeros, along, retain_graph=True, materialize_grads=True)
             squares.append(torch.stack(slopes).double().square())
     means = torch.stack(squares).mean(0).tolist() if squares else []
-    return {index: mean for index, mean in zip(bench.scales, means, strict=False) if math.isfinite(mean)}
+    return {index: mean for index, mean in zip(sim.scales, means, strict=False) if math.isfinite(mean)}
 
 
-def _direction(judged: Judged, output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _direction(judged: JudgedPart, output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Random signs on the part, of a size that makes the noise relative to the part's signal."""
     signal = float(output[judged.part.mask].double().nan_to_num(0, 0, 0).square().sum())
     signs = torch.randint(2, output.shape, generator=generator) * 2 - 1

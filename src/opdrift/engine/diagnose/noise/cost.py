@@ -47,7 +47,7 @@ def on_cpu(lowered: Graph) -> int:
     )
 
 
-class Ledger:
+class CostCounter:
     """Of a converted graph, or of a prepared one with its scale groups."""
 
     def __init__(self, graph: Graph, groups: Sequence[ScaleGroup | None] = ()) -> None:

@@ -12,9 +12,9 @@ from opdrift.core.report import Forecast, ModuleCost, ScaleCost, Sensitivity
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, DECISIVE_DB
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.noise import cost, spread
+from opdrift.engine.diagnose.noise import cost, range_usage
 from opdrift.engine.diagnose.noise.attribution import attributed
-from opdrift.engine.diagnose.noise.bench import Bench, Yardstick, decibels
+from opdrift.engine.diagnose.noise.quant_sim import FloatReference, QuantSim, decibels
 from opdrift.engine.diagnose.simulation import Scales, refitted
 from opdrift.engine.diagnose.stages.scales import subject_of
 from opdrift.engine.graph.ir import INPUT
@@ -35,38 +35,38 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
     others = (n for n in range(count + len(case.stand_ins)) if n != worst_sample and n not in case.stand_ins)
     chosen = {worst_sample, *itertools.islice(others, count - 1)}
     samples = [sample for n, sample in enumerate(itertools.islice(case.samples, max(chosen) + 1)) if n in chosen]
-    bench = Bench(graph, recording.scale_groups, samples, lambda: case.progress("quantize", "weighing each scale"))
-    yardstick = Yardstick(bench, case.tolerances.min_sqnr)
-    if not bench.scales or yardstick.worst is None:
+    sim = QuantSim(graph, recording.scale_groups, samples, lambda: case.progress("quantize", "weighing each scale"))
+    float_reference = FloatReference(sim, case.tolerances.min_sqnr)
+    if not sim.scales or float_reference.worst is None:
         return None
-    yardstick.narrow(yardstick.worst)
+    float_reference.narrow(float_reference.worst)
 
     def quality(scales: Scales) -> float:
-        return yardstick.score(bench.outputs(scales)).mean_db
+        return float_reference.score(sim.outputs(scales)).mean_db
 
-    total, weights = quality(bench.scales), quality(bench.only(bench.weights))
-    found = attributed(bench, yardstick, _MOST_SIMULATED, max(total, case.tolerances.min_sqnr) + DECISIVE_DB)
+    total, weights = quality(sim.scales), quality(sim.only(sim.weights))
+    found = attributed(sim, float_reference, _MOST_SIMULATED, max(total, case.tolerances.min_sqnr) + DECISIVE_DB)
     plotted = sorted(found.noise, key=found.noise.__getitem__, reverse=True)[:_MOST_SIMULATED]
-    spreads, rows, noises = spread.of_scales(bench, plotted), [], []
-    for index, site in _in_running_order(recording, bench):
-        kind = (index in bench.weights, bench.scales[index].bits)
+    spreads, rows, noises = range_usage.of_scales(sim, plotted), [], []
+    for index, site in _in_running_order(recording, sim):
+        kind = (index in sim.weights, sim.scales[index].bits)
         harm = (decibels(found.noise[index]), index in found.simulated)
         row = ScaleCost(site.id, site.op, site.module, site.source, *kind, *harm, **spreads[index]._asdict())
-        rows.append(replace(row, input=_input_of(bench, index)))
+        rows.append(replace(row, input=_input_of(sim, index)))
         noises.append((site.module, found.noise[index]))
     # A verdict goes by the worst sample, which under a remedy may be another one.
     more = (sample for n, sample in enumerate(case.samples) if n not in chosen and n not in case.stand_ins)
-    wider = Bench(graph, bench.groups, [*samples, *itertools.islice(more, affordable - count)], bench.on_run, False)
-    judge = Yardstick(wider, case.tolerances.min_sqnr)
-    judge.narrow(yardstick.worst)
-    remedies = _remedies(case, bench, found.noise)
+    wider = QuantSim(graph, sim.groups, [*samples, *itertools.islice(more, affordable - count)], sim.on_run, False)
+    judge = FloatReference(wider, case.tolerances.min_sqnr)
+    judge.narrow(float_reference.worst)
+    remedies = _remedies(case, sim, found.noise)
     forecasts = [Forecast(remedy, judge.score(wider.outputs(scales)).by_sample[0]) for remedy, scales in remedies]
     return Sensitivity(
-        subject=subject_of(recording, yardstick.worst.output, yardstick.worst.part),
-        samples=len({each.sample for each in yardstick.judged}),
+        subject=subject_of(recording, float_reference.worst.output, float_reference.worst.part),
+        samples=len({each.sample for each in float_reference.judged}),
         sqnr_db=total,
         weights_sqnr_db=weights,
-        activations_sqnr_db=quality(bench.without(bench.weights)),
+        activations_sqnr_db=quality(sim.without(sim.weights)),
         scales=tuple(rows),
         modules=tuple(_by_module(noises)),
         forecasts=tuple(sorted(forecasts, key=lambda forecast: -forecast.sqnr_db)),
@@ -75,17 +75,17 @@ def analysed(case: Case, worst_sample: int) -> Sensitivity | None:
     )
 
 
-def _input_of(bench: Bench, index: int) -> str:
-    node = bench.graph.nodes[bench.members[index][0].reads[0]]
-    if node.name in bench.graph.state:
-        return f"buffer {bench.graph.paths.get(node.name, node.name)}"
+def _input_of(sim: QuantSim, index: int) -> str:
+    node = sim.graph.nodes[sim.members[index][0].reads[0]]
+    if node.name in sim.graph.state:
+        return f"buffer {sim.graph.paths.get(node.name, node.name)}"
     return f"input {node.name}" * (node.target == INPUT)
 
 
-def _in_running_order(recording: Recording, bench: Bench) -> list[tuple[int, Site]]:
+def _in_running_order(recording: Recording, sim: QuantSim) -> list[tuple[int, Site]]:
     """Each scale with its operator. The prepared graph has all weights at its beginning."""
     order = {name: number for number, name in enumerate(recording.sites)}
-    makers = ((index, blame.maker(recording, bench.graph, members[0].name)) for index, members in bench.members.items())
+    makers = ((index, blame.maker(recording, sim.graph, members[0].name)) for index, members in sim.members.items())
     known = [(index, recording.sites[name]) for index, name in makers if name]
     return sorted(known, key=lambda pair: order[pair[1].id])
 
@@ -123,49 +123,49 @@ def _advice(found: Sensitivity, min_sqnr: float) -> Iterator[str]:
         yield "The simulation expects little of any one remedy. `opdrift fix` tries them together."
 
 
-def _remedies(case: Case, bench: Bench, noise: Mapping[int, float]) -> Iterator[tuple[str, Scales]]:
+def _remedies(case: Case, sim: QuantSim, noise: Mapping[int, float]) -> Iterator[tuple[str, Scales]]:
     """Those that only change scales, so that they can be simulated on this very graph."""
-    recipe, graph = case.settings.recipe, bench.graph
+    recipe, graph = case.settings.recipe, sim.graph
     target = targets.find(recipe.target)
-    static = {n: g for n, g in bench.without(bench.weights).items() if not g.dynamic}
+    static = {n: g for n, g in sim.without(sim.weights).items() if not g.dynamic}
     data = case.samples if case.calibration is None else case.calibration
-    extremes = Bench(
-        graph, bench.groups, list(itertools.islice(data, _MOST_CALIBRATING)), bench.on_run, False
-    ).extremes(static)
+    extremes = QuantSim(graph, sim.groups, list(itertools.islice(data, _MOST_CALIBRATING)), sim.on_run, False).extremes(
+        static
+    )
     spanning = {n: refitted(g, extremes[n]) for n, g in static.items() if extremes.get(n)}
     free = {n: group for n, group in spanning.items() if static[n].pinned_by is None}
     if free and recipe.quantization.observer != "minmax":
-        yield "--observer minmax", {**bench.scales, **free}
-    if floored := dict(_without_floor(bench)):
-        yield "--weight-ranges minmax", {**bench.scales, **floored}
+        yield "--observer minmax", {**sim.scales, **free}
+    if floored := dict(_without_floor(sim)):
+        yield "--weight-ranges minmax", {**sim.scales, **floored}
     if "16a8w" in target.precisions and any(group.bits <= 8 for group in static.values()):
         wide = {n: refitted(replace(g, low=-32768, high=32767), extremes[n]) for n, g in spanning.items()}
-        yield "--precision 16a8w --observer minmax --weight-ranges minmax", {**bench.scales, **wide, **floored}
-    grouped = dict(_per_channel(bench))
+        yield "--precision 16a8w --observer minmax --weight-ranges minmax", {**sim.scales, **wide, **floored}
+    grouped = dict(_per_channel(sim))
     if ("dynamic", recipe.precision) in target.schemes and (static or grouped):
         # That scheme rounds only what linear layers and convolutions read.
         read = {
-            n: replace(group, dynamic=n not in bench.weights)
-            for n, group in bench.scales.items()
-            if any(cost.macs(reader, graph) for member in bench.members[n] for reader in graph.readers[member.name])
+            n: replace(group, dynamic=n not in sim.weights)
+            for n, group in sim.scales.items()
+            if any(cost.macs(reader, graph) for member in sim.members[n] for reader in graph.readers[member.name])
         }
         yield "--scheme dynamic", read | grouped
     if len(worst := sorted(noise, key=noise.__getitem__, reverse=True)[:_MOST_SIMULATED]) < len(noise):
-        yield f"the tensors of the {len(worst)} worst scales in float", bench.without(worst)
+        yield f"the tensors of the {len(worst)} worst scales in float", sim.without(worst)
 
 
-def _per_channel(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:
+def _per_channel(sim: QuantSim) -> Iterator[tuple[int, ScaleGroup]]:
     """The group-wise weights, in 8 bits with a scale for each row."""
-    for index in (index for index in bench.weights if bench.scales[index].block):
-        if (weight := bench.graph.constants.get(bench.members[index][0].reads[0])) is not None:
+    for index in (index for index in sim.weights if sim.scales[index].block):
+        if (weight := sim.graph.constants.get(sim.members[index][0].reads[0])) is not None:
             scale = (weight.flatten(1).abs().amax(1) / 127).clamp(min=2.0**-12)
             yield index, ScaleGroup(scale, torch.zeros_like(scale), -127, 127, 0)
 
 
-def _without_floor(bench: Bench) -> Iterator[tuple[int, ScaleGroup]]:
+def _without_floor(sim: QuantSim) -> Iterator[tuple[int, ScaleGroup]]:
     """The weights that have a coarser scale than their values need, with the scale that they need."""
-    for index in bench.weights:
-        group, weight = bench.scales[index], bench.graph.constants.get(bench.members[index][0].reads[0])
+    for index in sim.weights:
+        group, weight = sim.scales[index], sim.graph.constants.get(sim.members[index][0].reads[0])
         if group.axis is not None and not group.block and weight is not None and not group.zero_point.any():
             needed = weight.movedim(group.axis, 0).flatten(1).abs().amax(1) / ((group.high - group.low) / 2)
             if (needed < group.scale / 2).any():

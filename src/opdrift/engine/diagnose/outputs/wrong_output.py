@@ -11,7 +11,7 @@ from opdrift.core.board import Exchange
 from opdrift.core.thresholds import CONVINCING_DB
 from opdrift.core.words import decibels
 from opdrift.engine.execute import encoding
-from opdrift.engine.execute.encoding import Buffer
+from opdrift.engine.execute.encoding import RawOutput
 from opdrift.engine.graph import metrics
 
 
@@ -21,7 +21,7 @@ class Observed:
 
     inputs: Sequence[Any]
     pytorch: Sequence[Any]
-    buffers: dict[int, Buffer]
+    buffers: dict[int, RawOutput]
 
 
 @dataclass(frozen=True)

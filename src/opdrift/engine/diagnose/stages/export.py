@@ -20,7 +20,7 @@ from opdrift.core.job import Job
 from opdrift.core.progress import Pace, Progress, quietly
 from opdrift.core.report import MAX_SQNR, Gap, Source
 from opdrift.core.thresholds import NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
-from opdrift.engine.diagnose import parts, randomness
+from opdrift.engine.diagnose import output_parts, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch, Original
 from opdrift.engine.diagnose.float_outputs import FloatOutputs
 from opdrift.engine.diagnose.randomness import Unseeded
@@ -123,7 +123,7 @@ def check_graph(
         expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state))
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
-            if hidden := _same(wanted, actual) and parts.worst_part(wanted, actual, NEVER_ROUNDING_DB):
+            if hidden := _same(wanted, actual) and output_parts.worst_part(wanted, actual, NEVER_ROUNDING_DB):
                 sqnr = hidden[1]
             if (
                 sqnr < worst
@@ -166,7 +166,7 @@ def _attributes(eager: Eager) -> list[object]:
 
 def differs(wanted: Any, actual: Any) -> bool:
     """Whether an output of the graph may be a fault of this stage."""
-    return not _same(wanted, actual) or parts.worst_part(wanted, actual, NEVER_ROUNDING_DB) is not None
+    return not _same(wanted, actual) or output_parts.worst_part(wanted, actual, NEVER_ROUNDING_DB) is not None
 
 
 def _keeps(wanted: torch.Tensor, actual: torch.Tensor, sqnr: float) -> str:

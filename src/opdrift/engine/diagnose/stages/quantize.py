@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from opdrift.core.report import NOISIEST_LISTED, NoisyTensor
-from opdrift.engine.diagnose import blame, parts
+from opdrift.engine.diagnose import blame, output_parts
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.simulation import quantized
-from opdrift.engine.diagnose.stages.scales import Harm, ScaleSearch
+from opdrift.engine.diagnose.stages.scales import HarmedPart, ScaleSearch
 from opdrift.engine.graph import metrics, spilling
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import OBSERVER, Ref, Sample, refs
@@ -23,14 +23,14 @@ class QuantizeStage:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._graph = case.recording.prepared or case.recording.exported
-        self._harms: list[Harm] = []
-        self._pending: list[Harm] = []
-        self._pool = parts.Pool()
+        self._harms: list[HarmedPart] = []
+        self._pending: list[HarmedPart] = []
+        self._pool = output_parts.Pool()
         self.waived: Callable[[int], bool] = lambda output: False
         self.notes: dict[int, str] = {}
         self._noise: dict[str, float] = {}
         self.needs = {
-            name for ref in refs(self._graph.outputs) for name in parts.needed_for_parts(self._graph, ref.name)
+            name for ref in refs(self._graph.outputs) for name in output_parts.needed_for_parts(self._graph, ref.name)
         }
         """The values of the float graph that `add` cannot do without."""
 
@@ -42,10 +42,12 @@ class QuantizeStage:
                 continue
             if expected.shape != actual.shape:
                 continue
-            joined = parts.joined_parts(self._graph, floats, output.name)
-            small = (*parts.small_parts(expected), *self._pool.lost(number, expected, actual))
-            for part in (parts.whole(expected), *joined, *small):
-                harm = Harm(index, sample, number, part, expected, actual, part.limit(self._case.tolerances.min_sqnr))
+            joined = output_parts.joined_parts(self._graph, floats, output.name)
+            small = (*output_parts.small_parts(expected), *self._pool.lost(number, expected, actual))
+            for part in (output_parts.whole(expected), *joined, *small):
+                harm = HarmedPart(
+                    index, sample, number, part, expected, actual, part.limit(self._case.tolerances.min_sqnr)
+                )
                 if harm.sqnr(actual) < harm.limit:
                     self._pending.append(harm)
 
@@ -61,7 +63,7 @@ class QuantizeStage:
                 )
         # The operands of a concatenation lead to a line, so they go before a part that is only small.
         ranked = sorted(self._harms, key=lambda harm: (math.isfinite(harm.part.most_db), harm.sqnr(harm.actual)))
-        worst: dict[int, Harm] = {}
+        worst: dict[int, HarmedPart] = {}
         for harm in ranked:
             worst.setdefault(harm.output, harm)
         self._harms, self._pending = list(worst.values()), []

@@ -7,9 +7,9 @@ import torch
 
 from opdrift.core.report import MAX_SQNR, Deviation, Stage
 from opdrift.core.thresholds import HARMLESS_REWRITE_DB
-from opdrift.engine.diagnose import blame, parts
+from opdrift.engine.diagnose import blame, output_parts
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
-from opdrift.engine.diagnose.focus import FocusedJudge
+from opdrift.engine.diagnose.module_filter import FocusedJudge
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph import metrics, operators, spilling
@@ -30,7 +30,7 @@ class PrepareStage:
         exported, graph = self._recording.exported, self._recording.prepared
         assert graph is not None
         outputs = [prepared[output.name] if isinstance(output, Ref) else output for output in graph.outputs]
-        if (kept := min(map(parts.least_sqnr, before, outputs), default=MAX_SQNR)) >= HARMLESS_REWRITE_DB:
+        if (kept := min(map(output_parts.least_sqnr, before, outputs), default=MAX_SQNR)) >= HARMLESS_REWRITE_DB:
             return
         self.replay.judge.minds_nan = metrics.drops_nan(before, outputs)
         held = {name: prepared.get(node.name) for name, node in graph.holders.items() if name in exported.nodes}

@@ -8,7 +8,7 @@ from opdrift.core.thresholds import DECISIVE_DB, ROUNDING_DB
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
 from opdrift.engine.diagnose.explain import causes
-from opdrift.engine.diagnose.focus import FocusedJudge
+from opdrift.engine.diagnose.module_filter import FocusedJudge
 from opdrift.engine.diagnose.output_judge import Miss
 from opdrift.engine.diagnose.randomness import DRAWS
 from opdrift.engine.diagnose.replay import Replay

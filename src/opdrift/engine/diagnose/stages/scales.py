@@ -10,7 +10,7 @@ from opdrift.core.recipe import Tolerances
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, SQUEEZED
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault, Mismatch
-from opdrift.engine.diagnose.parts import Part, outliers
+from opdrift.engine.diagnose.output_parts import Part, outliers
 from opdrift.engine.diagnose.simulation import Effect, Simulation, quantized, refitted
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
@@ -25,7 +25,7 @@ _FEW = 8
 
 
 @dataclass(frozen=True)
-class Harm:
+class HarmedPart:
     """The part of an output that quantization harms most."""
 
     index: int
@@ -41,7 +41,7 @@ class Harm:
 
 
 class ScaleSearch:
-    def __init__(self, case: Case, harm: Harm) -> None:
+    def __init__(self, case: Case, harm: HarmedPart) -> None:
         self._case, self._harm, self._limit = case, harm, harm.limit
         self._graph: Graph = case.recording.prepared or case.recording.exported
         # A dynamic scale has no range that could be to blame.

@@ -8,7 +8,7 @@ from opdrift.core.report import NodeId, Stage, Step, TokenChange
 from opdrift.core.words import place
 from opdrift.engine.diagnose import blame
 from opdrift.engine.diagnose.case import Case, Fault
-from opdrift.engine.diagnose.harm import WithErrors
+from opdrift.engine.diagnose.fault_impact import WithErrors
 from opdrift.engine.diagnose.replay import Replay
 from opdrift.engine.diagnose.simulation import Simulation
 from opdrift.engine.diagnose.stages.layers import Layers

@@ -15,14 +15,14 @@ from typing import Any
 from opdrift.core import targets
 from opdrift.core.recipe import Change, Override, Recipe
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, CLEARLY_BETTER_DB, DECISIVE_DB
-from opdrift.engine.diagnose.noise.bench import Score
+from opdrift.engine.diagnose.noise.quant_sim import Score
 from opdrift.engine.graph import operators
 from opdrift.engine.lower import ranges
 from opdrift.engine.protocol import backend_for
-from opdrift.engine.remedy.requantizing import raising, sizing
-from opdrift.engine.remedy.requantizing.aim import Aim
+from opdrift.engine.remedy.requantizing import mixed_precision, weight_bits
+from opdrift.engine.remedy.requantizing.objective import Objective
 from opdrift.engine.remedy.requantizing.simulator import OutOfTime, Plan, Simulator
-from opdrift.engine.remedy.requantizing.sizing import Room
+from opdrift.engine.remedy.requantizing.weight_bits import SizeBudget
 
 # A smaller gain is chance, on so few samples.
 _WORTH_DB = 0.3
@@ -35,18 +35,22 @@ _NEARLY_FULL = 0.97
 
 class Planner:
     def __init__(
-        self, simulator: Simulator, aim: Aim, slow: frozenset[str] = frozenset(), sizes: tuple[int, int] | None = None
+        self,
+        simulator: Simulator,
+        objective: Objective,
+        slow: frozenset[str] = frozenset(),
+        sizes: tuple[int, int] | None = None,
     ) -> None:
         """`slow` operators are rewritten. `sizes` are the most that the files may take, and what they take now."""
-        self._simulator, self._aim, self._recipe = simulator, aim, simulator.recipe
+        self._simulator, self._objective, self._recipe = simulator, objective, simulator.recipe
         self._simulated, self.plans = simulator.simulated, simulator.plans
         self._spent: list[Recipe] = [self._recipe]
         self._barred: set[str] = set()
         self._slow, self._sizes = slow, sizes
-        self._room: Room | None = None
+        self._room: SizeBudget | None = None
 
     def plan(self, wanting: bool) -> Plan | None:
-        """The cheapest that meets the aim, or else the best; within a size, the best. None unless it is new and gains.
+        """The cheapest that meets the goal, or else the best; within a size, the best. None unless it is new and gains.
 
         `wanting` says that the check has found the first recipe too noisy.
         """
@@ -78,7 +82,7 @@ class Planner:
     def _explore(self, wanting: bool) -> None:
         if (first := self._simulated(self._recipe)) is None:
             return
-        self._room = self._room or (self._sizes and Room.of(*self._sizes, first.stored))
+        self._room = self._room or (self._sizes and SizeBudget.of(*self._sizes, first.stored))
         if wanting and self._meets(first):
             self.ask_more(first, ABOUT_EQUAL_DB)
         for start in filter(None, map(self._fitted, self._bases())):
@@ -91,7 +95,9 @@ class Planner:
                 self._raised(best, "float")
 
     def ask_more(self, failed: Plan, decibels: float) -> None:
-        self._aim = replace(self._aim, least_mean_db=max(self._aim.least_mean_db, failed.score.mean_db + decibels))
+        self._objective = replace(
+            self._objective, least_mean_db=max(self._objective.least_mean_db, failed.score.mean_db + decibels)
+        )
 
     def bar(self, plan: Plan, faulty: Collection[str] | None) -> bool:
         """Its proof showed these operators wrong or on the CPU, or it failed. Whether that rules a change out."""
@@ -132,10 +138,10 @@ class Planner:
     def _fitted(self, recipe: Recipe) -> Plan | None:
         if (start := self._simulated(recipe)) is None or self._room is None:
             return start
-        return self._simulated(sizing.fitted(start, self._simulator, self._room.for_weights, self._barred))
+        return self._simulated(weight_bits.fitted(start, self._simulator, self._room.for_weights, self._barred))
 
     def _meets(self, plan: Plan) -> bool:
-        return self._aim.is_met(self._simulator.yardstick, plan.outputs, plan.score)
+        return self._objective.is_met(self._simulator.float_reference, plan.outputs, plan.score)
 
     def _cheapest_price(self) -> float:
         return min((plan.price for plan in self._allowed() if self._meets(plan)), default=math.inf)
@@ -170,7 +176,7 @@ class Planner:
         """Where channels differ 100-fold around a hard swish, even 16 bits are too few."""
         simulator, enough = self._simulator, self._enough(start)
         noise = simulator.noise(start, enough + ABOUT_EQUAL_DB)
-        ids = raising.uneven_gates(simulator.built(start.recipe)[0], simulator.yardstick, noise, enough)
+        ids = mixed_precision.uneven_gates(simulator.built(start.recipe)[0], simulator.float_reference, noise, enough)
         return self._simulated(start.recipe.changed("equalize", (n for n in ids if n not in self._barred))) or start
 
     def _unclipped(self, best: Plan, start: Plan) -> Plan:
@@ -188,7 +194,7 @@ class Planner:
         return plan if plan and plan.score.mean_db > best.score.mean_db - _CLIPPING_WORTH_DB else best
 
     def _tuned(self, start: Plan) -> Plan:
-        """With each remedy that costs nothing at run time and helps, until the aim is met."""
+        """With each remedy that costs nothing at run time and helps, until the objective is met."""
         best, graph = start, self._simulator.built(start.recipe)[0].graph
         calibrated = start.recipe.quantization.scheme == "static"
 
@@ -198,7 +204,7 @@ class Planner:
             # Weights that are far better than the best that the rest allows can gain nothing.
             needless = by_weights and best.weights_db >= self._enough(best) + _NEGLIGIBLE_DB
             # These cost nothing, so they are also worth having as a margin against other data.
-            spare = best.score.by_sample[0] - (self._aim.min_sqnr or DECISIVE_DB)
+            spare = best.score.by_sample[0] - (self._objective.min_sqnr or DECISIVE_DB)
             ample = self._meets(best) and spare >= ABOUT_EQUAL_DB and not self._room
             if recipe == best.recipe or needless or ample or (plan := self._simulated(recipe)) is None:
                 return
@@ -229,52 +235,54 @@ class Planner:
 
     def _enough(self, plan: Plan) -> float:
         """About the SQNR that is sought."""
-        return max(self._aim.min_sqnr or DECISIVE_DB, self._aim.least_mean_db, plan.score.mean_db)
+        return max(self._objective.min_sqnr or DECISIVE_DB, self._objective.least_mean_db, plan.score.mean_db)
 
     def _raised(self, start: Plan, change: Change) -> Plan:
-        """The start with this change for the fewest operators that meet the aim, or else for all that can have it."""
-        yardstick, tariff = self._simulator.yardstick, self._simulator.tariff
+        """The start with this change for the fewest operators that meet the goal, or else for all that can have it."""
+        float_reference, cost_model = self._simulator.float_reference, self._simulator.cost_model
         noise = self._simulator.noise(start, self._enough(start) + ABOUT_EQUAL_DB)
         built, ledger = self._simulator.built(start.recipe)
-        bench, barred = raising.by_reader(built), self._barred if change == "16bit" else ()
-        wanted = raising.needs(bench, change, backend_for(start.recipe).widens_results)
+        sim, barred = mixed_precision.by_reader(built), self._barred if change == "16bit" else ()
+        wanted = mixed_precision.needs(sim, change, backend_for(start.recipe).widens_results)
         groups = {n: needed for n, needed in wanted if not any(o.node in barred for o in needed)}
-        wide = raising.widened(bench, groups) if change == "16bit" else {}
-        evened = raising.evened(bench, yardstick, groups, noise) if change == "16bit" else {}
+        wide = mixed_precision.widened(sim, groups) if change == "16bit" else {}
+        evened = mixed_precision.evened(sim, float_reference, groups, noise) if change == "16bit" else {}
         # Evening out a layer's input removes most of its noise, and is a step on the way to 16 bits.
         for index, (_, needed, left) in evened.items():
             groups, noise = (
                 groups | {~index: needed, index: groups[index] | needed},
                 noise | {~index: noise[index] - left, index: left},
             )
-        steps = list(raising.steps(groups, noise, lambda override: tariff.of_override(override, ledger)))
+        steps = list(mixed_precision.steps(groups, noise, lambda override: cost_model.of_override(override, ledger)))
 
-        def foreseen(chosen: raising.Needs) -> tuple[list[list[Any]], Score]:
+        def foreseen(chosen: mixed_precision.Needs) -> tuple[list[list[Any]], Score]:
             raised = {index for index, needed in groups.items() if needed <= chosen}
             finer = {n: evened[n][0] for n in evened if ~n in raised} | {n: wide[n] for n in raised & wide.keys()}
-            outputs = bench.outputs({**bench.without(raised), **finer})
-            return outputs, yardstick.score(outputs)
+            outputs = sim.outputs({**sim.without(raised), **finer})
+            return outputs, float_reference.score(outputs)
 
         # Where even 16 bits are too few, clipping the few largest values can do less harm than rounding the others.
-        clipped: dict[int, raising.Needs] = {}
-        for index in raising.loudest(bench, yardstick, wide):
+        clipped: dict[int, mixed_precision.Needs] = {}
+        for index in mixed_precision.loudest(sim, float_reference, wide):
             before, whole = foreseen(steps[-1])[1].mean_db, wide[index]
             wide[index] = replace(whole, scale=whole.scale / 2)
             if foreseen(steps[-1])[1].mean_db >= before + _WORTH_DB:
-                writer = bench.graph.nodes[bench.members[index][0].reads[0]]
+                writer = sim.graph.nodes[sim.members[index][0].reads[0]]
                 clipped[index] = frozenset(Override(name, "clip") for name in writer.origin)
             else:
                 wide[index] = whole
 
         # Calibrating anew moves every scale a little, so the step that is foreseen to suffice may fall short.
-        best, step, aim = start, -1, self._aim
+        best, step, objective = start, -1, self._objective
         for round_ in range(1, _MOST_ROUNDS + 1) if steps else ():
-            meets = partial(lambda aim, chosen: aim.is_met(yardstick, *foreseen(chosen)), aim)
+            meets = partial(lambda objective, chosen: objective.is_met(float_reference, *foreseen(chosen)), objective)
             step = bisect.bisect_left(steps, True, step + 1, len(steps) - 1, key=meets)
             chosen = steps[step].union(*(own for index, own in clipped.items() if groups[index] <= steps[step]))
-            plan = self._simulated(raising.with_overrides(start.recipe, chosen, list(ledger.work)))
+            plan = self._simulated(mixed_precision.with_overrides(start.recipe, chosen, list(ledger.work)))
             best = plan if plan and plan.score.mean_db > best.score.mean_db else best
             if plan is None or step == len(steps) - 1 or self._meets(plan):
                 break
-            aim = replace(aim, least_mean_db=foreseen(steps[step])[1].mean_db + 2 ** (round_ - 1) * _WORTH_DB)
+            objective = replace(
+                objective, least_mean_db=foreseen(steps[step])[1].mean_db + 2 ** (round_ - 1) * _WORTH_DB
+            )
         return best

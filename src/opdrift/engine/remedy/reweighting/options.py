@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opdrift.engine.diagnose.language import twin as twins
-from opdrift.engine.diagnose.language.twin import Run, Twin
+from opdrift.engine.diagnose.language import float_graph
+from opdrift.engine.diagnose.language.float_graph import FloatGraph, Run
 from opdrift.engine.graph import weighted
 from opdrift.engine.graph.weighted import Format, Layer
 from opdrift.engine.lower import stored_weights
@@ -19,16 +19,20 @@ _HELD_BACK = 4
 
 
 @dataclass(frozen=True)
-class Option:
+class WeightCandidate:
     format: Format
     bytes: int
     kl: float
     """Estimated, with that of rounding the layer's input."""
 
 
-class Options:
+class WeightCandidates:
     def __init__(
-        self, twin: Twin, runs: Sequence[Run], formats: Mapping[str, Sequence[Format]], on_step: Callable[[str], None]
+        self,
+        twin: FloatGraph,
+        runs: Sequence[Run],
+        formats: Mapping[str, Sequence[Format]],
+        on_step: Callable[[str], None],
     ) -> None:
         """`formats` are those that each layer may have, the finest first. Raises `NoTwin`."""
         self._twin, self._formats, self._on_step = twin, formats, on_step
@@ -78,7 +82,7 @@ class Options:
     def _weight(self, name: str) -> Tensor:
         return self._twin.weights[name] * self._factors.get(name, 1) / self._rows.get(name, 1)
 
-    def estimated(self, name: str) -> list[Option]:
+    def estimated(self, name: str) -> list[WeightCandidate]:
         """Only the finest 4-bit format is rounded with care. The others are taken to gain as much from that."""
         self._on_step(f"weighing {name}")
         layer, weight = self._twin.layers[name], self._weight(name)
@@ -87,7 +91,7 @@ class Options:
         gradients = [each.float() * self._rows.get(name, torch.ones(1, 1)).T for each in self._gradients.pop(name)]
 
         def kl(errors: Callable[[Tensor], Tensor]) -> float:
-            return sum(map(twins.harm, map(errors, held), gradients)) / sum(map(len, held)) * len(layer.uses)
+            return sum(map(float_graph.harm, map(errors, held), gradients)) / sum(map(len, held)) * len(layer.uses)
 
         def of_weight(way: Callable[..., tuple[Tensor, Tensor]], form: Format) -> float:
             error = rounding.floats(*way(weight, inputs, form, _scales(layer, form))).sub_(weight)
@@ -99,9 +103,9 @@ class Options:
         plain = {form: of_weight(rounding.nearest, form) for form in self._formats[name]}
         finest = next((form for form in plain if form.bits == 4), None)
         gain = of_weight(rounding.compensated, finest) / plain[finest] if finest and plain[finest] else 1
-        of_input = 0 if layer.embeds else kl(lambda given: (twins.by_token(given) - given) @ weight.T)
+        of_input = 0 if layer.embeds else kl(lambda given: (float_graph.by_token(given) - given) @ weight.T)
         return [
-            Option(form, form.bytes_for(*layer.shape), of_input + own * (gain if form.bits == 4 else 1))
+            WeightCandidate(form, form.bytes_for(*layer.shape), of_input + own * (gain if form.bits == 4 else 1))
             for form, own in plain.items()
         ]
 

@@ -9,17 +9,17 @@ from opdrift.core.job import Settings
 from opdrift.core.recipe import IN_FLOATS_TOO, Quantization, Recipe
 from opdrift.core.report import Report
 from opdrift.engine import startup
-from opdrift.engine.diagnose.language.twin import NoTwin, Run, Twin
+from opdrift.engine.diagnose.language.float_graph import FloatGraph, NoFloatGraph, Run
 from opdrift.engine.graph.weighted import Format, Layer
 from opdrift.engine.lower import stored_weights
 from opdrift.engine.protocol import backend_for
 from opdrift.engine.remedy.attempts import Log
 from opdrift.engine.remedy.prices import divergence
-from opdrift.engine.remedy.reweighting.options import Option, Options
+from opdrift.engine.remedy.reweighting.options import WeightCandidate, WeightCandidates
 from opdrift.engine.remedy.search import Budget
 
-Table = Mapping[str, Sequence[Option]]
-Choice = dict[str, Option]
+Table = Mapping[str, Sequence[WeightCandidate]]
+Choice = dict[str, WeightCandidate]
 
 _MOST_PROOFS = 3
 _UNDERESTIMATE = 1.25
@@ -61,8 +61,8 @@ def chosen(table: Table, most_bytes: float, enough_kl: float) -> Choice:
 
 
 @dataclass
-class Search:
-    calibrated: Callable[[], tuple[Twin, Sequence[Run]]]
+class WeightSearch:
+    calibrated: Callable[[], tuple[FloatGraph, Sequence[Run]]]
     """Loads the float model and the data. Both leave memory again before each proof, which needs the room."""
     folder: Path
     """For the weights of each proof."""
@@ -73,7 +73,7 @@ class Search:
     """The bytes of the layers that stay as they are."""
 
     def best(self, start: Report, log: Log) -> Report:
-        """Of the start and the proofs. Raises `NoTwin`."""
+        """Of the start and the proofs. Raises `NoFloatGraph`."""
         goal, size, most = Settings.of(start).goal, log.trial_of(start).size, log.max_size
         assert goal and goal.max_kl and start.cost
         enough, doubt, best, tried = goal.max_kl, _UNDERESTIMATE, start, list[Choice]()
@@ -109,8 +109,8 @@ class Search:
         twin, runs = self.calibrated()
         allowed = {name: own for name, layer in twin.layers.items() if (own := formats(layer, recipe))}
         if not allowed:
-            raise NoTwin("no layer is large enough, or each is to stay in float")
-        options = Options(twin, runs, allowed, self.on_step)
+            raise NoFloatGraph("no layer is large enough, or each is to stay in float")
+        options = WeightCandidates(twin, runs, allowed, self.on_step)
         self._left = {name: layer.bytes for name, layer in twin.layers.items() if name not in allowed}
         self._table = self._table or {name: options.estimated(name) for name in allowed}
         choice = choose()
