@@ -162,7 +162,7 @@ def is_layer(node: Node, graph: Graph) -> bool:
 
 
 def needs(sim: QuantSim, change: Change, widens_results: bool) -> Iterator[tuple[int, Needs]]:
-    """Of a `by_reader` simulation: the groups whose noise this change removes, each with the overrides that it takes."""
+    """Of one `by_reader`: the groups whose noise this change removes, each with the overrides that it takes."""
     graph, found = sim.graph, dict[int, Needs]()
     for index, members in sim.members.items():
         writers = [graph.nodes[member.reads[0]] for member in members]
