@@ -11,7 +11,7 @@ from importlib import metadata
 import numpy as np
 import pytest
 import safetensors.numpy
-from browsing import clipboard, column, current, drawn, ids, overflowing, painted
+from browsing import clipboard, column, current, drawn, ids, narrowest, overflowing, painted
 from playwright.sync_api import expect
 from sample_bundles import FORMULA, MARKUP
 from stories import RELEASED
@@ -151,6 +151,7 @@ def test_a_failure_without_any_operator_has_a_link(visit, rewritten):
 def test_the_report_fits_a_phone_and_its_table_still_sorts(visit, bundle, name):
     page = visit(bundle(name), width=390)
     assert overflowing(page) == []
+    assert narrowest(page.locator("#source code, #tensors figure")) > 250
     page.get_by_role("button", name="Status").click()
     assert ids(page)[0] == RESIZE
 

@@ -125,7 +125,7 @@ def page(survey: Survey) -> bytes:
         untried=sum(not columns for columns in cells.values()),
         cases_of=lambda fault: [by_id[k] for n in fault.cases if (k := (fault.target, fault.precision, n)) in by_id],
         targets={target: target for target in targets},
-        verdicts={**MEANINGS, "untried": "untried"},
+        verdicts=dict(MEANINGS.items(), untried="untried"),
         fault_verdicts={verdict: MEANINGS[verdict] for verdict in _counts(survey.faults)},
         counts=_counts,
         rank=_rank,

@@ -117,7 +117,7 @@ class OperatorTable extends Table {
       const text = operator || column.sums ? column.text(members) : column.style === "path" ? path : "";
       return cell(text, column.figure ? "figure" : column.style);
     });
-    const first = element("td", { style: `padding-left: ${8 + 16 * depth}px` }, head);
+    const first = element("td", { style: `--depth: ${depth}` }, head);
     const row = element("tr", { class: LEVELS[worstOf(members).level] }, first, ...cells);
     row.addEventListener("click", ({ target }) => {
       if (operator) return target === head || select(operator);
