@@ -161,3 +161,15 @@ def test_a_divergence_is_worse_when_it_rises_and_your_own_measure_only_under_a_g
 
     assert [status("KL divergence", 0.05, after) for after in (0.02, 0.06, 0.07)] == [0, 0, 1]
     assert [status("mine", 0.5, 0.4, at_most) for at_most in (None, True, False)] == [0, 0, 1]
+
+
+def test_a_perfect_score_can_fall_and_a_measure_must_not_go_missing(cli, changed):
+    perfect, fallen = Measure("mine", 1.0, 1.0, count=64), Measure("mine", 0.8, 0.1, count=64, interval=(0.75, 0.85))
+    before, after = (changed("clean", goal=(Limit(each, 0.5, False, True),)) for each in (perfect, fallen))
+    assert [cli("diff", before, other).status for other in (before, after)] == [0, 1]
+    assert (run := cli("diff", before, changed("clean"))).status == 1 and "mine is no longer measured" in run.out
+
+
+def test_a_limit_that_could_not_be_applied_is_named(cli, bundle, changed):
+    run = cli("diff", bundle("clean"), changed("clean", size_bytes=None), "--max-size-growth", 1)
+    assert run.status == 0 and "A limit was not applied" in run.out

@@ -319,10 +319,18 @@ def test_gate(opdrift):
     report = opdrift.assert_matches(model, example, recipe="recipe.json", baseline="baseline")
     assert [each.id for each in report.operators if each.on_cpu] == ["relu"]
     opdrift.assert_matches(model, example, recipe="recipe.json", baseline="baseline", allowed={"max_more_on_cpu": 0})
+
+def test_known(opdrift):
+    model, example = Net(lambda x: F.interpolate(x, scale_factor=0.8, mode="bilinear")), image()
+    assert __import__("opdrift").check(model, (example,), target="xnnpack", out="known").findings
+    assert opdrift.assert_matches(model, example, target="xnnpack", baseline="known").findings
+
+def test_no_baseline(opdrift):
+    opdrift.assert_matches(Net(), image(), target="xnnpack", allowed={"max_more_on_cpu": 0})
 """
 
 
 def test_the_fixture_takes_a_recipe_and_fails_on_a_regression_from_its_baseline(tmp_path):
-    assert "Against the baseline, operators on the CPU went from 0 to 1." in run_pytest(tmp_path, GATE).failure(
-        "test_gate"
-    )
+    session = run_pytest(tmp_path, GATE)
+    assert "Against the baseline, operators on the CPU went from 0 to 1." in session.failure("test_gate")
+    assert session.failure("test_known") is None and "Give baseline=" in session.failure("test_no_baseline")

@@ -93,6 +93,8 @@ def between(before: Report, after: Report, allowed: Allowed = Allowed()) -> Diff
     unjudged = (each for each in measures if each.allowed is None and each.before != each.after)
     if names := ", ".join(each.name for each in unjudged if each.name != words.KL_TAIL):
         notes.append(f"Not judged: {names}. That takes at least 4 samples, and for your own measure a goal.")
+    if unknown := figures.unknown_costs(before, after, allowed):
+        notes.append(f"A limit was not applied, since A or B does not know its {' or '.join(unknown)}.")
     worse = (figures.in_words(each) for each in (*measures, *costs) if each.worse)
     return Difference(
         regressions=(*_regressions(before, after, findings, dropped if judged else []), *worse),
@@ -214,13 +216,15 @@ def _regressions(
         yield "the check no longer runs to its end"
     elif before.complete and not after.complete:
         yield f"the check is no longer complete: {' and '.join(gap.reason for gap in gaps(after))}"
+    if after.outputs and (lost := [name for name in figures.taken(before) if name not in figures.taken(after)]):
+        yield f"{' and '.join(lost)} is no longer measured"
     if new := sum(change.fate == "new" for change in findings):
         yield words.counted(new, "new finding")
     if worse := sum(change.fate == "worse" for change in findings):
         yield f"{words.counted(worse, 'finding')} got worse"
     for output in dropped:
-        figures = (words.decibels(output.before_sqnr_db), words.decibels(output.after_sqnr_db))
-        yield f"output {output.index} fell from {figures[0]} to {figures[1]}"
+        was, now = words.decibels(output.before_sqnr_db), words.decibels(output.after_sqnr_db)
+        yield f"output {output.index} fell from {was} to {now}"
 
 
 def _notes(before: Report, after: Report, matched: list[tuple[OperatorStatus, OperatorStatus]]) -> Iterator[str]:
@@ -238,10 +242,6 @@ def _notes(before: Report, after: Report, matched: list[tuple[OperatorStatus, Op
         yield f"A ran {words.counted(before.samples, 'sample')} and B {after.samples}."
     elif before.data and after.data and before.data != after.data:
         yield "A and B had different samples or text, so any change may be the data's."
-    if after.outputs and (
-        lost_measures := [name for name in figures.taken(before) if name not in figures.taken(after)]
-    ):
-        yield f"A measured what B did not: {', '.join(lost_measures)}."
     if before.tolerances != after.tolerances:
         yield "The checks were given different tolerances."
 

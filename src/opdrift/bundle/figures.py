@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opdrift.bundle import intervals
 from opdrift.core import words
+from opdrift.core.errors import BadInput
 from opdrift.core.recipe import from_flags
 from opdrift.core.report import Measure, Report
 
@@ -22,6 +24,15 @@ class Allowed:
     max_cycles_growth: float | None = None
     """These two are in per cent."""
     max_more_on_cpu: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if limit is not None and not limit >= 0:
+                raise BadInput(f"{name} is {limit}. Give a limit of 0 or more.")
+
+    @property
+    def of_costs(self) -> tuple[float | None, ...]:
+        return self.max_size_growth, self.max_cycles_growth, self.max_more_on_cpu
 
     @staticmethod
     def of(limits: Mapping[str, Any]) -> "Allowed":
@@ -55,21 +66,33 @@ def taken(report: Report) -> dict[str, Measure]:
 
 def _chance(old: Measure, new: Measure) -> float | None:
     """How far two sets of samples of one kind can make it differ."""
-    if old.interval and new.interval:
-        return math.hypot(*((high - low) / 2 for low, high in (old.interval, new.interval)))
+    widths = [(each.interval[1] - each.interval[0]) / 2 for each in (old, new) if each.interval]
+    if len(widths) == 2:
+        return math.hypot(*widths)
     if not (old.count and new.count and (words.is_share(old) or old.name == words.TOP_TOKEN)):
-        return None
+        # Figures that are all alike, as a perfect score's are, have no interval of their own.
+        alike = all(each.count >= intervals.FEWEST and each.worst == each.target for each in (old, new))
+        return math.sqrt(2) * widths[0] if widths else 0.0 if alike else None
     share = (old.target * old.count + new.target * new.count) / (old.count + new.count)
     return _STANDARD_ERRORS * math.sqrt(max(share * (1 - share), 0) * (1 / old.count + 1 / new.count))
 
 
 def costs(before: Report, after: Report, allowed: Allowed) -> Iterator[FigureChange]:
     """Those that both checks know."""
-    limits = allowed.max_size_growth, allowed.max_cycles_growth, allowed.max_more_on_cpu
-    for (name, old), new, limit in zip(_costs(before).items(), _costs(after).values(), limits, strict=True):
+    for (name, old), new, limit in zip(_costs(before).items(), _costs(after).values(), allowed.of_costs, strict=True):
         if old is not None and new is not None:
             most = limit if limit is None or name == ON_CPU else old * limit / 100
             yield FigureChange(name, old, new, most, most is not None and new - old > most)
+
+
+def unknown_costs(before: Report, after: Report, allowed: Allowed) -> list[str]:
+    """Those that have a limit, and that a check does not know."""
+    known = {each.name for each in costs(before, after, allowed)}
+    return [
+        name
+        for name, limit in zip(_costs(before), allowed.of_costs, strict=True)
+        if limit is not None and name not in known
+    ]
 
 
 SIZE, CYCLES, ON_CPU = "bytes of the .pte", "estimated NPU cycles", "operators on the CPU"

@@ -7,16 +7,18 @@ import numpy as np
 from opdrift.bundle.gathered import Array
 
 _MOST_BLOCKS = 32
-_STUDENT = {4: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 12: 2.20, 20: 2.09, 32: 2.04}
+FEWEST = 4
+_STUDENT = {FEWEST: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 12: 2.20, 20: 2.09, 32: 2.04}
 """By the number of blocks, the half width in standard errors."""
 
 
 def half_width(values: Array, block: int = 1) -> float | None:
     """It rests on the means of blocks of at least so many neighbours, which need not be independent.
 
-    None for too few values, and for blocks that are all alike, which is luck and not certainty.
+    With blocks of one, the order of the values does not matter. None for too few values, and for blocks that are all
+    alike, which is luck and not certainty.
     """
-    if (count := min(len(values) // block, _MOST_BLOCKS)) < min(_STUDENT):
+    if (count := len(values) if block == 1 else min(len(values) // block, _MOST_BLOCKS)) < FEWEST:
         return None
     means = [each.mean(dtype=np.float64) for each in np.array_split(values, count)]
     factor = next(each for blocks, each in reversed(_STUDENT.items()) if blocks <= count)

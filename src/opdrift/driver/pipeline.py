@@ -17,7 +17,7 @@ from opdrift.core import children, targets, words, worker
 from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.failure import Failure
 from opdrift.core.job import LOG, RECIPE, SNIPPET, TEXT, Job, Route, Work, fixed_files
-from opdrift.core.progress import Progress, quietly, tell
+from opdrift.core.progress import Progress, Status, quietly, tell
 from opdrift.core.report import Finding, Report, noted, without_idle_stages
 from opdrift.core.targets import Option
 from opdrift.driver import failure_report, finishing, gathering, packing
@@ -135,6 +135,7 @@ def examine(
             raise failure_report.in_script(job, unfinished)
         report = diagnosed(route)
     except worker.WorkerFailed as failed:
+        progress(failed.stage, Status())  # the pass that it was in is over
         tell(progress, (unlocated := failure_report.unlocated(job, route, failed)).findings)
         with having(unlocated):
             report = failure_report.after_failure(job, route, failed, diagnosed, locate)

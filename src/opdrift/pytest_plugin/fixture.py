@@ -94,8 +94,9 @@ class Opdrift:
         """Fail with the diagnosis unless the model lowers, runs, and satisfies every comparator.
 
         An incomplete check fails too, unless `strict` is false. So does one that `opdrift diff` finds worse than the
-        bundle `baseline`, within the limits `allowed`. `recipe` is a fix's recipe.json, which takes the place of the
-        target and its settings. The other arguments are those of `opdrift.check`.
+        bundle `baseline`, within the limits `allowed`; a finding that the baseline has too is accepted. `recipe` is a
+        fix's recipe.json, which takes the place of the target and its settings. The other arguments are those of
+        `opdrift.check`.
         """
         __tracebackhide__ = True
         chosen = list(compare) if isinstance(compare, list | tuple) else [compare]
@@ -108,6 +109,8 @@ class Opdrift:
             raise BadInput("A recipe has its own target, precision, options and quantization. Leave yours out.")
         else:
             lowering, calibration = self._of_fix(Path(recipe), calibration)
+        if allowed and baseline is None:
+            raise BadInput("allowed= limits the changes from a baseline. Give baseline=... too.")
         before, limits = None if baseline is None else bundle.load(baseline), Allowed.of(allowed or {})
         tolerances = Tolerances(max_lsb=max_lsb, rtol=rtol)
         measures = Measures.of(top_k, labels, measure, samples)
@@ -124,7 +127,11 @@ class Opdrift:
             with handover.handed_over(job, model, inputs, samples, calibration, quantizer=quantizer) as job:
                 report = pipeline.examine(job, remedies=pipeline.remedies(reduce, fix))
             report = measures.measured(report, folder)
-            objections = [*_objections(report, folder, judges), *_regressions(before, report, limits)]
+            change = _against_baseline(before, report, limits)
+            known = [each.after for each in change.findings if each.fate == "kept"] if change else []
+            anew = replace(report, findings=tuple(each for each in report.findings if each not in known))
+            objections = list(_objections(anew, folder, judges))
+            objections += (f"Against the baseline, {each}." for each in (change.regressions if change else ()))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -134,10 +141,13 @@ class Opdrift:
         choices = (self._item.config.getoption("opdrift_strict"), strict, True)
         if not (report.complete or objections) and next(each for each in choices if each is not None):
             objections.append(lacking)
+        notes = change.notes if change else ()
         if objections:
-            raise AssertionError(_message(report, objections, self._finish(check, failed=True)))
+            raise AssertionError(_message(report, [*objections, *notes], self._finish(check, failed=True)))
         # Whether its bundle is wanted, and what outcome it records, depends on the rest of the test.
         self._passed.append(check)
+        if notes:
+            self._warn(" ".join(("The baseline is A, and this check is B.", *notes)))
         if report.findings:
             self._warn(f"{provenance.comparator} holds, but the diagnosis has findings.\n{_message(report, [], None)}")
         elif not report.complete:
@@ -228,14 +238,11 @@ def _objections(report: Report, folder: Path, judges: Sequence[Comparator]) -> I
         yield from (f"{judge}: {objection}." for objection in judge.objections(report, gathered.results(folder)))
 
 
-def _regressions(before: Report | None, after: Report, allowed: Allowed) -> list[str]:
+def _against_baseline(before: Report | None, after: Report, allowed: Allowed) -> changes.Difference | None:
     try:
-        found = changes.between(before, after, allowed) if before else None
+        return changes.between(before, after, allowed) if before else None
     except changes.Unrelated as reason:
         raise BadInput(f"The baseline is of another model, since {reason}. Give a bundle of this test.") from None
-    if not (found and found.regressions):
-        return []
-    return [*(f"Against the baseline, {each}." for each in found.regressions), *found.notes]
 
 
 def _message(report: Report, objections: Sequence[str], place: Path | None) -> str:

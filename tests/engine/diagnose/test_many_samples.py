@@ -201,3 +201,42 @@ def test_the_choice_has_what_is_rare_and_does_not_depend_on_the_order(seed):
     generator.shuffle(samples)
     assert chosen(samples, {7}, at_least=0) == found
     assert len(chosen(samples, {7}, at_least=16)) == 16
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_channel_that_only_several_samples_show_as_lost_is_found_in_any_order(check, model_file, order):
+    init = "self.head = nn.Linear(16, 12)\nself.head.weight.data[3] *= 0.002\nself.head.bias.data[3] = 0"
+    model = model_file("return self.head(x)", init=init, inputs="torch.randn(1, 16)")
+    np.save("calibration.npy", samples := rows(100)[:, :1])
+    np.save("samples.npy", samples[::order])
+    report = check(model, "xnnpack", "int8", "--inputs", "samples.npy", "--calibration", "calibration.npy")
+    assert [each.stage for each in report.findings] == ["quantize"] and "channel 3" in report.findings[0].summary
+
+
+def test_an_operand_of_a_concatenation_that_is_lost_in_one_sample_is_found(check, model_file):
+    body = "return torch.cat([x[:, :12] + 1, x[:, 12:].abs()], 1)"
+    samples = np.random.default_rng(0).uniform(0.5, 1, (100, 2, 16)).astype("float32")
+    np.save("samples.npy", samples)
+    arguments = model_file(body, inputs="torch.rand(2, 16)"), "xnnpack", "int8", "--inputs", "samples.npy"
+    assert check(*arguments).verdict == "clean"
+    samples[71, :, 12:] *= 0.015
+    np.save("samples.npy", samples)
+    assert [(each.stage, each.sample) for each in check(*arguments).findings] == [("quantize", 71)]
+
+
+def test_a_sample_that_pytorch_rejects_is_not_charged_to_the_target(cli, model_file):
+    model = model_file("return self.table(x)", init="self.table = nn.Embedding(9, 4)", inputs="torch.tensor([1, 2])")
+    tokens = np.random.default_rng(0).integers(0, 9, (50, 2))
+    tokens[37, 1] = 9
+    np.save("samples.npy", tokens)
+    run = cli("check", model, "--target", "xnnpack", "--inputs", "samples.npy")
+    assert run.status == 2 and "sample 37" in run.err
+
+
+def test_an_output_that_only_the_model_has_is_charged_to_the_export(check, model_file):
+    body = "return (x, x * 2) if not torch.compiler.is_exporting() and x[0, 0] == 0.125 else (x * 2,)"
+    samples = rows(40)
+    samples[25, 0, 0] = 0.125
+    np.save("samples.npy", samples)
+    report = check(model_file(body, inputs="torch.rand(2, 16)"), "xnnpack", "fp32", "--inputs", "samples.npy")
+    assert [(each.stage, each.sample) for each in report.findings] == [("export", 25)]

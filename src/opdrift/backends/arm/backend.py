@@ -21,7 +21,7 @@ from opdrift.backends.arm.interior import compiled
 
 EDGE_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
 
-# docs/arm.md derives these. At 16 bits a function is a table of 513 entries, and a scale may have only 15 bits.
+# See docs/tolerances.md. At 16 bits a function is a table of 513 entries, and a scale may have only 15 bits.
 _STEPS_16: dict[tuple[int, operators.Kind], float] = {
     (16, "function"): 256,
     (16, "softmax"): 256,

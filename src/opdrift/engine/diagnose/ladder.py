@@ -106,6 +106,9 @@ class Ladder:
         return {stage: state.carried(stage, method, state.lifted(method, graph)) for stage, graph in graphs.items()}
 
     def faults(self) -> list[Fault]:
+        for lost, converted in self.judge.lost_channels():
+            if self.quantize and self._quantized and converted is not None and not self._hidden:
+                self.quantize.add_miss(lost, converted)
         stages = (self._prepare, self.quantize, self.backend, self._runtime)
         found = without_echoes([fault for stage in stages if stage for fault in stage.faults()]) + self._misread
         if not any(fault.stage == "runtime" for fault in found) and (miss := self.judge.worst(simulated=True)):
@@ -144,7 +147,10 @@ class Ladder:
         def computed() -> list[Any]:
             return self._run(self.case.recording.exported, sample, ())[1]
 
-        return self.case.floats.get(index, computed) if self.case.floats else computed()
+        outputs = self.case.floats.get(index, computed) if self.case.floats else computed()
+        if len(outputs) != len(self.case.recording.exported.outputs):
+            raise UnlikeTheModel
+        return outputs
 
     def to_gather(self, sample: Sample) -> tuple[Values, list[Any]] | None:
         """The quantized inputs and the quantized graph's outputs, if they are to be gathered."""
@@ -201,10 +207,10 @@ class Ladder:
         alike = self.judge.without_draws(sample, pytorch, outputs)
         if self.quantize:
             self.quantize.confirm(list(alike.values())[-1] if "backend" in alike else None)
-        model, _ = self.judged(self.judge, index, sample, pytorch, alike)
+        model, _ = self.judged(self.judge, index, sample, digested := digest(own), pytorch, alike)
         self.watched += 1
         if trace and keep:
-            self.keep(index, own, fresh, model, outputs.get("quantize"), values, trace)
+            self.keep(index, own, fresh, model, outputs.get("quantize"), values, trace, digested)
         if trace and self.steps:
             buffers = zip(recording.exported.paths.values(), self._in_model.values, self._on_target.values, strict=True)
             layers = self.steps.layers.sqnrs(at_ends, trace.observed)
@@ -245,7 +251,7 @@ class Ladder:
             raise
 
     def judged(
-        self, judge: OutputJudge, index: int, sample: Sample, exported: list[Any], alike: Outputs
+        self, judge: OutputJudge, index: int, sample: Sample, digested: bytes, exported: list[Any], alike: Outputs
     ) -> tuple[list[Any], list[Miss]]:
         """Give the call's outputs to the judge. Returns those of the user's model, and the misses."""
         case, model, shown = self.case, exported, alike
@@ -256,7 +262,7 @@ class Ladder:
             judge.measure(index, model, shown)
         # What the script did before the export is judged by its own rule, unless the user has set a limit.
         against = (model, shown) if case.tolerances.min_sqnr_given else (exported, alike)
-        return model, judge.judge(index, sample, *against, made_up=index in case.stand_ins)
+        return model, judge.judge(index, sample, digested, *against, made_up=index in case.stand_ins)
 
     def _run(self, graph: Graph, sample: Sample, wanted: Collection[str] | None) -> tuple[Values, list[Any]]:
         """A model that is halved for the target runs in float32: what half precision costs is the target's doing."""
@@ -301,13 +307,13 @@ class Ladder:
         converted: list[Any] | None,
         values: Values,
         trace: Trace,
-        digested: bytes | None = None,
+        digested: bytes,
     ) -> None:
         """Count a call and put it into the bundle. `converted` and `values` are the reference graph's."""
         self.samples += 1
         if (evidence := self._evidence) is None:
             return
-        self.data += int.from_bytes(digested or digest(own), "big") if index not in self.case.stand_ins else 0
+        self.data += int.from_bytes(digested, "big") if index not in self.case.stand_ins else 0
         final = trace.outputs if trace.shipped is None else trace.shipped
         if self.predictions:
             self.predictions.add(index, own, fresh, model[0], final[0])

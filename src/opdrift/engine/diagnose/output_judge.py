@@ -3,6 +3,7 @@
 Its misses decide the verdict, whichever executor made the calls. All else in a diagnosis explains them or adds to them.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from opdrift.core.recipe import Tolerances
 from opdrift.core.report import MAX_SQNR, RANDOM, OutputQuality, Stage, StageQuality
-from opdrift.core.thresholds import ABOUT_EQUAL_DB, PREDICTS_DB, PROGRAM_DB, SHIPPED_DB
+from opdrift.core.thresholds import ABOUT_EQUAL_DB, ALL_WATCHED, PREDICTS_DB, PROGRAM_DB, SHIPPED_DB
 from opdrift.core.words import decibels
 from opdrift.engine.diagnose import output_parts, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch
@@ -94,6 +95,20 @@ class Miss:
         return Fault(self.stage, (), summary, deviation, self.sample, self.mismatch, evidence=evidence)
 
 
+@dataclass(frozen=True)
+class _Pooled:
+    """One call's small output, kept to be judged together with others."""
+
+    digest: bytes
+    sample: int
+    expected: torch.Tensor
+    stages: Mapping[Stage, torch.Tensor]
+
+    @property
+    def pair(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.expected, list(self.stages.values())[-1]
+
+
 class OutputJudge:
     def __init__(
         self, graph: Graph, precision: Precision, tolerances: Tolerances, redrawn: Mapping[Stage, Collection[int]]
@@ -109,7 +124,8 @@ class OutputJudge:
         """The outputs that are so random that a run with other numbers cannot be held against the model's."""
         self.waived: Callable[[int], bool] = lambda output: False
         self._own: dict[Stage, float] = {}
-        self._pool = output_parts.Pool()
+        self._pools: dict[tuple[int, torch.Size], list[_Pooled]] = defaultdict(list)
+        """The calls with the lowest digests, so that the order of the samples does not choose them."""
         self._unlike: dict[int, str] = {}
         self._misses: dict[tuple[int, bool], Miss] = {}
         self._only_worst = False
@@ -156,7 +172,7 @@ class OutputJudge:
                 self._unlike[number] = f"{found.actual} where PyTorch {found.expected}"
 
     def judge(
-        self, index: int, sample: Sample, model: list[Any], outputs: Outputs, made_up: bool = False
+        self, index: int, sample: Sample, digest: bytes, model: list[Any], outputs: Outputs, made_up: bool = False
     ) -> list[Miss]:
         """The call's misses. What quantization does to a sample that is `made_up` says nothing."""
         found: list[Miss] = []
@@ -164,6 +180,9 @@ class OutputJudge:
             stages = {stage: metrics.as_tensor(after[number]) for stage, after in outputs.items()}
             if not (made_up and self._precision.floats is None):
                 found += self._against_model(index, sample, number, expected, stages)
+                if output_parts.needs_pooling(*(call := _Pooled(digest, index, expected, stages)).pair):
+                    pool = self._pools[number, expected.shape]
+                    pool[:] = sorted((*pool, call), key=lambda each: each.digest)[:ALL_WATCHED]
             found += self._against_simulation(index, number, expected, stages)
         for miss in found:
             key = miss.output, miss.simulated
@@ -174,10 +193,10 @@ class OutputJudge:
         self, index: int, sample: Sample, number: int, expected: torch.Tensor, stages: Mapping[Stage, torch.Tensor]
     ) -> Iterator[Miss]:
         actual = list(stages.values())[-1]
-        pooled, overall = self._pool.lost(number, expected, actual), metrics.sqnr(expected, actual)
+        overall = metrics.sqnr(expected, actual)
         for limit in dict.fromkeys((self._least, self.limit if expected.is_floating_point() else self._least)):
             short = (output_parts.whole(expected), overall) if overall < limit else None
-            if (short := short or output_parts.worst_part(expected, actual, limit, pooled)) is None:
+            if (short := short or output_parts.worst_part(expected, actual, limit)) is None:
                 continue
             part, sqnr = short
             # Only the limit that follows from the precision gives way where the model magnifies rounding.
@@ -185,9 +204,21 @@ class OutputJudge:
             matters = worst is None or part.limit(limit) - sqnr >= worst.short_db
             if limit > self._least and matters and self._is_rounding(sample, number, part, sqnr):
                 continue
-            stage = next(each for each, value in stages.items() if part.sqnr(expected, value) <= sqnr + ABOUT_EQUAL_DB)
-            yield Miss(number, index, stage, part, sqnr, limit, Mismatch(expected, actual))
+            yield _miss(number, index, part, limit, expected, stages)
             return
+
+    def lost_channels(self) -> Iterator[tuple[Miss, torch.Tensor | None]]:
+        """What only several calls together show: each in its worst call, with the quantized graph's output there."""
+        for (number, _), pool in self._pools.items():
+            for part in output_parts.lost_channels([call.pair for call in pool]):
+                call = min(pool, key=lambda each: part.sqnr(*each.pair))
+                if (miss := _miss(number, call.sample, part, self._least, call.expected, call.stages)).short_db > 0:
+                    yield miss, call.stages.get("quantize")
+
+    def pooled_samples(self) -> set[int]:
+        """Those that show the lost channels."""
+        lost = {miss.output for miss, _ in self.lost_channels()}
+        return {call.sample for (number, _), pool in self._pools.items() if number in lost for call in pool}
 
     def _is_rounding(self, sample: Sample, number: int, part: output_parts.Part, sqnr: float) -> bool:
         return randomness.is_rounding(self._graph, sample, number, sqnr, self._precision.floats, part.sqnr)
@@ -210,7 +241,8 @@ class OutputJudge:
             yield Miss(number, index, "runtime", output_parts.whole(seen), sqnr, limit, Mismatch(seen, shipped), True)
 
     def worst(self, simulated: bool) -> Miss | None:
-        left = [m for m in self._misses.values() if not (m.stage == "quantize" and self.waived(m.output))]
+        misses = (*self._misses.values(), *(miss for miss, _ in self.lost_channels()))
+        left = [m for m in misses if not (m.stage == "quantize" and self.waived(m.output))]
         left += (m for m in self._unrepeated if self._precision.floats or not self.waived(m.output))
         return max((miss for miss in left if miss.simulated == simulated), key=lambda m: m.short_db, default=None)
 
@@ -231,3 +263,16 @@ class OutputJudge:
 
     def by_stage(self) -> tuple[StageQuality, ...]:
         return tuple(StageQuality(s, min(each, default=MAX_SQNR), self._own[s]) for s, each in self.stages.items())
+
+
+def _miss(
+    number: int,
+    index: int,
+    part: output_parts.Part,
+    limit: float,
+    expected: torch.Tensor,
+    stages: Mapping[Stage, torch.Tensor],
+) -> Miss:
+    sqnr = part.sqnr(expected, actual := list(stages.values())[-1])
+    stage = next(each for each, value in stages.items() if part.sqnr(expected, value) <= sqnr + ABOUT_EQUAL_DB)
+    return Miss(number, index, stage, part, sqnr, limit, Mismatch(expected, actual))

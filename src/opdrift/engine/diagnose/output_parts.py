@@ -5,10 +5,8 @@ They are the operands of a concatenation that reaches it, all but its outliers, 
 
 import itertools
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +15,12 @@ from opdrift.core.report import MAX_SQNR
 from opdrift.core.thresholds import FAR_LARGER, PART_MARGIN_DB, SMALL_CHANNEL_DB, WITHOUT_OUTLIERS_DB
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter, Values
-from opdrift.engine.graph.ir import OBSERVER, Graph, Node, mapped, refs
+from opdrift.engine.graph.ir import OBSERVER, Graph, Node, Ref, Sample, mapped, refs
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
 _FEWEST = 4
 _MOST_CHANNELS = 32
 _ALIVE = 0.4
-_POOLED = 16
 
 
 @dataclass(frozen=True)
@@ -102,34 +99,28 @@ def _small_channels(values: torch.Tensor, axis: int) -> list[Part]:
     return [Part(mask, name=name, most_db=SMALL_CHANNEL_DB) for name, mask in masks.items()]
 
 
-class Pool:
-    """Finds the lost channels of outputs that have too few values for that in one sample, as with a batch of one."""
-
-    def __init__(self) -> None:
-        self._kept: dict[object, deque[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(partial(deque, maxlen=_POOLED))
-
-    def lost(self, output: int, expected: Any, actual: Any) -> list[Part]:
-        """Add a sample. The masks are for that sample."""
-        if not (
-            isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor) and expected.shape == actual.shape
-        ):
-            return []
-        if not expected.dim() or not 0 < expected.numel() < _FEWEST * expected.shape[-1]:
-            return []
-        kept = self._kept[output, expected.shape]
-        kept.append((expected.flatten()[None], actual.flatten()[None]))
-        right, own = (torch.cat(side).reshape(-1, expected.shape[-1]) for side in zip(*kept, strict=True))
-        channels = (part for part in small_parts(right) if part.most_db == SMALL_CHANNEL_DB)
-        return [
-            replace(part, mask=part.mask[-1].expand(expected.shape), name=part.name.replace("axis 1", "the last axis"))
-            for part in channels
-            if part.sqnr(right, own) < SMALL_CHANNEL_DB
-        ]
+def needs_pooling(expected: Any, actual: Any) -> bool:
+    """Whether one sample has too few values to show a lost channel, as with a batch of one."""
+    if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor) and expected.shape == actual.shape):
+        return False
+    return expected.is_floating_point() and expected.dim() > 0 and 0 < expected.numel() < _FEWEST * expected.shape[-1]
 
 
-def worst_part(expected: Any, actual: Any, min_sqnr: float, more: Iterable[Part] = ()) -> tuple[Part, float] | None:
+def lost_channels(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[Part]:
+    """Of an output that `needs_pooling`, from the expected and actual values of several samples of one shape."""
+    shape = pairs[0][0].shape
+    right, own = (torch.stack(side).reshape(-1, shape[-1]) for side in zip(*pairs, strict=True))
+    channels = (part for part in small_parts(right) if part.most_db == SMALL_CHANNEL_DB)
+    return [
+        replace(part, mask=part.mask[-1].expand(shape), name=part.name.replace("axis 1", "the last axis"))
+        for part in channels
+        if part.sqnr(right, own) < SMALL_CHANNEL_DB
+    ]
+
+
+def worst_part(expected: Any, actual: Any, min_sqnr: float) -> tuple[Part, float] | None:
     """The small part that falls shortest of its limit, if any does, with its SQNR."""
-    figures = [(part, part.sqnr(expected, actual)) for part in (*small_parts(expected), *more)]
+    figures = [(part, part.sqnr(expected, actual)) for part in small_parts(expected)]
     short = [(part, sqnr) for part, sqnr in figures if sqnr < part.limit(min_sqnr)]
     return min(short, key=lambda pair: pair[1] - pair[0].limit(min_sqnr), default=None)
 
@@ -160,6 +151,16 @@ def joined_parts(graph: Graph, values: Values, output: str) -> Iterator[Part]:
         for number, name in enumerate(operands):
             if name in graph.varying and (mask := marked == number + 1).any():
                 yield Part(mask, name)
+
+
+def operands(graph: Graph, sample: Sample) -> list[tuple[int, Part]]:
+    """The `joined_parts` of all outputs, with their numbers. The graph is run only if there are any."""
+    named = [(number, output.name) for number, output in enumerate(graph.outputs) if isinstance(output, Ref)]
+    joined = [(n, name) for n, name in named if any(operators.stem(e.target) in _JOINS for e in _path(graph, name))]
+    if not joined:
+        return []
+    values = Interpreter(graph).run(sample, {each for _, name in joined for each in needed_for_parts(graph, name)})
+    return [(number, part) for number, name in joined for part in joined_parts(graph, values, name)]
 
 
 def _moves(node: Node) -> bool:

@@ -1,18 +1,18 @@
 """A large set of samples: all have their outputs judged, unwatched, and that says which are worth watching."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import length_hint
 from typing import Any
 
 from opdrift.core.isolation import Died, mapped
-from opdrift.core.progress import Found, Pace
+from opdrift.core.progress import Found, Pace, quietly
 from opdrift.core.report import MAX_SQNR, Stage
 from opdrift.core.thresholds import ALL_WATCHED, ENOUGH_ELEMENTS, SMALL_CHANNEL_DB
 from opdrift.core.words import decibels
-from opdrift.engine.diagnose import branches, selection
+from opdrift.engine.diagnose import branches, output_parts, selection
 from opdrift.engine.diagnose.float_outputs import watches_some
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.output_judge import Miss
@@ -38,6 +38,8 @@ class _Result:
     trace: Trace | None
     gathered: tuple[Values, list[Any]] | None
     seconds: float = 0
+    harmed: Mapping[tuple[int, str], float] = field(default_factory=dict)
+    """The SQNR of each operand of a concatenated output that misses the limit."""
 
 
 def applies(ladder: Ladder) -> bool:
@@ -52,6 +54,9 @@ class Screening:
         self._ladder, self._case, self.judge = ladder, ladder.case, ladder.judge.for_screening()
         self._summaries: list[Summary] = []
         self._worst: dict[int, tuple[float, bytes, Miss]] = {}
+        self._harmed: dict[tuple[int, str], tuple[float, bytes, int]] = {}
+        self._operands: dict[tuple[Any, ...], list[tuple[int, output_parts.Part]]] = {}
+        self._progress = ladder.case.progress
         self._room = _MOST_REMEMBERED
         self.shipped: dict[int, list[Any]] = {}
         """The outputs of the first samples."""
@@ -63,21 +68,31 @@ class Screening:
         case, ladder = self._case, self._ladder
         calls, forks = enumerate(case.samples), case.side_by_side * case.executor.forks
         pace = Pace(case.progress, "runtime", "running the target", length_hint(case.samples))
-        with closing(mapped(self._run, calls, forks, ladder.session.in_fork)) as results:
+        with closing(mapped(self._run, calls, forks, self._in_fork)) as results:
             for (index, sample), result in pace.over(self._announced(results), self.judge.so_far):
                 if isinstance(result, Died):  # here it fails in a way that says where
+                    self._in_pytorch(index, sample)
                     ladder.session.watched(index, sample)
                     result = self._run((index, sample))
                 self._add(index, sample, result)
         misses = sorted(self._worst.values(), key=lambda worst: worst[:2], reverse=True)
         needed = {*case.stand_ins, *(miss.sample for _, _, miss in misses[:ALL_WATCHED])}
+        needed |= self.judge.pooled_samples() | {index for *_, index in sorted(self._harmed.values())[:ALL_WATCHED]}
         return list(picked(case.samples, selection.chosen(self._summaries, needed, self._fewest())))
 
     def _announced(self, results: Iterator[Any]) -> Iterator[Any]:
         """A hang is put down to the last activity."""
         for index in range(length_hint(self._case.samples)):
-            self._case.progress("runtime", f"running sample {index} on the runtime")
+            self._case.progress("backend", f"running sample {index} on the target")
             yield next(results)
+
+    def _in_fork(self, cores: int) -> None:
+        self._progress = quietly
+        self._ladder.session.in_fork(cores)
+
+    def _in_pytorch(self, index: int, sample: Sample) -> list[Any]:
+        self._progress("export", f"running sample {index} in PyTorch")
+        return self._ladder.float_outputs(index, sample)
 
     def _run(self, call: tuple[int, Sample]) -> _Result:
         (index, sample), case, ladder = call, self._case, self._ladder
@@ -85,10 +100,20 @@ class Screening:
         summary = Summary(index, digest(sample), selection.form_of(sample), entered, selection.extremes_of(sample))
         if case.until == "quantize":
             return _Result(summary, [], None, None)
-        exported, start = ladder.float_outputs(index, sample), time.monotonic()
+        exported, start = self._in_pytorch(index, sample), time.monotonic()
         trace, seconds = ladder.session.unwatched(index, sample), time.monotonic() - start
         summary = replace(summary, qualities=selection.qualities_of(exported, trace.outputs))
-        return _Result(summary, exported, trace, ladder.to_gather(sample), seconds)
+        operands = self._operands_of(summary.form, sample) if ladder.quantize else ()
+        alike = ((n, part) for n, part in operands if part.mask.shape == exported[n].shape)
+        figures = {(n, part.operand): part.sqnr(exported[n], trace.outputs[n]) for n, part in alike}
+        harmed = {key: sqnr for key, sqnr in figures.items() if sqnr < case.tolerances.min_sqnr}
+        return _Result(summary, exported, trace, ladder.to_gather(sample), seconds, harmed)
+
+    def _operands_of(self, form: tuple[Any, ...], sample: Sample) -> list[tuple[int, output_parts.Part]]:
+        """Where they lie in the outputs follows from the inputs' shapes."""
+        if form not in self._operands:
+            self._operands[form] = output_parts.operands(self._case.recording.exported, sample)
+        return self._operands[form]
 
     def _add(self, index: int, sample: Sample, result: _Result) -> None:
         self._summaries.append(result.summary)
@@ -96,14 +121,17 @@ class Screening:
             return
         self.seconds = min(self.seconds or result.seconds, result.seconds)
         stage: Stage = "backend" if trace.shipped is None else "runtime"
-        model, misses = self._ladder.judged(self.judge, index, sample, result.exported, {stage: trace.outputs})
+        digested, outputs = result.summary.digest, {stage: trace.outputs}
+        model, misses = self._ladder.judged(self.judge, index, sample, digested, result.exported, outputs)
+        for key, sqnr in result.harmed.items():
+            self._harmed[key] = min(self._harmed.get(key, harm := (sqnr, digested, index)), harm)
         if misses and not self._worst and not self._case.settings.goal:
             self._tell(misses[0], sample)
         for miss in misses:
-            own = miss.short_db, result.summary.digest, miss
+            own = miss.short_db, digested, miss
             self._worst[miss.output] = max(self._worst.get(miss.output, own), own, key=lambda worst: worst[:2])
         values, converted = result.gathered or ({}, None)
-        self._ladder.keep(index, sample, True, model, converted, values, trace, result.summary.digest)
+        self._ladder.keep(index, sample, True, model, converted, values, trace, digested)
         self._room -= sum(metrics.as_tensor(each).nbytes for each in trace.outputs)
         if trace.shipped is not None and self._room >= 0:
             self.shipped[index] = trace.shipped

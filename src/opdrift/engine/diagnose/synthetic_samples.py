@@ -15,7 +15,7 @@ from opdrift.engine.diagnose.output_judge import Miss, OutputJudge, Precision
 from opdrift.engine.execute.executor import SessionRequest
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.ir import Sample, digest
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ def _miss(case: Case, sample: Sample) -> Miss | None:
     run, precision = Interpreter(graph), Precision.of(graph, case.executor.simulators.arithmetic)
     judge = OutputJudge(graph, precision, case.tolerances, {"runtime": operators.random_outputs(graph)})
     expected = run.outputs(run.run(sample, wanted=()))
-    judge.judge(0, sample, expected, judge.without_draws(sample, expected, {"runtime": shipped}))
+    judge.judge(0, sample, digest(sample), expected, judge.without_draws(sample, expected, {"runtime": shipped}))
     return judge.worst(simulated=False)
 
 

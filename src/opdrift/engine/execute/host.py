@@ -178,7 +178,10 @@ class _HostSession(Session):
         return self._outputs(results)
 
     def unwatched(self, index: int, sample: Sample) -> Trace:
-        if (shipped := self.shipped(index, sample, fresh=True)) is not None:
+        # Only a watched run can tell the backend's failures from the runtime's, and most are the backend's.
+        self.request.progress("backend", f"running sample {index} on the target")
+        if self._program:
+            shipped = self._outputs(self._program.call(self._recording.method, self._inputs(sample), True))
             return Trace(shipped, {}, {}, shipped=shipped)
         values = self._plain.run(to_target(self._recording, sample), wanted=())
         return Trace(from_target(self._recording, self._plain.outputs(values)), {}, {})

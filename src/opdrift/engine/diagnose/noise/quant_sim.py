@@ -174,16 +174,22 @@ class FloatReference:
     """The float outputs of a simulation's samples, and the parts of them that a check would judge."""
 
     def __init__(self, sim: QuantSim, min_sqnr: float) -> None:
-        graph, pool, actual = sim.graph, output_parts.Pool(), sim.outputs(sim.scales)
+        graph, actual = sim.graph, sim.outputs(sim.scales)
         self.expected: list[list[Any]] = []
-        self.judged: list[JudgedPart] = []
+        parts: list[tuple[int, int, output_parts.Part]] = []
+        pools: dict[tuple[int, torch.Size], list[int]] = defaultdict(list)
         for sample, floats in enumerate(sim.runs({})):
             self.expected.append(Interpreter(graph).outputs(floats))
             for number, output in enumerate(graph.outputs):
                 if isinstance(output, Ref) and isinstance(value := floats[output.name], torch.Tensor):
                     found = (output_parts.whole(value), *output_parts.joined_parts(graph, floats, output.name))
-                    found += (*output_parts.small_parts(value), *pool.lost(number, value, actual[sample][number]))
-                    self.judged += (JudgedPart(sample, number, part, min_sqnr - part.limit(min_sqnr)) for part in found)
+                    parts += ((sample, number, part) for part in (*found, *output_parts.small_parts(value)))
+                    if output_parts.needs_pooling(value, actual[sample][number]):
+                        pools[number, value.shape].append(sample)
+        for (number, _), pool in pools.items():
+            lost = output_parts.lost_channels([(self.expected[each][number], actual[each][number]) for each in pool])
+            parts += ((sample, number, part) for sample in pool for part in lost)
+        self.judged = [JudgedPart(sample, n, part, min_sqnr - part.limit(min_sqnr)) for sample, n, part in parts]
         self.worst = min(self.judged, key=lambda each: self._sqnr(each, actual), default=None)
         """Under the simulation's own scales."""
 

@@ -30,7 +30,7 @@ from opdrift.engine.execute.board import HostRuntime, ReturnedOutputs
 from opdrift.engine.execute.encoding import RawOutput
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Interpreter
-from opdrift.engine.graph.ir import Graph, Sample, copied
+from opdrift.engine.graph.ir import Graph, Sample, copied, digest
 from opdrift.engine.protocol import Device, Run
 
 _ON_HOST = "this machine's run of the same .pte"
@@ -72,7 +72,7 @@ class _Figures:
     """The device against the graph that the backend was given."""
     drawn: bool
     """Whether random numbers explain any difference."""
-    misses: Sequence[Miss]
+    misses: list[Miss]
 
 
 def judged(report: Report, comparison: Comparison, evidence: ArtifactWriter, progress: Progress) -> Report:
@@ -123,7 +123,8 @@ class _Outputs:
             twins[number] = nearest[number] if twin is None else twin
             kept |= {f"output.{number}.pytorch": expected, f"output.{number}.{comparison.side}": actual}
         stages: Outputs = {"quantize": given if comparison.own_build else pytorch, "backend": twins, "runtime": nearest}
-        misses = self._judge.judge(index, sample, pytorch, self._judge.without_draws(sample, pytorch, stages))
+        alike = self._judge.without_draws(sample, pytorch, stages)
+        misses = self._judge.judge(index, sample, digest(sample), pytorch, alike)
         for number, rows in self._figures.items():
             expected, actual = metrics.as_tensor(pytorch[number]), actuals[number]
             own = {name: _sqnr(value, actual) for name, value in witnesses[number].items()}
@@ -222,6 +223,8 @@ class _Outputs:
             return None
 
     def _faults(self, found_before: bool, progress: Progress) -> list[Fault]:
+        for lost, _ in self._judge.lost_channels():
+            self._figures[lost.output][lost.sample].misses.append(lost)
         faults, covered = [], set()
         for number, listed in sorted(self._figures.items(), key=lambda item: min(row.overall for row in item[1])):
             # What the device shares with the simulator or with the quantized graph is in those findings.

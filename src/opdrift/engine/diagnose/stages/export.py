@@ -20,19 +20,21 @@ from opdrift.core.job import Job
 from opdrift.core.progress import Pace, Progress, quietly
 from opdrift.core.report import MAX_SQNR, Gap, Source
 from opdrift.core.thresholds import NARROW_ROUNDING_DB, NEVER_ROUNDING_DB, ROUNDING_DB
+from opdrift.core.words import counted
 from opdrift.engine.diagnose import output_parts, randomness
 from opdrift.engine.diagnose.case import Fault, Mismatch, Original
 from opdrift.engine.diagnose.float_outputs import FloatOutputs
 from opdrift.engine.diagnose.randomness import Unseeded
 from opdrift.engine.graph import metrics, operators
 from opdrift.engine.graph.interpreter import Values
-from opdrift.engine.graph.ir import Graph, Sample, initial_state
+from opdrift.engine.graph.ir import Graph, Sample, digest, initial_state
 from opdrift.engine.load import copies
 from opdrift.engine.load.model import Eager, arguments
+from opdrift.engine.load.samples import picked
 from opdrift.engine.record import sites, snapshot
 from opdrift.engine.record.data import Site
 
-_FIRST_COMPARED = 4
+_ALWAYS_COMPARED = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class ExportResult:
     gaps: tuple[Gap, ...] = ()
     original: Original | None = None
     floats: FloatOutputs | None = None
-    """The module's outputs for all samples, if the graph was compared only on the first."""
+    """The module's outputs for all samples, if the graph was compared only on some."""
 
 
 def check_export(
@@ -58,9 +60,10 @@ def check_export(
     progress: Progress = quietly,
     forks: int = 0,
 ) -> ExportResult:
-    """Of a large set the graph runs only the first samples, if the job has a folder for the module's outputs.
+    """Of a large set the graph runs only a few samples here, if the job has a folder for the module's outputs.
 
-    The target's outputs are then judged against those, so a difference that shows in an output is not missed.
+    Their digests choose them, and not their order. The watched samples follow later. The target's outputs are judged
+    against the module's on all samples, so a difference that harms an output is not missed.
     """
     graph, found = snapshot.of_program(program), sites.of_program(program)
     graph = replace(graph, nodes={name: replace(node, origin=(name,)) for name, node in graph.nodes.items()})
@@ -72,16 +75,21 @@ def check_export(
     if not targets.halves_model(job.recipe) and (floats := FloatOutputs.of(job, graph, count, of_module=True)):
         own = replace(eager, module=copies.in_eval(eager.module))
         before = _attributes(own)
-        first = check_graph(eager, graph, found, nested, itertools.islice(samples, _FIRST_COMPARED), sequence)
 
-        def is_stateless(call: tuple[int, Sample]) -> bool:
+        def digest_if_stateless(call: tuple[int, Sample]) -> bytes | None:
             index, state = call[0], dict[str, torch.Tensor]()
             floats.get(index, lambda: pytree.tree_leaves(own.call(*nested(call[1]), f"sample {index}", state)))
-            return not state and _attributes(own) == before
+            return digest(call[1]) if not state and _attributes(own) == before else None
 
-        with closing(mapped(is_stateless, enumerate(samples), forks)) as results:
-            if not first.faults and all(result is True for _, result in pace.over(results)):
-                return replace(first, floats=floats)
+        with closing(mapped(digest_if_stateless, enumerate(samples), forks)) as results:
+            digests = itertools.takewhile(
+                lambda each: isinstance(each, bytes), (each for _, each in pace.over(results))
+            )
+            ranked = sorted((each, index) for index, each in enumerate(digests))
+        if len(ranked) == count:
+            few = [sample for _, sample in picked(samples, {index for _, index in ranked[:_ALWAYS_COMPARED]})]
+            if not (result := check_graph(eager, graph, found, nested, few, sequence)).faults:
+                return replace(result, floats=floats)
     return check_graph(eager, graph, found, nested, pace.over(samples), sequence)
 
 
@@ -121,6 +129,9 @@ def check_graph(
             values = interpreter.run(sample, wanted=())
         lines, before, graph = _LineLog(), dict(state), interpreter.graph
         expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state))
+        if len(expected) != len(graph.outputs):
+            summary = f"The model returns {counted(len(expected), 'output')}, and its graph {len(graph.outputs)}."
+            return ExportResult(found, -MAX_SQNR, (Fault("export", (), summary, sample=index),))
         for number, (wanted, actual) in enumerate(zip(expected, interpreter.outputs(values), strict=True)):
             sqnr = metrics.sqnr(wanted, actual)
             if hidden := _same(wanted, actual) and output_parts.worst_part(wanted, actual, NEVER_ROUNDING_DB):

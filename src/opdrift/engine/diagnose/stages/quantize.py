@@ -9,11 +9,13 @@ import torch
 from opdrift.core.report import NOISIEST_LISTED, NoisyTensor
 from opdrift.engine.diagnose import blame, output_parts
 from opdrift.engine.diagnose.case import Case, Fault
+from opdrift.engine.diagnose.output_judge import Miss
 from opdrift.engine.diagnose.simulation import quantized
 from opdrift.engine.diagnose.stages.scales import HarmedPart, ScaleSearch
 from opdrift.engine.graph import metrics, spilling
 from opdrift.engine.graph.interpreter import Values
 from opdrift.engine.graph.ir import OBSERVER, Ref, Sample, refs
+from opdrift.engine.load.samples import picked
 
 # Each harmed output costs a search over all scale groups.
 _MOST_SEARCHED = 5
@@ -25,7 +27,6 @@ class QuantizeStage:
         self._graph = case.recording.prepared or case.recording.exported
         self._harms: list[HarmedPart] = []
         self._pending: list[HarmedPart] = []
-        self._pool = output_parts.Pool()
         self.waived: Callable[[int], bool] = lambda output: False
         self.notes: dict[int, str] = {}
         self._noise: dict[str, float] = {}
@@ -43,8 +44,7 @@ class QuantizeStage:
             if expected.shape != actual.shape:
                 continue
             joined = output_parts.joined_parts(self._graph, floats, output.name)
-            small = (*output_parts.small_parts(expected), *self._pool.lost(number, expected, actual))
-            for part in (output_parts.whole(expected), *joined, *small):
+            for part in (output_parts.whole(expected), *joined, *output_parts.small_parts(expected)):
                 harm = HarmedPart(
                     index, sample, number, part, expected, actual, part.limit(self._case.tolerances.min_sqnr)
                 )
@@ -67,6 +67,13 @@ class QuantizeStage:
         for harm in ranked:
             worst.setdefault(harm.output, harm)
         self._harms, self._pending = list(worst.values()), []
+
+    def add_miss(self, miss: Miss, converted: torch.Tensor) -> None:
+        """Take a harm that no single sample showed."""
+        if all(harm.output != miss.output for harm in self._harms):
+            ((_, sample),), limit = picked(self._case.samples, {miss.sample}), miss.part.limit(miss.limit)
+            harm = HarmedPart(miss.sample, sample, miss.output, miss.part, miss.mismatch.expected, converted, limit)
+            self._harms += [harm] if harm.sqnr(converted) < limit else []
 
     def faults(self) -> list[Fault]:
         # A write that is lost is no noise, and only a graph with aliases can have one.
