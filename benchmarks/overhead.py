@@ -4,6 +4,8 @@ python benchmarks/overhead.py tests/models/resnet18.py --target xnnpack tosa --p
 """
 
 import argparse
+import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -14,10 +16,14 @@ from pathlib import Path
 from opdrift.core import machine, targets
 
 PLAIN = Path(__file__).parent / "plain"
+SET_CHILD_SUBREAPER = 36
 
 
 def cost(command, environment, statuses=(0, 1)):
     """CPU seconds of the whole process tree, and the peak of its summed resident memory in MB."""
+    # A process that outlives its parent is handed to this one, so that its time counts too.
+    ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1)
+    before = os.times()
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
         peak = 0
@@ -25,11 +31,17 @@ def cost(command, environment, statuses=(0, 1)):
             peak = max(peak, machine.resident_bytes(process.pid, peak))
             time.sleep(0.5)
         _, status, usage = ended
+        time.sleep(2)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         if os.waitstatus_to_exitcode(status) not in statuses or (command[2] != "opdrift" and status):
             log.seek(0)
             raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{log.read().decode()[-2000:]}")
+    after = os.times()
+    seconds = after.children_user + after.children_system - before.children_user - before.children_system
     # The kernel knows the largest process's peak exactly, where sampling may miss it.
-    return usage.ru_utime + usage.ru_stime, max(peak / 1e6, usage.ru_maxrss * 1024 / 1e6)
+    return seconds, max(peak / 1e6, usage.ru_maxrss * 1024 / 1e6)
 
 
 def check(model, *flags, environment=None):
