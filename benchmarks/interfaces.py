@@ -84,7 +84,9 @@ def interfaces(model, example, count):
     beside_plain("`run`", opdrift("run", "--inputs", samples, "--out", "run", *script, CALIBRATION=calibration))
     cached = [opdrift("check", model, *TARGET, *data, "--out", "cached", OPDRIFT_CACHE="cache") for _ in range(2)]
     beside_plain("`check` from the cache", cached[1])
-    swept = opdrift("sweep", model, "--targets", "xnnpack", "--precisions", "int8,fp32", *data, "--out", f"sweep-{count}")
+    swept = opdrift(
+        "sweep", model, "--targets", "xnnpack", "--precisions", "int8,fp32", *data, "--out", f"sweep-{count}"
+    )
     floats = python(PLAIN / "xnnpack.py", model, "fp32", "0", SAMPLES=samples)
     show(f"`sweep` of two precisions, {count} sample{'s' * (count > 1)}", swept, "both loops", plain + floats)
 

@@ -303,7 +303,7 @@ def test_incomplete(opdrift, strict):
 
 def test_a_quantizer_of_the_test_s_own_gets_a_fix_and_an_incomplete_check_warns(tmp_path):
     session = run_pytest(tmp_path, NO_OUT_VARIANT + OWN_SUITE)
-    assert "Fix, verified" in session.failure("test_own") and "# After making each partitioner" in session.out
+    assert "Fix, verified" in session.failure("test_own") and "fix.txt" in session.failure("test_own")
     assert session.failure("test_incomplete[False]") is None and "check is incomplete" in session.out
     assert "The check is incomplete: no .pte could be made" in session.failure("test_incomplete[None]")
 

@@ -248,8 +248,10 @@ def _against_baseline(before: Report | None, after: Report, allowed: Allowed) ->
 def _message(report: Report, objections: Sequence[str], place: Path | None) -> str:
     """The diagnosis as `opdrift check` prints it, and what the comparators object to."""
     console = Console(file=(text := io.StringIO()), markup=False, highlight=False, soft_wrap=True, color_system=None)
-    # Without a bundle, there is no other place for the details.
-    (summary.show if place else terminal.show)(console, report, str(place or "not gathered"))
+    if place:
+        summary.show(console, bundle.load(place), str(place))  # only the stored report lists the files
+    else:
+        terminal.show(console, report, "not gathered")  # there is no other place for the details
     shown = list(objections[:_MOST_OBJECTIONS])
     if len(objections) > len(shown):
         shown.append(f"And {counted(len(objections) - len(shown), 'more objection')}.")

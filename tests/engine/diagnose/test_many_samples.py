@@ -210,7 +210,8 @@ def test_a_channel_that_only_several_samples_show_as_lost_is_found_in_any_order(
     np.save("calibration.npy", samples := rows(100)[:, :1])
     np.save("samples.npy", samples[::order])
     report = check(model, "xnnpack", "int8", "--inputs", "samples.npy", "--calibration", "calibration.npy")
-    assert [each.stage for each in report.findings] == ["quantize"] and "channel 3" in report.findings[0].summary
+    assert [each.stage for each in report.findings] == ["quantize"]
+    assert "Index 3 of the last axis" in report.findings[0].evidence[0]
 
 
 def test_an_operand_of_a_concatenation_that_is_lost_in_one_sample_is_found(check, model_file):

@@ -125,10 +125,11 @@ def check_graph(
             interpreter = first
             state.clear()
             state.update(initial)
-        with torch.random.fork_rng(devices=[]):
-            values = interpreter.run(sample, wanted=())
         lines, before, graph = _LineLog(), dict(state), interpreter.graph
-        expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state))
+        # The module goes first: a sample that it rejects is bad input, and no fault of the export.
+        with torch.random.fork_rng(devices=[]):
+            expected = pytree.tree_leaves(eager.call(*nested(sample), f"sample {index}", state))
+        values = interpreter.run(sample, wanted=())
         if len(expected) != len(graph.outputs):
             summary = f"The model returns {counted(len(expected), 'output')}, and its graph {len(graph.outputs)}."
             return ExportResult(found, -MAX_SQNR, (Fault("export", (), summary, sample=index),))
