@@ -25,7 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
     names = max(len(target.name) for target, _ in targets)
     precisions = max(len(", ".join(target.precisions)) for target, _ in targets)
     for target, obstacle in targets:
-        state = f"not here: {obstacle}" if obstacle else f"ready, on the {target.executed_on}"
+        ready = (
+            f"lowers here; running needs {target.runs_with}"
+            if target.runs_with
+            else f"ready, on the {target.executed_on}"
+        )
+        state = f"not here: {obstacle}" if obstacle else ready
         print(f"{target.name:{names}}  {', '.join(target.precisions):{precisions}}  {state}")
     print("The first precision is the default.")
     with suppress(metadata.PackageNotFoundError):

@@ -74,6 +74,10 @@ class Target:
     """What else is missing on this machine, with the way to get it."""
     lacks_to_run: Callable[[], str | None] = lambda: None
     """The same, for what compiling does not need."""
+    runs_with: str | None = None
+    """What runs it, if most machines can only lower for it. A check without that is incomplete, and not refused."""
+    opaque: bool = False
+    """Whether opdrift sees into a partition by compiling it once more with further outputs, and not by `watch`."""
     delegate: str | None = None
     """ExecuTorch's name for the backend. A user's own lowering with it is run by the first such target."""
     entry_point: str | None = None
@@ -177,6 +181,8 @@ OTHER = Target(
     executed_on="ExecuTorch runtime",
     backend="opdrift.engine.protocol:OtherBackend",
     extra="xnnpack",
+    runs_with="a device behind --runner",
+    opaque=True,
 )
 """Stands for a lowering that opdrift did not make and has no target for."""
 

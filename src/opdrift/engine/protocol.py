@@ -1,6 +1,7 @@
 """The half of a backend that runs in the worker. `opdrift.backend` publishes it."""
 
 import pkgutil
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,22 +10,26 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-from executorch.exir import ExecutorchBackendConfig, to_edge
+from executorch.exir import ExecutorchBackendConfig, to_edge, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.passes.operator_support import chain, create_op_support
 
 from opdrift.core import targets
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import Gap
 from opdrift.engine.graph.ir import Sample, TensorSpec
 from opdrift.engine.graph.operators import Kind
+from opdrift.engine.hooks import hooked
 from opdrift.engine.record import provenance, pte
 from opdrift.engine.record.data import Exposed, OnCompiled, Partition, Recording, Site
 
 Runner = Callable[[Sequence[Any]], "Dump"]
 """Runs one partition on its inputs."""
+
+_FRESH_PROCESS = "opdrift.engine.execute.fresh_process"
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,8 @@ class Script:
     """What must run before torch is imported. `os` and `sys` are there."""
     emit: str = ""
     """Statements that lower `program` and bind the bytes `pte`, for a fault that needs a device."""
+    convert: str = "convert_pt2e(prepared)"
+    """An expression for the quantized module."""
 
 
 Place = Literal["prepare", "calibrate", "convert", "program", "partitioner", "arguments", "emit"]
@@ -105,9 +112,12 @@ class Sparing(Partitioner):
     def ops_to_not_decompose(self, program):  # the CPU has kernels only for their decompositions
         operators, wanted = self.inner.ops_to_not_decompose(program)
         return operators, lambda node: not marked(node, "cpu") and (wanted is None or wanted(node))
-    def partition(self, program):{flagging}
-        return self.inner.partition(program)
+    def partition(self, program):{before}
+        {within}return self.inner.partition(program)
 partitioner = Sparing(partitioner)"""
+_WITHHOLDING = """
+        from opdrift.engine.protocol import withholding
+        with withholding(lambda node: marked(node, "cpu")):"""
 _FLAGGING = """
         for node in program.graph.nodes:
             if marked(node, "cpu"):
@@ -136,7 +146,23 @@ class Choice:
     @staticmethod
     def sparing(flag: str | None = None) -> str:
         """Lines that wrap `partitioner` so that marked operators are decomposed, and get this key in their `meta`."""
-        return _SPARING.format(flagging=_FLAGGING.format(flag=flag) if flag else "")
+        return _SPARING.format(before=_FLAGGING.format(flag=flag) if flag else "", within="")
+
+    def withheld(self) -> Mapping["Place", str] | None:
+        """`Backend.lines_for`, for a partitioner that suits `Backend.lowered_by` and has no option of its own."""
+        lines = _SPARING.format(before=_WITHHOLDING, within="    ")
+        return {"partitioner": lines} if self.change == "cpu" and self.by_marks else None
+
+
+def withholding(kept: Callable[[fx.Node], bool]) -> AbstractContextManager[None]:
+    """Have every partitioner that is built on torch's take these nodes for unsupported."""
+
+    def made(original: Any, partitioner: Any, module: Any, support: Any, *more: Any, **settings: Any) -> None:
+        original(
+            partitioner, module, chain(create_op_support(lambda _, node: not kept(node)), support), *more, **settings
+        )
+
+    return hooked("torch.fx.passes.infra.partitioner:CapabilityBasedPartitioner.__init__", made)
 
 
 @dataclass(frozen=True)
@@ -194,10 +220,14 @@ class Backend(ABC):
     """Whether the simulator computes every tensor in the same way, watched or not, so that one run gives both."""
     stays_loaded: ClassVar[bool] = True
     """Whether a partition may stay loaded between runs. A simulator's threads do not survive a fork."""
+    survives_fork: ClassVar[bool] = True
+    """False if a process in which its runtime has started cannot fork. Each run then gets a process of its own."""
     delegates: ClassVar[bool] = True
     """False for a target that leaves every operator to the CPU."""
     ships: ClassVar[bool] = True
     """False where the delegates hold something that only the simulator runs. The .pte then serves the check alone."""
+    folds_weights: ClassVar[bool] = True
+    """False if its compiler wants the float weights, each with its quantize operator. That is `fold_quantize`."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
     widens_results: ClassVar[bool] = True
@@ -210,7 +240,7 @@ class Backend(ABC):
     """The suffixes of the artifacts that `compile` writes beside the .pte, even unasked."""
     takes_bundles: ClassVar[bool] = False
     """Whether the device's runner takes inputs only inside a .bpte."""
-    arithmetic: ClassVar[Arithmetic] = Arithmetic()
+    arithmetic: Arithmetic = Arithmetic()
     on_devices: ClassVar[Arithmetic | None] = None
     """That of real devices, if it is not the simulator's."""
 
@@ -269,7 +299,9 @@ class Backend(ABC):
 
     def runner(self) -> Sequence[str] | None:
         """A command that runs a whole .pte in place of this machine's runtime, with the placeholders of --runner."""
-        return None
+        if self.survives_fork or not pte.has_backend(self.target.delegate or ""):
+            return None
+        return [sys.executable, "-m", _FRESH_PROCESS, "{pte}", "{method}", "{calls}", "{output_dir}"]
 
     def only_watched(self, partition: Partition) -> str | None:
         """Why the partition's own blob cannot be run here, if only what `watch` made of it can."""
@@ -299,6 +331,10 @@ class Backend(ABC):
 
     def remarks(self, blamed: Sequence[str]) -> Sequence[str]:
         """What a finding on these ATen operators has to add, such as a limit of the simulator."""
+        return ()
+
+    def notes(self, recording: Recording) -> Sequence[str]:
+        """What the report has to say of this lowering."""
         return ()
 
     def script(self) -> Script | None:
@@ -352,6 +388,12 @@ class Backend(ABC):
 
     def _off_backend(self, recipe: Recipe) -> frozenset[str]:
         return recipe.nodes("cpu") | (frozenset() if self.mixes_floats else recipe.nodes("float"))
+
+    def lowered_by(self, programs: dict[str, ExportedProgram], partitioner: Any) -> Any:
+        """All of `lower`, for a partitioner that is built on torch's `CapabilityBasedPartitioner`."""
+        own = self.decomposing(partitioner) if self.off_backend else partitioner
+        with withholding(self.kept_on_cpu) if self.off_backend else nullcontext():
+            return to_edge_transform_and_lower(programs, partitioner=[own])
 
     def decomposing(self, partitioner: Any) -> Any:
         """Stop the partitioner from preserving operators that it will not get: the CPU has no kernels for them."""

@@ -35,7 +35,7 @@ from opdrift.engine.graph.operators import name_of
 from opdrift.engine.hooks import family, hooked, hooked_everywhere, if_there
 from opdrift.engine.load import archive
 from opdrift.engine.protocol import backend_for
-from opdrift.engine.record import provenance, pte, sites
+from opdrift.engine.record import provenance, sites
 from opdrift.engine.record.programs import AtenProgram
 from opdrift.engine.record.recorder import Lowering, Recorder, Watcher, inside_lowering
 from opdrift.engine.record.snapshot import DELEGATE_CALL
@@ -63,7 +63,7 @@ class _InThread(threading.local):
 class ScriptRecorder(Recorder):
     def __init__(self, root: Path, most_samples: int | None, sequence: bool | None) -> None:
         """`most_samples` is the user's limit on the calls that are kept."""
-        super().__init__()
+        super().__init__(for_device=capture_folder.has_runner(root))
         self._root, self._process, self.programs.in_eval = root, os.getpid(), True
         self._most_calls = capture_folder.most_samples(most_samples, bool(sequence))
         self._most_runs = most_samples or limits.MAX_SAMPLES
@@ -124,11 +124,6 @@ class ScriptRecorder(Recorder):
     @property
     def _listening(self) -> bool:
         return not self._thread.busy and os.getpid() == self._process
-
-    def _needs_twin(self, delegate: str) -> bool:
-        """Compiling twice is worth it only if something can run the result."""
-        unknown = targets.for_delegate(delegate) is targets.OTHER
-        return unknown and (capture_folder.has_runner(self._root) or pte.has_backend(delegate))
 
     def _whole_stacks(self) -> AbstractContextManager[Any]:
         return sites.whole_stacks(self._usual_stacks)

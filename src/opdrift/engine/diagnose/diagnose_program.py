@@ -184,7 +184,7 @@ def _diagnosis(
     missing = (*gaps, *recording.gaps, *ladder.session.gaps(), *inside, *(gap for f in further for gap in f.gaps))
     return Diagnosis(
         faults=[*faults, *(fault for each in further for fault in each.faults)],
-        operators=rows,
+        operators=tuple(map(ladder.float_range.marked, rows)),
         coverage=covered,
         not_checked=frozenset(stage for stage in unchecked if unchecked[stage]),
         samples=ladder.samples,
@@ -214,6 +214,8 @@ def _cost(graph: Graph, by_layers: bool) -> Cost | None:
 def _notes(ladder: Ladder, faults: Sequence[Fault]) -> Iterator[str]:
     case, recording = ladder.case, ladder.case.recording
     yield from ladder.quantize.notes.values() if ladder.quantize else ()
+    yield from case.executor.simulators.notes(recording)
+    yield from ladder.float_range.notes()
     yield from written_inputs.notes(recording.exported)
     if random := operators.random_ids(recording.exported):
         side: Stage = "backend" if ladder.judge.unjudged("backend") else "runtime"

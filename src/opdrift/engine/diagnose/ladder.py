@@ -21,6 +21,7 @@ from opdrift.engine.diagnose.artifact_writer import ArtifactWriter
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.explain import causes
 from opdrift.engine.diagnose.float_outputs import UnlikeTheModel
+from opdrift.engine.diagnose.float_range import FloatRange
 from opdrift.engine.diagnose.language.predictions import Predictions
 from opdrift.engine.diagnose.output_judge import Miss, OutputJudge, Outputs, Precision
 from opdrift.engine.diagnose.stages import export, memory, written_inputs
@@ -74,7 +75,7 @@ class Ladder:
         self.trace: Callable[[int, Sample, bool], Trace] = self.session.trace
         self._prepare = PrepareStage(case) if recording.prepared else None
         self.quantize = QuantizeStage(case) if recording.reference is not recording.exported else None
-        self.backend = BackendStage(case)
+        self.backend, self.float_range = BackendStage(case), FloatRange(case)
         self._runtime = RuntimeStage(case, self.session, state)
         self.steps = None
         if case.turns and not self._hidden and case.until != "quantize":
@@ -226,6 +227,7 @@ class Ladder:
         self._on_target.keep(trace.lowered)
         self.case.progress("backend", f"comparing sample {index}")
         self.backend.add(index, fed, reference, trace)
+        self.float_range.add(reference, fed)
         if trace.shipped is not None and (fresh or not self._hidden):
             self.case.progress("runtime", f"comparing sample {index}")
             self._runtime.add(index, own, trace, fresh)

@@ -217,8 +217,10 @@ class _HostSession(Session):
 
     def notes(self) -> Sequence[str]:
         notes = list(super().notes())
-        if self._program and (names := ", ".join(sorted(self._program.in_python))):
-            notes.append(f"This runtime has no kernel for {names}, so Python ran that. Your device must have one.")
+        if kernels := sorted(self._program.in_python if self._program else ()):
+            libraries = " or ".join(dict.fromkeys(name.partition("::")[0] for name in kernels))
+            lacks = f"{libraries} kernels" if kernels[2:] else f"kernel for {' or '.join(kernels)}"
+            notes.append(f"This runtime has no {lacks}, so Python ran that. A fault in the device's own is not seen.")
         if self._spared_at < MAX_SQNR:
             notes.append(
                 "The runtime's own CPU kernels were checked only by the outputs, which agree with the watched run's to "

@@ -65,10 +65,19 @@ class Simulators:
         """False where PyTorch only interprets the graph that the partition was compiled from."""
         return not isinstance(self.backend_of(partition), _Interpreting)
 
+    def would_halve(self, partition: Partition) -> bool:
+        """Whether it cannot run here, and is known to compute in fp16 where it can."""
+        own = self.backend_of(partition)
+        known = not self.can_run(partition) and own.target is not targets.OTHER and not own.target.obstacle(False)
+        return known and backend_for(own.recipe).arithmetic.floats == torch.float16
+
     def in_runtime(self, partition: Partition) -> bool:
         """Whether this machine's ExecuTorch runtime can call the partition's own blob."""
         backend = self.backend_of(partition)
         return backend.runs_pte and not backend.only_watched(partition)
+
+    def notes(self, recording: Recording) -> list[str]:
+        return [note for backend in self._running for note in backend.notes(recording)]
 
     def remarks(self, operators: Sequence[str]) -> list[str]:
         return [remark for backend in self._running for remark in backend.remarks(operators)]
@@ -95,19 +104,22 @@ def for_lowering(lowered: Lowered, elsewhere: bool) -> tuple[Simulators, Recordi
     recording, backends = lowered.recording, dict[str, Backend]()
     notes, gaps = list(recording.notes), list(recording.gaps)
     each_backend = {partition.backend_id: partition for partition in recording.partitions}
-    for delegate, partition in each_backend.items() if lowered.recipes else ():
+    recipes = lowered.recipes
+    if recipes is None:  # opdrift's own lowering is of a target that can run, or else has `runs_with`
+        recipes = dict.fromkeys(each_backend, lowered.backend.recipe) if lowered.backend.target.runs_with else {}
+    for delegate, partition in each_backend.items() if recipes else ():
         count = counted(sum(each.backend_id == delegate for each in recording.partitions), "partition")
-        target = targets.find((recipe := (lowered.recipes or {})[delegate]).target)
-        lacking = target is targets.OTHER and not elsewhere and not pte.has_backend(delegate)
+        target = targets.find((recipe := recipes[delegate]).target)
+        lacking = target.runs_with and not elsewhere and not pte.has_backend(delegate)
         if obstacle := "this runtime does not have it." if lacking else target.obstacle(running=not elsewhere):
             backends[delegate] = _Interpreting(recipe)
             notes.append(
                 f"{delegate} ({count}) was not checked: {obstacle} PyTorch ran the edge graph that it was given."
             )
-            gaps.append(Gap("the backend was not run", "Give --runner a command that runs a .pte on your device."))
+            gaps.append(Gap("the backend was not run", f"It needs {target.runs_with or targets.OTHER.runs_with}."))
             continue
         backends[delegate] = backend_for(recipe)
-        if target is targets.OTHER and partition.interior is None:
+        if target.opaque and partition.interior is None:
             notes.append(f"opdrift cannot see into {delegate} ({count}), so only the boundaries were compared.")
         if not elsewhere and (why := backends[delegate].only_watched(partition)):
             notes.append(why)

@@ -159,6 +159,7 @@ class RecipeLowerer(Lowerer):
             program, history = archive.from_archive(file.with_suffix(".pt2")), torch.load(file, weights_only=False)
         methods, sequence = {loaded.method: (program, loaded.calibration)}, loaded.consecutive
         settings: dict[str, Any] = {"history": history, "until": until, "quantizer": self.quantizer}
+        settings["for_device"] = self._dumping or self._job.workspace.runner is not None
         return lowering.lower(methods, self.backend, progress, sequence=sequence, **settings)[loaded.method]
 
 

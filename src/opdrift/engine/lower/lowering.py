@@ -43,16 +43,17 @@ def lower(
     history: History | None = None,
     until: Stage = "runtime",
     quantizer: Callable[[], Any] | None = None,
+    for_device: bool = True,
 ) -> dict[str, Recording]:
     """Quantize each program on its data, partition them, and emit one .pte. Passes use the programs up.
 
     A failure to emit is only noted, unless the backend runs the .pte or the lowering is `for_pte`.
     A program that is quantized already stays as it is; `history` says what it was made of, if that is known.
     `until` ends the work after the stage `quantize`, or before the .pte for the stage `backend`.
-    `quantizer` makes one of the user's, in place of the backend's.
+    `quantizer` makes one of the user's, in place of the backend's. `for_device` is the recorder's.
     """
     programs, no_pte = {}, False
-    with torch.no_grad(), one_operator_scan(), Recorder([backend.watch]) as recorder:
+    with torch.no_grad(), one_operator_scan(), Recorder([backend.watch], for_device) as recorder:
         for method, (program, calibration) in methods.items():
             progress("backend", "reading the exported graph")
             graph, _ = recorder.adopt(program, history)
@@ -134,7 +135,7 @@ def quantized(
         program.module(check_guards=False), program, quantizer, calibration, progress, backend, sequence
     )
     progress("quantize", "converting")
-    return exported_like(convert_pt2e(module), program)
+    return exported_like(convert_pt2e(module, fold_quantize=backend is None or backend.folds_weights), program)
 
 
 def calibrated(

@@ -51,7 +51,7 @@ def used_by(recordings: Iterable[Recording]) -> set[str]:
     graphs: list[Graph | None] = []
     for recording in recordings:
         graphs += [recording.exported, recording.prepared, recording.reference, recording.lowered]
-        graphs += [p.graph for p in recording.partitions if targets.for_delegate(p.backend_id) is targets.OTHER]
+        graphs += [p.graph for p in recording.partitions if targets.for_delegate(p.backend_id).runs_with]
     return {target for graph in filter(None, graphs) for target in in_graph(graph)}
 
 

@@ -14,11 +14,12 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase
 from typing_extensions import Self
 
+from opdrift.core import targets
 from opdrift.core.errors import one_line
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Graph, Ref, delegate_calls
 from opdrift.engine.hooks import HookMoved, hooked
-from opdrift.engine.record import labelling, opaque_delegates, provenance, sites, snapshot
+from opdrift.engine.record import labelling, opaque_delegates, provenance, pte, sites, snapshot
 from opdrift.engine.record.data import Emitted, History, Interior, OnCompiled, Partition, Recording, Site
 from opdrift.engine.record.interception import EXPORT, TO_BACKEND, TO_EXECUTORCH
 from opdrift.engine.record.programs import AtenProgram, AtenPrograms
@@ -51,8 +52,9 @@ class Lowering:
 class Recorder:
     """Inside `with Recorder(watchers)`, every lowering from `torch.export` on leaves a recording."""
 
-    def __init__(self, watchers: Iterable[Watcher] = ()) -> None:
-        self._watchers = list(watchers)
+    def __init__(self, watchers: Iterable[Watcher] = (), for_device: bool = True) -> None:
+        """Without `for_device`, only this machine will run what is lowered."""
+        self._watchers, self._for_device = list(watchers), for_device
         self.programs = AtenPrograms()
         self.lowerings: list[Lowering] = []
         self._interiors: list[tuple[bytes, Interior]] = []
@@ -209,7 +211,8 @@ class Recorder:
         return lowering
 
     def _needs_twin(self, delegate: str) -> bool:
-        return False
+        """Compiling twice is worth it only if something can run the result."""
+        return targets.for_delegate(delegate).opaque and (self._for_device or pte.has_backend(delegate))
 
     def _partition(self, method: str, index: int, module: Any) -> Partition:
         if self._needs_twin(module.backend_id) and not any(

@@ -154,10 +154,8 @@ def _candidates(report: Report, finding: Finding, several: bool) -> Iterator[Rec
         yield changed("apart", ids[:1])
     if may_cure(finding.op or "", finding.cause):
         yield changed("rewrite", (place[0] for place in places))
-    if not backend_for(recipe).delegates:
-        return
     # The CPU does not help an operator that goes wrong before the lowering.
-    ways: list[Change] = ["cpu"] if finding.stage in ("backend", "runtime") else []
+    ways: list[Change] = ["cpu"] if finding.stage in ("backend", "runtime") and backend_for(recipe).delegates else []
     if recipe.quantizes:
         ways.append("float")
     for chosen in [*zip(*places, strict=False), ids]:

@@ -90,10 +90,10 @@ def _lowering(claim: Claim, script: Script, stateful: bool) -> list[str]:
         lines += [script.quantizer, "prepared = prepare_pt2e(program.module(check_guards=False), quantizer)"]
         lines.append("outputs = prepared(*inputs)" if claim.stage == "prepare" and not lowered else "prepared(*inputs)")
         if lowered:
-            lines.append("program = torch.export.export(convert_pt2e(prepared), inputs)")
+            lines.append(f"program = torch.export.export({script.convert}, inputs)")
             lines.append("" if claim.limit is None else result("expected", "program.module()"))
         elif claim.stage == "quantize":
-            lines.append("outputs = convert_pt2e(prepared)(*inputs)")
+            lines.append(f"outputs = {script.convert}(*inputs)")
     lines.append(script.run if lowered else "")
     if claim.limit is None:
         return [*lines, 'print("expected: no failure; actual: none")']

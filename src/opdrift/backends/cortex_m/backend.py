@@ -1,0 +1,58 @@
+"""Lowers with Cortex-M's quantizer and passes, which put its kernels in the place of quantized operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
+from executorch.exir import to_edge
+from torch.export import ExportedProgram
+
+from opdrift.backend import Backend, Script
+from opdrift.backend.hints import Recording
+
+_IMPORTS = """\
+from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
+from executorch.exir import to_edge
+from executorch.runtime import Runtime"""
+_LOWER = """\
+passes = CortexMPassManager(target_config=CortexMTargetConfig(CortexM.{}))
+edge = to_edge(program, compile_config=cortex_m_edge_compile_config()).transform(passes)
+in_python = edge.exported_program().module()"""
+_RUN = """\
+loaded = None if b"cortex_m::" in pte else Runtime.get().load_program(pte)  # this runtime lacks those kernels
+outputs = loaded.load_method("forward").execute(inputs) if loaded else in_python(*inputs)"""
+_IN_FLOAT = "{} of {} convolutions stay in float. Cortex-M quantizes them only if the inputs are channels-last."
+
+
+class CortexMBackend(Backend):
+    runs_pte = True
+    delegates = False
+    mixes_floats = True
+
+    @property
+    def _cpu(self) -> str:
+        return self.recipe.options.get("cpu", "m55").upper()
+
+    def quantizer(self) -> Any:
+        return CortexMQuantizer()
+
+    def lower(self, programs: dict[str, ExportedProgram]) -> Any:
+        passes = CortexMPassManager(target_config=CortexMTargetConfig(CortexM[self._cpu]))
+        # This partitions nothing, and lets the recorder mark the values before the passes fuse them.
+        return to_edge(programs, compile_config=cortex_m_edge_compile_config()).to_backend({}).transform(passes)
+
+    def notes(self, recording: Recording) -> Sequence[str]:
+        own = [node for node in recording.lowered.calls if "conv" in node.target and node.spec]
+        floats = [n for n in own if n.spec and n.spec.dtype.is_floating_point and n.spec.is_contiguous]
+        return [_IN_FLOAT.format(len(floats), len(own))] if floats else []
+
+    def script(self) -> Script:
+        lower = _LOWER.format(self._cpu)
+        emit = f"{lower}\npte = edge.to_executorch().buffer"
+        return Script(_IMPORTS, "quantizer = CortexMQuantizer()", f"{emit}\n{_RUN}", emit=emit)
