@@ -3,12 +3,14 @@
 from opdrift.bundle.manifests import Artifacts, artifacts_at
 from opdrift.core.errors import one_line
 from opdrift.core.report import Operator, Source
+from opdrift.core.runner import BuiltInRunner
 from opdrift.core.targets import CommandLine, VendorBuild, find, install_command
 from opdrift.render.terminal import say
+from opdrift.runners.adb import Adb
 
 # fmt: off
 __all__ = [
-    "Artifacts", "CommandLine", "Operator", "Source", "VendorBuild", "artifacts_at", "find", "install_command",
-    "one_line", "say",
+    "Adb", "Artifacts", "BuiltInRunner", "CommandLine", "Operator", "Source", "VendorBuild", "artifacts_at", "find",
+    "install_command", "one_line", "say",
 ]
 # fmt: on

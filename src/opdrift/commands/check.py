@@ -10,12 +10,13 @@ from opdrift.commands import options, output
 from opdrift.core.errors import BadInput, Interrupted
 from opdrift.core.job import require_model
 from opdrift.core.report import INCOMPLETE_STATUS, Report, status_of, worst_status
+from opdrift.core.targets import Option
 from opdrift.driver import pipeline
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, "models", "+")
-    options.add_recipe(parser)
+    options.add_recipe(parser, but="runner")
     options.add_inputs(parser)
     options.add_text(parser)
     parser.add_argument(
@@ -36,6 +37,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     depth = options.group(parser, options.DEPTH)
     depth.add_argument("--gather", action="store_true", help="add the files of NXP's test layout, and a zip")
     depth.add_argument("--repeat", type=options.count, default=1, metavar="N", help="run each sample N times")
+    options.add_runner(parser, "; with --device, the path of qnn_executor_runner")
     options.add_remedies(parser)
     options.add_limits(parser)
     options.add_printing(parser, "print report.json; for several models, a list of them")
@@ -43,8 +45,10 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Lower models, run them, and name the operators that went wrong."""
+    if Option.DEVICE in options.recipe(arguments).options:
+        arguments.option_runner, arguments.runner_text = arguments.runner_text, None
     job, measures = options.job(arguments, Path(), options.recipe(arguments)), options.measures(arguments)
-    job = goals.with_goal(job, options.goal(arguments), measures)
+    job = goals.with_goal(job, options.goal(arguments), measures).with_workspace(runner=options.runner(arguments))
     remedies = options.remedies(arguments)
     several = len(arguments.models) > 1
     statuses: list[int] = []

@@ -24,11 +24,9 @@ _NO_DEVICE = "--device is for `opdrift check`. Here, --runner or --outputs stand
 
 def describe(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    # A target's own --runner belongs to `check --device`, and gives way here.
-    group = parser.add_argument_group("what to compare", conflict_handler="resolve")
-    options.add_recipe(parser)
+    group = parser.add_argument_group("what to compare")
+    options.add_recipe(parser, but="runner")
     options.add_inputs(parser)
-    parser.set_defaults(option_runner=None)
     group.add_argument("--pte", type=Path, metavar="FILE", help="your .pte or .bpte; alone, it is run here")
     group.add_argument(
         "--ptd", type=Path, action="append", default=[], metavar="FILE", help="a file with weights of that .pte"
@@ -41,7 +39,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--runner",
         dest="runner_text",
         metavar="CMD",
-        help="a command that runs one sample, with " + ", ".join(f"{{{name}}}" for name in (*PLACEHOLDERS, "input0")),
+        help=f"{options.BUILT_IN_RUNNERS}, or a command that runs one sample, with "
+        + ", ".join(f"{{{name}}}" for name in (*PLACEHOLDERS, "input0")),
     )
     group.add_argument(
         "--stored",

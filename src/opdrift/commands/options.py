@@ -37,6 +37,7 @@ from opdrift.driver.pipeline import Remedy
 DEFAULT_OUT = Path("opdrift-out")
 DEPTH, CALLS, TOLERANCES = "how closely to look", "models with state", "tolerances"
 OWN, DEVICE, LIMITS = "a target's own options", "your device", "time and memory"
+BUILT_IN_RUNNERS = "'adb EXECUTOR_RUNNER', 'ssh HOST EXECUTOR_RUNNER', 'fvp EXECUTORCH_CHECKOUT'"
 
 
 def number(text: str) -> float:
@@ -99,7 +100,8 @@ def _target_options() -> dict[str, Option]:
     return {option.name: option for target in targets.installed().values() for option in target.options}
 
 
-def add_recipe(parser: argparse.ArgumentParser) -> None:
+def add_recipe(parser: argparse.ArgumentParser, but: str | None = None) -> None:
+    """`but` names a target's option whose flag the command defines itself."""
     parser.add_argument("--target", metavar="T", help="the backend; `opdrift targets` lists them")
     add_recipe_file(parser)
     parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8, ...; each target has a default")
@@ -107,7 +109,9 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     add_reading(parser)
     _add_quantization(parser)
     for name, option in _target_options().items():
-        group(parser, OWN).add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
+        parser.set_defaults(**{f"option_{name}": None})
+        if name != but:
+            group(parser, OWN).add_argument(f"--{name}", dest=f"option_{name}", metavar="VALUE", help=option.help)
 
 
 def _add_quantization(parser: argparse.ArgumentParser) -> None:
@@ -240,12 +244,12 @@ def add_probe_bytes(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_runner(parser: argparse.ArgumentParser) -> None:
+def add_runner(parser: argparse.ArgumentParser, more: str = "") -> None:
     group(parser, DEVICE).add_argument(
         "--runner",
         dest="runner_text",
         metavar="CMD",
-        help="run on your device with this command, as `compare` takes it",
+        help=f"run on your device: {BUILT_IN_RUNNERS}, or a command as `compare` takes it{more}",
     )
     add_probe_bytes(parser)
 

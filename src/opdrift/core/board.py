@@ -127,6 +127,11 @@ class Board:
     def is_elsewhere(self) -> bool:
         return bool(self.outputs or self.runner)
 
+    @property
+    def resets_state(self) -> bool:
+        """Whether each sample runs from fresh state."""
+        return self.is_elsewhere and not (self.runner and self.runner.makes_calls)
+
 
 @dataclass(frozen=True)
 class Exchange:

@@ -42,6 +42,10 @@ class DeviceFailed(Exception):
         self.evidence, self.cause = evidence, cause
 
 
+class OutOfMemory(DeviceFailed):
+    """A program with fewer probes may fit."""
+
+
 class BackendFailed(RuntimeError):
     """A vendor's tool said no, or gave what it must not. Any other exception in opdrift's own code is opdrift's."""
 

@@ -1,26 +1,64 @@
-"""The user's own command for a board, which takes a sample's files and writes its outputs."""
+"""The command of --runner, which takes a sample's files and writes its outputs: the user's own, or a built-in one."""
 
 import os
 import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping
+import sys
+from abc import ABC, abstractmethod
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
+from typing import ClassVar, NoReturn
 
 from opdrift.core import children
 from opdrift.core.children import cause_of_death
-from opdrift.core.errors import BadInput, DeviceFailed
+from opdrift.core.errors import BadInput
+from opdrift.core.runner_failures import failure
 
-LOG = "artifacts/runner.log"
-PLACEHOLDERS = ("pte", "bpte", "method", "sample", "inputs", "input_list", "input_dir", "output_dir")
+PLACEHOLDERS = ("pte", "bpte", "method", "sample", "inputs", "input_list", "input_dir", "calls", "output_dir")
 
 # `${NAME}` belongs to a shell that the user started.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _ONE_INPUT = re.compile(r"input\d+")
 _SHELL_WORDS = ("&&", "||", "|", ";", ">", ">>", "<", "2>&1")
-_TAIL_BYTES = 600
+_TAIL_BYTES = 100_000
+_GROUP, _LAUNCHER = "opdrift.runners", ("-m", "opdrift.runners")
+
+
+class BuiltInRunner(ABC):
+    """A runner that is given by its name and a few arguments. Packages announce them under `opdrift.runners`."""
+
+    makes_calls: ClassVar[bool] = False
+    """Whether `run` takes the folder of the placeholder {calls}, and not that of {input_dir}."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        """Raises `BadInput` for what can be told without the device."""
+        self.arguments = arguments
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, parser: ArgumentParser) -> None:
+        """Add the arguments that follow its name."""
+
+    @abstractmethod
+    def run(self, pte: Path, inputs: Path, outputs: Path) -> int:
+        """Run the program's first method, print the device's log, and return a status. One .ptd may lie beside it."""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        usage = " ".join(self.format_usage().split()[1:])
+        raise BadInput(f"--runner: {message}. It takes '{usage}', or else a command of your own with {{output_dir}}.")
+
+
+def built_in(words: Sequence[str]) -> BuiltInRunner:
+    kind: type[BuiltInRunner] = entry_points(group=_GROUP)[words[0]].load()
+    kind.describe(parser := _Parser(words[0], add_help=False))
+    return kind(parser.parse_args(words[1:]))
 
 
 @dataclass(frozen=True)
@@ -34,12 +72,19 @@ class RunnerCommand:
             runner = RunnerCommand(tuple(shlex.split(command)))
         except ValueError as error:
             raise BadInput(f"--runner: cannot be split into words ({error}). Check its quotes.") from None
+        names = sorted(entry_points(group=_GROUP).names)
+        if runner.words and runner.words[0] in names and not runner.placeholders:
+            inputs = "{calls}" if built_in(runner.words).makes_calls else "{input_dir}"
+            return RunnerCommand((sys.executable, *_LAUNCHER, "{pte}", inputs, "{output_dir}", *runner.words))
         for name in sorted(runner.placeholders):
             if name not in PLACEHOLDERS and not _ONE_INPUT.fullmatch(name):
                 known = ", ".join(f"{{{known}}}" for known in (*PLACEHOLDERS, "input0"))
                 raise BadInput(f"--runner: {{{name}}} is no placeholder. They are {known}.")
         if "output_dir" not in runner.placeholders:
-            raise BadInput("--runner: has no {output_dir}. Make the command write its outputs into that folder.")
+            raise BadInput(
+                "--runner: has no {output_dir}. Make the command write its outputs into that folder, "
+                f"or begin with the name of a built-in runner: {', '.join(names)}."
+            )
         for word in runner.words:
             if word in _SHELL_WORDS:
                 raise BadInput(f"--runner: no shell reads it, so {word} would not work. Use a script, or sh -c '...'.")
@@ -54,6 +99,15 @@ class RunnerCommand:
     @property
     def takes_programs(self) -> bool:
         return not self.placeholders.isdisjoint(("pte", "bpte"))
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.words[1:3] == _LAUNCHER
+
+    @property
+    def makes_calls(self) -> bool:
+        """Whether it can make several calls on one loaded program."""
+        return "calls" in self.placeholders
 
     @property
     def templates(self) -> list[str]:
@@ -86,13 +140,7 @@ class RunnerCommand:
         return said
 
 
-def failure(sample: object, reason: str, said: str = "", cause: str = "crash") -> DeviceFailed:
-    evidence = (*[f"It said: {said}"] * bool(said), f"The log is {LOG}.")
-    return DeviceFailed(f"The runner failed on sample {sample}: {reason}", *evidence, cause=cause)
-
-
 def _tail(log: Path, start: int) -> str:
     with log.open("rb") as stream:
         stream.seek(max(start, log.stat().st_size - _TAIL_BYTES))
-        lines = [line.strip() for line in stream.read().decode(errors="replace").splitlines() if line.strip()]
-    return " | ".join(lines[-3:])
+        return stream.read().decode(errors="replace")

@@ -1,5 +1,6 @@
 """The half of a backend that runs in the worker. `opdrift.backend` publishes it."""
 
+import math
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
@@ -290,6 +291,10 @@ class Backend(ABC):
         """The taps' tensors that can become further outputs of the blob. By default, those of an `Exposed` detail."""
         detail = partition.interior and partition.interior.detail
         return detail.outputs if isinstance(detail, Exposed) else {}
+
+    def probe_room(self, partition: Partition) -> tuple[float, float]:
+        """The most bytes, and the most tensors, that a stock runner can return from inside the partition at once."""
+        return math.inf, math.inf
 
     def exposed(self, partition: Partition, tensors: Sequence[str]) -> Exposed:
         """The blob with at least these of its `probes` as further outputs."""

@@ -1,6 +1,7 @@
 """Ethos-U: Vela compiles each partition, and the reference model runs the TOSA that Vela was given."""
 
 import configparser
+import math
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -24,6 +25,7 @@ _ARMS_CONFIG = "Arm/vela.ini"
 # Arm's compiler holds the default U55 system to the SRAM of its test platform, Corstone-300.
 _CORSTONE_300 = ("Ethos_U55_High_End_Embedded", "Shared_Sram", _ARMS_CONFIG)
 _CORSTONE_300_SCRATCH = 2 << 20
+_DEDICATED_POOL = 64 << 20
 _OUT_OF_MEMORY = ("scratch arena requires", "Failed to allocate tensors", "exceeds the hardware limit")
 
 
@@ -80,6 +82,16 @@ class EthosUBackend(TosaBackend):
 
     def compiled_further(self, tosa: bytes, partition: Partition) -> bytes:
         return internals.to_command_stream(tosa, partition.compile_specs)
+
+    def probe_room(self, partition: Partition) -> tuple[float, float]:
+        """A delegate's outputs lie in its scratch memory, which Arm's runner takes from a pool of fixed size."""
+        from executorch.backends.arm.scripts.get_ethosu_scratch_from_pte import get_scratch_size_from_delegate
+
+        dedicated = any(b"--memory-mode=Dedicated_Sram" in value for _, value in partition.compile_specs)
+        pool = _DEDICATED_POOL if dedicated else _CORSTONE_300_SCRATCH
+        # A model that needs more by itself runs on some larger pool.
+        room = pool - (get_scratch_size_from_delegate(partition.blob) or 0)
+        return room if room > 0 else pool, math.inf
 
     def partitioner_lines(self) -> str:
         file = self._config_ini

@@ -1,6 +1,7 @@
 """Lowers with NXP's quantizer, passes, partitioner and converter, and runs each partition's IR on LiteRT."""
 
 import importlib
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -19,6 +20,8 @@ PURE, COMPILED = "_pure.et.tflite", "_neutron.et.tflite"
 
 _FUSING = {"conv1d", "conv2d", "convolution", "linear", "addmm", "mm"}
 _FUSED = ("tanh", "sigmoid")
+
+_MOST_OUTPUTS = 255  # a delegate counts them in one byte
 
 
 class IrBackend(Backend):
@@ -141,6 +144,9 @@ class SdkBackend(IrBackend):
     def probes(self, partition: Partition) -> Mapping[str, TensorSpec]:
         known, taps = ir.tensors(self.ir_of(partition)), partition.interior.taps if partition.interior else ()
         return {tap.tensor: known[tap.tensor] for tap in taps if tap.tensor in known}
+
+    def probe_room(self, partition: Partition) -> tuple[float, float]:
+        return math.inf, _MOST_OUTPUTS - len(partition.outputs)
 
     def exposed(self, partition: Partition, tensors: Sequence[str]) -> Exposed:
         specs, blob = self.probes(partition), internals.compiled(ir.with_outputs(self.ir_of(partition), tensors))

@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch
 from torch.export import ExportedProgram
 
 from opdrift.backend import BadInput, Device, DeviceFailed, DumpingBackend, Option, Run, TensorSpec, etdump
+from opdrift.backend.cli import Adb
 from opdrift.backend.hints import Recording, Sample
 from opdrift.backends.qnn import internals, runner, sdk
-from opdrift.backends.qnn.adb import Adb
 from opdrift.backends.qnn.backend import QnnBackend
 from opdrift.backends.qnn.program import DumpingPte
 
@@ -31,11 +31,8 @@ class QnnDumping(DumpingBackend, QnnBackend):
         if Option.DEVICE not in self.recipe.options:
             yield _Emulator(self)
             return
-        adb = Adb(self.recipe.options[Option.DEVICE])
-        try:
+        with closing(Adb(self.recipe.options[Option.DEVICE])) as adb:
             yield _Phone(self, adb)
-        finally:
-            adb.clean_up()
 
     def write_kit(self, recording: Recording, samples: Iterable[Sample], folder: Path) -> int:
         program = self.program(recording)
@@ -88,8 +85,8 @@ class _Phone(Device):
         # A device may add its variant, as in SM8650-AB.
         self._soc = soc = max((known for known in internals.htp_versions() if named.startswith(known)), default=named)
         if internals.htp_versions().get(soc, backend.arch) != backend.arch:
-            raise BadInput(f"The device {adb.serial} has an {soc}, unlike the {compiled_for}. Add --soc {soc}.")
-        self.name = f"device {adb.serial}" + f" ({soc})" * bool(soc)
+            raise BadInput(f"The {adb.name} has an {soc}, unlike the {compiled_for}. Add --soc {soc}.")
+        self.name = adb.name + f" ({soc})" * bool(soc)
         libraries = _sdk_files(backend.arch, runner.ANDROID if adb.is_android() else runner.LINUX)
         self._programs = [*_build_files(backend.recipe.options.get("runner")), *libraries]
 
@@ -101,7 +98,7 @@ class _Phone(Device):
 
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
         remote = runner.dump_folder(index)
-        ran = self._adb.shell(f"running sample {index}", f"sh {runner.SCRIPT} {index}")
+        ran = not self._adb.shell(f"running sample {index}", f"sh {runner.SCRIPT} {index}").returncode
         # A folder that is pulled into an existing one keeps its name.
         self._adb.pull(remote, folder)
         pulled = folder / Path(remote).name

@@ -1,5 +1,6 @@
 """Lowers with XNNPACK's quantizer and partitioner, and runs each partition as a .pte of its own."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -46,7 +47,7 @@ class Sparing:
         return [each for each in self.config.get_partition(node, program) if not marked(each, "cpu")]
 partitioner.target_partitioner_configs = {n: Sparing(c) for n, c in partitioner.target_partitioner_configs.items()}"""
 
-
+_MOST_EXTERNALS = 4096
 # XNNPACK keeps all sums in half precision on every CPU that has such arithmetic.
 _SUMS_IN_HALF = torch.cpu.get_capabilities().get("avx512_fp16", True)
 
@@ -85,6 +86,9 @@ class XnnpackBackend(Backend):
     def watch(self, on_compiled: OnCompiled) -> AbstractContextManager[Any]:
         return internals.watch(on_compiled)
 
+    def probe_room(self, partition: Partition) -> tuple[float, float]:
+        return math.inf, _MOST_EXTERNALS - len(partition.inputs) - len(partition.outputs)
+
     def exposed(self, partition: Partition, tensors: Sequence[str]) -> Exposed:
         return internals.with_only(super().exposed(partition, tensors), tensors)
 
@@ -109,5 +113,5 @@ class Arm64Backend(XnnpackBackend):
     """The same lowering, on the kernels that a phone's cores run."""
 
     def runner(self) -> Sequence[str]:
-        flags = "--model_path {pte} --method_name {method} --inputs {inputs} --output_file {output_dir}/out"
+        flags = "--model_path {pte} --method_name {method} --calls {calls} --output_file {output_dir}/out"
         return [*qemu.command(self.recipe.options["core"]), *flags.split()]

@@ -1,12 +1,16 @@
-// Runs one inference of a .pte. It takes the flags of ExecuTorch's executor_runner that opdrift needs:
-//   runner --model_path FILE --inputs FILE,FILE --output_file STEM [--method_name NAME]
+// Runs a .pte. It takes the flags of ExecuTorch's executor_runner that opdrift needs:
+//   runner --model_path FILE --inputs FILE,FILE --output_file STEM
+//          [--method_name NAME] [--data_path FILE] [--server_mode=true]
+// In place of --inputs, --calls names a folder that has a folder of input files for each call.
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
 
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <map>
+#include <set>
 #include <sstream>
 
 using namespace executorch;
@@ -23,17 +27,14 @@ static T number(const std::string& bytes) {
   return value;
 }
 
-int main(int argc, char** argv) {
-  std::map<std::string, std::string> flags{{"--method_name", "forward"}};
-  for (int n = 1; n + 1 < argc; n += 2) flags[argv[n]] = argv[n + 1];
-  extension::Module module(flags["--model_path"]);
-  const auto meta = module.method_meta(flags["--method_name"]);
-  if (!meta.ok()) fail("The method cannot be read from " + flags["--model_path"]);
+template <typename Files>
+static void call(extension::Module& module, const std::string& method, const Files& files, const std::string& stem) {
+  const auto meta = module.method_meta(method);
+  if (!meta.ok()) fail("The method " + method + " cannot be read");
 
   std::vector<runtime::EValue> inputs;
   std::vector<extension::TensorPtr> tensors;
-  std::stringstream files(flags["--inputs"]);
-  for (std::string file; std::getline(files, file, ',');) {
+  for (const std::string& file : files) {
     std::stringstream content;
     content << std::ifstream(file, std::ios::binary).rdbuf();
     const std::string bytes = content.str();
@@ -59,12 +60,45 @@ int main(int argc, char** argv) {
     }
   }
 
-  const auto outputs = module.execute(flags["--method_name"], inputs);
+  const auto outputs = module.execute(method, inputs);
   if (!outputs.ok()) fail("The method failed with error " + std::to_string(static_cast<int>(outputs.error())));
   for (size_t n = 0; n < outputs->size(); ++n) {
     if (!(*outputs)[n].isTensor()) continue;
     const auto& tensor = (*outputs)[n].toTensor();
-    std::ofstream(flags["--output_file"] + "-" + std::to_string(n) + ".bin", std::ios::binary)
+    std::ofstream(stem + "-" + std::to_string(n) + ".bin", std::ios::binary)
         .write(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
   }
+}
+
+static std::set<std::string> listed(const std::string& folder) {
+  std::set<std::string> paths;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) paths.insert(entry.path());
+  return paths;
+}
+
+int main(int argc, char** argv) {
+  std::map<std::string, std::string> flags;
+  for (int n = 1; n < argc; ++n) {
+    const std::string flag = argv[n];
+    flags[flag] = flag.find('=') == std::string::npos && n + 1 < argc ? argv[++n] : "";
+  }
+  const std::filesystem::path model = flags["--model_path"];
+  std::vector<std::string> data, files;
+  if (flags.count("--data_path")) data.push_back(flags["--data_path"]);
+  if (flags.count("--calls"))
+    for (const auto& file : listed(std::filesystem::absolute(model).parent_path()))
+      if (std::filesystem::path(file).extension() == ".ptd") data.push_back(file);
+  extension::Module module(model, data);
+  if (module.load() != runtime::Error::Ok) fail("The program cannot be read from " + model.string());
+  const std::string method = flags.count("--method_name") ? flags["--method_name"] : *module.program()->get_method_name(0);
+
+  std::stringstream names(flags["--inputs"]);
+  for (std::string file; std::getline(names, file, ',');) files.push_back(file);
+  const auto run = [&](const auto& given) { call(module, method, given, flags["--output_file"]); };
+  if (flags.count("--calls"))
+    for (const auto& folder : listed(flags["--calls"])) run(listed(folder));
+  else if (flags.count("--server_mode=true"))
+    for (std::string line; std::getline(std::cin, line);) run(files);
+  else
+    run(files);
 }

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opdrift.bundle import gathered, trust
-from opdrift.core import runner
+from opdrift.core import runner_failures
 from opdrift.core.job import PROGRAM, Workspace, method_prefix, program_of
 from opdrift.engine.diagnose.case import Mismatch
 from opdrift.engine.graph.interpreter import Values
@@ -92,9 +92,9 @@ class ArtifactWriter:
 
     def log(self, folder: Path, sample: int) -> None:
         """Add the log that a device's run has left in the folder to the bundle's."""
-        if (own := folder / Path(runner.LOG).name).is_file():
-            (self.folder / runner.LOG).parent.mkdir(parents=True, exist_ok=True)
-            with (self.folder / runner.LOG).open("ab") as log:
+        if (own := folder / Path(runner_failures.LOG).name).is_file():
+            (self.folder / runner_failures.LOG).parent.mkdir(parents=True, exist_ok=True)
+            with (self.folder / runner_failures.LOG).open("ab") as log:
                 log.write(f"# {self.prefix}sample {sample}\n".encode() + own.read_bytes())
 
     def program(self, program: Path | ExportedProgram) -> None:

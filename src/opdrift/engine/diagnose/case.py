@@ -35,9 +35,9 @@ from opdrift.core.report import (
 )
 from opdrift.engine.diagnose.float_outputs import FloatOutputs
 from opdrift.engine.diagnose.passes import NamedPass
-from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.devices import executing
 from opdrift.engine.execute.executor import Executor
+from opdrift.engine.execute.remote import Remote
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.quantization import Grid
 from opdrift.engine.load.order import Turn

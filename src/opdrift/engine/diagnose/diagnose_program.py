@@ -49,9 +49,11 @@ def climb(
 ) -> list[Diagnosis]:
     """The methods of one program, with their calls made in turn. `confirmed` hears of their faults before the rest."""
     gaps = []
-    if not all(case.executor.carries_state(case.recording) for case in cases) and any(
-        case.turns and case.recording.exported.state for case in cases
-    ):
+    # A runner calls one method.
+    carried = all(
+        case.executor.carries_state(case.recording) and (case.executor.shows_state or not cases[1:]) for case in cases
+    )
+    if not carried and any(case.turns and case.recording.exported.state for case in cases):
         gaps.append(no_state(cases[0].executor.name))
         cases = [replace(case, turns=(), original=None) for case in cases]
     cases = [replace(case, recording=module_filter.without_other_taps(case.recording, case.ignored)) for case in cases]
@@ -118,7 +120,8 @@ class _Numbered:
 
 def no_state(executor: str) -> Gap:
     way_out = (
-        "Check consecutive calls on a simulator. If each of your calls starts from fresh state, give --no-sequence."
+        "Check consecutive calls on a simulator, or of one method with a runner that makes them. "
+        "If each of your calls starts from fresh state, give --no-sequence."
     )
     return Gap(f"the model has state, and each call on the {executor} starts from its initial one", way_out)
 
@@ -237,7 +240,7 @@ def _notes(ladder: Ladder, faults: Sequence[Fault]) -> Iterator[str]:
             "operator's domain."
         )
     if case.turns and not ladder.steps:
-        yield "The lowering hides a buffer, so operators were compared from fresh state. The outputs follow the calls."
+        yield "A buffer could not be seen, so operators were compared from fresh state. The outputs follow the calls."
     if case.ignored:
         yield "Only the operators in the chosen modules were compared. For a fault outside them, widen --modules."
     if not recording.partitions and case.executor.simulators.backend.delegates:

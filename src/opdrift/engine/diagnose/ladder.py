@@ -53,7 +53,7 @@ class Ladder:
         judged = evidence and not evidence.prefix and case.until != "quantize"
         language = LanguageModel.of(case.recording.exported) if judged else None
         self.predictions, self._logits = Predictions(case, language) if language else None, 0
-        self._hidden = self._behind_hidden_buffers(case.recording)
+        self._hidden = self._behind_hidden_buffers(case)
         self.case = case = case if self._hidden else state.followed(case)
         recording, self.samples, self.watched = case.recording, 0, 0
         self.keeps_all = bool(evidence and evidence.keep_all)
@@ -93,13 +93,14 @@ class Ladder:
                 ladder.add(index, sample, fresh=True)
         return ladder
 
-    def _behind_hidden_buffers(self, recording: Recording) -> dict[Stage, Carried]:
+    def _behind_hidden_buffers(self, case: Case) -> dict[Stage, Carried]:
         """The graphs that can follow the calls, where a later one hides its buffers or has lost them.
 
         Operators are then compared from fresh state, and only the outputs follow the sequence.
         """
-        state, method = self._state, recording.method
-        if state.is_visible("quantize") and state.is_visible("backend"):
+        state, recording, method = self._state, case.recording, case.recording.method
+        shown = case.executor.shows_state or not (case.turns and recording.exported.state)
+        if shown and state.is_visible("quantize") and state.is_visible("backend"):
             return {}
         graphs: dict[Stage, Graph] = {"export": recording.exported}
         if is_quantized(recording.reference) and state.is_visible("quantize"):

@@ -37,6 +37,7 @@ _COMPOSED |= {"gelu", "silu", "mish", "elu", "celu", "glu", "hardswish", "hardsi
 # PyTorch does not say which of several equal elements these choose.
 _UNORDERED = frozenset({"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode", "pool"})
 _MOST_ALIKE = 64
+_HALFWAY_STEPS = 2
 
 
 def roundoff(floats: torch.dtype, least: float = 0) -> float:
@@ -113,12 +114,17 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
         value = super().call(node, args, kwargs)
         if not is_dequantize(node.target):
             self._quantized[node.name] = args[0]
-        elif (before := self._quantized.get(node.reads[0])) is not None and node.name in self.graph.varying:
+        elif (before := self._quantized.get(node.reads[0])) is not None:
+            other = torch.where(args[0] > 0, args[0] - 1, args[0] + 1)
+            step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
+            if node.name not in self.graph.varying:
+                # A backend that is given float weights may round one that lies halfway to the other side.
+                halfway = ((value - before).abs() - step / 2).abs() < step / 1024
+                self.spreads[value] = _together(step * halfway * _HALFWAY_STEPS, self.spreads.get(before))
+                return value
             if not (static := grid_of(node)) and self._steady:
                 return before  # the judge counts what this changes, since many small values can be rounded one way
             # The backend may round to another step, by another dynamic scale, or not at all.
-            other = torch.where(args[0] > 0, args[0] - 1, args[0] + 1)
-            step = (super().call(node, (other, *args[1:]), kwargs) - value).abs()
             if self._steady:  # nor need it clip what it does not store, and the judge counts that too
                 value = torch.where((value - before).abs() > step, before, value)
             # A value that the segment was given has no error of its maker's to add.

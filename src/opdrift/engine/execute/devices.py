@@ -11,10 +11,10 @@ import torch
 from opdrift.core.job import Route
 from opdrift.core.report import Gap
 from opdrift.engine.execute import pte_file
-from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.executor import Executor, Session, SessionRequest
 from opdrift.engine.execute.host import HostExecutor
 from opdrift.engine.execute.probing import RemoteDevice
+from opdrift.engine.execute.remote import Remote
 from opdrift.engine.execute.simulators import for_lowering
 from opdrift.engine.execute.trace import RecordedTracer, Trace, to_target
 from opdrift.engine.graph.ir import Sample
@@ -52,7 +52,7 @@ class _DeviceExecutor(Executor):
     """It has run, or can run, only the one program. A piece would run on the simulator, which says nothing of it."""
 
     device: Device
-    resizes = runs_pieces = False
+    resizes = runs_pieces = shows_state = False
 
     def open(self, request: SessionRequest) -> Session:
         return _DeviceSession(self, request)
@@ -71,6 +71,9 @@ class _RemoteExecutor(_DeviceExecutor):
         """A piece needs a plain run beside it only if probes are known to hide something."""
         return replace(self.device.remote, verifies=bool(self.device.hiding))
 
+    def carries_state(self, recording: Recording) -> bool:
+        return self.device.remote.command.makes_calls
+
     def runs_unwatched(self, recording: Recording) -> bool:
         """No runner returns a plain number."""
         return recording.pte is not None and all(recording.lowered.output_specs)
@@ -78,14 +81,14 @@ class _RemoteExecutor(_DeviceExecutor):
     def run_plainly(self, recording: Recording, sample: Sample) -> None:
         if recording.pte is not None:
             exchange = pte_file.exchange_of(recording.pte, recording.method)
-            self.device.remote.execute(recording.pte, recording, 0, to_target(recording, sample), exchange)
+            self.device.remote.execute(recording.pte, recording, 0, [to_target(recording, sample)], exchange)
 
 
 class _DeviceSession(Session):
     def __init__(self, executor: _DeviceExecutor, request: SessionRequest) -> None:
         super().__init__(request)
         self._device, self._simulators = executor.device, executor.simulators
-        self._run, self._outputs = Run(), list[Any]()
+        self._run, self._outputs, self._calls = Run(), list[Any](), list[Sample]()
         request.progress("backend", "copying to the device")
         self._device.load(request.recording, request.samples)
 
@@ -104,7 +107,9 @@ class _DeviceSession(Session):
 
     def shipped(self, index: int, sample: Sample, fresh: bool) -> list[Any]:
         """A program that dumps its tensors is its own plain run. No runner returns a plain number."""
-        plain = self._run.outputs or self._outputs
+        plain, self._calls = self._run.outputs or self._outputs, [sample] if fresh else [*self._calls, sample]
+        if self._calls[1:] and isinstance(self._device, RemoteDevice):
+            plain = self._device.after(index, self._calls)
         return [seen if own is None else own for own, seen in zip(plain, self._outputs, strict=True)]
 
     def unwatched(self, index: int, sample: Sample) -> Trace:

@@ -11,7 +11,7 @@ import torch
 from opdrift.core.progress import Progress, quietly
 from opdrift.core.report import MAX_SQNR, Gap
 from opdrift.engine import startup
-from opdrift.engine.execute.board import Remote
+from opdrift.engine.execute.remote import Remote
 from opdrift.engine.execute.simulators import Simulators
 from opdrift.engine.execute.trace import Trace
 from opdrift.engine.graph.ir import Sample
@@ -120,6 +120,8 @@ class Executor(ABC):
     """Whether it can run further samples, of any declared size."""
     runs_pieces = True
     """Whether an experiment's lowering can run on it."""
+    shows_state = True
+    """Whether a watched call can start from given buffers. If not, only the outputs follow the calls."""
     shared = False
     """Whether it takes one experiment at a time."""
     resumes = False

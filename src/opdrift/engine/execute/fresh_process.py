@@ -18,8 +18,8 @@ from opdrift.engine.execute.serving import ServedProgram
 _NUMBERS = {"Int": "<q", "Double": "<d", "Bool": "<?"}
 
 
-def _value(file: str, port: Port) -> Any:
-    content = Path(file).read_bytes()
+def _value(file: Path, port: Port) -> Any:
+    content = file.read_bytes()
     if port.shape is None:
         return struct.unpack(_NUMBERS[port.dtype], content)[0] if port.dtype in _NUMBERS else None
     return encoding.decoded(RawOutput(torch.tensor(bytearray(content), dtype=torch.uint8)), port, port.shape)
@@ -28,9 +28,8 @@ def _value(file: str, port: Port) -> Any:
 def main(pte: str, method: str, calls: str, folder: str) -> None:
     content, data = Path(pte).read_bytes(), [file.read_bytes() for file in sorted(Path(pte).parent.glob("*.ptd"))]
     program, exchange = ServedProgram(content, data, {}, apart=True), pte_file.exchange_of(content, method)
-    for line in Path(calls).read_text().splitlines():
-        files = (str(Path(calls).parent / name) for name in line.split())
-        outputs = program(method, list(map(_value, files, exchange.inputs)))
+    for call in sorted(Path(calls).iterdir()):
+        outputs = program(method, list(map(_value, sorted(call.iterdir()), exchange.inputs)))
     for number, (output, port) in enumerate(zip(outputs, exchange.outputs, strict=True)):
         if port.shape is not None:
             Path(folder, f"out-{number}.bin").write_bytes(encoding.raw(output, port))

@@ -9,7 +9,7 @@ from opdrift.bundle.data import output_files
 from opdrift.bundle.manifests import INPUT_LIST, sample_folder
 from opdrift.core.errors import BadInput
 from opdrift.core.thresholds import ROUNDING_DB
-from opdrift.engine.execute import board
+from opdrift.engine.execute import remote
 from opdrift.engine.execute.probes import Probed, Prober, ProbingProgram
 from opdrift.engine.execute.probing import Group, ProbedDevice, too_large_notes
 from opdrift.engine.execute.trace import to_target
@@ -69,12 +69,12 @@ def write(
         (folder / f"{name}.pte").write_bytes(content)
     lines, exchange = [], programs[PLAIN].exchange
     for index, sample in enumerate(to_target(recording, each) for each in kept):
-        board.require_full_size(index, sample, exchange)
-        lines.append(" ".join(board.write_sample(folder, index, sample, exchange)) + "\n")
+        remote.require_full_size(index, sample, exchange)
+        lines.append(" ".join(remote.write_sample(folder, index, sample, exchange)) + "\n")
         if backend.takes_bundles:
-            inputs, place = board.fed(index, sample, exchange), folder / "bundled" / sample_folder(index)
+            inputs, place = remote.fed(index, sample, exchange), folder / "bundled" / sample_folder(index)
             for name in programs:
-                board.write_bundled(place / f"{name}.bpte", folder / f"{name}.pte", recording.method, inputs)
+                remote.write_bundled(place / f"{name}.bpte", folder / f"{name}.pte", recording.method, inputs)
     (folder / INPUT_LIST).write_text("".join(lines))
     script = _SCRIPT.format(
         programs=" ".join(programs), input_list=INPUT_LIST, bundles=_BUNDLES * backend.takes_bundles
@@ -109,7 +109,7 @@ class ReturnedProbes(ProbedDevice):
                 "If the runner failed for lack of room or drops outputs, compile the kit with a lower --probe-bytes."
             )
         return program.read(
-            board.read(output_files.locate(place, program.exchange, 1)[0], program.exchange), str(place)
+            remote.read(output_files.locate(place, program.exchange, 1)[0], program.exchange), str(place)
         )
 
     def plain(self, index: int, sample: Sample) -> Sequence[Any] | None:

@@ -1,6 +1,7 @@
 """Probing programs: a .pte whose further outputs are its intermediate tensors, so any runner can carry them back."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -86,22 +87,33 @@ class Prober:
         self._calls = {graph.constants[node.reads[0]]: node for node in delegate_calls(graph)}
 
     def groups(self, most_bytes: int | None) -> tuple[list[tuple[Probe, ...]], list[Probe]]:
-        """The probes of each program, and those that are too large for any."""
-        groups, too_large, used = list[list[Probe]](), [], 0
+        """The probes of each program, and those that are too large for any.
+
+        The user's limit is on all of a program's, and takes the place of the backend's on those inside a delegate.
+        """
+        groups, too_large, room = list[list[Probe]](), [], dict[int | None, tuple[float, float]]()
+        for partition in self._recording.partitions:
+            own_bytes, count = self._backend_of(partition).probe_room(partition)
+            room[partition.index] = math.inf if most_bytes else own_bytes, count
+
+        def fits(probes: Sequence[Probe]) -> bool:
+            inside = [probe.nbytes for probe in probes if probe.partition == probes[-1].partition]
+            own_bytes, count = room.get(probes[-1].partition, (math.inf, math.inf))
+            whole = sum(probe.nbytes for probe in probes) if most_bytes else 0
+            return whole <= (most_bytes or 0) and sum(inside) <= own_bytes and len(inside) <= count
+
         for probe in self._all():
-            if most_bytes is not None and probe.nbytes > most_bytes:
-                if probe.needed:
-                    raise BadInput(
-                        f"--probe-bytes {most_bytes} has no room for a delegate's result of {size(probe.nbytes)}. "
-                        f"Allow {probe.nbytes} or more, or use smaller inputs."
-                    )
+            if groups and fits([*groups[-1], probe]):
+                groups[-1].append(probe)
+            elif fits([probe]):
+                groups.append([probe])
+            elif probe.needed:
+                raise BadInput(
+                    f"--probe-bytes {most_bytes} has no room for a delegate's result of {size(probe.nbytes)}. "
+                    f"Allow {probe.nbytes} or more, or use smaller inputs."
+                )
+            else:
                 too_large.append(probe)
-                continue
-            if not groups or (most_bytes is not None and used + probe.nbytes > most_bytes):
-                groups.append([])
-                used = 0
-            groups[-1].append(probe)
-            used += probe.nbytes
         return list(map(tuple, groups)), too_large
 
     def built(self, probes: Sequence[Probe]) -> tuple[ProbingProgram, bytes]:

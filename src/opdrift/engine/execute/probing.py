@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from opdrift.core.errors import BadInput
+from opdrift.core.errors import BadInput, OutOfMemory
 from opdrift.core.report import MAX_SQNR, Gap
 from opdrift.core.thresholds import CONVINCING_DB, PREDICTS_DB, ROUNDING_DB
 from opdrift.core.words import counted
 from opdrift.engine.execute import probes
-from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.probes import Probe, Probed, Prober, ProbingProgram
+from opdrift.engine.execute.remote import Remote
 from opdrift.engine.execute.trace import from_target, to_target
 from opdrift.engine.graph import metrics
 from opdrift.engine.graph.interpreter import Interpreter
@@ -38,6 +38,7 @@ class ProbedDevice(Device):
         self.hiding: set[Probe] = set()
         """The probes under which the device is clearly more right than without."""
         self._harming: set[Probe] = set()
+        self._unfit: set[Probe] = set()
 
     def load(self, recording: Recording, samples: Iterable[Sample]) -> None:
         self.recording = recording
@@ -54,14 +55,21 @@ class ProbedDevice(Device):
         plain, tensors, resolution, agreement = self.plain(index, sample), dict[Probe, torch.Tensor](), 0.0, MAX_SQNR
         pending, self.groups = self.groups[::-1], []
         while pending:
-            found = self.probed(group := pending.pop(), index, sample)
+            try:
+                found = self.probed(group := pending.pop(), index, sample)
+            except OutOfMemory:
+                if not group[1:] and group[0].needed:
+                    raise
+                pending += _halves(group) if group[1:] else ()
+                self._unfit.update(() if group[1:] else group)
+                continue
             self.require_inputs(found, index, sample)
             own = metrics.agreement(watched := self.outputs(found), plain) if plain is not None else MAX_SQNR
             harms = plain is not None and own < CONVINCING_DB and self.closer(sample, plain, watched)
             if harms or (plain is not None and own < ROUNDING_DB and self.closer(sample, watched, plain)):
                 if self.halves and len(group) > 1 and self._halvings < _MOST_HALVINGS:
                     self._halvings += 1
-                    pending += group[len(group) // 2 :], group[: len(group) // 2]
+                    pending += _halves(group)
                     continue
                 # With these left out, their operators are compared together with the next ones.
                 if len(self.groups) + len(pending) and not any(probe.needed for probe in group):
@@ -87,7 +95,11 @@ class ProbedDevice(Device):
         return [Gap("only the probing programs were run", way_out)] if self._unjudged else []
 
     def notes(self) -> Sequence[str]:
-        effects = (self.hiding, "hid the fault"), (self._harming, "made the outputs wrong")
+        effects = (
+            (self.hiding, "hid the fault"),
+            (self._harming, "made the outputs wrong"),
+            (self._unfit, "took too much memory"),
+        )
         return [
             f"Probing {counted(len(left_out), 'tensor')} {effect}, so the diagnosis went without."
             for left_out, effect in effects
@@ -138,10 +150,17 @@ class RemoteDevice(ProbedDevice):
         self.groups, self._too_large = self._prober.groups(self.remote.probe_bytes)
 
     def probed(self, group: Group, index: int, sample: Sample) -> Probed:
+        return self._last_of(group, index, [sample])
+
+    def after(self, index: int, calls: Sequence[Sample]) -> list[Any]:
+        """The plain program's outputs in the last of these consecutive calls."""
+        return self.outputs(self._last_of((), index, calls))
+
+    def _last_of(self, group: Group, index: int, calls: Sequence[Sample]) -> Probed:
         if group not in self._programs:
             self._programs[group] = self._prober.built(group)
         program, content = self._programs[group]
-        inputs = to_target(self.recording, sample)
+        inputs = [to_target(self.recording, sample) for sample in calls]
         buffers = self.remote.execute(content, self.recording, index, inputs, program.exchange)
         return program.read(buffers, f"--runner's output for sample {index}")
 
@@ -154,6 +173,13 @@ class RemoteDevice(ProbedDevice):
         return (*super().notes(), *too_large_notes(self._too_large))
 
 
+def _halves(group: Group) -> tuple[Group, Group]:
+    """The later one first, as a stack takes them."""
+    return group[len(group) // 2 :], group[: len(group) // 2]
+
+
 def too_large_notes(left_out: Sequence[Probe]) -> list[str]:
     most = max((probe.nbytes for probe in left_out), default=0)
-    return [f"No probe for {counted(len(left_out), 'tensor')}: that takes --probe-bytes {most}."] * bool(left_out)
+    return [
+        f"No probe for {counted(len(left_out), 'tensor')}: that takes --probe-bytes {most}, and room for it."
+    ] * bool(left_out)

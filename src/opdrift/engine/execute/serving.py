@@ -69,7 +69,7 @@ class ServedProgram:
         self._edits = {method.name: method for method in methods if method.stops}
         if self._edits:
             pte.drop_unused_blobs(file.program)
-        self._content, self._data = pte.serialized(file) if edit or self._edits else content, _joined(data)
+        self._content, self._data = pte.serialized(file) if edit or self._edits else content, joined(data)
         self.kernels = {name for method in self._edits.values() for name in method.kernels}
         self._apart = apart
         self._run: Callable[..., Sequence[Any]] | None = None
@@ -108,8 +108,8 @@ def _loaded(content: bytes, data: bytes | None, apart: bool) -> Callable[..., Se
     return lambda method, *given, **options: program.load_method(method)._method(*given, **options)
 
 
-def _joined(files: Sequence[bytes]) -> bytes | None:
-    """The Python runtime takes one .ptd."""
+def joined(files: Sequence[bytes]) -> bytes | None:
+    """As one .ptd, which is all that the Python runtime takes."""
     if len(files) < 2:
         return next(iter(files), None)
     from executorch.exir._serialize._cord import Cord

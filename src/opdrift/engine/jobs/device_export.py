@@ -13,7 +13,7 @@ from opdrift.core.errors import BadInput
 from opdrift.core.job import PROGRAM, Job
 from opdrift.core.progress import Progress
 from opdrift.core.report import FORMAT, noted
-from opdrift.engine.execute import board, bundled, encoding, probe_kit, pte_file
+from opdrift.engine.execute import board, bundled, encoding, probe_kit, pte_file, remote
 from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.ir import Sample
 from opdrift.engine.graph.operators import in_training_mode
@@ -65,7 +65,7 @@ def write_inputs(job: Job, given: Board, progress: Progress) -> InputSet:
         lines = []
         for index, sample in enumerate(samples):
             progress("runtime", f"writing sample {index}")
-            lines.append(" ".join(board.write_sample(job.folder, index, sample, fitted.exchange)) + "\n")
+            lines.append(" ".join(remote.write_sample(job.folder, index, sample, fitted.exchange)) + "\n")
     (job.folder / manifests.INPUT_LIST).write_text("".join(lines))
     return InputSet(len(lines), fitted.exchange.inputs)
 
@@ -84,7 +84,7 @@ def bundle(job: Job, given: Board, out: Path, progress: Progress) -> InputSet:
             progress("runtime", f"bundling sample {index}")
             outputs = enumerate(zip(model.outputs(model.run(sample, wanted=())), exchange.outputs, strict=True))
             expected = [encoding.fed(value, port, f"Output {number}") for number, (value, port) in outputs]
-            cases.append((board.fed(index, sample, exchange), expected))
+            cases.append((remote.fed(index, sample, exchange), expected))
     out.write_bytes(bundled.made(given.pte.file, {given.pte.method.name: cases}))
     return InputSet(len(cases), exchange.inputs)
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, cast
 
 from opdrift.bundle import manifests
-from opdrift.core import board, recipe, report, runner, targets
+from opdrift.core import board, recipe, report, runner_failures, targets
 from opdrift.core.errors import BadInput, one_line
 from opdrift.core.job import PROGRAM, Job, Route, blank_report
 from opdrift.core.progress import Progress
@@ -85,7 +85,7 @@ class _Returned(Device):
         return (self._backend.kit_sample(self._recording, self._kit, index) for index in range(len(self._dumps)))
 
     def run(self, index: int, sample: Sample, folder: Path) -> Run:
-        if (log := self._dumps[index] / Path(runner.LOG).name).is_file():
+        if (log := self._dumps[index] / Path(runner_failures.LOG).name).is_file():
             shutil.copy(log, folder)
         return self._backend.read(self._recording, sample, self._dumps[index])
 

@@ -30,6 +30,7 @@ from opdrift.engine.diagnose.outputs import device_outputs
 from opdrift.engine.diagnose.outputs.device_outputs import Comparison
 from opdrift.engine.execute import board
 from opdrift.engine.execute.devices import executing
+from opdrift.engine.execute.remote import Remote, data_file
 from opdrift.engine.graph.ir import Graph
 from opdrift.engine.jobs import kit, method_loading, script
 from opdrift.engine.jobs.method_loading import Method
@@ -62,8 +63,7 @@ Source = Callable[[Job, Route, Progress], Generator[Method, None, None]]
 
 def diagnose(job: Job, route: Route, progress: Progress, source: Source | None = None) -> Report:
     source = source or (script.methods if route.captured else kit.methods if route.dumps else method_loading.methods)
-    # The samples must be those that the board ran, each from fresh state.
-    own = job.with_settings(sequence=False) if route.board and route.board.is_elsewhere else job
+    own = _as_on_board(job, route)
     with ExitStack() as devices:
         with closing(source(own, route, progress)) as each:
             built = [_built(job, route, progress, method, devices) for method in each]
@@ -71,6 +71,11 @@ def diagnose(job: Job, route: Route, progress: Progress, source: Source | None =
     judged = (_with_board(job, route, progress, *pair) for pair in zip(built, reports, strict=True))
     report, asked_for = methods.merged(list(judged)), route.board.method if route.board else None
     return replace(report, outputs=tuple(sorted(report.outputs, key=lambda output: output.method != asked_for)))
+
+
+def _as_on_board(job: Job, route: Route) -> Job:
+    """The calls must be those that the board makes."""
+    return job.with_settings(sequence=False) if route.board and route.board.resets_state else job
 
 
 def _built(job: Job, route: Route, progress: Progress, method: Method, devices: ExitStack) -> _Built:
@@ -149,13 +154,13 @@ def _case(
     known: Mapping[int, Sequence[Any]] | None,
 ) -> tuple[Case, Report]:
     method, evidence, lowerer = built.method, built.method.evidence, built.method.lowerer
-    remote = None if route.board else board.Remote.of_job(job)
+    remote = None if route.board else Remote.of_job(job)
     executor, recording = executing(lowered, route, None if remote else built.device, remote, known)
     # A script's methods share one .pte.
     if recording.pte is not None and lowered.backend.ships and not (route.captured and evidence.prefix):
         evidence.artifact("model.pte", recording.pte)
         for name, content in recording.data:
-            evidence.artifact(board.data_file(name), content)
+            evidence.artifact(data_file(name), content)
     for partition in lowered.recording.partitions:
         for suffix, content in executor.simulators.backend_of(partition).artifacts(partition, recording.sites).items():
             evidence.artifact(f"partition-{partition.index}{suffix}", content)
@@ -252,8 +257,8 @@ def _with_board(job: Job, route: Route, progress: Progress, built: _Built, repor
     # A cause, such as swapped outputs, is in how the data travels, and so in no operator.
     unexplained = any(finding.cause in (None, "constant") for finding in judged.findings[len(report.findings) :])
     if built.lowered and job.workspace.runner and unexplained and judged.verdict != "error":
-        judged = _probed(job.with_settings(sequence=False), route, progress, built, judged, report)
-    if fitted.on_board and fitted.graph.state and job.settings.sequence is not False:
+        judged = _probed(_as_on_board(job, route), route, progress, built, judged, report)
+    if route.board and route.board.resets_state and fitted.graph.state and job.settings.sequence is not False:
         judged = lacking(judged, diagnose_program.no_state("board"))
     kept = min((output.sqnr_db for output in judged.outputs if not output.unlike), default=PROGRAM_DB["fp32"])
     unknown = fitted.precision is None and not tolerances.min_sqnr_given and kept < PROGRAM_DB["fp32"]
@@ -277,7 +282,11 @@ def _probed(job: Job, route: Route, progress: Progress, built: _Built, judged: R
     """The check on the board's own tensors, if that names an operator which the simulator's did not."""
     assert built.lowered is not None
     evidence, known = built.method.evidence, {}
-    for index in () if route.board and route.board.pte else range(judged.samples):
+    for index in (
+        ()
+        if (route.board and route.board.pte) or (built.fitted and built.fitted.consecutive)
+        else range(judged.samples)
+    ):
         kept = evidence.kept(f"sample-{index}")
         known[index] = [kept.get(f"output.{n}.board") for n in range(len(built.lowered.recording.reference.outputs))]
     with tempfile.TemporaryDirectory() as folder:

@@ -19,6 +19,7 @@ from opdrift.engine.record.data import Emitted, Exposed, Partition, Recording
 from opdrift.engine.record.sharing import Sharing
 
 _ALIGNMENT = 64
+_PLANS = 6  # the slot of `execution_plan` in the table `Program`
 # Some backends' kernels read a little past the end of a tensor.
 _SLACK_BYTES = 128
 
@@ -134,6 +135,28 @@ def pte_of(partition: Partition, blob: bytes | None = None, more_outputs: Sequen
         external = {key: entry for file in store.external_data.values() for key, entry in file.items()}
         store = replace(store, pte_data={**store.pte_data, **external}, external_data={})
     return serialized(PTEFile(program, None, store))
+
+
+def echo(size: int) -> bytes:
+    """A program that returns its input of so many floats, and runs no instruction."""
+    plan = schema.ExecutionPlan("forward", schema.ContainerMetadata("", ""), [], [], [], [], [], [], [0])
+    plan.inputs = plan.outputs = [Arena(plan).add(_tensor(TensorSpec.plain([size], torch.float32)))]
+    plan.chains = [schema.Chain(plan.inputs, plan.outputs, [], None)]
+    return serialized(PTEFile(schema.Program(0, [plan], [schema.Buffer(b"")], [], [], schema.SubsegmentOffsets(0, []))))
+
+
+def with_first(pte: bytes, method: str) -> bytes:
+    """For a runner that runs the first method. Only two entries in the list of methods change places."""
+    from executorch.exir._serialize.generated.executorch_flatbuffer.Program import Program
+
+    program = Program.GetRootAs(pte)
+    plans = [program.ExecutionPlan(number) for number in range(program.ExecutionPlanLength())]
+    if not (own := [plan.Name() for plan in plans].index(method.encode())):
+        return pte
+    edited, start = bytearray(pte), program._tab.Vector(program._tab.Offset(_PLANS))
+    for entry, plan in (start, plans[own]), (start + 4 * own, plans[0]):
+        struct.pack_into("<I", edited, entry, plan._tab.Pos - entry)
+    return bytes(edited)
 
 
 def expose(method: str, values: Mapping[str, Emitted], file: PTEFile) -> None:

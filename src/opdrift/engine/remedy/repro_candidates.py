@@ -47,13 +47,14 @@ outputs = loaded.load_method({method!r}).execute(inputs)"""
 
 _THROUGH_RUNNER = """\
 import pathlib, subprocess, tempfile
-given, out, work = (pathlib.Path(tempfile.mkdtemp()) for _ in range(3))
+calls, out, work = (pathlib.Path(tempfile.mkdtemp()) for _ in range(3))
+given = pathlib.Path(tempfile.mkdtemp(dir=calls))
 files = [str(given / f"{{n:02}}.bin") for n in range(len(inputs))]
 [x.permute(x.dim_order()).numpy().tofile(file) for x, file in zip(inputs, files)]
 (work / "model.pte").write_bytes(pte), (work / "list.txt").write_text(" ".join(files) + "\\n")
 named = dict(pte=work / "model.pte", inputs=",".join(files), input_list=work / "list.txt", input_dir=given)
 named |= dict(output_dir=out, method="forward", sample=0, **{{f"input{{n}}": f for n, f in enumerate(files)}})
-subprocess.run([word.format(**named) for word in {words!r}], cwd={directory!r}, check=True)"""
+subprocess.run([word.format(calls=calls, **named) for word in {words!r}], cwd={directory!r}, check=True)"""
 _READING = """
 found = sorted((f for f in out.rglob("*") if f.suffix in (".bin", ".raw")), key=lambda f: (len(f.name), f.name))
 found = [f for f in found if f.stat().st_size in [want.nbytes for want in expected] and f.name[0] not in "i_"]

@@ -18,8 +18,8 @@ from opdrift.core.job import Job
 from opdrift.engine.diagnose.case import Case, Fault
 from opdrift.engine.diagnose.ladder import Ladder
 from opdrift.engine.diagnose.passes import NamedPass, raising_pass
-from opdrift.engine.execute.board import Remote
 from opdrift.engine.execute.executor import SessionRequest
+from opdrift.engine.execute.remote import Remote
 from opdrift.engine.execute.trace import Tracer
 from opdrift.engine.lower import lowering
 from opdrift.engine.lower.lowerer import Lowerer, NotExported
