@@ -232,6 +232,7 @@ def _notes(before: Report, after: Report, matched: list[tuple[OperatorStatus, Op
     only = len(before.operators) - len(matched), len(after.operators) - len(matched)
     if matched and any(only):
         yield f"The models are not quite the same: {words.counted(only[0], 'operator')} only in A, {only[1]} only in B."
+    yield from () if before.complete else words.incomplete(after.missing, "Like A, B")
     if lost := sum(a.operator.compared and not b.operator.compared for a, b in matched):
         yield f"B did not compare {words.counted(lost, 'operator')} that A compared."
     if after.outputs and (stages := [stage for stage in after.not_checked if stage not in before.not_checked]):

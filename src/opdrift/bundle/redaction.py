@@ -54,7 +54,7 @@ _KEPT: Mapping[type, str] = {
     report.Forecast: "remedy sqnr_db",
     report.Attempt: "changes lowered price chosen",
     report.Fix: "verified recipe changes before after attempts out_of_time tried flattered meets_limits left "
-    "max_size size",
+    "max_size size missing",
     report.Price: "sqnr_db findings cpu_operators partitions size_bytes goal cost cycles cpu_work",
     recipe.Recipe: "target precision overrides initialize_state share_buffers reading quantization",
     recipe.Quantization: "scheme observer weight_ranges finite_masks equalize bias_correction trim_ranges gptq",

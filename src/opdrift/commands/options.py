@@ -160,6 +160,8 @@ def recipe(arguments: argparse.Namespace, running: bool = True) -> Recipe:
     inherited = base.options if target == base.target else {}
     chosen = targets.recipe_for(target, arguments.precision or base.precision or None, inherited | given, running)
     data = arguments.calibration or (base.calibration and arguments.recipe.parent / base.calibration)
+    if data and not (arguments.calibration or data.exists()):
+        raise BadInput(f"{arguments.recipe}: was calibrated on {data}, which is not here. Give --calibration.")
     calibration = str(require_data(data).resolve()) if data else None
     base = replace(base, lowering=None, calibration=calibration, reading=reading(arguments, base.reading))
     base = base.quantized(**{n: value for n in vars(base.quantization) if (value := getattr(arguments, n)) is not None})

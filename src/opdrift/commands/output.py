@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rich.console import Console
+from rich.console import Console, Group
 
 from opdrift import bundle
 from opdrift.core.errors import BadInput
@@ -33,11 +33,14 @@ def progress(subject: str) -> Iterator[Progress]:
         with heartbeat(subject) as told:
             yield told
         return
-    with console.status(terminal.line(subject)) as status, _Ticker(subject, console, math.inf) as ticker:
+    heard = _Ticker(subject, console, math.inf)
+    with console.status(terminal.line(subject)) as status:
 
         def show(stage: Stage, doing: str) -> None:
-            ticker.hear(stage, doing)
-            status.update(terminal.line(f"{subject}: {ticker.latest}"))
+            """What was found goes with the status, so that the report is all that stays on the screen."""
+            heard.hear(stage, doing)
+            found = (terminal.line(f"Found so far: {text}") for text in heard.found)
+            status.update(Group(terminal.line(f"{subject}: {heard.latest}"), *found))
 
         yield show
 
@@ -54,7 +57,7 @@ class _Ticker:
     def __init__(self, subject: str, console: Console, beat: float) -> None:
         self._subject, self._console, self._beat = subject, console, beat
         self._doing, self._status = "working", ""
-        self._found: dict[str, float] = {}
+        self.found: dict[str, float] = {}
         self._ended, self._thread = threading.Event(), threading.Thread(target=self._tick, daemon=True)
 
     def __enter__(self) -> "_Ticker":
@@ -71,7 +74,7 @@ class _Ticker:
 
     def hear(self, stage: Stage, doing: str) -> None:
         if isinstance(doing, Found):
-            self._found.setdefault(doing, time.monotonic())
+            self.found.setdefault(doing, time.monotonic())
         elif isinstance(doing, Status):
             self._status = doing
         else:
@@ -83,7 +86,7 @@ class _Ticker:
         while not self._ended.wait(min(self._beat, FOUND_SECONDS / 4)):
             now, status = time.monotonic(), self._status
             # If the report follows at once, it says the same.
-            for text in [text for text, at in list(self._found.items())[told:] if now - at >= FOUND_SECONDS]:
+            for text in [text for text, at in list(self.found.items())[told:] if now - at >= FOUND_SECONDS]:
                 told += 1
                 self._say(f"found so far: {text}")
             # The first estimate of a pass does not wait for the whole beat.

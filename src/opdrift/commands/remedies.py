@@ -13,7 +13,7 @@ from opdrift.commands import options, output
 from opdrift.core.errors import BadInput
 from opdrift.core.job import Job, Route, Settings, Workspace, require_data
 from opdrift.core.progress import Progress
-from opdrift.core.report import Report
+from opdrift.core.report import INCOMPLETE_STATUS, Report
 from opdrift.driver import finishing, pipeline
 from opdrift.driver.reopening import reopened
 from opdrift.render import fix_words, summary, terminal
@@ -105,4 +105,6 @@ def fix(arguments: argparse.Namespace) -> int:
             report = finishing.finish(job.folder, pipeline.remedied(job, report, route, progress, [pipeline.fixed]))
     searched = bool(report.findings or arguments.max_size)
     _print(arguments, report, searched or bool(new_goal), searched)
-    return int(searched and not fix_words.has_file_to_ship(report))
+    if searched and not fix_words.has_file_to_ship(report):
+        return 1
+    return INCOMPLETE_STATUS if searched and report.fix and report.fix.missing else 0

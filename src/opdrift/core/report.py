@@ -406,6 +406,8 @@ class Fix:
     max_size: int | None = None
     size: int | None = None
     """The bytes that were allowed, and those of the best build's .pte and .ptd files."""
+    missing: tuple["Gap", ...] = ()
+    """Why the check under the recipe is incomplete, if it is."""
 
     @property
     def fits(self) -> bool:

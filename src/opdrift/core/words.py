@@ -1,7 +1,7 @@
 """The wording that every kind of report shares."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import PurePath
@@ -12,6 +12,7 @@ from opdrift.core.report import (
     RANDOM,
     Deviation,
     Finding,
+    Gap,
     Harm,
     HarmedBy,
     Limit,
@@ -27,6 +28,7 @@ from opdrift.core.report import (
     gaps,
     outputs_only,
 )
+from opdrift.core.thresholds import ABOUT_EQUAL_DB
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PLACES = 6
@@ -148,9 +150,10 @@ def headline(report: Report) -> str:
     else:
         text = f"{output}: SQNR {decibels(worst.sqnr_db)} against PyTorch"
     if report.samples > 1 and worst.worst_sample is not None and worst.sqnr_db < MAX_SQNR:
-        text += f" on the worst {'step' if report.steps else 'sample'}, number {worst.worst_sample}"
-    if worst.quantized_sqnr_db is not None and abs(worst.quantized_sqnr_db) < MAX_SQNR:
-        text += f"; the quantized graph in PyTorch keeps {decibels(worst.quantized_sqnr_db)}"
+        text += f" at worst, on {'step' if report.steps else 'sample'} {worst.worst_sample}"
+    own = worst.quantized_sqnr_db
+    if own is not None and abs(own) < MAX_SQNR and (report.findings or abs(own - worst.sqnr_db) >= ABOUT_EQUAL_DB):
+        text += f"; the quantized graph in PyTorch keeps {decibels(own)}"
     if exported_wrongly:
         text = f"the exported graph is unlike the model; from there on, {text}"
     if report.fix and not report.fix.fits:
@@ -275,7 +278,7 @@ def harm(found: Harm) -> list[str]:
 
 
 def _worst(measure: Measure) -> str:
-    known = measure.worst is not None and measure.worst != measure.target
+    known = measure.worst is not None and measure.worst != measure.target and not is_share(measure)
     return f"; worst {measure.worst:.4g}, on sample {measure.worst_sample}" if known else ""
 
 
@@ -303,9 +306,16 @@ def limit(one: Limit) -> str:
     )
 
 
-def _beside_clean(report: Report) -> list[str]:
-    if report.verdict != "clean":
-        return []
+def incomplete(missing: Sequence[Gap], check: str) -> list[str]:
+    ways = dict.fromkeys(gap.way_out for gap in missing if gap.way_out)
+    return (
+        [" ".join((f"{check} is incomplete: {' and '.join(gap.reason for gap in missing)}.", *ways))] if missing else []
+    )
+
+
+def _beside_verdict(report: Report) -> list[str]:
+    if report.verdict != "clean":  # other lines tell of the stages and operators that were left out
+        return incomplete(report.missing, "The check")
     lines = [f"To complete the check: {way}" for way in dict.fromkeys(gap.way_out for gap in gaps(report)) if way]
     if not report.goal and not all(map(is_own, report.measures)):
         lines.append("Your own measure does not decide the verdict, so judge its figure yourself.")
@@ -362,7 +372,7 @@ def coverage(report: Report) -> list[str]:
     """What else was measured, and what was and was not checked."""
     covered, judged = report.coverage, {each.measure.name for each in report.goal}
     lines = [*map(limit, report.goal), *(_measure(each) for each in report.measures if each.name not in judged)]
-    lines += [*_beside_clean(report), *_sequence(report)]
+    lines += [*_beside_verdict(report), *_sequence(report)]
     if outputs_only(report):
         lines.append(
             f"Compared only the outputs, from the {report.executed_on}, on {counted(report.samples, 'sample')}."

@@ -48,6 +48,8 @@ class Arithmetic:
     """The dtype in which matrix products and ungrouped convolutions add up, where it is wider than their terms."""
     specified: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
     """By an operator's name, such as `sin`: the further error that it may make, given its first argument."""
+    on_input_grid: frozenset[str] = frozenset()
+    """Words in the names of operators, such as `avg`, whose result it may round to their input's scale."""
 
     @staticmethod
     def loosest(each: Sequence["Arithmetic"]) -> "Arithmetic":
@@ -57,7 +59,8 @@ class Arithmetic:
         default_steps, fuses = max(a.default_steps for a in each), any(a.fuses_pointwise for a in each)
         sums = each[0].sums if len({a.sums for a in each}) == 1 else None
         specified = {name: limit for a in each for name, limit in a.specified.items()}
-        return Arithmetic(floats, steps, default_steps, fuses, sums, specified)
+        on_input_grid = frozenset(word for a in each for word in a.on_input_grid)
+        return Arithmetic(floats, steps, default_steps, fuses, sums, specified, on_input_grid)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ def outcome(report: Report) -> list[str]:
             first = f"No {'better' if fix.fits else 'smaller'} build was found" + (f" in {search}." if tried else ".")
         return [first, *_size(report, fix, "The check's own"), *filter(None, [fix.doubt])]
     kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
+    kind += " as far as it was checked" if fix.verified and fix.missing else ""
     lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]
+    lines += words.incomplete(fix.missing, "With the fix, the check")
     if fix.after.findings:
         met = " The outputs meet your limits all the same." if fix.meets_limits else ""
         lines.append(f"{words.counted(fix.after.findings, 'finding')} left after {search}.{met}")
@@ -104,7 +106,8 @@ def program(report: Report, bundle: str | None = None) -> list[str]:
     more = f" The other methods are in {', '.join(others)}." if others else ""
     more += " It needs the .ptd files beside it." if has_data else ""
     place = f"{FIXED} in the bundle" if bundle is None else Path(bundle, FIXED)
-    return [f"The program that was {'tried' if report.fix.doubt else 'proved'} is {place}.{more}"]
+    proved = (report.fix.verified or report.fix.meets_limits) and not (report.fix.doubt or report.fix.missing)
+    return [f"The {'program that was proved' if proved else 'best program that was tried'} is {place}.{more}"]
 
 
 def has_file_to_ship(report: Report) -> bool:
@@ -132,7 +135,8 @@ def use(report: Report, recipe: str) -> tuple[str, str] | None:
     if not (report.fix and report.fix.recipe and RECIPE in report.files):
         return None
     if not report.scripted:
-        return "To check or compile the model with this fix, add", shlex.join(["--recipe", recipe])
+        beside = ", give your goal again, and add" if report.goal else ", add"
+        return f"To check or compile the model with this fix{beside}", shlex.join(["--recipe", recipe])
     does = "writes its files with the fix, and checks them" if report.fix.verified else "applies the fix, and proves it"
     if report.command:
         return f"This runs your script once, {does}:", shlex.join(

@@ -79,11 +79,13 @@ def _findings(report: Report, bundle: str) -> Iterator[_Part]:
 
 
 def _described(finding: Finding, bundle: str) -> Iterator[_Part]:
-    yield line("   ", finding.summary, f" Cause: {finding.cause}." if finding.cause else "")
+    stop = "" if finding.summary.endswith(".") else "."  # a vendor's message may end the summary
+    yield line("   ", finding.summary, f"{stop} Cause: {finding.cause}." if finding.cause else "")
     # The evidence ends with how far the finding was confirmed, or with the backend's own doubts about it.
     needed = (*finding.evidence[-1:], *words.faulty_pass(finding))
     for rank, sentence in enumerate(words.explanation(finding)):
-        yield line("   ", sentence) if sentence in needed else _Extra(rank, [line("   ", sentence)])
+        text = line("   ", sentence.replace("The log is artifacts/", f"The log is {Path(bundle, 'artifacts')}/"))
+        yield text if sentence in needed else _Extra(rank, [text])
     if finding.reproducer:
         script = Path(bundle, finding.reproducer)
         yield line("   Reproducer: ", (str(script), "cyan"), f". The bug report to send is {script.stem}.md beside it.")
@@ -110,7 +112,7 @@ def _next(report: Report, bundle: str) -> Iterator[_Part]:
             yield _command("Write a reproducer and a bug report:", "reduce", bundle)
     if report.verdict == "clean" and report.complete and fix is None:
         yield _Extra(0, [line(words.if_still_wrong(report))])
-    has_page = "report.html" in report.files and Path(bundle).is_dir()
+    has_page = Path(bundle, "report.html").is_file()
     yield _command("For details, open report.html in the bundle, or run:" if has_page else "Details:", "show", bundle)
 
 

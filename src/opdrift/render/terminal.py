@@ -45,6 +45,8 @@ def fix_verdict(report: Report) -> Text:
     fix, word, colour = report.fix, "NOT FIXED", "red"
     if fix and fix.doubt and fix.recipe:
         word, colour = "NOT VERIFIED", "yellow"
+    elif fix and fix.verified and fix.missing:
+        word, colour = "INCOMPLETE", "yellow"
     elif fix and fix.meets_limits and not fix.verified:
         word, colour = "GOAL MET", "yellow"
     elif fix and fix_words.has_file_to_ship(report):
@@ -75,7 +77,7 @@ def show(out: Console, report: Report, bundle: str, named: bool = False) -> None
         _noisiest(out, report)
     for sentence in (*map(words.step, report.steps), *placement(report.operators), ""):
         out.print(line(sentence))
-    page = "  (open report.html)" if "report.html" in report.files else ""
+    page = "  (open report.html)" if Path(bundle, "report.html").is_file() else ""
     for text in (*notes(report), *map(line, words.scope(report)), line(f"Bundle: {bundle}{page}")):
         out.print(text)
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.ops import operators
 from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
 from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
 from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetConfig
@@ -28,6 +30,20 @@ _RUN = """\
 loaded = None if b"cortex_m::" in pte else Runtime.get().load_program(pte)  # this runtime lacks those kernels
 outputs = loaded.load_method("forward").execute(inputs) if loaded else in_python(*inputs)"""
 _IN_FLOAT = "{} of {} convolutions stay in float. Cortex-M quantizes them only if the inputs are channels-last."
+
+
+class _Functional:
+    """`torch.nn.functional` for the Python kernels. PyTorch cannot dilate a convolution of integers."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.nn.functional, name)
+
+    def conv2d(self, *tensors: torch.Tensor | None, **settings: Any) -> torch.Tensor:
+        exact: list[Any] = [each if each is None else each.double() for each in tensors]
+        return torch.nn.functional.conv2d(*exact, **settings).to(torch.int32)
+
+
+operators.F = _Functional()
 
 
 class CortexMBackend(Backend):

@@ -7,7 +7,7 @@ from typing import Any
 from executorch.exir.backend.backend_details import CompileSpec
 from torch.export import ExportedProgram
 
-from opdrift.backend import Backend, Script
+from opdrift.backend import Arithmetic, Backend, Script
 from opdrift.backend.hints import Choice, Place, Recipe
 
 # OpenVINO and NNCF report home as they are imported, unless importing this package fails.
@@ -36,6 +36,8 @@ class OpenvinoBackend(Backend):
     mixes_floats = True
     folds_weights = False
     stays_loaded = False
+    # It averages the integers of a quantized tensor, and gives integers on the same scale.
+    arithmetic = Arithmetic(on_input_grid=frozenset({"avg", "mean"}))
 
     def quantizer(self) -> Any | None:
         from executorch.backends.openvino import OpenVINOQuantizer

@@ -110,7 +110,13 @@ class NoiseFloor(Interpreter, TorchDispatchMode):
             self.spreads.update({t: self.spreads.get(t) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)})
             self._node, self._kinds[node.name] = node, operators.kind(node.target)
             with self:
-                return super().call(node, args, kwargs)
+                result = super().call(node, args, kwargs)
+            if operators.words(node.target) & self._backend.on_input_grid and (
+                grid := grid_after(self.graph, node.reads[0])
+            ):
+                own = torch.full_like(result, grid.scale * (LEAST_BIAS if self._steady else 1))
+                self.spreads[result] = _together(own, self.spreads.get(result))
+            return result
         value = super().call(node, args, kwargs)
         if not is_dequantize(node.target):
             self._quantized[node.name] = args[0]

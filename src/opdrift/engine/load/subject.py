@@ -183,6 +183,9 @@ def for_operators(
         own = (site for site in known if not kinds or operators.stem(site.op) in kinds)
         ids = [site.id for site in own if meant.admits(site.module, site.op)]
         if method is None and strict and not ids:
+            sites.require_modules(
+                [rule.module] if rule.module else [], (site.module for site in known), f"{model}: the rule for"
+            )
             what = " in ".join(filter(None, (rule.operator or "operator", rule.module and f"a module {rule.module}")))
             what += f" that can take `{rule.change}`, which is for {', '.join(kinds)}" if kinds else ""
             raise BadInput(f"{model}: has no {what}. `opdrift show BUNDLE --operators` lists operators and modules.")

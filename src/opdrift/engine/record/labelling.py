@@ -32,6 +32,8 @@ def label(program: ExportedProgram, number: str) -> Graph:
     for node in program.graph.nodes:
         if node.op == "call_function" and not provenance.converts(node):
             provenance.set_labels(node, [f"{number}:{node.name}"])
+        elif provenance.labels(node):  # a pass that traces anew gives each weight the labels of its reader
+            provenance.set_labels(node, [])
     graph = snapshot.of_program(program)
     if not graph.aliased:
         return graph

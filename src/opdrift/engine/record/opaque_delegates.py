@@ -21,8 +21,11 @@ def interior_of(module: Any) -> Interior:
     taps, nodes = [], dict[fx.Node, TensorSpec]()
     for value, holder in provenance.holders(program.graph).items():
         # Dequantized, as a model's own outputs are: OpenVINO has no integers between the two conversions.
-        node = provenance.quantizer_after(holder) or holder
-        node = next(filter(provenance.converts, node.users), node) if node is not holder else node
+        node, quantizer = holder, provenance.quantizer_after(holder)
+        if quantizer and all(
+            provenance.converts(user) and user.args[1:] == quantizer.args[1:] for user in holder.users
+        ):
+            node = next(filter(provenance.converts, quantizer.users), quantizer)
         spec = TensorSpec.of(node.meta.get("val"))
         if spec and holder.op == "call_function" and node not in output.args[0] and _varies(node, program):
             nodes[node] = spec

@@ -8,7 +8,7 @@ from typing import Any
 
 from opdrift.core import worker
 from opdrift.core.recipe import Change, Recipe
-from opdrift.core.report import FAILURES, Finding, Fix, Report
+from opdrift.core.report import FAILURES, Finding, Fix, Report, gaps
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
 from opdrift.engine.lower.substitutes import may_cure
 from opdrift.engine.protocol import Choice, backend_for
@@ -84,7 +84,9 @@ def _fix(report: Report, trial: CheckedRecipe, log: Log, budget: Budget) -> Fix:
     rest = tuple(replace(finding, tensors=None) for finding in best.findings)
     gained = bool(log.excess(report)) or not meets_limits(report)
     met = bool(best.cost) and meets_limits(best) and gained and not log.excess(best)
-    return replace(found, meets_limits=met, left=rest, max_size=log.max_size, size=trial.size)
+    return replace(
+        found, meets_limits=met, left=rest, max_size=log.max_size, size=trial.size, missing=tuple(gaps(best))
+    )
 
 
 def is_by_users_pass(finding: Finding) -> bool:

@@ -106,7 +106,7 @@ def _advice(found: Sensitivity, min_sqnr: float) -> Iterator[str]:
     yield words.weights_and_activations(found)
     own: dict[str, float] = defaultdict(float)
     for scale in found.scales:
-        own[scale.module or "the model's own `forward`"] += 10 ** (-scale.sqnr_db / 10)
+        own[scale.module or "operators outside any submodule"] += 10 ** (-scale.sqnr_db / 10)
     if len(own) > 1:
         worst = sorted(own, key=own.__getitem__, reverse=True)[:_MOST_NAMED]
         total = sum(own.values())

@@ -88,18 +88,21 @@ class ScaleSearch:
         if self._case.calibration is None:
             return faults
         enough = max(self._limit, self._harm.sqnr(self._harm.actual) + CLEARLY_BETTER_DB)
-        if (quality := self._with_ranges_of([self._harm.sample])) < enough:
+        if (quality := self._with_ranges(own := self._extremes([self._harm.sample]))) < enough:
             return faults
-        if (usual := self._with_ranges_of(self._case.calibration)) >= enough:
+        if (usual := self._with_ranges(others := self._extremes(self._case.calibration))) >= enough:
             proof = (
                 f"With the least and greatest values of the calibration data as ranges, it keeps {usual:.1f} dB. "
                 "So that data fits, and the quantizer's observer chose a poorer range."
             )
             return [replace(fault, evidence=(*fault.evidence, proof)) for fault in faults]
+        if all(_is_among(own[group], others[group]) for group in own):
+            return faults  # the calibration data has such samples, beside louder ones
         proof = f"With all ranges taken from this sample it keeps {quality:.1f} dB: the calibration data is unlike it."
         return [replace(faults[0], cause="calibration", alone_db=None, evidence=(faults[0].evidence[0], proof))]
 
-    def _with_ranges_of(self, samples: Iterable[Sample]) -> float:
+    def _extremes(self, samples: Iterable[Sample]) -> dict[int, list[torch.Tensor]]:
+        """For each calibrated scale, the least and greatest value of each of its tensors in each sample."""
         free = {
             index: [member.name for member in members]
             for index, members in self._members.items()
@@ -111,6 +114,9 @@ class ScaleSearch:
             values = Interpreter(self._graph).run(sample)
             for index, names in free.items():
                 extremes[index] += (torch.stack(values[name].aminmax()) for name in names if values[name].numel())
+        return extremes
+
+    def _with_ranges(self, extremes: dict[int, list[torch.Tensor]]) -> float:
         groups = [refitted(g, extremes[n]) if g and extremes.get(n) else g for n, g in enumerate(self._groups)]
         scales = {n: g for n, g in enumerate(groups) if g and n in self._members}
         simulation = Simulation(self._graph, scales | self._dynamic)
@@ -169,7 +175,7 @@ class ScaleSearch:
         if not varying and group.bits < 8 and cause == "range":
             return members[0], members[0], f"{group.bits} bits are too few for its weight."
         if not varying:
-            return members[0], members[0], "Its constant operand does not fit the scale that it is given."
+            return members[0], members[0], "A weight or constant that it reads does not fit its scale."
         grid = self._grid(index)
         span = f"{grid.range[0]:.4g} to {grid.range[1]:.4g}"
         victim = min(varying, key=lambda n: metrics.sqnr(self._values[n.name], quantized(self._values[n.name], group)))
@@ -270,3 +276,9 @@ def most_harmful(groups: list[int], quality: Callable[[list[int]], float]) -> in
     while len(groups) > _FEW:
         groups = min(groups[: len(groups) // 2], groups[len(groups) // 2 :], key=quality)
     return min(groups, key=lambda group: quality([group]))
+
+
+def _is_among(own: list[torch.Tensor], others: list[torch.Tensor]) -> bool:
+    """Whether each of a sample's tensors is within a factor of two of the sizes that other samples have."""
+    peaks = [float(each.abs().max()) for each in others]
+    return bool(peaks) and all(min(peaks) / 2 <= float(each.abs().max()) <= max(peaks) * 2 for each in own)
