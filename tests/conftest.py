@@ -2,7 +2,6 @@ import os
 import shutil
 import textwrap
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import pytest
 from stories import RELEASE
@@ -47,8 +46,12 @@ def pytest_runtest_setup(item):
         return
     if "browser" in item.fixturenames and not any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))):
         pytest.skip("needs Chromium: run .ci/install-browser")
-    if item.path.name == "test_probing.py" and (targets.find("xnnpack-arm64").obstacle() or not find_spec("openvino")):
-        pytest.skip("needs QEMU and OpenVINO: run .ci/install-arm64 and .ci/install-openvino")
+    if item.path.name in ("test_probing.py", "test_shell.py") and targets.find("xnnpack-arm64").obstacle():
+        pytest.skip("needs QEMU: run .ci/install-arm64")
+    if item.path.name == "test_openvino.py" and targets.find("openvino").obstacle():
+        pytest.skip("needs OpenVINO: run .ci/install-openvino")
+    if "sshd" in item.fixturenames and not shutil.which("/usr/sbin/sshd"):
+        pytest.skip("needs an ssh server: run .ci/install-ssh")
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if parameters.get("target") == "vgf" and targets.find("vgf").obstacle():
         pytest.skip("needs a Vulkan driver: run .ci/install-vgf")

@@ -39,6 +39,23 @@ RUNNING_SUM = {
     "init": 'self.register_buffer("seen", torch.full((1, 8, 9, 11), 7.0))',
 }
 
+# Its partial sums pass 65,504, which shows only on a core that adds up in fp16.
+OVERFLOW = {
+    "init": """
+        self.lift, self.balance, self.head = nn.Linear(16, 64), nn.Linear(64, 8), nn.Linear(8, 4)
+        self.lift.bias.data += 60
+        self.lift.weight.data *= 20
+        self.balance.weight.data[:, :32] += 50
+        self.balance.weight.data[:, 32:] -= 50
+    """,
+    "forward": """
+        x = self.lift(x).relu()
+        x = self.balance(x)  # FAULT
+        return self.head(x * 0.01)
+    """,
+    "inputs": "torch.randn(4, 16)",
+}
+
 # It is left to the CPU, and no .pte can hold an operator without an out variant.
 NO_OUT_VARIANT = """
 @torch.library.custom_op("library::no_out_variant", mutates_args=())

@@ -146,3 +146,20 @@ def test_values_that_overflow_their_dtype_are_refused(cli, model_file):
     assert (result.status, "huge.npy" in result.err, "float32 cannot hold" in result.err) == (2, True, True)
     loud = model_file(HEALTHY, inputs="torch.randn(1, 4, 9, 11) * 1e6")
     assert "float16 cannot hold" in cli("check", loud, "--target", "xnnpack", "--precision", "fp16").err
+
+
+def test_a_gap_is_said_beside_a_finding_and_limits_its_fix(cli, model_file):
+    body = RESIZE.replace("return torch.tanh(self.mix(x))", "x = self.mix(x)")
+    body += "    return torch.cond(x.sum() > 1e9, lambda t: t.cos(), lambda t: t.sin(), (x,))"
+    checked = cli("check", model_file(body), "--target", "xnnpack", "--out", "out")
+    assert (checked.status, "The check is incomplete: " in checked.out) == (1, True)
+    fixed = cli("fix", "out")
+    assert (fixed.status, fixed.out.split()[0], "was proved" in fixed.out) == (4, "INCOMPLETE", False)
+    assert "With the fix, the check is incomplete: " in fixed.out
+    assert "Like A, B is incomplete" in cli("diff", "out", "out").out
+
+
+def test_a_recipe_whose_calibration_data_has_moved_names_the_flag(cli, model_file):
+    Path("recipe.json").write_text('{"target": "xnnpack", "precision": "int8", "calibration": "/gone/data.npy"}')
+    refused = cli("check", model_file(HEALTHY), "--recipe", "recipe.json")
+    assert (refused.status, "which is not here. Give --calibration" in refused.err) == (2, True)

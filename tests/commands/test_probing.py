@@ -11,26 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from stand_ins import arm_executor_runner, ethos_u_board
-from stories import RESIZE, TESTS, blamed, marked
+from stories import OVERFLOW, RESIZE, blamed, marked
 
 import opdrift
 from opdrift.backends.xnnpack import qemu
 
-OVERFLOW = {
-    "init": """
-        self.lift, self.balance, self.head = nn.Linear(16, 64), nn.Linear(64, 8), nn.Linear(8, 4)
-        self.lift.bias.data += 60
-        self.lift.weight.data *= 20
-        self.balance.weight.data[:, :32] += 50
-        self.balance.weight.data[:, 32:] -= 50
-    """,
-    "forward": """
-        x = self.lift(x).relu()
-        x = self.balance(x)  # FAULT
-        return self.head(x * 0.01)
-    """,
-    "inputs": "torch.randn(4, 16)",
-}
 HALF = ("--target", "xnnpack", "--precision", "fp16")
 EXPORTING = """
 import torch
@@ -207,25 +192,13 @@ def test_what_is_missing_for_arm_cores_comes_with_its_command(cli, monkeypatch, 
     assert "apt-get install g++-aarch64-linux-gnu qemu-user-static && " in line and "manylinux_2_28_aarch64" in line
 
 
-# Notes the TOSA behind each of Vela's blobs, for the stand-in.
-NOTING = """
-import pathlib, pickle
-from executorch.backends.arm.ethosu.backend import EthosUBackend
-def noting(tosa, spec, usual=EthosUBackend._compile_tosa_flatbuffer, folder=pathlib.Path.cwd()):
-    made = usual(tosa, spec)
-    (folder / f"{len(list(folder.glob('*.vela')))}.vela").write_bytes(pickle.dumps((bytes(made.processed_bytes), tosa)))
-    return made
-EthosUBackend._compile_tosa_flatbuffer = staticmethod(noting)
-"""
-
-
 @pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
 def test_an_ethos_u_kit_comes_back_as_serial_logs(check, cli, model_file, target):
     # An Ethos-U55 leaves the wrong resize to the CPU.
     body = RESIZE if "u85" in target else "x = self.stem(x).relu()\nreturn self.mix(x).sigmoid()"
     model = model_file(body)
     checked = check(model, target, "int8")
-    model.write_text(model.read_text() + NOTING)
+    model.write_text(model.read_text() + ethos_u_board.NOTING)
     assert cli("compile", model, "--target", target, "--dump_intermediate_outputs", "-o", "kit").status == 0
     tosa_of = dict(pickle.loads(file.read_bytes()) for file in Path().glob("*.vela"))
     for file in Path("kit/bundled").rglob("*.bpte"):
@@ -239,11 +212,3 @@ def test_an_ethos_u_kit_comes_back_as_serial_logs(check, cli, model_file, target
     errors = ([replace(row.local, tolerance=None) for row in each.operators] for each in (report, checked))
     assert next(errors) == next(errors)
     assert bool(checked.findings) == ("u85" in target)
-
-
-def test_a_fault_inside_a_backend_that_opdrift_does_not_know_is_located(cli):
-    script = TESTS / "scripts/openvino_export.py"
-    assert cli("run", "--out", "out", script).status == 1
-    report = opdrift.load("out")
-    assert ([(f.stage, f.op) for f in report.findings], report.complete) == ([("backend", "aten.tanh.default")], True)
-    assert {source.line for source in report.findings[0].source} == marked(script)

@@ -1,4 +1,4 @@
-"""Lowers for OpenVINO, a backend that opdrift has no target for. Its compiler is made to mistake tanh for a sine."""
+"""Lowers for OpenVINO, whose compiler is made to mistake tanh for a sine."""
 
 import torch
 from executorch.backends.openvino import OpenvinoBackend, OpenvinoPartitioner

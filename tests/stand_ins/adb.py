@@ -11,20 +11,23 @@ import sys
 from pathlib import Path
 
 phone = Path(os.environ["PHONE"])
-flag, serial, command, *arguments = sys.argv[1:]
+words = sys.argv[1:] if sys.argv[1] == "-s" else ["-s", (phone / "serial").read_text(), *sys.argv[1:]]
+_, serial, command, *arguments = words
 arguments = [argument.replace("/data/local/tmp", str(phone / "tmp")) for argument in arguments]
 with (phone / "calls").open("a") as calls:
-    print(*sys.argv[3:], file=calls)
+    print(*words[2:], file=calls)
 
 if (phone / "drop-at").exists() and (phone / "drop-at").read_text() in " ".join(arguments):
     (phone / "serial").write_text("")
-if flag != "-s" or serial != (phone / "serial").read_text():
+if not serial or serial != (phone / "serial").read_text():
     sys.exit(f"error: device '{serial}' not found")
 if command == "get-state":
     print("device")
 elif command == "shell":
     android = f"getprop() {{ cat {phone}/$1; }}; " * (phone / "ro.soc.model").exists()
     sys.exit(subprocess.call(["sh", "-c", android + arguments[0].replace("/sys/devices/soc0", str(phone))]))
+elif not Path(arguments[0]).exists():
+    sys.exit(f"adb: error: failed to stat '{arguments[0]}': No such file or directory")
 else:
     source, place = map(Path, arguments)
     place = place / source.name if place.is_dir() else place

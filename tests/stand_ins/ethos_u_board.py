@@ -10,11 +10,22 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
+# Notes the TOSA behind each of Vela's blobs, as the end of a model file.
+NOTING = """
+import pathlib, pickle
+from executorch.backends.arm.ethosu.backend import EthosUBackend
+def noting(tosa, spec, usual=EthosUBackend._compile_tosa_flatbuffer, folder=pathlib.Path.cwd()):
+    made = usual(tosa, spec)
+    (folder / f"{len(list(folder.glob('*.vela')))}.vela").write_bytes(pickle.dumps((bytes(made.processed_bytes), tosa)))
+    return made
+EthosUBackend._compile_tosa_flatbuffer = staticmethod(noting)
+"""
+
 
 def execute(pte, inputs, tosa_of):
     """`tosa_of` has the TOSA behind each blob. Tensors live in the planned memory, as they do on a board."""
     program = deserialize_pte_binary(pte).program
-    (plan,) = program.execution_plan
+    plan = program.execution_plan[0]
     areas = [torch.zeros(size, dtype=torch.uint8) for size in plan.non_const_buffer_sizes]
 
     def value(index):

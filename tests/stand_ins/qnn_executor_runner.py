@@ -11,8 +11,10 @@ import torch
 from executorch.runtime import Runtime
 
 parser = argparse.ArgumentParser()
-for name in ("model_path", "input_list_path", "output_folder_path", "etdump_path", "debug_output_path"):
+for name in ("model_path", "input_list_path", "output_folder_path"):
     parser.add_argument(f"--{name}", required=True)
+parser.add_argument("--etdump_path", default="etdump.etdp")
+parser.add_argument("--debug_output_path", default="debug_output.bin")
 parser.add_argument("--dump_intermediate_outputs", action="store_true")
 parser.add_argument("--debug_buffer_size", type=int, default=20_000_000)
 flags = parser.parse_args()
@@ -36,7 +38,7 @@ if fault not in ("", "no-tracer"):
 
 size = flags.debug_buffer_size * flags.dump_intermediate_outputs
 program = Runtime.get().load_program(flags.model_path, enable_etdump=True, debug_buffer_size=size)
-method = program.load_method(min(program.method_names))  # the real one runs the first
+method = program.load_method(program._program.get_method_name(0))
 for index, line in enumerate(Path(flags.input_list_path).read_text().splitlines()):
     files = [bytearray(Path(name).read_bytes()) for name in line.split(" ")]
     shapes = [method.metadata.input_tensor_meta(number).sizes() for number in range(len(files))]

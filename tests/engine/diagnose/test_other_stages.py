@@ -123,3 +123,12 @@ def test_export_may_differ_by_what_a_model_makes_of_its_last_bits(offset, findin
     eager = model.eager("touchy", Touchy().eval(), torch.linspace(0, 1, 500))
     result = check_export(eager, eager.export(), [eager.args])
     assert (35 < result.sqnr_db < 80, len(result.faults)) == (True, findings)
+
+
+def test_calibration_data_that_holds_the_samples_is_not_called_unlike_them(check, model_file):
+    samples = np.random.default_rng(0).standard_normal((8, 4, 9, 11), dtype=np.float32)
+    samples[0] *= 300
+    np.save("all.npy", samples)
+    flags = "--calibration", "all.npy", "--inputs", "all.npy", "--observer", "minmax"
+    report = check(model_file(HEALTHY), "xnnpack", "int8", *flags)
+    assert {(finding.stage, finding.cause) for finding in report.findings} == {("quantize", "range")}

@@ -1,0 +1,48 @@
+"""The target `openvino`, on the real runtime."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from stories import HEALTHY, TESTS, blamed, marked
+
+import opdrift
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_healthy_cnn_is_clean(check, precision):
+    report = check(TESTS / "models/small_cnn.py", "openvino", precision)
+    assert (report.verdict, report.complete, report.coverage.largest_segment) == ("clean", True, 1)
+
+
+def test_an_average_that_is_rounded_to_its_inputs_scale_is_no_fault(check, model_file):
+    body = "x = F.avg_pool2d(self.mix(self.stem(x).relu()), 2, ceil_mode=True)\nreturn x + x.sigmoid()"
+    assert check(model_file(body), "openvino", "int8").verdict == "clean"
+
+
+def test_its_quantized_average_pads_wrongly_and_is_reduced_and_fixed(check, model_file):
+    body = "x = self.mix(self.stem(x).relu())\nx = F.avg_pool2d(x, 3, 2, 1)  # FAULT\nreturn x + x.sigmoid()"
+    report = check(model := model_file(body), "openvino", "int8", "--reduce", "--fix")
+    assert [each[:2] for each in blamed(report)] == [("backend", marked(model))]
+    assert (bool(report.findings[0].reproducer), report.fix.verified) == (True, True)
+
+
+def test_a_planted_fault_is_located_in_a_script_and_fixed(cli):
+    script = TESTS / "scripts/openvino_export.py"
+    assert cli("run", "--fix", "--out", "out", script).status == 1
+    report = opdrift.load("out")
+    assert ([each[:2] for each in blamed(report)], report.complete) == ([("backend", marked(script))], True)
+    assert (report.recipe.target, report.fix.verified) == ("openvino", True)
+
+
+def test_the_telemetry_package_is_not_imported_where_it_is_installed(model_file, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "openvino_telemetry.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')\nraise ImportError")
+    flags = model_file(HEALTHY), "--target", "openvino", "--precision", "int8", "--out", tmp_path / "out"
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    subprocess.run([sys.executable, "-m", "opdrift", "check", *flags], env=environment, check=True)
+    assert not Path(tmp_path, "imported").exists()
+    subprocess.run([sys.executable, "-c", "import openvino"], env=environment, check=True)
+    assert Path(tmp_path, "imported").exists()
