@@ -34,7 +34,7 @@ def test_a_planted_fault_is_located_in_a_script_and_fixed(cli):
     assert cli("run", "--fix", "--out", "out", script).status == 1
     report = opdrift.load("out")
     assert ([each[:2] for each in blamed(report)], report.complete) == ([("backend", marked(script))], True)
-    assert (report.recipe.target, report.fix.verified) == ("openvino", True)
+    assert cli("run", "--recipe", "out/recipe.json", "--out", "fixed", script).status == 0
 
 
 def test_the_telemetry_package_is_not_imported_where_it_is_installed(model_file, tmp_path):

@@ -103,7 +103,7 @@ def test_filters_and_text(cli, model):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--module", "blok"), "--module blok matches no operator. The model has block, mix, stem."),
+        (("--module", "blok"), "--module blok matches no operator. Did you mean block.2? The model has block, mix,"),
         (("--op", "conv2d", "--op", "gelu"), "--op gelu matches no operator."),
         (("--sample", "1"), "There is no sample 1"),
     ],

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stories import HEALTHY, RELEASED, extended
+from stories import HEALTHY, RELEASED, RESIZE, extended
 
 import opdrift
 from opdrift import bundle

@@ -47,7 +47,7 @@ def test_one_runner_is_built_in_the_programs_memory_mode_and_shows_its_tensors(c
 
 
 def test_probes_fit_the_scratch_pool_unasked_and_are_split_on_a_smaller_one(check, model_file, builds):
-    large = extended(model_file(CHAIN, inputs="torch.randn(1, 4, 280, 280)"), ethos_u_board.NOTING)
+    large = extended(model_file(CHAIN, inputs="torch.randn(1, 4, 224, 224)"), ethos_u_board.NOTING)
     report = check(large, "ethos-u55-128", "int8", "--runner", "fvp checkout")
     log = Path("out/artifacts/runner.log").read_text()
     assert (report.verdict, report.complete, log.count("$ ") > 2, "Failed" in log) == ("clean", True, True, False)

@@ -27,7 +27,7 @@ from executorch.exir import ExecutorchBackendConfig, to_edge
 class Decoy(nn.Module):
     def forward(self, x):
         return x.neg()
-programs = {"decoy": torch.export.export(Decoy(), ModelInputs), "forward": torch.export.export(ModelUnderTest, ModelInputs)}
+programs = {n: torch.export.export(m, ModelInputs) for n, m in {"decoy": Decoy(), "forward": ModelUnderTest}.items()}
 built = to_edge(programs).to_executorch(ExecutorchBackendConfig(external_constants=lambda node: node.name))
 open("model.pte", "wb").write(built.buffer)
 built.write_tensor_data_to_file(".")

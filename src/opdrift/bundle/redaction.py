@@ -27,7 +27,7 @@ REMAINS = (
 _KEPT: Mapping[type, str] = {
     report.Report: "format verdict findings coverage not_checked recipe tolerances samples watching outputs stages "
     "noisiest operators partitions size_bytes fix versions measures steps cached scripted on_device no_pte killed "
-    "dtype complete goal cost sensitivity missing added_calls interrupted cpu_work harm",
+    "dtype complete goal cost sensitivity missing added_calls interrupted cpu_work harm unwatched",
     report.Gap: "",
     report.Finding: "stage op nodes module source cause deviation sample quantization_range faulty_pass group step "
     "instances pinned prediction pass_source",

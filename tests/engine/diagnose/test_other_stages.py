@@ -113,6 +113,8 @@ def test_a_sample_in_another_memory_layout_is_read_right():
 def test_export_may_differ_by_what_a_model_makes_of_its_last_bits(offset, findings):
     import torch
 
+    from opdrift.core.job import Job, Settings, Subject, Workspace
+    from opdrift.core.recipe import Recipe
     from opdrift.engine.diagnose.stages.export import check_export
     from opdrift.engine.load import model
 
@@ -121,7 +123,8 @@ def test_export_may_differ_by_what_a_model_makes_of_its_last_bits(offset, findin
             return (x.exp() * (1 if torch.compiler.is_exporting() else 1 + offset) * 700).sin()
 
     eager = model.eager("touchy", Touchy().eval(), torch.linspace(0, 1, 500))
-    result = check_export(eager, eager.export(), [eager.args])
+    job = Job(Subject(), Settings(Recipe("portable", "fp32")), Workspace())
+    result = check_export(job, eager, eager.export(), [eager.args])
     assert (35 < result.sqnr_db < 80, len(result.faults)) == (True, findings)
 
 

@@ -23,12 +23,16 @@ from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetCon
 from executorch.exir import to_edge
 from executorch.runtime import Runtime"""
 _LOWER = """\
-passes = CortexMPassManager(target_config=CortexMTargetConfig(CortexM.{}))
+passes = CortexMPassManager(passes={passes}, target_config=CortexMTargetConfig(CortexM.{cpu}))
 edge = to_edge(program, compile_config=cortex_m_edge_compile_config()).transform(passes)
-in_python = edge.exported_program().module()"""
+in_python = edge.exported_program().module()
+pte = edge.to_executorch().buffer"""
+_PLAIN_CONVERSIONS = '[p for p in CortexMPassManager.pass_list if p.__name__ != "ReplaceQuantNodesPass"]'
 _RUN = """\
+import executorch.kernels.quantized
 loaded = None if b"cortex_m::" in pte else Runtime.get().load_program(pte)  # this runtime lacks those kernels
 outputs = loaded.load_method("forward").execute(inputs) if loaded else in_python(*inputs)"""
+_QUANTIZED = "_arm_annotation_info"
 _IN_FLOAT = "{} of {} convolutions stay in float. Cortex-M quantizes them only if the inputs are channels-last."
 
 
@@ -49,7 +53,6 @@ operators.F = _Functional()
 class CortexMBackend(Backend):
     runs_pte = True
     delegates = False
-    mixes_floats = True
 
     @property
     def _cpu(self) -> str:
@@ -59,6 +62,9 @@ class CortexMBackend(Backend):
         return CortexMQuantizer()
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
+        floats = (n for program in programs.values() for n in program.graph.nodes if self.kept_on_cpu(n))
+        for node in floats:  # the passes quantize any operator between two quantized ones that has this mark
+            node.meta["custom"] = {key: value for key, value in node.meta["custom"].items() if key != _QUANTIZED}
         passes = CortexMPassManager(target_config=CortexMTargetConfig(CortexM[self._cpu]))
         # This partitions nothing, and lets the recorder mark the values before the passes fuse them.
         return to_edge(programs, compile_config=cortex_m_edge_compile_config()).to_backend({}).transform(passes)
@@ -69,6 +75,6 @@ class CortexMBackend(Backend):
         return [_IN_FLOAT.format(len(floats), len(own))] if floats else []
 
     def script(self) -> Script:
-        lower = _LOWER.format(self._cpu)
-        emit = f"{lower}\npte = edge.to_executorch().buffer"
-        return Script(_IMPORTS, "quantizer = CortexMQuantizer()", f"{emit}\n{_RUN}", emit=emit)
+        """Here it quantizes with the runtime's own kernels, so that a fault of another CPU kernel shows."""
+        here, emit = (_LOWER.format(passes=passes, cpu=self._cpu) for passes in (_PLAIN_CONVERSIONS, None))
+        return Script(_IMPORTS, "quantizer = CortexMQuantizer()", f"{here}\n{_RUN}", emit=emit)

@@ -92,8 +92,11 @@ def _mutated(program: ExportedProgram, sample: Sample) -> int:
     args, kwargs = model.arguments(program, sample)
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     before = [tensor._version for tensor in tensors]
+    module = program.module(check_guards=False)
+    reset = model.state_keeper(dict(module.named_buffers()))  # they are the program's own
     with torch.no_grad():
-        program.module(check_guards=False)(*args, **kwargs)
+        module(*args, **kwargs)
+    reset()
     return sum(tensor._version != version for tensor, version in zip(tensors, before, strict=True))
 
 

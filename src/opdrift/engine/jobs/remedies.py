@@ -92,9 +92,9 @@ def locate(job: Job, failure: Finding, first_seen: Failure, route: Route, progre
             clue = first_seen.clue
             early = clue and clue.method == method.method and search.by_clue(Crash(first_seen.reason, clue.ids))
             if located := early or search.by_repeating(seen):
-                named = clue and not set(clue.ids).isdisjoint(located.ids) and not cache.is_patched()
+                named = clue and not set(clue.ids).isdisjoint(located.ids)
                 # The model's file may have broken the backend for every operator.
-                if not (works or named or search.saw_a_piece_work):
+                if not works and (cache.is_patched() or not (named or search.saw_a_piece_work)):
                     progress("backend", "trying the backend on a trivial model")
                     subgraph_runner.try_trivial()
                 return located.finding(method.method, method.sites, None)
