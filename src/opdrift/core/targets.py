@@ -181,7 +181,7 @@ OTHER = Target(
     executed_on="ExecuTorch runtime",
     backend="opdrift.engine.protocol:OtherBackend",
     extra="xnnpack",
-    runs_with="a device behind --runner",
+    runs_with="your device, with `run --runner`",
     opaque=True,
 )
 """Stands for a lowering that opdrift did not make and has no target for."""

@@ -12,6 +12,6 @@ TARGETS = (
         packages=("coremltools",),
         delegate="CoreMLBackend",
         opaque=True,
-        runs_with="a Mac, or a device behind --runner",
+        runs_with="a Mac, or your device, with `check --runner` or `run --runner`",
     ),
 )

@@ -23,13 +23,11 @@ from executorch.backends.cortex_m.target_config import CortexM, CortexMTargetCon
 from executorch.exir import to_edge
 from executorch.runtime import Runtime"""
 _LOWER = """\
-passes = CortexMPassManager(passes={passes}, target_config=CortexMTargetConfig(CortexM.{cpu}))
+passes = CortexMPassManager(target_config=CortexMTargetConfig(CortexM.{}))
 edge = to_edge(program, compile_config=cortex_m_edge_compile_config()).transform(passes)
 in_python = edge.exported_program().module()
 pte = edge.to_executorch().buffer"""
-_PLAIN_CONVERSIONS = '[p for p in CortexMPassManager.pass_list if p.__name__ != "ReplaceQuantNodesPass"]'
 _RUN = """\
-import executorch.kernels.quantized
 loaded = None if b"cortex_m::" in pte else Runtime.get().load_program(pte)  # this runtime lacks those kernels
 outputs = loaded.load_method("forward").execute(inputs) if loaded else in_python(*inputs)"""
 _QUANTIZED = "_arm_annotation_info"
@@ -75,6 +73,5 @@ class CortexMBackend(Backend):
         return [_IN_FLOAT.format(len(floats), len(own))] if floats else []
 
     def script(self) -> Script:
-        """Here it quantizes with the runtime's own kernels, so that a fault of another CPU kernel shows."""
-        here, emit = (_LOWER.format(passes=passes, cpu=self._cpu) for passes in (_PLAIN_CONVERSIONS, None))
-        return Script(_IMPORTS, "quantizer = CortexMQuantizer()", f"{here}\n{_RUN}", emit=emit)
+        emit = _LOWER.format(self._cpu)
+        return Script(_IMPORTS, "quantizer = CortexMQuantizer()", f"{emit}\n{_RUN}", emit=emit)

@@ -10,6 +10,6 @@ TARGETS = (
         backend="opdrift.backends.vulkan.backend:VulkanBackend",
         delegate="VulkanBackend",
         opaque=True,
-        runs_with="a device behind --runner, or an ExecuTorch that was built with EXECUTORCH_BUILD_VULKAN=ON",
+        runs_with="your device, with `check --runner` or `run --runner`, or an ExecuTorch built with Vulkan",
     ),
 )

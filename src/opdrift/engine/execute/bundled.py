@@ -1,5 +1,6 @@
 """Bundled programs (.bpte): a .pte with test inputs, which is how real inputs reach Arm's runner."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from executorch.exir.tensor import get_scalar_type
 from opdrift.core.board import Port
 from opdrift.engine.execute import encoding
 from opdrift.engine.graph.ir import TensorSpec
+from opdrift.engine.record.pte import with_first
 
 Case = tuple[Sequence[Any], Sequence[torch.Tensor]]
 """Inputs, and the outputs that are expected of them."""
@@ -41,7 +43,11 @@ def made(pte: Path, methods: Mapping[str, Sequence[Case]]) -> bytes:
         config.MethodTestSuite(name, [config.MethodTestCase(*(list(map(_own, side)) for side in c)) for c in cases])
         for name, cases in methods.items()
     ]
-    return bytes(serialize.serialize_from_bundled_program_to_flatbuffer(core.BundledProgram(None, suites, str(pte))))
+    with tempfile.NamedTemporaryFile() as file:  # Arm's runner runs the first method
+        Path(file.name).write_bytes(with_first(pte.read_bytes(), next(iter(methods))))
+        return bytes(
+            serialize.serialize_from_bundled_program_to_flatbuffer(core.BundledProgram(None, suites, file.name))
+        )
 
 
 def _own(value: Any) -> Any:

@@ -37,6 +37,7 @@ from opdrift.engine.jobs.method_loading import Method
 from opdrift.engine.lower.lowerer import Lowered
 from opdrift.engine.protocol import Arithmetic, Device
 from opdrift.engine.record import provenance
+from opdrift.engine.record.pte import with_first
 
 _ON_DEVICE = "The simulator is right, so the operators were compared once more, on the device's own tensors."
 _UNKNOWN_PRECISION = Gap(
@@ -217,7 +218,7 @@ def _with_runner(route: Route, built: _Built, case: Case, report: Report) -> Rep
     recording, graph = case.recording, case.recording.exported
     if case.turns and recording.exported.state:
         return lacking(report, diagnose_program.no_state(runner.name))
-    runner.load(recording, case.samples)
+    runner.load(replace(recording, pte=with_first(recording.pte or b"", recording.method)), case.samples)
     exchange = board.exchange_of(graph, next(iter(case.samples)))
     precision = Precision.of(recording.reference, case.executor.simulators.arithmetic)
     comparison = Comparison(

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from opdrift.core import targets
 from opdrift.core.isolation import Died, isolated
+from opdrift.core.recipe import Recipe
 from opdrift.core.report import Finding
 from opdrift.engine.diagnose.passes import NamedPass, code_of, logging_rewrites
 from opdrift.engine.graph.quantization import is_quantized
 from opdrift.engine.lower.lowerer import ScriptLowerer
 from opdrift.engine.lower.script_steps import for_method
-from opdrift.engine.protocol import Script
+from opdrift.engine.protocol import Script, backend_for
 from opdrift.engine.record import pickling, sites
 from opdrift.engine.record.interception import delegate_of, partitioners
 from opdrift.engine.remedy.pass_source import carried
@@ -109,6 +111,9 @@ def _candidates(
     plain = replace(claim, quantized=lowerer.backend.quantizer() is not None and not is_quantized(subgraph.graph))
     if not (lowerer.scripted and lowerer.faithful):
         yield from [ReproCandidate(subgraph, plain, script)] if script else []
+        # A CPU kernel's fault needs no target, whose own kernels this machine's runtime may lack.
+        bare = finding.stage == "runtime" and plain.quantized and backend_for(Recipe(targets.PORTABLE, "fp32")).script()
+        yield from [ReproCandidate(subgraph, replace(claim, quantized=False), bare)] if bare else []
         return
     # What the script then lowers holds the user's scales, so it needs no quantizer.
     given = subgraph if finding.stage in ("prepare", "quantize") else _quantized(subgraph, subgraph_runner)
