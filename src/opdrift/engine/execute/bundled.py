@@ -44,7 +44,7 @@ def made(pte: Path, methods: Mapping[str, Sequence[Case]]) -> bytes:
         for name, cases in methods.items()
     ]
     with tempfile.NamedTemporaryFile() as file:  # Arm's runner runs the first method
-        Path(file.name).write_bytes(with_first(pte.read_bytes(), next(iter(methods))))
+        Path(file.name).write_bytes(with_first(pte.read_bytes(), *methods) if len(methods) == 1 else pte.read_bytes())
         return bytes(
             serialize.serialize_from_bundled_program_to_flatbuffer(core.BundledProgram(None, suites, file.name))
         )
