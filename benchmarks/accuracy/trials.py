@@ -135,7 +135,7 @@ def diagnose(subject: Subject, recording: Recording, sample: Sample) -> Report:
     blank = job.blank_report(job.Job(job.Subject(Path("model.py")), case.settings))
     with tempfile.TemporaryDirectory() as folder:
         evidence = ArtifactWriter(Path(folder))
-        return with_diagnosis(blank, diagnose_program.climb([case], [evidence])[0], recording, evidence)
+        return with_diagnosis(blank, diagnose_program.diagnosed([case], [evidence])[0], recording, evidence)
 
 
 def accusations(report: Report) -> tuple[Accusation, ...]:

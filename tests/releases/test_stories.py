@@ -3,11 +3,13 @@
 import json
 import platform
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 from stories import HEALTHY, RELEASE, blamed
 
 import opdrift
+from opdrift.core import targets
 
 RESIZED = 'return self.mix(F.interpolate(self.stem(x).relu(), scale_factor=1.5, mode="bilinear"))'
 
@@ -33,6 +35,21 @@ def test_a_healthy_model_runs_on_the_backend_and_is_clean(check, cli, model_file
     report = check(model, target, "int8")
     assert (report.findings, report.complete, any(row.on_cpu for row in report.operators)) == ((), True, False)
     assert report.coverage.largest_segment <= 3
+
+
+@pytest.mark.parametrize(("target", "status"), [("cortex-m", 0), ("vulkan", 4), ("coreml", 4)])
+def test_a_target_without_a_simulator_of_its_own_lowers(cli, model_file, target, status):
+    inputs = (
+        "torch.randn(1, 4, 9, 11).to(memory_format=torch.channels_last)" if status == 0 else "torch.randn(1, 4, 9, 11)"
+    )
+    result = cli("check", model_file("return self.mix(self.stem(x).relu())", inputs=inputs), "--target", target)
+    assert result.status == (2 if targets.find(target).obstacle() else status), result
+
+
+def test_an_ethos_u_kit_has_probes_and_a_bundled_program(cli, model_file):
+    flags = "--target", "ethos-u55-128", "--dump_intermediate_outputs", "-o", "kit"
+    assert cli("compile", model_file("return self.mix(self.stem(x).relu())"), *flags).status == 0
+    assert Path("kit/bundled/sample-0/probes-0.bpte").exists()
 
 
 def test_qualcomm_works_or_names_the_sdk_that_it_needs(cli, model_file):

@@ -55,7 +55,7 @@ def climbed(model, **settings):
     with Recorder([backend.watch]) as recorder:
         program = torch.export.export(model, sample)
         to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
-    return Ladder.climbed(
+    return Ladder.of_samples(
         Case(*recorder.recordings, HostExecutor.of(backend), [sample] * 2, Settings(backend.recipe, **settings))
     )
 

@@ -58,7 +58,7 @@ def recorded(lowering):
 
 
 def diagnosed(recording):
-    ladder = Ladder.climbed(Case(recording, HostExecutor.of(BACKEND), [SAMPLE], Settings(BACKEND.recipe)))
+    ladder = Ladder.of_samples(Case(recording, HostExecutor.of(BACKEND), [SAMPLE], Settings(BACKEND.recipe)))
     return ladder, [ladder.explained(fault) for fault in ladder.faults()]
 
 

@@ -42,7 +42,7 @@ _WATCHING = "comparing operators"
 _NOT_WEIGHED = "There is no sensitivity analysis: it needs a graph that `prepare_pt2e` has put observers into."
 
 
-def climb(
+def diagnosed(
     cases: Sequence[Case],
     evidences: Sequence[ArtifactWriter],
     confirmed: Callable[[list[list[Fault]]], None] = lambda _: None,

@@ -86,7 +86,7 @@ class Ladder:
         self._first_steps: dict[tuple[Stage, tuple[str, ...]], int] = {}
 
     @staticmethod
-    def climbed(case: Case) -> "Ladder":
+    def of_samples(case: Case) -> "Ladder":
         """With each sample added as a call from fresh state."""
         with closing((ladder := Ladder(case, State([case]), {})).session):
             for index, sample in enumerate(case.samples):

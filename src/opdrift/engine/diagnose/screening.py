@@ -140,7 +140,7 @@ class Screening:
         kept = f"keeps {decibels(miss.sqnr_db)}" if miss.sqnr_db > -MAX_SQNR else "is lost"
         self._case.progress("runtime", Found(f"In sample {miss.sample}, {miss.name} {kept}."))
         if self.seconds * (length_hint(self._case.samples) - miss.sample) > _LONG_SECONDS:
-            Ladder.climbed(self._case.alone(sample)).tell()
+            Ladder.of_samples(self._case.alone(sample)).tell()
 
     def _fewest(self) -> int:
         """Small tensors need many samples to show a bias, and so does a small channel. They cost little too."""

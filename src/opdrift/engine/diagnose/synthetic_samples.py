@@ -42,7 +42,7 @@ def faults_on(
     def checked() -> list[Fault]:
         if (miss := _miss(trial, sample) if glance else None) is None and glance:
             return []
-        ladder = Ladder.climbed(trial)
+        ladder = Ladder.of_samples(trial)
         new = blame.merged(case.recording, [fault for fault in ladder.faults() if blamed.isdisjoint(fault.ids or [""])])
         new[:1] = (narrowing.narrowed(trial, fault) if fault.stage == "backend" else fault for fault in new[:1])
         miss = None if known else miss or ladder.judge.worst(simulated=False)

@@ -127,7 +127,7 @@ def _executed(
             worker.so_far(replace(report, verdict="diverged", findings=(*report.findings, *found)))
 
     try:
-        diagnoses = diagnose_program.climb(cases, [built[number].method.evidence for number in ready], confirmed)
+        diagnoses = diagnose_program.diagnosed(cases, [built[number].method.evidence for number in ready], confirmed)
     except UnlikeTheModel:
         return _executed(job, route, progress, list(map(_with_whole_export, built)), known)
     except DeviceFailed as failure:

@@ -152,7 +152,7 @@ class SubgraphRunner:
         """What a check of the subgraph finds; nothing if it fails."""
 
         def attempt() -> list[Fault]:
-            ladder = Ladder.climbed(self.case(subgraph))
+            ladder = Ladder.of_samples(self.case(subgraph))
             return [ladder.explained(fault) for fault in ladder.faults()]
 
         try:

@@ -133,7 +133,7 @@ class Trials:
         whole = Subgraph(extract.side_by_side(graphs), tuple(v for own in subgraphs.values() for v in own.sample))
         case = self._subgraph_runner.case(whole)
         try:
-            ladder = Ladder.climbed(case)
+            ladder = Ladder.of_samples(case)
             ladder.waive(lambda output: True)  # the outputs' figures tell that, without a search for the scale
             faults = [fault for fault in ladder.faults() if fault.stage != "quantize"]
         except Exception as error:
