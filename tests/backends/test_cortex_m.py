@@ -2,6 +2,8 @@
 
 from stories import blamed, extended, marked
 
+import opdrift
+
 CHANNELS_LAST = "torch.randn(1, 4, 9, 11).to(memory_format=torch.channels_last)"
 RESIDUAL = """
     x = self.stem(x).relu()
@@ -20,6 +22,18 @@ def planted(self, module, usual=AtenToCortexMPass.call):
     result.graph_module.recompile()
     return result
 AtenToCortexMPass.call = planted
+"""
+EXPORTING = """
+from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+from executorch.exir import to_edge_transform_and_lower
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+prepared = prepare_pt2e(torch.export.export(ModelUnderTest, ModelInputs).module(check_guards=False), CortexMQuantizer())
+prepared(*ModelInputs)
+program = torch.export.export(convert_pt2e(prepared), ModelInputs)
+edge = to_edge_transform_and_lower(program, compile_config=cortex_m_edge_compile_config())
+edge.transform(CortexMPassManager()).to_executorch()
 """
 
 
@@ -58,3 +72,18 @@ def test_a_cpu_kernel_misreads_its_channels_last_tensors(check, model_file):
     report = check(model, "cortex-m", "int8", "--reduce", "--fix")
     assert blamed(report) == [("runtime", marked(model), "layout")]
     assert (bool(report.findings[0].reproducer), report.fix.verified) == (True, True)
+
+
+def test_a_script_is_known_by_its_kernels_and_a_crash_by_the_kernel_that_fails(cli, model_file):
+    body = """
+        wide = F.interpolate(F.max_pool2d(x, 2), scale_factor=2, mode="bilinear")
+        both = torch.cat([x.relu(), wide], 1)  # FAULT
+        rows = both.flatten(2).transpose(1, 2)
+        return torch.bmm(rows.transpose(1, 2), rows)
+    """
+    model = extended(model_file(body, inputs="torch.randn(1, 3, 8, 8)"), EXPORTING)
+    assert cli("run", "--fix", "--out", "out", model).status == 3
+    report = opdrift.load("out")
+    lines = blamed(report)[0][1]
+    assert (report.recipe.target, marked(model) <= lines, max(lines) == max(marked(model))) == ("cortex-m", True, True)
+    assert report.fix.verified

@@ -76,3 +76,13 @@ def test_a_runtime_that_does_not_survive_a_fork_never_starts_in_the_worker(check
     model.write_text(model.read_text() + UNFORKABLE)
     report = check(model, "xnnpack", "fp32", "--fix")
     assert (blamed(report), report.fix.verified) == ([("backend", marked(model), "argument-ignored")], True)
+
+
+def test_core_ml_lowers_a_model_with_state(check, model_file):
+    init = 'self.register_buffer("seen", torch.zeros(1, 8, 9, 11))'
+    report = check(
+        model_file("self.seen.copy_(self.seen * 0.5 + self.stem(x))\nreturn self.seen.tanh()", init=init),
+        "coreml",
+        "fp16",
+    )
+    assert (report.verdict, report.partitions) == ("clean", 1)

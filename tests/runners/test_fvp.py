@@ -76,3 +76,18 @@ def test_a_folder_without_arms_tools_is_refused_at_once(cli, model_file, builds)
     assert "Name a checkout of ExecuTorch" in cli(*flags, "fvp .").err
     Path(TOOLS).unlink()
     assert "Run examples/arm/setup.sh" in cli(*flags, "fvp checkout").err
+
+
+def test_a_cortex_m_program_runs_on_a_runner_for_its_core(check, model_file, builds):
+    model = model_file(
+        "return self.stem(x).relu()", inputs="torch.randn(1, 4, 9, 11).to(memory_format=torch.channels_last)"
+    )
+    report = check(model, "cortex-m", "int8", "--cpu", "m4", "--runner", "fvp checkout")
+    assert (report.verdict, report.complete, report.on_device) == ("clean", True, True)
+    assert [each["target"] for each in builds()] == ["cortex-m4"]
+
+
+def test_the_self_test_runs_on_the_board_that_failed(cli, model_file, builds):
+    Path("bin/FVP_Corstone_SSE-320").unlink()
+    result = cli("check", model_file(CHAIN), "--target", "ethos-u85-256", "--runner", "fvp checkout")
+    assert (result.status, "FVP_Corstone_SSE-320" in result.err, len(builds())) == (2, True, 1)

@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from stories import OVERFLOW, TESTS, blamed, marked
 
@@ -158,6 +160,10 @@ def test_over_adb_a_device_that_runs_out_of_memory_gets_fewer_probes(cli, model_
     assert blamed(opdrift.load("out")) == [("backend", marked(model), "overflow")]
     assert "Memory allocation failed" in Path("out/artifacts/runner.log").read_text()
 
+    killed = script("killed", f'{whole} "$@"\n[ ! -e out/out-4.bin ] || kill -9 $$')
+    assert cli("check", model, *HALF, *adb(killed), "--out", "out").status == 1
+    assert "give --runner to try it there" in cli("reduce", "out").out
+
     absent = cli("check", model, *HALF, *adb(small, "-s OTHER"))
     assert (absent.status, "`adb devices` lists" in absent.err) == (2, True)
 
@@ -173,3 +179,21 @@ def test_qualcomms_runner_gets_its_own_flags_and_its_libraries(cli, model_file, 
     flags = "compare", model, "--target", "portable", "--inputs", "x.npy"
     assert cli(*flags, *adb(runner, "--push libQnnHtp.so")).status == 0
     assert "--push" in cli(*flags, *adb(runner)).err
+
+
+def test_a_run_that_is_given_up_ends_on_the_device_and_leaves_its_log(cli, model_file, ssh, tmp_path):
+    hanging = script("hanging", f"echo loading the model\necho $$ >{tmp_path}/pid\nexec sleep 100")
+    flags = "--target", "portable", "--timeout", "8", "--out", "out"
+    assert cli("check", model_file("return x + 1"), *flags, *ssh(hanging)).status == 3
+    assert "loading the model" in Path("out/artifacts/runner.log").read_text().splitlines()
+    with suppress(psutil.NoSuchProcess):
+        assert not psutil.wait_procs([psutil.Process(int(Path("pid").read_text()))], 10)[1]
+    assert [each.name for each in (tmp_path / "a board").iterdir()] == ["opdrift-files"]
+
+
+def test_a_run_keeps_its_files_when_another_check_empties_the_store(cli, model_file, adb, tmp_path):
+    stand_in = Path("bin/adb").read_text()
+    Path("bin/adb").write_text(
+        stand_in.replace("\n", f'\n[ "$1" != push ] || rm -f {tmp_path}/phone/tmp/opdrift-files/*\n', 1)
+    )
+    assert cli("check", model_file("return x + 1"), "--target", "portable", *adb(runtime())).status == 0

@@ -25,7 +25,11 @@ if command == "get-state":
     print("device")
 elif command == "shell":
     android = f"getprop() {{ cat {phone}/$1; }}; " * (phone / "ro.soc.model").exists()
-    sys.exit(subprocess.call(["sh", "-c", android + arguments[0].replace("/sys/devices/soc0", str(phone))]))
+    sys.exit(
+        subprocess.call(
+            ["sh", "-c", android + arguments[0].replace("/sys/devices/soc0", str(phone))], start_new_session=True
+        )
+    )
 elif not Path(arguments[0]).exists():
     sys.exit(f"adb: error: failed to stat '{arguments[0]}': No such file or directory")
 else:

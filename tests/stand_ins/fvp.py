@@ -3,6 +3,7 @@
 The runner that it builds is a file of settings. The FVP runs a delegate's TOSA, which $VELA holds for each blob.
 """
 
+import importlib
 import json
 import os
 import pickle
@@ -38,6 +39,9 @@ def simulate(name, words):
     from executorch.exir.tensor import get_scalar_type
     from stand_ins import ethos_u_board
 
+    from opdrift.engine.execute.serving import ServedProgram
+    from opdrift.engine.graph.ir import arranged
+
     parameters = dict(value.split("=", 1) for flag, value in zip(words[::2], words[1::2], strict=True) if flag == "-C")
     built, prefix = json.loads(Path(words[-1]).read_text()), "mps4_board.subsystem." if "320" in name else ""
     os.chdir(parameters[f"{prefix}cpu0.semihosting-cwd"])
@@ -60,10 +64,15 @@ def simulate(name, words):
     for index, file in zip(plan.inputs, (value for flag, value in arguments if flag == "-i"), strict=True):
         port = plan.values[index].val
         flat = torch.frombuffer(bytearray(Path(file).read_bytes()), dtype=get_scalar_type(port.scalar_type))
-        inputs.append(flat.view(port.sizes))
+        inputs.append(arranged(flat, port.sizes, list(port.dim_order)))
     tosa_of = dict(pickle.loads(file.read_bytes()) for file in Path(os.environ["VELA"]).glob("*.vela"))
-    for number, output in enumerate(ethos_u_board.execute(content, inputs, tosa_of)):
-        output.numpy().tofile(f"{dict(arguments)['-o']}-{number}.bin")
+    if plan.delegates:
+        outputs = ethos_u_board.execute(content, inputs, tosa_of)
+    else:
+        importlib.import_module("executorch.backends.cortex_m.ops.operators")
+        outputs = ServedProgram(content, [], {}, apart=False)(plan.name, inputs)
+    for number, output in enumerate(outputs):
+        output.permute(output.dim_order()).numpy().tofile(f"{dict(arguments)['-o']}-{number}.bin")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The command of --runner, which takes a sample's files and writes its outputs: the user's own, or a built-in one."""
 
+import json
 import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from abc import ABC, abstractmethod
@@ -26,6 +28,7 @@ _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 _ONE_INPUT = re.compile(r"input\d+")
 _SHELL_WORDS = ("&&", "||", "|", ";", ">", ">>", "<", "2>&1")
 _TAIL_BYTES = 100_000
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 _GROUP, _LAUNCHER = "opdrift.runners", ("-m", "opdrift.runners")
 
 
@@ -45,8 +48,11 @@ class BuiltInRunner(ABC):
         """Add the arguments that follow its name."""
 
     @abstractmethod
-    def run(self, pte: Path, inputs: Path, outputs: Path) -> int:
-        """Run the program's first method, print the device's log, and return a status. One .ptd may lie beside it."""
+    def run(self, pte: Path, inputs: Path, outputs: Path, options: Mapping[str, str]) -> int:
+        """Run the program's first method, print the device's log, and return a status.
+
+        One .ptd may lie beside the program. `options` are those of the target that it was lowered for.
+        """
 
 
 class _Parser(ArgumentParser):
@@ -75,7 +81,7 @@ class RunnerCommand:
         names = sorted(entry_points(group=_GROUP).names)
         if runner.words and runner.words[0] in names and not runner.placeholders:
             inputs = "{calls}" if built_in(runner.words).makes_calls else "{input_dir}"
-            return RunnerCommand((sys.executable, *_LAUNCHER, "{pte}", inputs, "{output_dir}", *runner.words))
+            return RunnerCommand((sys.executable, *_LAUNCHER, "{pte}", inputs, "{output_dir}", "{}", *runner.words))
         for name in sorted(runner.placeholders):
             if name not in PLACEHOLDERS and not _ONE_INPUT.fullmatch(name):
                 known = ", ".join(f"{{{known}}}" for known in (*PLACEHOLDERS, "input0"))
@@ -103,6 +109,11 @@ class RunnerCommand:
     @property
     def is_built_in(self) -> bool:
         return self.words[1:3] == _LAUNCHER
+
+    def told(self, options: Mapping[str, str]) -> "RunnerCommand":
+        """A built-in runner is told the target's options."""
+        own = (*self.words[:6], json.dumps(dict(options)), *self.words[7:])
+        return RunnerCommand(own) if self.is_built_in else self
 
     @property
     def makes_calls(self) -> bool:
@@ -136,7 +147,7 @@ class RunnerCommand:
                 raise failure(values["sample"], reason, _tail(log, start), "timeout") from None
         said = _tail(log, start)
         if status:
-            raise failure(values["sample"], f"{cause_of_death(status)}.", said)
+            raise failure(values["sample"], f"{cause_of_death(status)}.", said, killed=status in _KILLED)
         return said
 
 

@@ -26,10 +26,11 @@ _WAYS_OUT = {
 }
 
 
-def failure(sample: object, reason: str, log: str = "", cause: str = "crash") -> DeviceFailed:
+def failure(sample: object, reason: str, log: str = "", cause: str = "crash", killed: bool = False) -> DeviceFailed:
+    """Linux has a program `killed` when memory runs out, and logs that elsewhere."""
     lines = [line.strip()[:400] for line in log.splitlines() if line.strip()]
     known = ((line, way) for sign, way in _WAYS_OUT.items() for line in lines if re.search(sign, line))
     said, way_out = next(known, (" | ".join(lines[-3:]), ""))
     evidence = filter(None, (said and f"It said: {said}", way_out, f"The log is {LOG}."))
-    kind = OutOfMemory if way_out is _MORE_MEMORY else DeviceFailed
+    kind = OutOfMemory if killed or way_out is _MORE_MEMORY else DeviceFailed
     return kind(f"The runner failed on sample {sample}: {reason}", *evidence, cause=cause)

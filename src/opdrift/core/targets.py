@@ -9,7 +9,7 @@ import shlex
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.metadata import entry_points
@@ -80,6 +80,8 @@ class Target:
     """Whether opdrift sees into a partition by compiling it once more with further outputs, and not by `watch`."""
     delegate: str | None = None
     """ExecuTorch's name for the backend. A user's own lowering with it is run by the first such target."""
+    kernels: str | None = None
+    """Without a delegate: the namespace of its own operators, by which a user's lowering is known to be for it."""
     entry_point: str | None = None
     """A function, as `module:name`, that the vendor's scripts call in place of `to_edge_transform_and_lower`."""
     precision_reader: str | None = None
@@ -210,6 +212,12 @@ def find(name: str) -> Target:
 
 def for_delegate(delegate: str) -> Target:
     return next((target for target in installed().values() if target.delegate == delegate), OTHER)
+
+
+def for_kernels(operators: Iterable[str]) -> Target:
+    """For a lowering without a delegate."""
+    spaces = {name.partition(".")[0] for name in operators}
+    return next((t for t in installed().values() if t.kernels in spaces and not t.obstacle()), find(PORTABLE))
 
 
 def at_precision(recipe: Recipe, precision: str) -> Recipe:

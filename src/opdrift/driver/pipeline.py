@@ -25,6 +25,7 @@ from opdrift.driver.finishing import finish
 
 Remedy = Callable[[Job, Report, Route, Progress], Report]
 Sealed = TypeVar("Sealed", Kit, DumpIndex, InputSet)
+_ON_DEVICE = "it was found on a device, so give --runner to try it there"
 
 
 def call(
@@ -198,6 +199,9 @@ def reduced(job: Job, report: Report, route: Route, progress: Progress = quietly
     report = replace(report, findings=bare, notes=notes, interrupted=False)
     try:
         report = call("reduce", job, report, route, progress=progress, route=route)
+        if report.on_device and Option.DEVICE not in job.recipe.options and not job.workspace.runner:
+            unseen = (each if each.reproducer else replace(each, no_reproducer=_ON_DEVICE) for each in report.findings)
+            report = replace(report, findings=tuple(unseen))
     except worker.WorkerFailed as failure:
         reason = str(failure).rstrip(".")
         report = replace(report, findings=tuple(replace(each, no_reproducer=reason) for each in bare))

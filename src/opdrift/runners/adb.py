@@ -6,6 +6,7 @@ from argparse import ArgumentParser
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from opdrift.core import children
 from opdrift.core.errors import BadInput
@@ -39,9 +40,9 @@ class Adb(Shell):
         for path, name in files:
             self._call(f"copying {name}", "push", str(path.resolve()), f"{self.folder}/{name}")
 
-    def shell(self, doing: str, command: str) -> "subprocess.CompletedProcess[str]":
+    def shell(self, doing: str, command: str, **streams: Any) -> "subprocess.CompletedProcess[str]":
         self._used = True
-        result = self._run("shell", f"mkdir -p {self.folder} && cd {self.folder} || exit\n{command}")
+        result = self._run("shell", f"mkdir -p {self.folder} && cd {self.folder} || exit\n{command}", **streams)
         if result.returncode:
             self._require_present(doing)
         return result
@@ -70,8 +71,8 @@ class Adb(Shell):
         result = self._run("get-state")
         return None if not result.returncode and result.stdout.split()[-1:] == ["device"] else _last_line(result)
 
-    def _run(self, *arguments: str, timeout: float | None = None) -> subprocess.CompletedProcess[str]:
-        return children.run([*self._words, *arguments], timeout)
+    def _run(self, *arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:
+        return children.run([*self._words, *arguments], **options)
 
 
 class AdbRunner(ShellRunner):

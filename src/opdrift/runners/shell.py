@@ -1,14 +1,16 @@
 """Runs ExecuTorch's own runners on a device that has a shell, however that is reached."""
 
 import hashlib
+import os
 import shlex
 import subprocess
 import uuid
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from opdrift.core.errors import BadInput
 from opdrift.core.runner import BuiltInRunner
@@ -17,12 +19,24 @@ _STORE = "opdrift-files"
 _MOST_SPARE = 8
 """Of the files that a run does not use, the device keeps so many."""
 
-_PREPARE = """\
-set -e
+# A run works on links or copies of its own, since another check may drop a file from the store at any time.
+_TAKE = """\
+mkdir -p -m 700 ../{store} || exit
+for file in {digests}; do
+  {{ ln "../{store}/$file" . || cp "../{store}/$file" .; }} 2>/dev/null && touch -c "../{store}/$file" && echo "$file"
+done
+exit 0"""
+_RUN = """\
+# The input ends when opdrift has gone. If no line comes first, this connection has no input to tell by.
+exec 3<&0 </dev/null
+(trap '' HUP; read -r _ || exit; read -r _; rm -rf "$PWD"; kill -9 0) <&3 >/dev/null 2>&1 &
+watchdog=$!
+trap 'kill $watchdog 2>/dev/null' EXIT
 store=../{store}
-for file in {sent}; do mv "$file" "$store/$file"; done
-{links}
+for file in {sent}; do ln "$file" "$store/" || {{ cp "$file" copy && mv copy "$store/$file"; }}; done 2>/dev/null
 ls -t "$store" | tail -n +{first_stale} | while read -r file; do rm -f "$store/$file"; done
+set -e
+{links}
 mkdir in out
 export LD_LIBRARY_PATH="$PWD${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}" ADSP_LIBRARY_PATH="$PWD"
 since=$(date '+%m-%d %H:%M:%S.000')
@@ -57,7 +71,7 @@ class Shell(ABC):
         """Copy files or folders into the folder, each under the given name."""
 
     @abstractmethod
-    def shell(self, doing: str, command: str) -> "subprocess.CompletedProcess[str]":
+    def shell(self, doing: str, command: str, **streams: Any) -> "subprocess.CompletedProcess[str]":
         """Run the command in the folder, which is made if need be. Raises `BadInput` if the device is gone."""
 
     @abstractmethod
@@ -88,30 +102,30 @@ class ShellRunner(BuiltInRunner):
     @abstractmethod
     def connect(self) -> Shell: ...
 
-    def run(self, pte: Path, inputs: Path, outputs: Path) -> int:
+    def run(self, pte: Path, inputs: Path, outputs: Path, options: Mapping[str, str]) -> int:
         data = next(pte.parent.glob("*.ptd"), None)
         files = {file.name: file for file in self._files} | {"model.pte": pte} | ({"model.ptd": data} if data else {})
         stored = {name: _digest(file) for name, file in files.items()}
         with closing(self.connect()) as device:
-            listing = device.shell("listing its files", f"mkdir -p -m 700 ../{_STORE} && ls ../{_STORE}")
+            listing = device.shell(
+                "listing its files", _TAKE.format(store=_STORE, digests=" ".join(set(stored.values())))
+            )
             if listing.returncode:
                 raise BadInput(f"No folder can be made on the device: {listing.stderr.strip()}")
             missing = {digest: files[name] for name, digest in stored.items() if digest not in listing.stdout.split()}
             device.push([*((file, digest) for digest, file in missing.items()), (inputs, "calls")])
             print("Sent the inputs", *(name for name in stored if stored[name] in missing), sep=", ", flush=True)
-            links = (
-                f'chmod u+x "$store/{d}"; touch "$store/{d}"; ln -s "$store/{d}" {shlex.quote(n)}'
-                for n, d in stored.items()
-            )
-            script = _PREPARE.format(
+            links = (f"chmod u+x {digest}; ln -s {digest} {shlex.quote(name)}" for name, digest in stored.items())
+            script = _RUN.format(
                 store=_STORE,
                 sent=" ".join(missing),
                 links="\n".join(links),
                 first_stale=len(stored) + _MOST_SPARE + 1,
                 run=self._command(sorted(inputs.iterdir()), data is not None),
             )
-            done = device.shell("running the program", script)
-            print(done.stdout, done.stderr, sep="", end="", flush=True)
+            alive, own_end = os.pipe()
+            os.write(own_end, b"\n")
+            done = device.shell("running the program", script, stdin=alive, stdout=None, stderr=None)
             if not done.returncode:
                 device.pull("out", outputs)
             return done.returncode

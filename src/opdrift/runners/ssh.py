@@ -33,14 +33,13 @@ class Ssh(Shell):
                 for file, name in files:
                     archive.add(file, name)
             stream.seek(0)
-            self._require(self._run("copying files", "tar -xmof -", stdin=stream), "copying files")
-
-    def shell(self, doing: str, command: str) -> "subprocess.CompletedProcess[str]":
-        return self._run(doing, command)
+            self._require(self.shell("copying files", "tar -xmof -", stdin=stream), "copying files")
 
     def pull(self, name: str, into: Path) -> None:
         with tempfile.TemporaryFile() as stream:
-            self._require(self._run("fetching the outputs", f"tar -cf - {name}", stdout=stream), "fetching the outputs")
+            self._require(
+                self.shell("fetching the outputs", f"tar -cf - {name}", stdout=stream), "fetching the outputs"
+            )
             stream.seek(0)
             try:
                 with tarfile.open(fileobj=stream) as archive:
@@ -57,7 +56,7 @@ class Ssh(Shell):
         if self._used:
             children.run([*self._words, f"rm -rf {shlex.quote(self.folder)}"])
 
-    def _run(self, doing: str, command: str, **streams: Any) -> "subprocess.CompletedProcess[str]":
+    def shell(self, doing: str, command: str, **streams: Any) -> "subprocess.CompletedProcess[str]":
         folder = shlex.quote(self.folder)
         script = f"umask 077 && mkdir -p {folder} && cd {folder} || exit\n{command}"
         done = children.run([*self._words, f"sh -c {shlex.quote(script)}"], **streams)
@@ -68,7 +67,7 @@ class Ssh(Shell):
 
     def _require(self, done: "subprocess.CompletedProcess[str]", doing: str) -> None:
         if done.returncode:
-            said = " ".join(done.stderr.strip().splitlines()[-2:]) or f"status {done.returncode}"
+            said = " ".join((done.stderr or "").strip().splitlines()[-2:]) or f"status {done.returncode}"
             raise BadInput(f"On {self._host}, {doing} failed: {said}")
 
 

@@ -1,11 +1,13 @@
 """Arm's simulator of a Corstone board, the FVP, with the semihosting runner that a checkout of ExecuTorch builds."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
 import tempfile
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +29,7 @@ class _Board:
 
     @staticmethod
     def of(target: str) -> "_Board":
-        if "85" in target:
+        if "u85" in target:  # for any Cortex-M alone, the script builds for a Corstone-300
             more = "vis_hdlcd.disable_visualisation=1", "mps4_board.uart0.unbuffered_output=1"
             return _Board("FVP_Corstone_SSE-320", "mps4_board", "mps4_board.subsystem.", more)
         return _Board(f"FVP_Corstone_SSE-300_Ethos-U{65 if 'u65' in target else 55}", "mps3_board", "")
@@ -57,14 +59,18 @@ class FvpRunner(BuiltInRunner):
     @classmethod
     def describe(cls, parser: ArgumentParser) -> None:
         parser.add_argument("checkout", type=Path, metavar="EXECUTORCH_CHECKOUT")
-        parser.add_argument("--target", default="cortex-m55", metavar="CORE")
+        parser.add_argument("--target", metavar="CORE")
         parser.add_argument("-D", dest="definitions", action="append", default=[], metavar="NAME=VALUE")
 
-    def run(self, pte: Path, inputs: Path, outputs: Path) -> int:
+    def run(self, pte: Path, inputs: Path, outputs: Path, options: Mapping[str, str]) -> int:
         if any(pte.parent.glob("*.ptd")):
             raise BadInput("Arm's runner takes no .ptd file. Keep the weights in the .pte.")
         settings, operators = _needs(pte)
-        settings = {"target": self.arguments.target} | settings
+        if not (settings or operators) and (last := _builds() / "last.json").exists():
+            settings = json.loads(last.read_text())  # any runner will do, so a self-test tries the one that failed
+        settings = {"target": self.arguments.target or f"cortex-{options.get('cpu', 'm55')}"} | settings
+        _builds().mkdir(parents=True, exist_ok=True)
+        (_builds() / "last.json").write_text(json.dumps(settings))
         runner, target = self._built(settings, operators), settings["target"]
         with tempfile.TemporaryDirectory() as folder:
             files = {"m": pte} | {str(number): file for number, file in enumerate(sorted(inputs.iterdir()))}
@@ -88,7 +94,7 @@ class FvpRunner(BuiltInRunner):
         flags.append(f"--extra_build_flags={' '.join(f'-D{each}' for each in self.arguments.definitions)}")
         commit = children.run(["bash", "-c", "git rev-parse HEAD"], cwd=self._root).stdout
         key = hashlib.sha256(repr((self._root, commit, flags)).encode()).hexdigest()[:12]
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "opdrift/fvp" / key
+        folder = _builds() / key
         listed = folder / "operators.txt"
         known = set(listed.read_text().split()) if listed.exists() else None
         if known is None or not operators <= known:
@@ -99,6 +105,10 @@ class FvpRunner(BuiltInRunner):
                 raise BadInput(f"Arm's runner could not be built. The log has the output of {_BUILD}.")
             listed.write_text("\n".join(wanted))
         return next(file for file in folder.rglob("arm_executor_runner") if file.is_file())
+
+
+def _builds() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "opdrift/fvp"
 
 
 def _needs(pte: Path) -> tuple[dict[str, str], set[str]]:

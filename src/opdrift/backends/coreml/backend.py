@@ -25,7 +25,7 @@ from coremltools.optimize.torch.quantization import LinearQuantizerConfig
 from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
 quantizer = CoreMLQuantizer(LinearQuantizerConfig.from_dict({{"global_config": {_STATIC}}}))"""
 _EMIT = """\
-partitioner = CoreMLPartitioner(compile_specs=CoreMLBackend.generate_compile_specs({}))
+partitioner = CoreMLPartitioner(compile_specs=CoreMLBackend.generate_compile_specs({}), take_over_mutable_buffer=False)
 pte = to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer"""
 _RUN = 'loaded = Runtime.get().load_program(pte)\noutputs = loaded.load_method("forward").execute(inputs)'
 # Quantized activations need iOS 17.
@@ -55,7 +55,8 @@ class CoreMLBackend(Backend):
 
     def lower(self, programs: dict[str, ExportedProgram]) -> Any:
         specs = compiler.CoreMLBackend.generate_compile_specs(**_SETTINGS.get(self.recipe.precision, {}))
-        return self.lowered_by(programs, CoreMLPartitioner(compile_specs=specs))
+        # By default it takes a model's state too, and then fails for any target before iOS 18.
+        return self.lowered_by(programs, CoreMLPartitioner(compile_specs=specs, take_over_mutable_buffer=False))
 
     @classmethod
     def recognized(cls, compile_specs: Mapping[str, bytes], guess: Recipe) -> Recipe | None:

@@ -21,6 +21,7 @@ TARGETS = (
         executed_on="ExecuTorch runtime with Cortex-M's Python kernels",
         backend="opdrift.backends.cortex_m.backend:CortexMBackend",
         lacks=_lacks,
+        kernels="cortex_m",
         options=(Option("cpu", "cortex-m: the core, from m0 to m85 (default: m55)", "m55", _CPUS),),
     ),
 )

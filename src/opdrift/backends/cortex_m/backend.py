@@ -1,6 +1,6 @@
 """Lowers with Cortex-M's quantizer and passes, which put its kernels in the place of quantized operators."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from executorch.exir import to_edge
 from torch.export import ExportedProgram
 
 from opdrift.backend import Backend, Script
-from opdrift.backend.hints import Recording
+from opdrift.backend.hints import Choice, Place, Recording
 
 _IMPORTS = """\
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
@@ -31,6 +31,10 @@ _RUN = """\
 loaded = None if b"cortex_m::" in pte else Runtime.get().load_program(pte)  # this runtime lacks those kernels
 outputs = loaded.load_method("forward").execute(inputs) if loaded else in_python(*inputs)"""
 _QUANTIZED = "_arm_annotation_info"
+_UNMARKING = f"""\
+for node in program.graph.nodes:
+    if marked(node, "cpu"):
+        node.meta["custom"].pop({_QUANTIZED!r}, None)"""
 _IN_FLOAT = "{} of {} convolutions stay in float. Cortex-M quantizes them only if the inputs are channels-last."
 
 
@@ -66,6 +70,9 @@ class CortexMBackend(Backend):
         passes = CortexMPassManager(target_config=CortexMTargetConfig(CortexM[self._cpu]))
         # This partitions nothing, and lets the recorder mark the values before the passes fuse them.
         return to_edge(programs, compile_config=cortex_m_edge_compile_config()).to_backend({}).transform(passes)
+
+    def lines_for(self, choice: Choice) -> Mapping[Place, str] | None:
+        return {"program": _UNMARKING} if choice.change == "cpu" and choice.by_marks else None
 
     def notes(self, recording: Recording) -> Sequence[str]:
         own = [node for node in recording.lowered.calls if "conv" in node.target and node.spec]

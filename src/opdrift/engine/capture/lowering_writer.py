@@ -240,4 +240,7 @@ def _recipes(
         usable = target.obstacle(running=False) is None
         known = pkgutil.resolve_name(target.backend).recognized(own, guess) if usable else guess
         recipes[delegate] = known or replace(guess, target=targets.OTHER.name)
-    return recipes[sizes.most_common(1)[0][0]] if sizes else Recipe(targets.PORTABLE, precision), recipes
+    if sizes:
+        return recipes[sizes.most_common(1)[0][0]], recipes
+    own_kernels = targets.for_kernels(node.target for each in recordings for node in each.lowered.calls)
+    return Recipe(own_kernels.name, precision), recipes

@@ -165,7 +165,8 @@ class _Resumable:
         plan.outputs = [*plan.outputs, reached]
         # Each run sets the inputs anew, in memory that the plan may have given to another tensor by then.
         originals, plan.inputs = plan.inputs, [self._twin(index) for index in plan.inputs]
-        body = [self._copy(new, old) for new, old in zip(plan.inputs, originals, strict=True) if new != old]
+        pairs = ((new, old) for new, old in zip(plan.inputs, originals, strict=True) if new != old)
+        body = [self._copy(self._plainly(new)[0], self._plainly(old)[0]) for new, old in pairs]
         entries, exits, moved_to = [], [], []
         for position, call in enumerate(calls):
             moved_to.append(len(body))
