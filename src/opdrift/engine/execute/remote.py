@@ -91,9 +91,9 @@ class Remote:
 
     @staticmethod
     def of_user(command: RunnerCommand, job: Job) -> "Remote":
-        space = job.workspace
+        space, told = job.workspace, command.told(job.recipe.options)
         return Remote(
-            command, "device behind --runner", job.folder / runner_failures.LOG, space.timeout, space.probe_bytes
+            told, "device behind --runner", job.folder / runner_failures.LOG, space.timeout, space.probe_bytes
         )
 
     @staticmethod

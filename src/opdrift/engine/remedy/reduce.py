@@ -15,6 +15,7 @@ from opdrift.core.progress import Progress
 from opdrift.core.report import Finding, Report
 from opdrift.engine.diagnose.case import Fault
 from opdrift.engine.graph import metrics
+from opdrift.engine.graph.interpreter import Interpreter
 from opdrift.engine.graph.quantization import is_conversion
 from opdrift.engine.record import custom_operators
 from opdrift.engine.remedy import reproducer, subgraph
@@ -172,6 +173,11 @@ class Reduction:
         mismatch = fault.output or fault.mismatch
         error = float(metrics.difference(mismatch.expected, mismatch.actual).max())
         size = float(mismatch.expected.double().nan_to_num(0, 0, 0).abs().max())
+        if mismatch.expected.dtype == torch.int8 and self._subgraph_runner.recipe.quantizes:
+            # A CPU kernel worked on quantized integers, and the script compares the floats that they stand for.
+            outputs = (run := Interpreter(chosen.graph)).outputs(run.run(chosen.sample))
+            size = max(float(metrics.as_tensor(each).double().abs().max()) for each in outputs)
+            error *= size / 255
         return max(_LIMIT_SHARE * min(error, size or error), 2.5 * mismatch.grid.scale if mismatch.grid else 0)
 
     def _tested(self, text: str, candidate: ReproCandidate, stem: str, private: bool) -> Reproducer | None:

@@ -68,7 +68,9 @@ class Crash:
     @property
     def skeleton(self) -> str:
         """The first words of the message, less its names and numbers. The runtime's begin alike for every kernel."""
-        kernel = re.findall(r"in operator (\S+):|kernel '(\S+)' not found", self.reason)[:1]
+        kernel = re.findall(r"in operator (\S+):|kernel '(\S+)' not found", self.reason[:400])[
+            :1
+        ]  # as one_line cuts it
         return " ".join((*re.findall(r"\b[A-Za-z]{3,}\b", self.reason)[:6], *map("".join, kernel)))
 
     def like(self, other: "Crash") -> bool:
