@@ -25,6 +25,8 @@ from opdrift.engine.load.samples import picked
 
 _MOST_REMEMBERED = 16_000_000
 """The bytes of outputs that wait in memory, so that a sample that is watched need not run unwatched once more."""
+_MOST_CALLS_REMEMBERED = 256
+"""In a larger set that saves little, and so many small tensors keep the memory between them from being freed."""
 _LONG_SECONDS = 30.0
 """With this much of the pass left, the first wrong output is looked into at once."""
 
@@ -57,7 +59,7 @@ class Screening:
         self._harmed: dict[tuple[int, str], tuple[float, bytes, int]] = {}
         self._operands: dict[tuple[Any, ...], list[tuple[int, output_parts.Part]]] = {}
         self._progress = ladder.case.progress
-        self._room = _MOST_REMEMBERED
+        self._room = _MOST_REMEMBERED if length_hint(ladder.case.samples) <= _MOST_CALLS_REMEMBERED else 0
         self.shipped: dict[int, list[Any]] = {}
         """The outputs of the first samples."""
         self.seconds = 0.0
