@@ -1,20 +1,15 @@
-"""How a check grows: its memory with the samples, and opdrift's own time with the operators.
+"""How opdrift's own time grows with the operators.
 
-python benchmarks/scaling.py samples tests/models/resnet18.py --target xnnpack --precision int8
-python benchmarks/scaling.py operators --target xnnpack --precision fp32
+python benchmarks/scaling.py --target xnnpack --precision fp32
 """
 
 import argparse
 import gc
 import os
-import runpy
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-
-import numpy as np
-from overhead import check
 
 from opdrift.bundle import staging
 from opdrift.core import targets
@@ -34,19 +29,6 @@ ModelUnderTest = torch.nn.Sequential(*(Block(16, 16) for _ in range({operators} 
 ModelInputs = (torch.randn(4, 16),)
 """
 spent = Counter()
-
-
-def by_samples(arguments, folder):
-    (example,) = runpy.run_path(arguments.model)["ModelInputs"]
-    random, peaks = np.random.default_rng(0), []
-    for count in (10, 100):
-        (data := folder / str(count)).mkdir()
-        for index in range(count):
-            np.save(data / f"{index}.npy", example.numpy() + random.normal(0, 0.1, example.shape).astype(np.float32))
-        flags = ("--target", arguments.target, "--precision", arguments.precision, "--inputs", data, "--no-cache")
-        seconds, peak = check(arguments.model, *flags)
-        peaks.append(peak)
-        print(f"{count} samples: {seconds:.1f} s, {peak:.0f} MB, {peak / peaks[0]:.3f}x", flush=True)
 
 
 def cpu_seconds():
@@ -108,13 +90,11 @@ def by_operators(arguments, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("samples", "operators"))
-    parser.add_argument("model", nargs="?", help="for samples: a model file with one input")
     parser.add_argument("--target", required=True)
     parser.add_argument("--precision", default="int8")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        (by_samples if arguments.what == "samples" else by_operators)(arguments, Path(folder))
+        by_operators(arguments, Path(folder))
 
 
 if __name__ == "__main__":
