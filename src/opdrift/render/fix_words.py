@@ -41,8 +41,6 @@ def outcome(report: Report) -> list[str]:
         lines.append(f"{words.counted(fix.after.findings, 'finding')} left after {search}.{met}")
         for finding in fix.left[:_MOST_LEFT]:
             lines.append(f"Left: {finding.stage}, {words.title(finding).replace('  ', ' ')}. {finding.summary}")
-    elif not (fix.verified or fix.doubt) and fix.fits:
-        lines.append("The check is clean under this recipe, but it still gives no .pte.")
     lines += _prices(report, fix, fix.after)
     if fix.flattered:
         way = "--inputs" if report.scripted and not report.recipe.calibration else "--calibration"

@@ -152,7 +152,10 @@ def test_from_python_a_goal_takes_a_function_that_cannot_be_imported():
     [
         ("--target xnnpack --precision int8 --min-accuracy 0.9", "--labels"),
         ("--target xnnpack --precision int8 --min-agreement 95", "between 0 and 1"),
-        ("--target xnnpack --precision int8 --set float:nowhere", "a module nowhere"),
+        (
+            "--target xnnpack --precision int8 --set float:nowhere",
+            "nowhere: no module has such a name. The nearest are",
+        ),
         ("--target xnnpack --precision int8 --set wide:stem", "is no rule"),
         ("--target xnnpack --precision int8 --recipe typo.json", "has no field 'observers'"),
         ("--target xnnpack --observer mse", "quantizes nothing"),

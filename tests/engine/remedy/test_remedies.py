@@ -115,7 +115,7 @@ def test_a_model_that_never_had_a_pte_gets_its_fix_as_a_partial_one(check, model
     model.write_text(model.read_text().replace("class Model", f"{NO_OUT_VARIANT}\nclass Model"))
     report = check(model, "tosa", "fp32", "--fix")
     assert (report.no_pte, report.fix.after.findings, report.fix.verified) == (True, 0, False)
-    assert "still gives no .pte" in fix_words.lines(report)[1]
+    assert "incomplete: no .pte could be made" in fix_words.lines(report)[1]
 
 
 def test_a_finding_in_a_second_method_is_reduced_from_the_bundle(check, cli, model_file):

@@ -13,13 +13,15 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
+from flatbuffers.table import Table
 
 from opdrift.engine.graph.ir import TensorSpec, copied
 from opdrift.engine.record.data import Emitted, Exposed, Partition, Recording
 from opdrift.engine.record.sharing import Sharing
 
 _ALIGNMENT = 64
-_PLANS = 6  # the slot of `execution_plan` in the table `Program`
+# The slots of `Program.execution_plan` and `ExecutionPlan.name`. After some imports, ExecuTorch's own readers fail.
+_PLANS, _NAME = 6, 4
 # Some backends' kernels read a little past the end of a tensor.
 _SLACK_BYTES = 128
 
@@ -147,15 +149,14 @@ def echo(size: int) -> bytes:
 
 def with_first(pte: bytes, method: str) -> bytes:
     """For a runner that runs the first method. Only two entries in the list of methods change places."""
-    from executorch.exir._serialize.generated.executorch_flatbuffer.Program import Program
-
-    program = Program.GetRootAs(pte)
-    plans = [program.ExecutionPlan(number) for number in range(program.ExecutionPlanLength())]
-    if not (own := [plan.Name() for plan in plans].index(method.encode())):
+    program = Table(pte, struct.unpack_from("<I", pte)[0])
+    start, count = program.Vector(program.Offset(_PLANS)), program.VectorLen(program.Offset(_PLANS))
+    plans = [Table(pte, program.Indirect(start + 4 * number)) for number in range(count)]
+    if not (own := [plan.String(plan.Pos + plan.Offset(_NAME)) for plan in plans].index(method.encode())):
         return pte
-    edited, start = bytearray(pte), program._tab.Vector(program._tab.Offset(_PLANS))
+    edited = bytearray(pte)
     for entry, plan in (start, plans[own]), (start + 4 * own, plans[0]):
-        struct.pack_into("<I", edited, entry, plan._tab.Pos - entry)
+        struct.pack_into("<I", edited, entry, plan.Pos - entry)
     return bytes(edited)
 
 
