@@ -12,7 +12,7 @@ from opdrift.core.errors import BadInput
 T = TypeVar("T")
 
 Change = Literal[
-    "cpu", "contiguous", "rewrite", "apart", "float", "16bit", "16bit-result", "equalize", "4bit", "8bit",
+    "cpu", "contiguous", "rewrite", "apart", "float", "16bit", "16bit-result", "equalize", "4bit", "7bit", "8bit",
     "minmax", "histogram", "clip",
 ]  # fmt: skip
 """docs/remedies.md says what each does to an operator."""

@@ -234,6 +234,8 @@ class Backend(ABC):
     """False if its compiler wants the float weights, each with its quantize operator. That is `fold_quantize`."""
     mixes_floats: ClassVar[bool] = False
     """Whether operators that are left in float can stay on the backend beside quantized ones."""
+    saturates: ClassVar[bool] = False
+    """Whether some machines add pairs of its 8-bit products in 16 bits. A fix then tries 7-bit weights."""
     widens_results: ClassVar[bool] = True
     """With a `wide_observer`: whether a layer can read 8 bits and write 16."""
     widens_both_factors: ClassVar[bool] = True

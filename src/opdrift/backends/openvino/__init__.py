@@ -7,6 +7,10 @@ from importlib.util import find_spec
 from opdrift.backend import Target
 
 _PACKAGES = ("openvino", "nncf", "pydot", "pyparsing")
+_SATURATION = (
+    "The result holds for CPUs like this one. On x86 CPUs without VNNI instructions, OpenVINO's 8-bit layers can "
+    "overflow, unless their weights have 7 bits: --set '7bit:*'."
+)
 
 
 def _lacks() -> str | None:
@@ -27,5 +31,6 @@ TARGETS = (
         lacks=_lacks,
         delegate="OpenvinoBackend",
         opaque=True,
+        caveats=(("int8", _SATURATION),),
     ),
 )

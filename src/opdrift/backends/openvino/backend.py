@@ -34,6 +34,7 @@ _SPECS = {"device": b"CPU", "inference_precision": b"f32"}
 class OpenvinoBackend(Backend):
     runs_pte = True
     mixes_floats = True
+    saturates = True
     folds_weights = False
     stays_loaded = False
     # It averages the integers of a quantized tensor, and gives integers on the same scale.

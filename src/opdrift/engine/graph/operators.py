@@ -12,6 +12,11 @@ from opdrift.engine.graph.ir import GETITEM, Graph, Node, OperatorName, Ref, map
 
 Kind = Literal["move", "linear", "reduce", "resize", "softmax", "norm", "function"]
 
+LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
+"""The operators whose weights a recipe can change."""
+GATES = {"hardswish": "hardsigmoid", "silu": "sigmoid"}
+"""Each of these functions is its argument times a gate."""
+
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _RESHAPES = frozenset(
     {"view", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}

@@ -18,6 +18,7 @@ from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Sample
+from opdrift.engine.graph.operators import GATES, LAYERS
 from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, decoding, language, model, order
 from opdrift.engine.load.samples import Samples
@@ -25,8 +26,7 @@ from opdrift.engine.protocol import Compiler
 from opdrift.engine.record import custom_operators, provenance, sites, snapshot
 from opdrift.engine.record.data import Site
 
-_LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
-_ONLY_FOR = {"4bit": _LAYERS, "8bit": _LAYERS, "equalize": (*_LAYERS, "hardswish", "silu")}
+_ONLY_FOR = dict.fromkeys(("4bit", "7bit", "8bit"), LAYERS) | {"equalize": (*LAYERS, *GATES)}
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,8 @@ def edits(backend: Backend) -> Iterator[Edit]:
         yield Edit("convert", rewrites.clip_weights, takes_calls=True)
     if whole.observer or whole.weight_ranges or recipe.widened:  # each allows finer steps
         yield Edit("convert", ranges.fit_biases)
+    if recipe.nodes("7bit"):
+        yield Edit("convert", ranges.spare_a_bit, ("7bit",))
     if whole.gptq:
         yield Edit("convert", gptq.round_weights, takes_calls=True)
     if whole.bias_correction:

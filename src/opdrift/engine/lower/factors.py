@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from opdrift.engine.graph.operators import GATES
 from opdrift.engine.lower.ranges import follow_input, quantized_layers, stem_of
 from opdrift.engine.record import provenance
 
 ADDED = "opdrift_added"
 """A key in the `meta` of the nodes that are made here."""
 _UNREACHED = -1e9
-GATES = {"hardswish": "hardsigmoid", "silu": "sigmoid"}
-"""Each of these functions is its argument times a gate."""
 
 
 def before_layers(prepared: fx.GraphModule, chosen: list[fx.Node]) -> list[fx.Node]:

@@ -54,7 +54,7 @@ def stored_tensor(prepared: fx.GraphModule, node: Any) -> tuple[Any, Any]:
 
 def quantized_layers(prepared: fx.GraphModule, grouped: bool = False) -> Iterator[tuple[fx.Node, Any, torch.Tensor]]:
     """Each linear layer and convolution whose weight is quantized, with the weight's observer and the weight."""
-    kinds = ("aten.linear.", "aten.conv1d.", "aten.conv2d.", "aten.conv3d.")
+    kinds = tuple(f"aten.{stem}." for stem in operators.LAYERS)
     for node in (node for node in prepared.graph.nodes if str(node.target).startswith(kinds)):
         weight = stored_tensor(prepared, node.args[1])[1]
         if weight is not None and node.args[1].op == "call_module":
@@ -217,6 +217,12 @@ def set_weight_bits(
         elif stem_of(node) == "linear" and weight.shape[1] % group == 0:
             new[observer] = AffineQuantizedMinMaxObserver(MappingType.SYMMETRIC, torch.int8, PerGroup(group), -8, 7)
     swap_observers(prepared, new)
+
+
+def spare_a_bit(prepared: fx.GraphModule, layers: list[fx.Node]) -> None:
+    """The weights keep their type and use half of its values, so the backend's 8-bit kernels still take them."""
+    for observer in {observer for node, observer, _ in quantized_layers(prepared) if node in layers}:
+        observer.min_val, observer.max_val = observer.min_val * 2, observer.max_val * 2
 
 
 def allow_fine_weights(prepared: fx.GraphModule) -> None:

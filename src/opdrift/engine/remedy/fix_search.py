@@ -10,6 +10,7 @@ from opdrift.core import worker
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, Finding, Fix, Report, gaps
 from opdrift.core.thresholds import ABOUT_EQUAL_DB, SAME_GRAPH_DB, SNIPPET_SLACK_DB
+from opdrift.engine.graph import operators
 from opdrift.engine.lower.substitutes import may_cure
 from opdrift.engine.protocol import Choice, backend_for
 from opdrift.engine.record import sites
@@ -151,6 +152,10 @@ def _candidates(report: Report, finding: Finding, several: bool) -> Iterator[Rec
     places = [[node.id for node in instance.nodes] for instance in finding.instances] or [ids]
     if finding.cause == "layout":
         yield changed("contiguous", ids)
+    layered = operators.stem(finding.op or "") in operators.LAYERS and finding.stage == "backend"
+    if layered and recipe.quantizes and backend_for(recipe).saturates:  # on other inputs, any layer can
+        own = (each for each in report.operators if each.method == finding.nodes[0].method)
+        yield changed("7bit", (each.id for each in own if operators.stem(each.op) in operators.LAYERS))
     parted = finding.cause == "fusion" and finding.stage == "backend" and len(report.operators) <= _MOST_APART
     if parted and backend_for(recipe).lines_for(Choice("apart")):
         yield changed("apart", ids[:1])

@@ -21,6 +21,7 @@ _OF_OPERATORS: dict[Change, str] = {
     "rewrite": "compute {} with other operators",
     "equalize": "even out the input channels of {}",
     "4bit": "give {} 4-bit weights",
+    "7bit": "give {} 7-bit weights",
     "8bit": "give {} 8-bit weights",
     "clip": "halve the widest range of {}",
 }

@@ -99,7 +99,7 @@ def uneven_gates(
 ) -> list[str]:
     """The hard swishes and SiLUs whose input and result alone miss the objective, and would gain most by `equalize`."""
     graph, sides, axes = sim.graph, dict[str, list[int]](), dict[int, int]()
-    for node in (node for node in graph.calls if operators.stem(node.target) in factors.GATES and node.spec):
+    for node in (node for node in graph.calls if operators.stem(node.target) in operators.GATES and node.spec):
         around = (graph.nodes[node.reads[0]], *graph.readers[node.name])
         own = [each.args[1] for each in around if each.target == OBSERVER and each.args[1] in noise]
         # A scale may be shared with a reshaped tensor, whose channels are others.
