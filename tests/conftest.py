@@ -8,10 +8,11 @@ from stories import RELEASE
 
 import opdrift
 from opdrift.commands import main
-from opdrift.core import targets
+from opdrift.core import targets, worker
 
 # A test must not pass on what an earlier one left behind.
 os.environ["OPDRIFT_CACHE"] = "off"
+worker.most_warm = 3
 
 HEADER = """\
 import torch
@@ -66,7 +67,7 @@ class Run:
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
-    """Runs the command in this process, in the test's folder. All tests of a process share one warm worker."""
+    """Runs the command in this process, in the test's folder. All tests of a process share its warm workers."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):

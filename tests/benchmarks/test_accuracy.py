@@ -24,6 +24,7 @@ def part(monkeypatch):
     return lambda name: import_module(f"benchmarks.accuracy.{name}")
 
 
+@pytest.mark.slow
 def test_each_kind_of_fault_bites_on_each_backend_and_is_located(part, tmp_path):
     command = [sys.executable, "-m", "benchmarks.accuracy", "--tiny", "--out", tmp_path]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from stories import TESTS
 
 
@@ -14,6 +15,7 @@ def judged(folder, *flags):
     return [json.loads(line) for line in (folder / "lane-0.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_generated_scripts_get_the_right_verdict(tmp_path):
     rows = judged(tmp_path, "--seeds", "0", "10", "--backends", "portable", "xnnpack")
     assert {(row["answer"], row["status"] in (1, 3)) for row in rows} == {("healthy", False), ("faulty", True)}

@@ -59,6 +59,7 @@ def test_a_fault_in_one_layer_is_found_through_prefill_and_decode(cli):
 
 
 @pytest.mark.fault_of("1.6")
+@pytest.mark.slow
 def test_a_fault_of_the_backend_gets_a_verified_fix(cli):
     script = TESTS / "scripts/export_llm_resizing.py", *tiny(layers=1), *FOUR_BITS, "backend.xnnpack.extended_ops=True"
     assert cli("run", "--fix", "--out", "out", *script).status == 1

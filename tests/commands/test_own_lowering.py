@@ -53,7 +53,7 @@ def slow(*values):
     ("backend", "place", "stage"),
     [
         ("xnnpack", "edge", "backend"),
-        ("qnn", "quantized", "backend"),
+        slow("qnn", "quantized", "backend"),
         slow("xnnpack", "float", "prepare"),
         slow("xnnpack", "quantized", "backend"),
         slow("ethos-u55", "float", "prepare"),
@@ -73,6 +73,7 @@ def test_a_faulty_pass_gets_its_line_its_class_and_a_reproducer(cli, tmp_path, b
 
 
 @pytest.mark.parametrize("backend", ["ethos-u55", slow("xnnpack"), slow("qnn")])
+@pytest.mark.slow
 def test_a_fix_is_proved_in_the_script_and_makes_a_second_run_clean(cli, backend):
     assert cli("run", "--fix", "--out", "out", SCRIPT, backend, "backend", "made").status == 1
     report = opdrift.load("out")
@@ -244,6 +245,7 @@ def test_settings_that_cannot_be_copied_are_said_to_be_missing_from_the_experime
     assert any("cannot be copied" in note for note in reports[0].notes)
 
 
+@pytest.mark.slow
 def test_a_quantizer_given_to_check_keeps_its_settings_for_a_module_in_the_experiments(tmp_path):
     from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import get_symmetric_quantization_config
 

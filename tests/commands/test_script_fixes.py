@@ -89,6 +89,7 @@ def test_a_script_of_every_style_gets_its_fix_and_runs_once(cli):
     assert (Path("steps.txt").read_text(), Path("result.txt").read_text()) == ("start\ncalibrated\nlowered\n", "bb")
 
 
+@pytest.mark.slow
 def test_a_bundle_is_reduced_and_fixed_without_its_script_and_the_recipe_fixes_the_script_s_file(cli, monkeypatch):
     Path("export.py").write_text(HEAD + PLAIN)
     assert cli("run", "--min-sqnr", "21", "--out", "out", "export.py", "my data").status == 1
@@ -221,6 +222,7 @@ def joined(calls, edit=lambda prepared: None):
     lowered(torch.export.export(quantize_pt2e.convert_pt2e(prepared), (IMAGE,)))
 
 
+@pytest.mark.slow
 def test_quantization_is_repeated_on_every_calibration_call(tmp_path, monkeypatch):
     with opdrift.capture(tmp_path / "all", fix=True) as reports:
         joined(200)
@@ -274,6 +276,7 @@ def test_a_fix_through_qualcomm_s_wrapper(cli, model_file):
     assert fixed_twice(cli, "export.py") == [("backend", RESIZE_OP)]
 
 
+@pytest.mark.slow
 def test_more_bits_on_qnn_for_a_model_that_joins_tensors(cli, model_file):
     script = TESTS / "scripts/export_model.py", model_file(JOINED_SCALES), "qnn", "int8"
     assert fixed_twice(cli, *script) == [("quantize", "aten.cat.default")]

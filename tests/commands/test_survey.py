@@ -61,6 +61,7 @@ def test_a_survey_finds_a_fault_resumes_and_confirms_it_in_plain_executorch(cli)
 
 
 @pytest.mark.fault_of("1.6")
+@pytest.mark.slow
 def test_a_models_own_operators_are_tried_between_neighbours(model_file):
     model = model_file(RESIZE.replace("torch.tanh(self.mix(x))", "F.hardtanh(x, 0.0, 0.5)"))
     job = Job(Subject(model), Settings(Recipe("xnnpack", "fp32")))
@@ -275,6 +276,7 @@ def test_large_inputs_give_the_largest_result_that_is_finite(function, half, gro
 
 
 @pytest.mark.fault_of("1.6")
+@pytest.mark.slow
 def test_a_cluster_tries_the_cases_and_sends_the_reproducer_back(cli, model_file):
     import distributed
 

@@ -181,6 +181,9 @@ class Worker:
 
 
 _warm: list[Worker] = []
+"""The one that was used last comes last."""
+most_warm = 1
+"""Some targets cannot share a worker. A caller that keeps changing between them can trade memory for start-ups."""
 
 
 def call(
@@ -198,16 +201,18 @@ def call(
     log.touch()
     wanted = {name: value for name, value in os.environ.items() if name != "TMPDIR"} | dict(environment)
     with _lock:
-        if _warm and not _warm[0].suits(wanted, environment):
-            stop()
-        if not _warm:
-            _warm.append(Worker(wanted))
-        request = WorkerRequest(function, arguments, log.resolve(), Path.cwd(), _warm[0].changes(wanted), warm_up)
-        _warm[0].environment = wanted
+        suited = (each for each in _warm if each.suits(wanted, environment))
+        if own := min(suited, key=lambda each: len(each.changes(wanted)), default=None):
+            _warm.remove(own)
+        while len(_warm) >= most_warm:
+            _warm.pop(0).stop()
+        _warm.append(own := own or Worker(wanted))
+        request = WorkerRequest(function, arguments, log.resolve(), Path.cwd(), own.changes(wanted), warm_up)
+        own.environment = wanted
         try:
-            result = _warm[0].ask(request, timeout, progress, max_memory)
+            result = own.ask(request, timeout, progress, max_memory)
         except BaseException:
-            stop()
+            _warm.pop().stop()
             raise
     return result.unwrapped()
 

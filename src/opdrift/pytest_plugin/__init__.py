@@ -63,8 +63,10 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     # Before any fixture, so that a test's weights do not depend on the tests before it, and its own seed wins.
     if _TARGET in getattr(item, "fixturenames", ()):
+        from opdrift.core import worker
         from opdrift.engine.capture import handover
 
+        worker.most_warm = 3  # tests take turns on their targets
         handover.seed(item.config.getoption("opdrift_seed"))
 
 

@@ -178,6 +178,7 @@ def test_apply_recipe_refuses_calibration_that_it_cannot_see(tmp_path):
         quantize_pt2e.convert_pt2e(prepared)
 
 
+@pytest.mark.slow
 def test_weights_that_a_script_keeps_in_a_ptd_lie_beside_fixed_pte(cli, model_file):
     Path("export.py").write_text(WITH_A_PTD.format(model_file(RESIZE).stem))
     cli("run", "--fix", "--out", "out", "export.py")

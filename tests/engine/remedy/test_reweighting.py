@@ -46,6 +46,7 @@ def on_other_text(pte):
     return float(divergence(load("lm.py")(tokens), on_runtime(pte, tokens)).mean())
 
 
+@pytest.mark.slow
 def test_the_least_size_within_the_goal_and_then_the_least_divergence_within_a_size(cli):
     assert cli("check", "lm.py", *GROUPWISE, *TEXT, "--fix", "--out", "out").status == 1
     report, default = opdrift.load("out"), on_other_text("out/artifacts/model.pte")
@@ -78,7 +79,9 @@ def test_a_size_that_no_build_has_ends_in_the_smallest_and_a_proof_on_calibratio
     assert report.fix.size < 0.85 * report.size_bytes and report.fix.flattered and not report.fix.verified
 
 
-@pytest.mark.parametrize("quantizing", [QUANTIZE, PT2E], ids=["quantize_", "pt2e"])
+@pytest.mark.parametrize(
+    "quantizing", [QUANTIZE, pytest.param(PT2E, marks=pytest.mark.slow)], ids=["quantize_", "pt2e"]
+)
 def test_the_unchanged_script_writes_the_very_file_that_was_proved(cli, quantizing):
     Path("export.py").write_text(SCRIPT.format(quantizing=quantizing))
     assert cli("run", *TEXT, "--out", "out", "export.py").status == 1

@@ -149,6 +149,7 @@ def test_a_bundle_of_a_model_with_methods_is_fixed_and_compiled_with_its_recipe(
     assert refused.status == 2 and "has no method 'shrink'" in refused.err
 
 
+@pytest.mark.slow
 def test_methods_of_one_prepared_graph_are_proved_with_the_changes_that_they_share(cli):
     assert fixed_in_script(cli, SHARED).recipe.lowering.prepares == {"one": 1, "two": 1}
 
