@@ -173,3 +173,10 @@ def test_a_perfect_score_can_fall_and_a_measure_must_not_go_missing(cli, changed
 def test_a_limit_that_could_not_be_applied_is_named(cli, bundle, changed):
     run = cli("diff", bundle("clean"), changed("clean", size_bytes=None), "--max-size-growth", 1)
     assert run.status == 0 and "A limit was not applied" in run.out
+
+
+def test_a_further_gap_fails_an_incomplete_check_and_a_last_digit_fails_nothing(cli, changed):
+    one, two = (changed("clean", missing=tuple(map(Gap, gaps))) for gaps in (["this"], ["this", "that"]))
+    assert [cli("diff", *pair).status for pair in ((one, one), (one, two), (two, one))] == [0, 1, 0]
+    cosines = (Measure("mine", value, count=64, interval=(value - 1e-12, value)) for value in (1, 1 - 1e-9))
+    assert cli("diff", *(changed("clean", goal=(Limit(each, 0.5, False, True),)) for each in cosines)).status == 0

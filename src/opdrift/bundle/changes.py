@@ -214,8 +214,9 @@ def _regressions(
 ) -> Iterator[str]:
     if before.outputs and not after.outputs:
         yield "the check no longer runs to its end"
-    elif before.complete and not after.complete:
-        yield f"the check is no longer complete: {' and '.join(gap.reason for gap in gaps(after))}"
+    elif (before.complete or before.outputs) and len(gaps(after)) > len(gaps(before)):
+        state = "no longer complete" if before.complete else "less complete"
+        yield f"the check is {state}: {' and '.join(gap.reason for gap in gaps(after))}"
     if after.outputs and (lost := [name for name in figures.taken(before) if name not in figures.taken(after)]):
         yield f"{' and '.join(lost)} is no longer measured"
     if new := sum(change.fate == "new" for change in findings):
@@ -232,7 +233,7 @@ def _notes(before: Report, after: Report, matched: list[tuple[OperatorStatus, Op
     only = len(before.operators) - len(matched), len(after.operators) - len(matched)
     if matched and any(only):
         yield f"The models are not quite the same: {words.counted(only[0], 'operator')} only in A, {only[1]} only in B."
-    yield from () if before.complete else words.incomplete(after.missing, "Like A, B")
+    yield from () if before.complete else words.incomplete(gaps(after), "Like A, B")
     if lost := sum(a.operator.compared and not b.operator.compared for a, b in matched):
         yield f"B did not compare {words.counted(lost, 'operator')} that A compared."
     if after.outputs and (stages := [stage for stage in after.not_checked if stage not in before.not_checked]):

@@ -10,6 +10,7 @@ from opdrift.core import words
 from opdrift.core.errors import BadInput
 from opdrift.core.recipe import from_flags
 from opdrift.core.report import Measure, Report
+from opdrift.core.thresholds import ROUNDING_ERROR
 
 _STANDARD_ERRORS = 1.96
 """Chance moves a figure further than so many in one comparison of 20, and half of those for the better."""
@@ -56,6 +57,7 @@ def measures(before: Report, after: Report) -> Iterator[FigureChange]:
     for name, old in ((name, old) for name, old in taken(before).items() if name in new):
         falls = at_most.get(name, name in (words.KL, words.PERPLEXITY) if words.is_own(old) else None)
         chance = None if falls is None else _chance(old, new[name])
+        chance = None if chance is None else max(chance, ROUNDING_ERROR * abs(old.target))
         loss = (new[name].target - old.target) * (1 if falls else -1)
         yield FigureChange(name, old.target, new[name].target, chance, chance is not None and loss > chance)
 

@@ -17,8 +17,9 @@ def with_goal(job: Job, goal: Goal | None, given: Measures, dumps: Callable[[obj
     """The job with the goal, and with the labels and the function that the worker needs to judge it."""
     others = goal and replace(goal, max_kl=None, with_sqnr=False) != Goal()
     job = job.with_workspace(keep_logits=bool(others or given.top_k or given.function) or given.labels is not None)
-    if goal is None:
-        return job
+    if goal is None:  # a fix, too, is incomplete if these collapse
+        shares = Measures(given.top_k, given.labels)
+        return job.with_subject(measures=dumps(shares)) if given.top_k or given.labels is not None else job
     if goal.min_accuracy is not None and given.labels is None:
         raise BadInput("The goal has --min-accuracy, which needs each sample's class. Give them with --labels.")
     if (own := (goal.min_measure, goal.max_measure) != (None, None)) and given.function is None:

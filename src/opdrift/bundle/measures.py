@@ -72,16 +72,16 @@ class Measures:
                 )
             except Unmeasurable as reason:
                 report = replace(report, notes=(*report.notes, f"{what} was not taken: {reason}"))
-        return report if report.goal else lacking(report, *_collapsed(report.measures))
+        return report if report.goal else lacking(report, *collapsed(report.measures))
 
 
-def _collapsed(measures: Iterable[Measure]) -> Iterator[Gap]:
+def collapsed(measures: Iterable[Measure], said: str = "the target's {} is only {:.3g}") -> Iterator[Gap]:
     """SQNR can stay high while the task's own figure is lost. Only the user can say how much of it may go."""
     for each in filter(words.is_share, measures):
         if each.target < (1 if each.pytorch is None else each.pytorch) - COLLAPSED_BY:
             flag = "--min-agreement" if each.pytorch is None else "--min-accuracy"
             yield Gap(
-                f"the target's {each.name} is only {each.target:.3g}, and no goal says whether that is enough",
+                f"{said.format(each.name, each.target)}, and no goal says whether that is enough",
                 f"Give {flag} with the least that you accept.",
             )
 

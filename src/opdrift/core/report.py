@@ -407,7 +407,7 @@ class Fix:
     size: int | None = None
     """The bytes that were allowed, and those of the best build's .pte and .ptd files."""
     missing: tuple["Gap", ...] = ()
-    """Why the check under the recipe is incomplete, if it is."""
+    """Why the check of the best build is incomplete, if it is."""
 
     @property
     def fits(self) -> bool:

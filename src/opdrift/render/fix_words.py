@@ -31,7 +31,8 @@ def outcome(report: Report) -> list[str]:
         first = f"No fix: nothing helped in {search}." if tried else "No fix: no recipe can change this."
         if fix.max_size and not report.findings:
             first = f"No {'better' if fix.fits else 'smaller'} build was found" + (f" in {search}." if tried else ".")
-        return [first, *_size(report, fix, "The check's own"), *filter(None, [fix.doubt])]
+        gaps = [] if report.findings else words.incomplete(fix.missing, "Its check")
+        return [first, *_size(report, fix, "The check's own"), *filter(None, [fix.doubt]), *gaps]
     kind = "Fix, verified" if fix.verified else "Fix, not verified" if fix.doubt else "Partial fix"
     kind += " as far as it was checked" if fix.verified and fix.missing else ""
     lines = [f"{kind}: {'; '.join(fix.changes)}.", *filter(None, [fix.doubt])]

@@ -45,7 +45,7 @@ def fix_verdict(report: Report) -> Text:
     fix, word, colour = report.fix, "NOT FIXED", "red"
     if fix and fix.doubt and fix.recipe:
         word, colour = "NOT VERIFIED", "yellow"
-    elif fix and fix.verified and fix.missing:
+    elif fix and fix.missing and fix_words.has_file_to_ship(report):
         word, colour = "INCOMPLETE", "yellow"
     elif fix and fix.meets_limits and not fix.verified:
         word, colour = "GOAL MET", "yellow"

@@ -189,3 +189,17 @@ def test_weights_that_a_script_keeps_in_a_ptd_lie_beside_fixed_pte(cli, model_fi
         Path("out", own).read_bytes() == Path(name).read_bytes()
         for own, name in (("fixed.pte", "model.pte"), ("weights.ptd", "weights.ptd"))
     )
+
+
+def test_a_fix_that_leaves_a_measure_collapsed_or_unmeasured_is_incomplete(cli, model_file):
+    ties = "self.head = nn.Linear(16, 10)\nself.head.weight.data *= 0.002\nself.head.bias.data[:] = 5"
+    body = 'y = F.interpolate(self.stem(x), scale_factor=1.5, mode="bilinear")  # FAULT\n'
+    model = model_file(f"{body}return self.head(x.flatten(1)[:, :16]), y", init=ties, inputs="torch.randn(1, 4, 9, 11)")
+    np.save("samples.npy", np.random.default_rng(0).standard_normal((16, 1, 4, 9, 11), np.float32))
+    flags = "--inputs", "samples.npy", "--top-k", 1, "--target", "xnnpack", "--precision", "int8"
+    cli("check", model, *flags, "--fix", "--out", "out")
+    (gap,) = opdrift.load("out").fix.missing
+    assert "agreement is only" in gap.reason
+    assert (run := cli("fix", "out")).status == 4 and "not measured again" in run.out
+    assert cli("check", model, *flags, "--recipe", "out/recipe.json", "--out", "again").status == 4
+    assert (run := cli("fix", "again", "--max-size", "1MB", "--budget", 1)).status == 4 and "INCOMPLETE" in run.out

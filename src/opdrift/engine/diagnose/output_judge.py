@@ -182,7 +182,8 @@ class OutputJudge:
                 found += self._against_model(index, sample, number, expected, stages)
                 if output_parts.needs_pooling(*(call := _Pooled(digest, index, expected, stages)).pair):
                     pool = self._pools[number, expected.shape]
-                    pool[:] = sorted((*pool, call), key=lambda each: each.digest)[:ALL_WATCHED]
+                    if not any(each.digest == digest and each.expected.equal(expected) for each in pool):
+                        pool[:] = sorted((*pool, call), key=lambda each: each.digest)[:ALL_WATCHED]
             found += self._against_simulation(index, number, expected, stages)
         for miss in found:
             key = miss.output, miss.simulated

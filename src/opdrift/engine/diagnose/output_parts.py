@@ -85,7 +85,7 @@ def _small_channels(values: torch.Tensor, axis: int) -> list[Part]:
     if rows.shape[1] < _FEWEST:
         return []
     peaks, spreads = rows.abs().amax(1), rows.std(1)
-    small = (peaks * FAR_LARGER <= peaks.max()) & (spreads * FAR_LARGER <= spreads.max())
+    small = (peaks * FAR_LARGER <= peaks.max()) & (spreads * FAR_LARGER < spreads.max())
     # A channel that a ReLU has all but switched off holds no signal to lose.
     chosen = (small & ((rows != 0).double().mean(1) >= _ALIVE)).nonzero().flatten().tolist()
     shape = [-1 if number == axis else 1 for number in range(values.dim())]
@@ -109,7 +109,9 @@ def needs_pooling(expected: Any, actual: Any) -> bool:
 def lost_channels(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[Part]:
     """Of an output that `needs_pooling`, from the expected and actual values of several samples of one shape."""
     shape = pairs[0][0].shape
-    right, own = (torch.stack(side).reshape(-1, shape[-1]) for side in zip(*pairs, strict=True))
+    # A repeated sample is no further evidence: any one of its values can lie near zero.
+    rows = torch.cat([torch.stack(side).reshape(-1, shape[-1]) for side in zip(*pairs, strict=True)], 1).unique(dim=0)
+    right, own = rows.chunk(2, 1)
     channels = (part for part in small_parts(right) if part.most_db == SMALL_CHANNEL_DB)
     return [
         replace(part, mask=part.mask[-1].expand(shape), name=part.name.replace("axis 1", "the last axis"))

@@ -31,6 +31,7 @@ from opdrift.engine.lower.lowerer import ScriptLowerer
 from opdrift.engine.lower.recipe_applier import RecipeApplier
 from opdrift.engine.lower.script_rerun import Repeater, Start
 from opdrift.engine.protocol import backend_for
+from opdrift.engine.record import pickling
 from opdrift.engine.record.data import Recording
 from opdrift.engine.record.interception import intercepted
 from opdrift.engine.remedy.attempts import CheckedRecipe
@@ -200,6 +201,8 @@ def _of(recipe: Recipe, trial: CheckedRecipe, applying: RecipeApplier) -> Checke
 
 def _checked(job: Job, route: Route, progress: Progress, kept: Path, again: Sequence[Recording] = ()) -> CheckedRecipe:
     with _checking(job, route, progress, again) as (report, folder):
+        if job.subject.measures and not job.settings.goal:
+            report = pickling.loads(job.subject.measures).measured(report, folder)
         for file in shipped_files(folder):
             shutil.move(file, kept / file.name.replace("model.pte", FIXED))
         return CheckedRecipe(report, tuple(kept.iterdir()))

@@ -6,6 +6,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from opdrift.bundle import figures
+from opdrift.bundle.measures import collapsed
 from opdrift.core import worker
 from opdrift.core.recipe import Change, Recipe
 from opdrift.core.report import FAILURES, Finding, Fix, Report, gaps
@@ -71,7 +73,7 @@ def search(
         return _fix(report, finish(log.trial_of(best), True), log, budget)
     finish(CheckedRecipe(None), False)
     none = Fix(False, None, (), price(report), None, len(log.lowered), budget.ran_out, tried=log.attempts(None))
-    return replace(none, max_size=log.max_size, size=log.trial_of(report).size)
+    return replace(none, max_size=log.max_size, size=log.trial_of(report).size, missing=tuple(gaps(report)))
 
 
 def _fix(report: Report, trial: CheckedRecipe, log: Log, budget: Budget) -> Fix:
@@ -85,9 +87,9 @@ def _fix(report: Report, trial: CheckedRecipe, log: Log, budget: Budget) -> Fix:
     rest = tuple(replace(finding, tensors=None) for finding in best.findings)
     gained = bool(log.excess(report)) or not meets_limits(report)
     met = bool(best.cost) and meets_limits(best) and gained and not log.excess(best)
-    return replace(
-        found, meets_limits=met, left=rest, max_size=log.max_size, size=trial.size, missing=tuple(gaps(best))
-    )
+    untaken = () if best.goal else (each for each in report.measures if each.name not in figures.taken(best))
+    missing = *gaps(best), *collapsed(untaken, "its {} was not measured again after it had fallen to {:.3g}")
+    return replace(found, meets_limits=met, left=rest, max_size=log.max_size, size=trial.size, missing=missing)
 
 
 def is_by_users_pass(finding: Finding) -> bool:

@@ -279,6 +279,10 @@ def most_harmful(groups: list[int], quality: Callable[[list[int]], float]) -> in
 
 
 def _is_among(own: list[torch.Tensor], others: list[torch.Tensor]) -> bool:
-    """Whether each of a sample's tensors is within a factor of two of the sizes that other samples have."""
-    peaks = [float(each.abs().max()) for each in others]
-    return bool(peaks) and all(min(peaks) / 2 <= float(each.abs().max()) <= max(peaks) * 2 for each in own)
+    """Whether each of a sample's ranges is within a factor of two of what other samples have, on both sides of zero."""
+    if not others:
+        return False
+    (low, high), quietest = torch.stack(others).aminmax(), min(each.abs().max() for each in others)
+    return all(
+        quietest / 2 <= (peak := each.abs().max()) and max(low - each[0], each[1] - high) <= peak / 2 for each in own
+    )
