@@ -17,7 +17,7 @@ from stories import HEALTHY, RELEASED, RESIZE, extended
 import opdrift
 from opdrift import bundle
 from opdrift.bundle.data import text
-from opdrift.bundle.measures import _collapsed
+from opdrift.bundle.measures import collapsed
 from opdrift.core import words
 from opdrift.core.report import Coverage, Measure, worst_status
 
@@ -63,7 +63,7 @@ def test_what_makes_a_report_incomplete():
     ],
 )
 def test_a_collapsed_measure_needs_a_goal(measure, flags):
-    assert [gap.way_out.split()[1] for gap in _collapsed([measure])] == flags
+    assert [gap.way_out.split()[1] for gap in collapsed([measure])] == flags
 
 
 def test_a_measure_of_the_user_s_own_does_not_stand_under_clean_without_comment():
