@@ -30,7 +30,13 @@ serving._loaded = pte.LoadedMethod = None
 
 
 @pytest.mark.parametrize(
-    ("target", "precision"), [("vulkan", "fp32"), ("vulkan", "int8"), ("coreml", "fp16"), ("coreml", "int8")]
+    ("target", "precision"),
+    [
+        ("vulkan", "fp32"),
+        ("vulkan", "int8"),
+        ("coreml", "fp16"),
+        pytest.param("coreml", "int8", marks=pytest.mark.slow),
+    ],
 )
 def test_without_a_runtime_the_check_is_incomplete_and_says_what_to_supply(cli, target, precision):
     result = cli("check", TESTS / "models/small_cnn.py", "--target", target, "--precision", precision, "--out", "out")
@@ -71,6 +77,7 @@ def test_a_script_for_core_ml_is_known_to_compute_in_fp16(model_file, tmp_path):
     assert any("aten.square.default" in note for note in reports[0].notes)
 
 
+@pytest.mark.slow
 def test_a_runtime_that_does_not_survive_a_fork_never_starts_in_the_worker(check, model_file):
     model = model_file(RESIZE)
     model.write_text(model.read_text() + UNFORKABLE)

@@ -43,6 +43,7 @@ def compare(cli):
     return run
 
 
+@pytest.mark.slow
 def test_a_bundled_program_goes_to_the_board_and_its_log_comes_back(cli, bundled, compare, tmp_path_factory):
     last = "torch.randn(1, 4, 3, 5).contiguous(memory_format=torch.channels_last)"
     file = bundled(TWO.replace(" * gain", ""), example=last)

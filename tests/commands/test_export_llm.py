@@ -70,6 +70,7 @@ def test_a_fault_of_the_backend_gets_a_verified_fix(cli):
     )
 
 
+@pytest.mark.slow
 def test_text_goes_through_prefill_and_decode_and_the_exporter_gets_better_weights(cli):
     write_text()
     flags, command = (*TEXT, "--max-kl", "0.0003"), (*EXPORTER, *tiny(layers=1), *ALL_QUANTIZED)

@@ -202,6 +202,7 @@ def test_an_unknown_backend_that_the_runtime_has_is_compared_inside_its_delegate
     assert (reports[0].coverage.largest_segment, any("boundaries" in note for note in reports[0].notes)) == (1, False)
 
 
+@pytest.mark.slow
 def test_training_for_quantization_is_not_taken_for_training_mode(tmp_path):
     from torchao.quantization.pt2e import move_exported_model_to_eval
 

@@ -255,6 +255,7 @@ def fixed_twice(cli, *script):
     return found(report)
 
 
+@pytest.mark.slow
 def test_a_fix_through_arm_s_compiler(cli, model_file):
     flags = "-m", model_file(RESIZE), "--target", "ethos-u85-256", "--delegate", "--quantize", "-i", "made"
     assert fixed_twice(cli, "-m", "executorch.backends.arm.scripts.aot_arm_compiler", *flags) == [

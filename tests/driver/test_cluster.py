@@ -56,6 +56,7 @@ def test_work_goes_on_when_a_worker_comes_back_after_all_had_left(local):
             cluster.close()
 
 
+@pytest.mark.slow
 def test_an_adaptive_cluster_grows_with_the_checks_that_wait(cli, local):
     local.adapt(minimum=1, maximum=3, interval="200ms")
     models = [Path(f"slow{number}.py") for number in range(4)]

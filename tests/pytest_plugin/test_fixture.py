@@ -301,6 +301,7 @@ def test_incomplete(opdrift, strict):
 """
 
 
+@pytest.mark.slow
 def test_a_quantizer_of_the_test_s_own_gets_a_fix_and_an_incomplete_check_warns(tmp_path):
     session = run_pytest(tmp_path, NO_OUT_VARIANT + OWN_SUITE)
     assert "Fix, verified" in session.failure("test_own") and "fix.txt" in session.failure("test_own")

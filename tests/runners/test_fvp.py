@@ -46,6 +46,7 @@ def test_one_runner_is_built_in_the_programs_memory_mode_and_shows_its_tensors(c
     assert "Check that the runner has the program's Ethos-U and memory mode." in failure.evidence
 
 
+@pytest.mark.slow
 def test_probes_fit_the_scratch_pool_unasked_and_are_split_on_a_smaller_one(check, model_file, builds):
     large = extended(model_file(CHAIN, inputs="torch.randn(1, 4, 224, 224)"), ethos_u_board.NOTING)
     report = check(large, "ethos-u55-128", "int8", "--runner", "fvp checkout")
@@ -78,6 +79,7 @@ def test_a_folder_without_arms_tools_is_refused_at_once(cli, model_file, builds)
     assert "Run examples/arm/setup.sh" in cli(*flags, "fvp checkout").err
 
 
+@pytest.mark.slow
 def test_a_cortex_m_program_runs_on_a_runner_for_its_core(check, model_file, builds):
     model = model_file(
         "return self.stem(x).relu()", inputs="torch.randn(1, 4, 9, 11).to(memory_format=torch.channels_last)"

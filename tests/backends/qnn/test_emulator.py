@@ -102,6 +102,7 @@ def test_a_survey_does_not_hold_the_rounding_to_float16_against_the_backend(cli)
     assert (survey.status, "1 lost to quantization" in survey.out) == (0, True)
 
 
+@pytest.mark.slow
 def test_the_fix_and_the_reproducer_work_without_an_sdk(cli, model_file):
     _, report = check(cli, model_file(RESIZE), "--fix", "--reduce")
     assert [(override.node, override.change) for override in report.fix.recipe.overrides] == [

@@ -130,7 +130,7 @@ def normed(eps):
     return model
 
 
-@pytest.mark.parametrize("eps", [1e-5, 1e-3])
+@pytest.mark.parametrize("eps", [pytest.param(1e-5, marks=pytest.mark.slow), 1e-3])
 @pytest.mark.parametrize("trains", [True, False])
 def test_training_and_the_switch_to_eval_are_charged_with_what_they_change(captured, eps, trains):
     def script():

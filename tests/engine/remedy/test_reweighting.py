@@ -79,9 +79,8 @@ def test_a_size_that_no_build_has_ends_in_the_smallest_and_a_proof_on_calibratio
     assert report.fix.size < 0.85 * report.size_bytes and report.fix.flattered and not report.fix.verified
 
 
-@pytest.mark.parametrize(
-    "quantizing", [QUANTIZE, pytest.param(PT2E, marks=pytest.mark.slow)], ids=["quantize_", "pt2e"]
-)
+@pytest.mark.parametrize("quantizing", [QUANTIZE, PT2E], ids=["quantize_", "pt2e"])
+@pytest.mark.slow
 def test_the_unchanged_script_writes_the_very_file_that_was_proved(cli, quantizing):
     Path("export.py").write_text(SCRIPT.format(quantizing=quantizing))
     assert cli("run", *TEXT, "--out", "out", "export.py").status == 1

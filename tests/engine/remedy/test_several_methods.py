@@ -117,6 +117,7 @@ def test_an_operator_leaves_the_backend_in_one_method_and_its_namesake_stays(cli
     assert {row.method for row in opdrift.load("again").operators if row.on_cpu} == {"shrink"}
 
 
+@pytest.mark.slow
 def test_methods_that_do_not_see_each_others_writes_get_shared_buffers(cli):
     fix = fixed_in_script(cli, CACHE)
     assert fix.recipe.share_buffers and "share_mutable_buffers = True" in fix.snippet
@@ -126,6 +127,7 @@ def test_methods_that_do_not_see_each_others_writes_get_shared_buffers(cli):
     assert torch.equal(read.execute([x])[0], x + x * 2)
 
 
+@pytest.mark.slow
 def test_the_method_that_quantization_harms_is_quantized_anew(cli):
     fix = fixed_in_script(cli, QUANTIZED)
     assert fix.recipe.lowering.prepares == {"unit": 1, "pixels": 2}

@@ -12,6 +12,9 @@ def main(root: str, *command: str) -> int:
     # `python -m` has put the working directory first, where a folder could shadow a package.
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
+    from opdrift.engine.startup import import_executorch
+
+    import_executorch()
     from opdrift.core import capture_folder
     from opdrift.engine.capture.script_tracer import ScriptTracer
     from opdrift.engine.record.sites import as_without_opdrift
