@@ -406,7 +406,7 @@ class Fix:
     max_size: int | None = None
     size: int | None = None
     """The bytes that were allowed, and those of the best build's .pte and .ptd files."""
-    missing: tuple["Gap", ...] = ()
+    missing: tuple[Gap, ...] = ()
     """Why the check of the best build is incomplete, if it is."""
 
     @property
