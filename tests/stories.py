@@ -3,6 +3,8 @@
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 RELEASE = ".".join(metadata.version("executorch").split(".")[:2])
 TESTS = Path(__file__).parent
 RELEASED = TESTS / "released/format-1"
@@ -77,3 +79,7 @@ def blamed(report):
 def extended(model, text):
     model.write_text(model.read_text() + text)
     return model
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
-from stories import HEALTHY, RESIZE, TESTS, blamed, marked
+from stories import HEALTHY, RESIZE, TESTS, blamed, marked, slow
 
 import opdrift
 from opdrift.core import targets
@@ -30,13 +30,7 @@ serving._loaded = pte.LoadedMethod = None
 
 
 @pytest.mark.parametrize(
-    ("target", "precision"),
-    [
-        ("vulkan", "fp32"),
-        ("vulkan", "int8"),
-        ("coreml", "fp16"),
-        pytest.param("coreml", "int8", marks=pytest.mark.slow),
-    ],
+    ("target", "precision"), [("vulkan", "fp32"), ("vulkan", "int8"), ("coreml", "fp16"), slow("coreml", "int8")]
 )
 def test_without_a_runtime_the_check_is_incomplete_and_says_what_to_supply(cli, target, precision):
     result = cli("check", TESTS / "models/small_cnn.py", "--target", target, "--precision", precision, "--out", "out")

@@ -15,7 +15,7 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.pass_base import ExportPass, PassResult
 from modules import IMAGE, RESIZE_OP, Resizing, found, xnnpack_quantizer
 from pasting import pasted
-from stories import TESTS
+from stories import TESTS, slow
 from torch import nn
 
 import opdrift
@@ -45,10 +45,6 @@ def reproduced(bundle, finding, tmp_path):
     return script.read_text()
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("backend", "place", "stage"),
     [
@@ -72,7 +68,7 @@ def test_a_faulty_pass_gets_its_line_its_class_and_a_reproducer(cli, tmp_path, b
     assert "CHEAP_LIMIT = 0.5\nclass Tighten(" in reproduced("out", finding, tmp_path)
 
 
-@pytest.mark.parametrize("backend", ["ethos-u55", slow("xnnpack"), slow("qnn")])
+@pytest.mark.parametrize("backend", ["ethos-u55", "xnnpack", "qnn"])
 @pytest.mark.slow
 def test_a_fix_is_proved_in_the_script_and_makes_a_second_run_clean(cli, backend):
     assert cli("run", "--fix", "--out", "out", SCRIPT, backend, "backend", "made").status == 1

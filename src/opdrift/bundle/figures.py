@@ -57,7 +57,8 @@ def measures(before: Report, after: Report) -> Iterator[FigureChange]:
     for name, old in ((name, old) for name, old in taken(before).items() if name in new):
         falls = at_most.get(name, name in (words.KL, words.PERPLEXITY) if words.is_own(old) else None)
         chance = None if falls is None else _chance(old, new[name])
-        chance = None if chance is None else max(chance, ROUNDING_ERROR * abs(old.target))
+        if chance is not None:  # figures that hardly vary would fail on a last digit
+            chance = max(chance, ROUNDING_ERROR * abs(old.target))
         loss = (new[name].target - old.target) * (1 if falls else -1)
         yield FigureChange(name, old.target, new[name].target, chance, chance is not None and loss > chance)
 

@@ -11,6 +11,7 @@ from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import ExportPass
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.runtime import Runtime
+from stories import slow
 from torch import nn
 from torchao import quantization
 from torchao.quantization import pt2e
@@ -130,7 +131,7 @@ def normed(eps):
     return model
 
 
-@pytest.mark.parametrize("eps", [pytest.param(1e-5, marks=pytest.mark.slow), 1e-3])
+@pytest.mark.parametrize("eps", [slow(1e-5), 1e-3])
 @pytest.mark.parametrize("trains", [True, False])
 def test_training_and_the_switch_to_eval_are_charged_with_what_they_change(captured, eps, trains):
     def script():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from pasting import pasted
-from stories import JOINED_SCALES, RESIZE, RUNNING_SUM, TESTS
+from stories import JOINED_SCALES, RESIZE, RUNNING_SUM, TESTS, slow
 
 from opdrift.core import targets
 from opdrift.core.recipe import Recipe
@@ -36,10 +36,6 @@ def sqnr_with(snippet, model, target, precision):
     run = subprocess.run(command, env=os.environ | targets.find(target).environment(), capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     return float(re.search(r"SQNR (\S+)", run.stdout)[1])
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from opdrift.core.progress import Progress
 from opdrift.core.recipe import Recipe
 from opdrift.engine.graph import operators
 from opdrift.engine.graph.ir import Sample
-from opdrift.engine.graph.operators import GATES, LAYERS
 from opdrift.engine.graph.quantization import precision_of
 from opdrift.engine.load import archive, decoding, language, model, order
 from opdrift.engine.load.samples import Samples
@@ -26,7 +25,10 @@ from opdrift.engine.protocol import Compiler
 from opdrift.engine.record import custom_operators, provenance, sites, snapshot
 from opdrift.engine.record.data import Site
 
-_ONLY_FOR = dict.fromkeys(("4bit", "7bit", "8bit"), LAYERS) | {"equalize": (*LAYERS, *GATES)}
+_ONLY_FOR = {
+    **dict.fromkeys(("4bit", "7bit", "8bit"), operators.LAYERS),
+    "equalize": (*operators.LAYERS, *operators.GATES),
+}
 
 
 @dataclass(frozen=True)
